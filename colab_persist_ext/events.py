@@ -1,0 +1,87 @@
+"""What long calls report while they run. Front ends render these; nothing below them prints."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+Stage = Literal["provision", "restore", "checkpoint", "verify", "transfer", "cleanup"]
+
+
+@dataclass(frozen=True)
+class Progress:
+    """A stage is under way. A total of zero means that it is unknown."""
+
+    stage: Stage
+    text: str
+    files_done: int = 0
+    files_total: int = 0
+    bytes_done: int = 0
+    bytes_total: int = 0
+
+
+@dataclass(frozen=True)
+class Receipt:
+    """A stage has ended, and `text` says how."""
+
+    stage: Stage
+    text: str
+    ok: bool = True
+
+
+@dataclass(frozen=True)
+class Notice:
+    """Something that the user should know, outside any stage."""
+
+    text: str
+    warning: bool = False
+
+
+@dataclass(frozen=True)
+class ConsentNeeded:
+    """A person must open `url` before the runtime can mount Drive."""
+
+    url: str
+
+
+@dataclass(frozen=True)
+class Output:
+    """One Jupyter output message of remote code, such as `stream` or `display_data`."""
+
+    kind: str
+    content: dict[str, Any]
+    buffers: tuple[bytes, ...] = field(default=(), repr=False)
+
+
+Event = Progress | Receipt | Notice | ConsentNeeded | Output
+Listener = Callable[[Event], None]
+
+
+def ignore(event: Event) -> None:
+    """The listener of a caller that does not watch."""
+
+
+def format_bytes(count: float) -> str:
+    """`1536` reads as `1.5 KiB`."""
+    if count < 1024:
+        return f"{count:.0f} B"
+    for unit in ("KiB", "MiB", "GiB"):
+        count /= 1024
+        if count < 1024:
+            return f"{count:.1f} {unit}"
+    return f"{count / 1024:.1f} TiB"
+
+
+def format_duration(seconds: float) -> str:
+    """`135` reads as `2 min`."""
+    if seconds < 90:
+        return f"{max(seconds, 0):.0f} s"
+    if seconds < 90 * 60:
+        return f"{seconds / 60:.0f} min"
+    if seconds < 48 * 3600:
+        return f"{seconds / 3600:.1f} h"
+    return f"{seconds / 86400:.0f} days"
+
+
+def format_count(count: int, noun: str) -> str:
+    """`(2, "file")` reads as `2 files`."""
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

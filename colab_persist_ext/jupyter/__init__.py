@@ -1,0 +1,1 @@
+"""A client for the REST and websocket APIs of a Jupyter server."""

@@ -1,0 +1,1 @@
+"""Where runtimes come from: Colab, or this computer."""

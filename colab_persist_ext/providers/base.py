@@ -1,0 +1,74 @@
+"""The seam between the manager and whoever rents out machines."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from colab_persist_ext.providers.hardware import Hardware
+
+
+@dataclass(frozen=True)
+class Machine:
+    """A machine that exists, and how to reach its Jupyter server.
+
+    The server's root holds a folder `content`, which is where its kernels start.
+    """
+
+    endpoint: str
+    hardware: Hardware
+    url: str
+    headers: Mapping[str, str] = field(repr=False)
+    expires_at: float | None = None  # When `headers` stop working, on the clock of time.time().
+
+
+@dataclass(frozen=True)
+class Usage:
+    """The account's compute units. `None` means unknown, never zero."""
+
+    balance: float | None = None
+    hourly_rate: float | None = None
+
+
+@dataclass(frozen=True)
+class SignIn:
+    """`found`: credentials exist. `verified`: the provider has just accepted them."""
+
+    found: bool
+    verified: bool
+    source: str | None
+    detail: str
+
+
+class Provider(Protocol):
+    """Thread-safe. Every call has a timeout, and raises only our own errors."""
+
+    def check(self, hardware: Hardware) -> None:
+        """Raise if it is already known that `allocate` would fail. Spends nothing."""
+
+    def allocate(self, key: str, hardware: Hardware, timeout: float) -> Machine:
+        """Return the machine of `key`, a UUID, and create it if there is none.
+
+        `AllocationRefusedError` and `SignInError` mean that no machine was or will be made.
+        After any other error, one may still appear under `key`.
+        """
+
+    def find(self, key: str, hardware: Hardware) -> Machine | None:
+        """Return the machine of `key`, without creating one."""
+
+    def machines(self) -> list[Machine]:
+        """List all the account's machines, with fresh headers. A failure is never an empty list."""
+
+    def release(self, endpoint: str) -> None:
+        """Ask for a machine to go. Only `machines` can tell whether it went."""
+
+    def authorize_drive(self, endpoint: str) -> str | None:
+        """Try once to give a machine access to Drive.
+
+        Returns `None` on success, else the link at which a person can consent.
+        """
+
+    def usage(self) -> Usage:
+        """Report the balance and the rate at which all machines spend it."""
+
+    def sign_in(self) -> SignIn:
+        """Ask the provider whether it accepts our credentials. Never raises."""

@@ -1,0 +1,34 @@
+import os
+import shutil
+
+import pytest
+
+from tests.support import environments, loopback_guard  # noqa: F401  (reads the real environment)
+
+_FOREIGN_PREFIXES = ("COLAB_", "CLOUDSDK_", "GOOGLE_", "JUPYTER_", "XDG_")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def sandbox(tmp_path_factory):
+    """Keep every process of the run on loopback, and away from the user's files and sign-in."""
+    guard = tmp_path_factory.mktemp("guard")
+    shutil.copy(loopback_guard.__file__, guard / "sitecustomize.py")
+    loopback_guard.install(guard / "attempts.txt")
+    with pytest.MonkeyPatch.context() as patch:
+        for name in list(os.environ):
+            if name.startswith(_FOREIGN_PREFIXES) or name.lower().endswith("_proxy"):
+                patch.delenv(name)
+        patch.setenv("PYTHONPATH", str(guard))
+        patch.setenv("HOME", str(tmp_path_factory.mktemp("home")))
+        yield guard
+
+
+@pytest.fixture(autouse=True)
+def loopback_only(sandbox):
+    """Fail a test for a refused connection even if the code under test swallowed the error."""
+    yield
+    record = sandbox / "attempts.txt"
+    if record.exists():
+        attempts = record.read_text()
+        record.unlink()
+        pytest.fail(f"tried to leave loopback:\n{attempts}")
