@@ -1,0 +1,56 @@
+"""What a local runtime starts with: our packages to read, and a Python of its own to change."""
+
+import json
+import os
+import site
+import sys
+import sysconfig
+import venv
+from pathlib import Path
+
+from colab_persist_ext.providers.local.disk import MARKER, Disk
+
+# As on Colab, the notebook's own variables stay behind, so a rehearsal shows what is missing.
+_INHERITED = (
+    *("HOME", "USER", "LOGNAME", "SHELL", "LANG", "LC_", "TZ", "PATH", "PYTHONPATH", "PIP_"),
+    *("LD_LIBRARY_PATH", "DYLD_", "CUDA_", "NVIDIA_", "OMP_", "OPENBLAS_", "MKL_"),
+    *("SSL_CERT_", "REQUESTS_CA_", "CURL_CA_", "HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY"),
+)
+
+
+def install_image(disk: Disk) -> dict[str, str]:
+    """Fill a new disk, and return the environment of its processes."""
+    disk.path.mkdir(mode=0o700)
+    (disk.root / "content").mkdir(parents=True)
+    (disk.path / "tmp").mkdir()
+    python = _overlay_python(disk.path / "python")
+    kernel = disk.path / "jupyter" / "kernels" / "python3"
+    kernel.mkdir(parents=True)
+    command = [str(python), "-m", "ipykernel_launcher", "-f", "{connection_file}"]
+    spec = {"argv": command, "display_name": "Python 3", "language": "python"}
+    (kernel / "kernel.json").write_text(json.dumps(spec))
+    inherited = {k: v for k, v in os.environ.items() if k.upper().startswith(_INHERITED)}
+    return inherited | {
+        MARKER: str(disk.path),
+        "PATH": os.pathsep.join([str(python.parent), os.environ.get("PATH", os.defpath)]),
+        "VIRTUAL_ENV": str(python.parent.parent),
+        "TMPDIR": str(disk.path / "tmp"),
+        "IPYTHONDIR": str(disk.path / "ipython"),
+        "JUPYTER_PATH": str(disk.path / "jupyter"),
+        "JUPYTER_DATA_DIR": str(disk.path / "jupyter"),
+        "JUPYTER_NO_CONFIG": "1",
+    }
+
+
+def _overlay_python(folder: Path) -> Path:
+    """A virtual environment that sees our packages. pip never writes outside of one."""
+    venv.create(folder, symlinks=True)
+    ours = [*site.getsitepackages(), site.getusersitepackages()]
+    lines = [f"import site; site.addsitedir({path!r})\n" for path in ours if path in sys.path]
+    packages = sysconfig.get_path("purelib", "venv", {"base": folder, "platbase": folder})
+    Path(packages, "host.pth").write_text("".join(lines))
+    pip = folder / "bin" / "pip"
+    pip.write_text('#!/bin/sh\nexec "$(dirname "$0")/python" -m pip "$@"\n')
+    pip.chmod(0o755)
+    pip.with_name("pip3").symlink_to("pip")
+    return folder / "bin" / "python"
