@@ -3,6 +3,7 @@ import shutil
 
 import pytest
 
+from tests.standin.fixtures import colab, control_plane  # noqa: F401
 from tests.support import environments, loopback_guard  # noqa: F401  (reads the real environment)
 
 _FOREIGN_PREFIXES = ("COLAB_", "CLOUDSDK_", "GOOGLE_", "JUPYTER_", "XDG_")

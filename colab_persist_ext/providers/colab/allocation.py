@@ -1,0 +1,91 @@
+"""Getting the machine of one key, without ever paying for two."""
+
+import math
+import time
+
+from colab_persist_ext.errors import ColabPersistError, ProviderError
+from colab_persist_ext.providers.colab.assignments import assign_query, refusal_in
+from colab_persist_ext.providers.colab.tunnel import RETRY_PAUSES, Reply, Tunnel
+from colab_persist_ext.providers.hardware import Hardware
+
+# What two racing POSTs do is unknown, so an unanswered one gets this long to bear fruit.
+PATIENCE = 120
+_MAX_POLL_PAUSE = 5
+_POST_TIMEOUT = 600  # A request for an A100 has been seen to take nine minutes.
+
+
+class Allocation:
+    """One attempt. Every POST follows a GET that has just found nothing under the key."""
+
+    def __init__(
+        self, tunnel: Tunnel, key: str, hardware: Hardware, timeout: float = math.inf
+    ) -> None:
+        self._tunnel = tunnel
+        self._query = assign_query(key, hardware)
+        self._hardware = hardware
+        self._deadline = time.monotonic() + timeout
+        self._in_doubt = False
+
+    def look(self) -> Reply:
+        """The reply holds `endpoint` if the machine exists, and else the `token` for a POST."""
+        return self._tunnel.call("assign", self._query, deadline=self._deadline)
+
+    def obtain(self) -> Reply:
+        """Return a reply that holds an `endpoint`."""
+        try:
+            return self._obtain()
+        except ColabPersistError as error:
+            if not self._in_doubt:
+                raise
+            # A refusal would promise that no machine will come, which nobody knows any more.
+            raise ProviderError(
+                f"{error} An earlier request got no clear answer, so a runtime may still appear; "
+                "%colab_status will find it."
+            ) from error
+
+    def _obtain(self) -> Reply:
+        pauses = list(RETRY_PAUSES)
+        found = self.look()
+        while not _grants(found):
+            posted = self._post(found)
+            if _grants(posted):
+                return posted
+            refusal = refusal_in(posted, self._hardware)
+            if refusal and posted.status != 503:
+                raise refusal
+            if refusal:  # Out of stock, or a hiccup on the way: only the key can tell.
+                time.sleep(pauses[0] if pauses else 0)
+                found = self.look()
+                self._in_doubt |= not found.ok
+            else:
+                self._in_doubt = True
+                found = self._await_machine()
+            if not _grants(found) and (not pauses or self._time_left() <= 0):
+                raise refusal or posted.failure(f"get the {self._hardware} runtime in time")
+            del pauses[:1]
+        return found
+
+    def _post(self, offer: Reply) -> Reply:
+        if not offer.xsrf:
+            # An outage of the look-up says nothing about stock, or about the machine of this key.
+            refusal = offer.status not in (429, 503) and refusal_in(offer, self._hardware)
+            raise refusal or offer.failure(f"ask for the {self._hardware} runtime")
+        timeout = min(self._time_left(), _POST_TIMEOUT)
+        reply = self._tunnel.call_once("assign", self._query, xsrf=offer.xsrf, timeout=timeout)
+        if reply.status == 401:
+            raise self._tunnel.rejection()
+        return reply
+
+    def _await_machine(self) -> Reply:
+        give_up, pause = min(time.monotonic() + PATIENCE, self._deadline), 0.1
+        while not _grants(found := self.look()) and (left := give_up - time.monotonic()) > 0:
+            time.sleep(min(pause, left))
+            pause = min(pause * 2, _MAX_POLL_PAUSE)
+        return found
+
+    def _time_left(self) -> float:
+        return self._deadline - time.monotonic()
+
+
+def _grants(reply: Reply) -> bool:
+    return reply.ok and isinstance(reply.body.get("endpoint"), str)

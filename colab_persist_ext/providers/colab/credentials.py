@@ -1,0 +1,212 @@
+"""Finds the user's Google sign-in and turns it into access tokens. No file is ever changed."""
+
+import functools
+import ipaddress
+import json
+import os
+import threading
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict, dataclass, field
+from datetime import UTC
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+from urllib.parse import urlsplit
+
+import requests
+
+from colab_persist_ext.errors import ColabPersistError, ProviderError, SignInError
+
+if TYPE_CHECKING:
+    from google.oauth2.credentials import Credentials
+
+DRIVE_FILE_SCOPE = "https://www.googleapis.com/auth/drive.file"
+SIGN_IN_AGAIN = "Sign in with %colab_login (in a terminal: colab-persist login)."
+TOKEN_TIMEOUT = 20
+# Relative to a home folder and to gcloud's configuration folder.
+CLI_TOKEN_FILE = Path(".config", "colab-cli", "token.json")
+ADC_FILE = Path("application_default_credentials.json")
+_GOOGLE_TOKEN_URL = "https://oauth2.googleapis.com/token"
+_SECRETS = ("client_id", "client_secret", "refresh_token")
+
+
+def own_sign_in(home: Path) -> Path:
+    """Where `login` leaves its result."""
+    return home / "credentials.json"
+
+
+def is_private(url: str) -> bool:
+    """Whether a secret sent to this address stays hidden from the network."""
+    try:
+        parts = urlsplit(url)
+        host = parts.hostname or ""
+        if parts.scheme == "http":
+            return host == "localhost" or ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return False
+    return parts.scheme == "https" and bool(host)
+
+
+def read_json(path: Path, remedy: str) -> dict[str, Any]:
+    """Read a file of secrets. A parser's error holds the whole text, so none is chained."""
+    try:
+        content = json.loads(path.read_bytes())
+        if isinstance(content, dict):
+            return content
+        problem = "it is not a JSON object"
+    except OSError as error:
+        problem = error.strerror or type(error).__name__
+    except ValueError:
+        problem = "it is not JSON"
+    raise SignInError(f"Cannot read {path}: {problem}. {remedy}")
+
+
+@dataclass(frozen=True)
+class Source:
+    """A place where a sign-in may be, and what to do if the one there is no good."""
+
+    name: str
+    path: Path
+    remedy: str = SIGN_IN_AGAIN
+
+    def __str__(self) -> str:
+        return f"{self.name} ({self.path})"
+
+
+@dataclass(frozen=True)
+class AuthorizedUser:
+    """The lasting part of a sign-in, as Google's tools store it."""
+
+    client_id: str
+    client_secret: str = field(repr=False)
+    refresh_token: str = field(repr=False)
+    token_uri: str
+
+    @classmethod
+    def read(cls, source: Source) -> Self:
+        info = read_json(source.path, source.remedy)
+        token_uri = str(info.get("token_uri") or _GOOGLE_TOKEN_URL)
+        missing = [name for name in _SECRETS if not (info.get(name) and type(info[name]) is str)]
+        if info.get("type", "authorized_user") != "authorized_user":
+            problem = "it is not a person's sign-in, and Colab serves no service accounts"
+        elif missing:
+            problem = f"it lacks {', '.join(missing)}"
+        elif not is_private(token_uri):
+            problem = "its token_uri is neither HTTPS nor loopback"
+        else:
+            return cls(info["client_id"], info["client_secret"], info["refresh_token"], token_uri)
+        raise SignInError(f"Cannot use {source}: {problem}. {source.remedy}")
+
+
+@dataclass(frozen=True)
+class AccessToken:
+    value: str = field(repr=False)
+    expires_at: float | None  # On the clock of time.time().
+
+
+class GoogleAccount:
+    """The first sign-in that exists. Looked up on each use, so a new one counts at once."""
+
+    def __init__(self, home: Path, credentials: Path | None = None) -> None:
+        self._home = home
+        self._configured = credentials
+        self._lock = threading.Lock()
+        self._cache: dict[AuthorizedUser, Credentials] = {}
+
+    def source(self) -> Source:
+        """Say which file would be used. A broken one is never passed over for another account's."""
+        if self._configured:
+            remedy = "Correct the `credentials` setting, or clear it and use %colab_login."
+            source = Source("the `credentials` setting", self._configured.expanduser(), remedy)
+            if not os.path.exists(source.path):
+                raise SignInError(f"There is no file at {source}. {remedy}")
+            return source
+        for source in self._usual_sources():
+            if os.path.exists(source.path):
+                return source
+        raise SignInError(
+            f"You are not signed in to Google. {SIGN_IN_AGAIN} To rehearse on this computer "
+            "instead, use the local provider: %config SessionManager.provider = 'local'"
+        )
+
+    def token(self) -> str:
+        """A token with all the sign-in's scopes and minutes left to live. Never for a runtime."""
+        source = self.source()
+        user = AuthorizedUser.read(source)
+        with self._lock:
+            credentials = self._cache.get(user)
+            if credentials is None or not credentials.valid:
+                credentials = _refresh(user, source)
+                self._cache = {user: credentials}
+            return str(credentials.token)
+
+    def forget_token(self) -> None:
+        """Make the next `token` ask Google again."""
+        self._cache = {}
+
+    def narrowed_token(self, scopes: Iterable[str]) -> AccessToken:
+        """A new token that is good for exactly these scopes, and so fit to hand to a runtime."""
+        source, asked = self.source(), sorted(set(scopes))
+        if not asked:
+            raise ValueError("Name at least one scope: with none, Google grants them all.")
+        credentials = _refresh(AuthorizedUser.read(source), source, asked)
+        if sorted(credentials.granted_scopes or asked) != asked:
+            raise SignInError(
+                f"Google would not limit {source} to {', '.join(asked)}. {source.remedy}"
+            )
+        expiry = credentials.expiry and credentials.expiry.replace(tzinfo=UTC).timestamp()
+        return AccessToken(str(credentials.token), expiry)
+
+    def _usual_sources(self) -> Iterator[Source]:
+        yield Source("colab-persist's sign-in", own_sign_in(self._home))
+        yield Source("the Colab CLI's sign-in", Path.home() / CLI_TOKEN_FILE)
+        name = "Application Default Credentials"
+        if named := os.environ.get("GOOGLE_APPLICATION_CREDENTIALS"):
+            yield Source(name, Path(named))
+        else:
+            yield Source(name, _gcloud_folder() / ADC_FILE)
+
+
+def _gcloud_folder() -> Path:
+    if folder := os.environ.get("CLOUDSDK_CONFIG"):
+        return Path(folder)
+    if os.name == "nt" and (roaming := os.environ.get("APPDATA")):
+        return Path(roaming, "gcloud")
+    return Path.home() / ".config" / "gcloud"
+
+
+def _refresh(
+    user: AuthorizedUser, source: Source, scopes: list[str] | None = None
+) -> "Credentials":
+    # Imported late, because google-auth would slow down %load_ext.
+    from google.auth.exceptions import GoogleAuthError, RefreshError
+    from google.auth.transport.requests import Request
+    from google.oauth2.credentials import Credentials
+
+    credentials = Credentials(None, scopes=scopes, **asdict(user))
+    # Raised below, outside the handler: google-auth's errors carry whole requests and replies.
+    failure: ColabPersistError = ProviderError(
+        "Google's sign-in service gave no usable answer. Check your connection and try again."
+    )
+    try:
+        with requests.Session() as http:
+            credentials.refresh(functools.partial(Request(http), timeout=TOKEN_TIMEOUT))
+        return credentials
+    except RefreshError as error:
+        if not error.retryable and (reason := _rejection(str(error))):
+            failure = SignInError(f"Google rejected {source}: {reason}. {source.remedy}")
+    except (GoogleAuthError, TypeError, ValueError):
+        pass  # No connection, or a reply that is not OAuth's, as from a captive portal.
+    raise failure
+
+
+def _rejection(message: str) -> str | None:
+    reasons = {
+        "invalid_grant": "it has expired or was revoked",
+        "invalid_scope": "it was not granted the access that is needed",
+        "restricted_client": "its OAuth client may not have the access that is needed",
+        "_client": "its OAuth client is not accepted",
+        "Reauthentication": "your organisation wants you to sign in again",
+        "access_denied": "the account may not use it",
+        "admin_policy_enforced": "your organisation does not allow it",
+    }
+    return next((reason for code, reason in reasons.items() if code in message), None)

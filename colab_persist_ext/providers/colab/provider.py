@@ -1,0 +1,154 @@
+from dataclasses import dataclass, field
+from pathlib import Path
+from urllib.parse import quote
+
+from colab_persist_ext.errors import (
+    AllocationRefusedError,
+    ColabPersistError,
+    InvalidRequestError,
+    ProviderError,
+    SignInError,
+)
+from colab_persist_ext.providers.base import Machine, SignIn, Usage
+from colab_persist_ext.providers.colab.allocation import Allocation
+from colab_persist_ext.providers.colab.assignments import (
+    hardware_named,
+    machine_from,
+    number,
+    variant,
+)
+from colab_persist_ext.providers.colab.credentials import GoogleAccount, is_private
+from colab_persist_ext.providers.colab.tunnel import Reply, Tunnel
+from colab_persist_ext.providers.hardware import CPU, Hardware
+
+GOOGLE_URL = "https://colab.research.google.com"
+_ELIGIBILITY_FIELDS = {"GPU": "eligibleGpus", "TPU": "eligibleTpus"}
+_DRIVE_QUERY = {"authtype": "dfs_ephemeral", "version": "2", "propagate": "true", "record": "false"}
+
+
+@dataclass(frozen=True)
+class _ConsentRequest:
+    """Consent may count only for the XSRF token that got the link, so the two stay together."""
+
+    xsrf: str = field(repr=False)
+    link: str | None
+
+
+class ColabProvider:
+    """Rents machines through the API that Google's own Colab clients use."""
+
+    def __init__(self, home: Path, credentials: Path | None = None, url: str = GOOGLE_URL) -> None:
+        if not is_private(url):
+            raise InvalidRequestError(
+                f"Colab's address must be HTTPS or loopback, not {url!r}. Correct `colab_url`."
+            )
+        self.account = GoogleAccount(home, credentials)
+        self._tunnel = Tunnel(url, self.account)
+        self._awaiting_consent: dict[str, _ConsentRequest] = {}
+
+    def check(self, hardware: Hardware) -> None:
+        reply = self._tunnel.call("ccu-info")
+        if reply.status is None:
+            raise reply.failure("check your account")
+        # Only a list that names others is evidence. Without one, the assign request decides.
+        names = reply.body.get(_ELIGIBILITY_FIELDS.get(variant(hardware), ""))
+        if reply.ok and names and isinstance(names, list):
+            eligible = [hardware_named(str(name)).accelerator for name in names]
+            if hardware.accelerator not in eligible:
+                raise AllocationRefusedError(
+                    f"Your Colab account is not eligible for {hardware.accelerator}. "
+                    f"Choose from {', '.join([*eligible, CPU])}, or change your Colab plan."
+                )
+
+    def allocate(self, key: str, hardware: Hardware, timeout: float) -> Machine:
+        return self._machine_in(Allocation(self._tunnel, key, hardware, timeout).obtain())
+
+    def find(self, key: str, hardware: Hardware) -> Machine | None:
+        reply = Allocation(self._tunnel, key, hardware).look()
+        if reply.xsrf and "endpoint" not in reply.body:
+            return None
+        return self._machine_in(reply)
+
+    def machines(self) -> list[Machine]:
+        reply = self._tunnel.call("assignments")
+        assignments = reply.body.get("assignments")
+        if reply.ok and isinstance(assignments, list):
+            machines = [machine for entry in assignments if (machine := machine_from(entry))]
+            if len(machines) == len(assignments):  # An unreadable entry could be anyone's.
+                return machines
+        raise reply.failure("list your runtimes")
+
+    def release(self, endpoint: str) -> None:
+        self._awaiting_consent.pop(endpoint, None)
+        route = f"unassign/{quote(endpoint, safe='')}"
+        reply = self._tunnel.call(route)
+        if xsrf := reply.xsrf:
+            reply = self._tunnel.call(route, xsrf=xsrf)
+        if not (xsrf and reply.ok) and reply.status != 404:
+            raise reply.failure(f"release {endpoint}")
+
+    def authorize_drive(self, endpoint: str) -> str | None:
+        route = f"credentials-propagation/{quote(endpoint, safe='')}"
+        earlier = self._awaiting_consent.get(endpoint)
+        request = earlier or self._request_consent(route)
+        # The dry run goes on saying no after consent, so only the real call can tell.
+        reply = self._propagate(route, request.xsrf, dry_run=False)
+        if reply.ok and reply.body.get("success"):
+            self._awaiting_consent.pop(endpoint, None)
+            return None
+        if reply.ok and (link := request.link or _link_in(reply)):
+            self._awaiting_consent[endpoint] = _ConsentRequest(request.xsrf, link)
+            return link
+        if earlier and reply.status in (400, 403):  # The XSRF token has grown too old.
+            self._awaiting_consent.pop(endpoint, None)
+            return self.authorize_drive(endpoint)
+        raise reply.failure("give the runtime access to Drive")
+
+    def usage(self) -> Usage:
+        reply = self._tunnel.call("ccu-info")
+        info = reply.body if reply.ok else {}
+        return Usage(number(info.get("currentBalance")), number(info.get("consumptionRateHourly")))
+
+    def sign_in(self) -> SignIn:
+        try:
+            source = str(self.account.source())
+        except SignInError as error:
+            return SignIn(found=False, verified=False, source=None, detail=str(error))
+        try:
+            self.machines()
+        except ColabPersistError as error:
+            return SignIn(found=True, verified=False, source=source, detail=str(error))
+        return SignIn(found=True, verified=True, source=source, detail="Google accepted it.")
+
+    def _machine_in(self, reply: Reply) -> Machine:
+        machine = machine_from(reply.body) if reply.ok else None
+        if machine is None:
+            raise reply.failure("look for the runtime")
+        if machine.url and {"accelerator", "machineShape"} <= reply.body.keys():
+            return machine
+        # Every field of a grant is optional, while the listing has them all.
+        try:
+            listed = {machine.endpoint: machine for machine in self.machines()}
+        except SignInError as error:  # From `allocate`, it would mean that there is no machine.
+            raise ProviderError(str(error)) from error
+        machine = listed.get(machine.endpoint, machine)
+        if not machine.url:
+            raise ProviderError(
+                f"Colab has made {machine.endpoint} but gives no address for it yet. Try again."
+            )
+        return machine
+
+    def _request_consent(self, route: str) -> _ConsentRequest:
+        reply = self._tunnel.call(route, {**_DRIVE_QUERY, "dryrun": "true"})
+        if not (xsrf := reply.xsrf):
+            raise reply.failure("ask for access to Drive")
+        return _ConsentRequest(xsrf, _link_in(self._propagate(route, xsrf, dry_run=True)))
+
+    def _propagate(self, route: str, xsrf: str, dry_run: bool) -> Reply:
+        query = {**_DRIVE_QUERY, "dryrun": str(dry_run).lower()}
+        return self._tunnel.call(route, query, xsrf=xsrf, form={"file_id": "empty.ipynb"})
+
+
+def _link_in(reply: Reply) -> str | None:
+    link = reply.body.get("unauthorized_redirect_uri")
+    return link if isinstance(link, str) and is_private(link) else None

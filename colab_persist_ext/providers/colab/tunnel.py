@@ -1,0 +1,127 @@
+"""Signed requests to Colab's tunnel API, with timeouts and bounded retries.
+
+Replies and the errors of `requests` both hold tokens, so neither is quoted or chained.
+"""
+
+import json
+import math
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import requests
+
+from colab_persist_ext.errors import ProviderError, SignInError
+from colab_persist_ext.providers.colab.credentials import GoogleAccount
+
+RETRY_PAUSES = (0.2, 0.8)
+_CONNECT_TIMEOUT = 10
+_READ_TIMEOUT = 30
+_TRANSIENT = (None, 429, 500, 502, 503, 504)
+_XSSI_PREFIX = b")]}'"
+
+
+@dataclass(frozen=True)
+class Reply:
+    """`status` is `None` when no answer came. `body` is empty unless it was a JSON object."""
+
+    status: int | None
+    summary: str
+    body: Mapping[str, Any] = field(default_factory=dict, repr=False)
+
+    @property
+    def ok(self) -> bool:
+        return self.status is not None and 200 <= self.status < 300
+
+    @property
+    def xsrf(self) -> str | None:
+        """The token that a GET offers for a POST to the same route."""
+        token = self.body.get("token")
+        return token if self.ok and isinstance(token, str) else None
+
+    def failure(self, action: str) -> ProviderError:
+        cause = "a reply that this version does not understand" if self.ok else self.summary
+        step = "Try again shortly" if self.status else "Check your connection and try again"
+        return ProviderError(f"Could not {action}: Colab gave {cause}. {step}.")
+
+
+class Tunnel:
+    def __init__(self, url: str, account: GoogleAccount) -> None:
+        self._url = f"{url.rstrip('/')}/tun/m"
+        self._account = account
+        self._http = requests.Session()
+
+    def call(
+        self,
+        route: str,
+        query: Mapping[str, str] | None = None,
+        *,
+        xsrf: str | None = None,
+        form: Mapping[str, str] | None = None,
+        deadline: float = math.inf,
+    ) -> Reply:
+        """Make a request that is safe to repeat: a GET, or with `xsrf` a POST."""
+        pauses, renewed = list(RETRY_PAUSES), False
+        while True:
+            timeout = min(_READ_TIMEOUT, deadline - time.monotonic())
+            reply = self.call_once(route, query, xsrf=xsrf, form=form, timeout=timeout)
+            if reply.status == 401:
+                if renewed:
+                    raise self.rejection()
+                renewed = True
+            elif reply.status in _TRANSIENT and pauses and time.monotonic() < deadline:
+                time.sleep(pauses.pop(0))
+            else:
+                return reply
+
+    def call_once(
+        self,
+        route: str,
+        query: Mapping[str, str] | None = None,
+        *,
+        xsrf: str | None = None,
+        form: Mapping[str, str] | None = None,
+        timeout: float,
+    ) -> Reply:
+        bearer = self._account.token()
+
+        # As `auth`, since requests would replace a plain header with a login from ~/.netrc.
+        def sign(request: requests.PreparedRequest) -> requests.PreparedRequest:
+            request.headers["Authorization"] = f"Bearer {bearer}"
+            return request
+
+        headers = {"Accept": "application/json", "X-Colab-Client-Agent": "colab-persist-ext"}
+        timeout = max(timeout, 1)
+        try:
+            response = self._http.request(
+                "POST" if xsrf else "GET",
+                f"{self._url}/{route}",
+                params={**(query or {}), "authuser": "0"},
+                headers={**headers, "X-Goog-Colab-Token": xsrf} if xsrf else headers,
+                files={name: (None, value) for name, value in (form or {}).items()},
+                auth=sign,
+                timeout=(min(timeout, _CONNECT_TIMEOUT), timeout),
+                allow_redirects=False,
+            )
+        except (OSError, ValueError) as error:
+            return Reply(None, f"no answer ({type(error).__name__})")
+        if response.status_code == 401:
+            self._account.forget_token()
+        return Reply(response.status_code, f"HTTP {response.status_code}", _parse(response.content))
+
+    def rejection(self) -> SignInError:
+        """The error for a 401 that a fresh token does not cure."""
+        source = self._account.source()
+        return SignInError(
+            f"Colab did not accept {source} (HTTP 401). It may lack the scope userinfo.email. "
+            f"{source.remedy}"
+        )
+
+
+def _parse(content: bytes) -> dict[str, Any]:
+    try:
+        body = json.loads(content.removeprefix(_XSSI_PREFIX))
+    except ValueError:
+        return {}
+    return body if isinstance(body, dict) else {}

@@ -1,0 +1,114 @@
+import itertools
+import json
+import math
+import shutil
+import tempfile
+from pathlib import Path
+
+from tests.standin import control_plane, oauth
+from tests.standin.drive import Drive
+from tests.standin.faults import Faults
+from tests.standin.image import image
+from tests.standin.tokens import Tokens
+from tests.standin.vm import VM
+from tests.standin.web import Network
+
+
+class ColabStandIn:
+    """One Google account. Without `servers`, its VMs are only entries in the listing."""
+
+    def __init__(self, servers=True):
+        if servers:
+            image()
+        self.servers = servers
+        self.faults = Faults()
+        self.eligible = ["T4", "L4", "G4", "A100", "H100", "V5E1", "V6E1"]
+        self.balance = 100.0
+        self.hourly_rate = 1.5  # Of each VM.
+        self.vm_environment = {}  # Variables for the VMs that start from now on.
+
+        self.requests = []
+        self.all_vms = []
+        self.late_vms = {}
+        self.opened_links = set()
+        self.access_tokens = Tokens("access")
+        self.codes = Tokens("code")
+        self.proxy_tokens = Tokens("proxy")
+        self.refresh_tokens = Tokens("refresh")
+        self.xsrf_tokens = Tokens("xsrf")
+
+        self._root = Path(tempfile.mkdtemp(prefix="colab-")).resolve()
+        self._numbers = itertools.count(1)
+        self.drive = Drive(self._root)
+        self.network = Network()
+        self.url = "http://" + self.network.serve(control_plane.ROUTES + oauth.ROUTES, colab=self)
+        self.credentials = self.write_credentials(self._root / "credentials.json")
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.close()
+
+    @property
+    def vms(self):
+        """The live VMs, oldest first."""
+        return [vm for vm in self.all_vms if vm.listed]
+
+    @property
+    def vm(self):
+        """The one live VM."""
+        assert len(self.vms) == 1, f"expected one live VM, found {self.vms}"
+        return self.vms[0]
+
+    @property
+    def allocations(self):
+        """How many VMs clients have ever been granted."""
+        return sum(vm.notebook_hash is not None for vm in self.all_vms)
+
+    @property
+    def secrets(self):
+        """Every credential handed out so far, for tests that look for leaks."""
+        kinds = (self.access_tokens, self.proxy_tokens, self.refresh_tokens, self.xsrf_tokens)
+        return [oauth.CLIENT["client_secret"], *(token for kind in kinds for token in kind.issued)]
+
+    def write_credentials(self, path, scopes=oauth.SCOPES):
+        """Sign in once more, and leave an authorized-user file at `path`."""
+        user = {
+            "type": "authorized_user",
+            "refresh_token": self.refresh_tokens.issue(scopes, math.inf),
+            "token_uri": f"{self.url}/oauth/token",
+            **oauth.CLIENT,
+        }
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(json.dumps(user))
+        return path
+
+    def add_vm(self, accelerator, high_mem, notebook_hash):
+        folder = self._root / f"vm{next(self._numbers)}"
+        vm = VM(self, folder, accelerator, high_mem, notebook_hash)
+        self.all_vms.append(vm)
+        return vm
+
+    def add_unmanaged_vm(self, accelerator="T4"):
+        """Start a VM as the account's owner would in a browser."""
+        return self.add_vm(accelerator, False, None)
+
+    def deliver_late_vms(self):
+        """Let the VMs appear whose assign reply was lost."""
+        while self.late_vms:
+            notebook_hash, hardware = self.late_vms.popitem()
+            self.add_vm(*hardware, notebook_hash)
+
+    def expire_tokens(self):
+        """End every proxy token and access token now, whatever its holder believes."""
+        self.proxy_tokens.expire_all()
+        self.access_tokens.expire_all()
+
+    def close(self):
+        self.faults.assign_reply_lost = True  # A client that is still running starts no more VMs.
+        self.network.call(lambda: None)
+        for vm in self.all_vms:
+            vm.reclaim()
+        self.network.close()
+        shutil.rmtree(self._root, ignore_errors=True)

@@ -1,0 +1,55 @@
+"""The switches that make the stand-in misbehave. Events, such as a reclaim, are methods of `VM`."""
+
+from dataclasses import dataclass
+from enum import Enum, auto
+
+
+class Refusal(Enum):
+    """An answer to an assign request, as an HTTP status and the `outcome` in its body."""
+
+    NO_QUOTA = (200, 1)
+    USAGE_TIME_SPENT = (200, 2)
+    DENYLISTED = (200, 5)
+    NOT_ENTITLED = (400, None)
+    UNAUTHORIZED = (401, None)
+    TOO_MANY_VMS = (412, None)
+    OUT_OF_STOCK = (503, None)
+
+
+class Consent(Enum):
+    """What the account's owner does when a VM asks for Drive."""
+
+    AUTOMATIC = auto()
+    BY_LINK = auto()  # Granted by a GET of the link.
+    WITHHELD = auto()
+
+
+@dataclass(slots=True)
+class Faults:
+    """A flag holds until it is cleared. A number counts down as the fault occurs."""
+
+    refusal: Refusal | None = None
+    granted_accelerator: str | None = None  # Colab's name for it, such as "T4" or "NONE".
+    assign_reply_held: bool = False  # The VM exists, and the reply waits.
+    assign_reply_lost: bool = False  # The connection drops. See `deliver_late_vms`.
+    assign_reply_sparse: bool = False  # The VM exists, and the reply leaves out every field.
+    listing_down: bool = False
+    listing_omissions: int = 0  # Listings that succeed and leave out every VM.
+    usage_down: bool = False
+    release_ignored: bool = False  # Also when a VM asks for its own release.
+    sign_in_revoked: bool = False
+    token_lifetime: float = 3600  # Of the proxy tokens that are issued from now on.
+    stale_token_status: int = 404  # Colab answers with 404 or 401.
+    proxy_down: bool = False  # 502 for new requests. Open websockets stay.
+    body_limit: int = 100 * 2**20
+    consent: Consent = Consent.AUTOMATIC
+    mount_failures: int = 0
+    flush_failing: bool = False
+    flush_held: bool = False
+    latency: float = 0  # Seconds added to each round trip between a client and the stand-in.
+
+    def occurs(self, counter):
+        """Use up one occurrence of a counted fault, if any is left."""
+        left = getattr(self, counter)
+        setattr(self, counter, max(left - 1, 0))
+        return left > 0

@@ -1,0 +1,1 @@
+"""The parts of `google.colab` that deal with Drive and the runtime's release."""

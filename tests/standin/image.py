@@ -1,0 +1,47 @@
+"""The software on a VM: Colab's package versions, under a layer for what its user installs."""
+
+import functools
+from pathlib import Path
+
+from tests.support.environments import environment, find_python
+
+GUEST = Path(__file__).with_name("guest")
+PACKAGES = (
+    "cloudpickle==3.1.2",
+    "ipykernel==6.17.1",
+    "ipython==7.34.0",
+    "ipywidgets==7.7.1",
+    "jupyter_client==7.4.9",
+    "jupyter_server==2.20.0",
+    "matplotlib",
+    "numpy==2.1.3",
+    "pandas==2.2.3",
+    "pip",
+    "psutil",
+    "requests",
+    "scikit-learn",
+    "tqdm",
+    "zstandard",
+)
+
+
+@functools.cache
+def image():
+    """The folder of the environment that all VMs share and none changes."""
+    return environment("colab-image", find_python("3.13", "3.12", "3.11"), PACKAGES).parents[1]
+
+
+def install_layer(prefix):
+    """Make an empty virtual environment that also sees the image, and return its interpreter."""
+    (shared,) = image().glob("lib/python*/site-packages")
+    own = prefix / shared.relative_to(image())
+    own.mkdir(parents=True)
+    (own / "image.pth").write_text(f"{shared}\n{GUEST}\nimport standin_filesystem\n")
+    (prefix / "pyvenv.cfg").write_text((image() / "pyvenv.cfg").read_text())
+    python, pip = prefix / "bin" / "python", prefix / "bin" / "pip"
+    python.parent.mkdir()
+    for name in ("python", "python3"):
+        python.with_name(name).symlink_to((image() / "bin" / "python").resolve())
+    pip.write_text(f'#!/bin/sh\nexec "{python}" -m pip "$@"\n')
+    pip.chmod(0o755)
+    return python

@@ -1,0 +1,175 @@
+"""The proxy in front of a VM's Jupyter server. A stale token and a dead VM look alike here."""
+
+import asyncio
+import contextlib
+import time
+
+import psutil
+from tornado import httpclient, websocket
+from tornado.web import HTTPError
+
+from tests.standin.web import MAX_BODY, Handler
+
+_REQUEST_HEADERS = ("Content-Type", "Range")
+_REPLY_HEADERS = ("Accept-Ranges", "Content-Range", "Content-Type", "Last-Modified", "Location")
+
+
+class Proxy(Handler):
+    service = "proxy"
+
+    async def prepare(self):
+        await super().prepare()
+        self.vm = self.settings["vm"]
+        in_query = self.get_query_argument("colab-runtime-proxy-token", None)
+        token = self.request.headers.get("X-Colab-Runtime-Proxy-Token", in_query)
+        if self.vm.fate or self.colab.proxy_tokens.subject(token) != self.vm.endpoint:
+            raise HTTPError(self.faults.stale_token_status)
+        if self.faults.proxy_down or not self.vm.server:
+            raise HTTPError(502)
+        if len(self.request.body) > self.faults.body_limit:
+            raise HTTPError(400)
+
+
+class Forward(Proxy):
+    async def get(self):
+        request, server = self.request, self.vm.server
+        headers = {
+            name: request.headers[name] for name in _REQUEST_HEADERS if name in request.headers
+        }
+        try:
+            reply = await self.colab.network.client.fetch(
+                f"http://{server.address}{request.uri}",
+                method=request.method,
+                headers=headers | server.headers,
+                body=request.body or None,
+                allow_nonstandard_methods=True,
+                follow_redirects=False,
+                request_timeout=0,
+                raise_error=False,
+            )
+        except (OSError, httpclient.HTTPClientError) as error:
+            raise HTTPError(502) from error
+        self.set_status(reply.code)
+        for name in _REPLY_HEADERS:
+            if name in reply.headers:
+                self.set_header(name, reply.headers[name])
+        if request.method == "HEAD":
+            self.set_header("Content-Length", reply.headers.get("Content-Length", 0))
+        self.finish(reply.body or None)
+
+    head = post = put = patch = delete = get
+
+
+class Resources(Proxy):
+    def get(self):
+        memory, disk = psutil.virtual_memory(), psutil.disk_usage(self.vm.disk)
+        gpu = {
+            "name": self.vm.accelerator,
+            "memoryUsedBytes": 0,
+            "memoryTotalBytes": 16 * 2**30,
+            "gpuUtilization": 0,
+            "memoryUtilization": 0,
+            "everUsed": False,
+        }
+        filesystem = {"label": "kernel", "totalBytes": disk.total, "usedBytes": disk.used}
+        self.reply(
+            {
+                "memory": {"totalBytes": memory.total, "freeBytes": memory.available},
+                "disks": [{"filesystem": filesystem}],
+                "gpus": [gpu] if self.vm.endpoint.startswith("gpu") else [],
+            }
+        )
+
+
+class Channels(Proxy, websocket.WebSocketHandler):
+    """A kernel's websocket. The token is checked at the handshake only."""
+
+    async def get(self):
+        if "Sec-WebSocket-Protocol" in self.request.headers:
+            raise HTTPError(404)
+        server = self.vm.server
+        # Jupyter replays only to the id that it last saw, so another suffix gets nothing.
+        session = f"{self.get_query_argument('session_id', '')}-{self.vm.replay_epoch}"
+        url = f"ws://{server.address}{self.request.path}?session_id={session}"
+        self._to_client = DelayLine(self.faults, self._send_to_client)
+        try:
+            self._upstream = await websocket.websocket_connect(
+                httpclient.HTTPRequest(url, headers=server.headers, request_timeout=120),
+                on_message_callback=self._to_client.put,
+                max_message_size=MAX_BODY,
+            )
+        except httpclient.HTTPClientError as error:
+            raise HTTPError(error.code if error.code < 599 else 502) from error
+        except (OSError, websocket.WebSocketError) as error:
+            raise HTTPError(502) from error
+        self._to_kernel = DelayLine(self.faults, self._send_to_kernel)
+        self._to_kernel.start()
+        try:
+            await super().get()
+        finally:
+            self.on_close()
+
+    def check_origin(self, origin):
+        return True
+
+    def open(self):
+        self.set_nodelay(True)
+        self._upstream.protocol.set_nodelay(True)
+        self.vm.websockets.add(self)
+        self._to_client.start()
+
+    def on_message(self, message):
+        self._to_kernel.put(message)
+
+    def on_close(self):
+        self.vm.websockets.discard(self)
+        if hasattr(self, "_to_kernel"):
+            self._to_kernel.put(None)
+
+    def drop(self):
+        """Cut the connection as a network would, with no closing handshake."""
+        if self.ws_connection:
+            self.ws_connection.stream.close()
+
+    async def _send_to_client(self, message):
+        if message is None:
+            self.close()
+        else:
+            await self.write_message(message, binary=isinstance(message, bytes))
+
+    async def _send_to_kernel(self, message):
+        if message is None:
+            self._upstream.close()
+        else:
+            await self._upstream.write_message(message, binary=isinstance(message, bytes))
+
+
+class DelayLine:
+    """Delivers frames in order, each half a round trip late, up to and including a `None`."""
+
+    def __init__(self, faults, deliver):
+        self._faults = faults
+        self._deliver = deliver
+        self._frames = asyncio.Queue()
+
+    def put(self, frame):
+        self._frames.put_nowait((time.monotonic() + self._faults.latency / 2, frame))
+
+    def start(self):
+        self._task = asyncio.create_task(self._run())
+
+    async def _run(self):
+        while True:
+            due, frame = await self._frames.get()
+            await asyncio.sleep(due - time.monotonic())
+            with contextlib.suppress(websocket.WebSocketClosedError, OSError):
+                await self._deliver(frame)
+            if frame is None:
+                return
+
+
+ROUTES = [
+    ("/api/kernels/[^/]+/channels", Channels),
+    ("/api/colab/resources", Resources),
+    ("/.*", Forward),
+]

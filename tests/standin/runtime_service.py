@@ -1,0 +1,50 @@
+"""What a VM finds at `$TBE_RUNTIME_ADDR`: Colab's release route, and our stand-in for DriveFS."""
+
+import asyncio
+from pathlib import Path
+
+from tornado.web import HTTPError
+
+from tests.standin.web import Handler
+
+
+class RuntimeService(Handler):
+    service = "runtime"
+
+    @property
+    def vm(self):
+        return self.settings["vm"]
+
+
+class Unassign(RuntimeService):
+    async def post(self):
+        await self.finish()
+        if not self.faults.release_ignored:
+            await asyncio.to_thread(self.vm.destroy, "self-released")
+
+
+class Mount(RuntimeService):
+    async def post(self):
+        if not self.vm.has_drive_credentials or self.faults.occurs("mount_failures"):
+            raise HTTPError(500)
+        await asyncio.to_thread(self.vm.mount.attach, Path(self.request.body.decode()))
+
+
+class Flush(RuntimeService):
+    async def post(self):
+        await self.wait_while("flush_held")
+        if self.faults.flush_failing or not await asyncio.to_thread(self.vm.mount.flush):
+            raise HTTPError(500)
+
+
+class Unmount(RuntimeService):
+    async def post(self):
+        await asyncio.to_thread(self.vm.mount.detach)
+
+
+ROUTES = [
+    ("/unassign", Unassign),
+    ("/drivefs/mount", Mount),
+    ("/drivefs/flush", Flush),
+    ("/drivefs/unmount", Unmount),
+]
