@@ -1,0 +1,30 @@
+"""Deduplicated, verified checkpoints of a folder. `docs/checkpoint-format.md` has the format.
+
+A `Workspace` saves one folder into a `Repository`, which is one project's part of a `Store`.
+"""
+
+from .exclusions import Exclusions
+from .folder_store import FolderStore
+from .pacer import Pacer
+from .records import Checkpoint, Kind, Listing, Pruned, Restored, Saved, SaveOptions, Verification
+from .repository import Repository
+from .store import MissingObjectError, Store
+from .workspace import Workspace
+
+__all__ = [
+    "Checkpoint",
+    "Exclusions",
+    "FolderStore",
+    "Kind",
+    "Listing",
+    "MissingObjectError",
+    "Pacer",
+    "Pruned",
+    "Repository",
+    "Restored",
+    "SaveOptions",
+    "Saved",
+    "Store",
+    "Verification",
+    "Workspace",
+]

@@ -1,0 +1,55 @@
+"""Cuts a file where its content says so, so that an insertion changes only nearby chunks."""
+
+import hashlib
+from collections.abc import Callable, Iterator
+from typing import BinaryIO
+
+MIN_CHUNK = 512 << 10
+MAX_CHUNK = 4 << 20
+
+# Without pyfastcdc, each byte maps to one of four symbols and a cut follows a fixed word of ten.
+# Both steps run in C, where a rolling hash in Python would manage a few MiB a second.
+_SYMBOLS = bytes(value & 3 for value in hashlib.shake_128(b"symbols").digest(256))
+_WORD = bytes([0, 1, 3, 2, 2, 0, 3, 1, 1, 2])
+_SEARCH_STEP = 256 << 10
+
+Cutter = Callable[[memoryview], int]
+
+
+def best_cutter() -> Cutter:
+    """A function that gives the length of the first chunk in a buffer: about 1 MiB."""
+    try:
+        from pyfastcdc.cy import FastCDC
+    except ImportError:
+        return _cut_at_word
+    fastcdc = FastCDC(MIN_CHUNK, min_size=MIN_CHUNK, max_size=MAX_CHUNK, normalized_chunking=0)
+    return lambda window: int(next(fastcdc.cut_buf(window)).length)
+
+
+def _cut_at_word(window: memoryview) -> int:
+    for start in range(MIN_CHUNK, len(window), _SEARCH_STEP):
+        symbols = bytes(window[start : start + _SEARCH_STEP + len(_WORD)]).translate(_SYMBOLS)
+        if (found := symbols.find(_WORD)) >= 0:
+            return start + found + len(_WORD)
+    return len(window)
+
+
+def split(file: BinaryIO, size: int, cut: Cutter) -> Iterator[bytes]:
+    """The first `size` bytes of `file` in chunks, or fewer if it ends early."""
+    if size <= MIN_CHUNK:
+        if data := file.read(size):
+            yield data
+        return
+    buffer = memoryview(bytearray(min(size, 3 * MAX_CHUNK)))
+    start = end = 0
+    while size or start < end:
+        if size and end - start < MAX_CHUNK:
+            buffer[: end - start] = buffer[start:end]
+            start, end = 0, end - start
+            count = file.readinto(buffer[end : end + size])  # type: ignore[attr-defined]
+            end += count
+            size = size - count if count else 0
+        else:
+            length = cut(buffer[start : min(end, start + MAX_CHUNK)])
+            yield bytes(buffer[start : start + length])
+            start += length

@@ -1,0 +1,106 @@
+"""One tree of a save in the making: what is unchanged, and what must still be read."""
+
+import os
+import stat
+from collections.abc import Container
+
+from .cache import View
+from .capture import FileCapture, SecretFoundError, UnstableError, open_file
+from .progress import Meter
+from .scan import Scan, has_settled, stamp_of
+from .stability import starts_with
+from .tree import Entry
+
+
+class Draft:
+    """`lost` names packs that the head refers to and the store no longer has."""
+
+    def __init__(
+        self, found: Scan, base: View, lost: Container[str] = (), *, reread: bool = False
+    ) -> None:
+        self.found = found
+        self.view = View(dict(found.others))
+        self.unread: list[str] = []
+        self.withheld: list[str] = []
+        self._base = base
+        self._lost = lost
+        for path, stamp in found.files.items():
+            entry = base.entries.get(path)
+            if base.stamps.get(path) != stamp or (entry and (reread or not self._is_stored(entry))):
+                self.unread.append(path)
+                continue
+            self.view.stamps[path] = base.stamps[path]
+            if entry:
+                self.view.entries[path] = entry
+            else:
+                self.withheld.append(path)
+        self.unread.sort()
+
+    @property
+    def unread_bytes(self) -> int:
+        return sum(self.found.files[path][0] for path in self.unread)
+
+    @property
+    def rewritten_bytes(self) -> int:
+        return sum(self.found.files[p][0] for p in self.unread if p in self._base.entries)
+
+    def read(self, files: FileCapture, meter: Meter) -> None:
+        """Try each unread file once. Those that would not hold still stay unread."""
+        paths, self.unread = self.unread, []
+        for path in paths:
+            scanned = self.found.files[path]
+            settled, counted = has_settled(scanned), meter.bytes
+            try:
+                captured = files.capture(self._location(path), self._base.entries.get(path))
+            except UnstableError:
+                self.unread.append(path)
+                meter.bytes = counted
+                continue
+            except SecretFoundError:
+                self.withheld.append(path)
+                if settled:
+                    self.view.stamps[path] = scanned
+            else:
+                if captured:
+                    self.view.entries[path], stamp = captured
+                    if stamp:
+                        self.view.stamps[path] = stamp
+            meter.advance(files=1, size=counted + scanned[0] - meter.bytes)
+
+    def give_up(self) -> list[str]:
+        """Keep the last saved version of whatever could not be read, and return its paths."""
+        stale = self.unread + self.found.unreadable
+        below = tuple(f"{path}/" for path in self.found.unreadable)
+        older = [path for path in self._base.entries if path.startswith(below)] if below else []
+        for path in stale + older:
+            if (entry := self._base.entries.get(path)) and self._is_stored(entry):
+                self.view.entries.setdefault(path, entry)
+        return stale
+
+    def differs(self) -> bool:
+        """Whether a save would find a change. Reads only files that no stamp vouches for."""
+        unread = set(self.unread)
+        expected = {path: e for path, e in self._base.entries.items() if path not in unread}
+        return (
+            bool(self.found.unreadable)
+            or self.view.entries != expected
+            or not all(map(self._is_unchanged, self.unread))
+        )
+
+    def _is_unchanged(self, path: str) -> bool:
+        entry = self._base.entries.get(path)
+        if not entry or entry.kind != "file":
+            return False
+        try:
+            with open_file(self._location(path)) as file:
+                size, mode, mtime_ns, *_ = stamp_of(os.fstat(file.fileno()))
+                same = (size, stat.S_IMODE(mode), mtime_ns) == (entry.size, *entry[1:3])
+                return same and starts_with(file, entry.chunks)
+        except OSError:
+            return False
+
+    def _is_stored(self, entry: Entry) -> bool:
+        return not self._lost or not any(chunk.pack in self._lost for chunk in entry.chunks)
+
+    def _location(self, path: str) -> str:
+        return f"{self.found.root}/{path}"

@@ -1,0 +1,81 @@
+"""Writes a tree into a new, empty folder."""
+
+import os
+import re
+from collections import Counter, defaultdict
+from pathlib import Path
+
+from ..errors import CheckpointError
+from .pack_reader import PackReader
+from .progress import Meter
+from .scan import Stamp, stamp_of
+from .tree import Chunk, Entry, Tree, printable
+
+_NOT_ON_WINDOWS = re.compile(
+    r'[\\:*?"<>|\x00-\x1f]|[. ](?:/|\Z)|(?:^|/)(?:CON|PRN|AUX|NUL|COM\d|LPT\d) *(?:[./]|\Z)',
+    re.IGNORECASE,
+)
+
+
+def extract(tree: Tree, folder: Path, reader: PackReader, meter: Meter) -> dict[str, Stamp]:
+    """Returns the stamp of each file.
+
+    Nothing can land outside `folder`: each name is created exclusively, inside a folder that was
+    made here, and links come after all content.
+    """
+    if os.name == "nt":
+        refuse_names_invalid_on_windows(tree)
+    places: defaultdict[Chunk, list[tuple[str, int]]] = defaultdict(list)
+    for path, entry in tree.items():
+        if entry.kind == "folder":
+            os.mkdir(f"{folder}/{path}")
+        elif entry.kind == "file" and len(entry.chunks) != 1:
+            open(f"{folder}/{path}", "xb").close()
+        offset = 0
+        for chunk in entry.chunks:
+            places[chunk].append((path, offset))
+            offset += chunk.size
+
+    def write(chunk: Chunk, blob: memoryview) -> Chunk:
+        data = reader.decode(chunk, blob)
+        for path, offset in places[chunk]:
+            with open(f"{folder}/{path}", "xb" if len(tree[path].chunks) == 1 else "r+b") as file:
+                if offset:
+                    file.seek(offset)
+                file.write(data)
+        return chunk
+
+    written: Counter[str] = Counter()
+    for chunk in reader.map(write, places):
+        for path, _ in places[chunk]:
+            written[path] += 1
+            meter.advance(int(written[path] == len(tree[path].chunks)), chunk.size)
+
+    for path, entry in tree.items():
+        if entry.kind == "link":
+            os.symlink(entry.target, f"{folder}/{path}")
+        if entry.kind != "folder" and not entry.chunks:
+            meter.advance(files=1)
+    stamps = {}
+    for path, entry in reversed(tree.items()):  # A folder's mode may lock us out of it.
+        _apply_metadata(f"{folder}/{path}", entry)
+        if entry.kind == "file":
+            stamps[path] = stamp_of(os.lstat(f"{folder}/{path}"))
+    return stamps
+
+
+def refuse_names_invalid_on_windows(tree: Tree) -> None:
+    if path := next(filter(_NOT_ON_WINDOWS.search, tree), None):
+        raise CheckpointError(
+            f"Windows cannot hold a file named {printable(path)!r}. Restore on Linux, macOS or "
+            f"WSL, or rename the file on the runtime and save again."
+        )
+
+
+def _apply_metadata(location: str, entry: Entry) -> None:
+    times = entry.mtime_ns, entry.mtime_ns
+    if entry.kind != "link":
+        os.utime(location, ns=times)
+        os.chmod(location, entry.mode)
+    elif os.utime in os.supports_follow_symlinks:
+        os.utime(location, ns=times, follow_symlinks=False)

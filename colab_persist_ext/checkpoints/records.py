@@ -1,0 +1,87 @@
+"""What callers pass to the engine and get back. Every result is made of JSON-able fields."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+Kind = Literal["timed", "manual", "final"]
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """An immutable copy of a workspace. `files` counts regular files and links."""
+
+    snapshot: str
+    project: str
+    parent: str | None
+    sequence: int
+    created_at: float
+    kind: Kind
+    message: str
+    writer: str
+    files: int
+    size: int
+    stale: tuple[str, ...]
+    """Files that could not be read consistently. It holds their older version, if any."""
+    left_out: tuple[str, ...]
+    """The first of the top-most excluded paths. Folders end in a slash."""
+    durability: str | None = None
+    """Only the caller can know this, so the engine never sets it."""
+
+
+@dataclass(frozen=True)
+class SaveOptions:
+    """What a save takes in, and how it shares the machine."""
+
+    exclude: tuple[str, ...] = ()
+    """Patterns as in `.gitignore`, applied after the defaults and `.colabignore`."""
+    max_bytes: int = 50 << 30
+    secrets: tuple[bytes, ...] = field(default=(), repr=False)
+    """A file that holds one of these is left out."""
+    low_priority: bool = False
+    patience: float = 2.0
+    """Seconds that a file which is being rewritten must rest before it is believed."""
+
+
+@dataclass(frozen=True)
+class Saved:
+    """If not `created`, `checkpoint` is the earlier one that already holds the workspace."""
+
+    checkpoint: Checkpoint
+    created: bool
+    bytes_written: int
+    objects_written: int
+    left_out: tuple[str, ...] = ()
+    """What this save left out, which may be more than an earlier checkpoint names."""
+
+
+@dataclass(frozen=True)
+class Restored:
+    checkpoint: Checkpoint
+    passed_over: tuple[str, ...]
+    """Newer checkpoints that could not be used, each as `id: why`."""
+
+
+@dataclass(frozen=True)
+class Listing:
+    checkpoints: tuple[Checkpoint, ...]
+    """The whole ones, newest first."""
+    passed_over: tuple[str, ...]
+    """The others, each as `id: why`."""
+    heads: tuple[str, ...]
+    """Checkpoints that no other continues. Two mean that two writers forked the history."""
+
+
+@dataclass(frozen=True)
+class Verification:
+    checked: int
+    """The number of checkpoints."""
+    damaged: tuple[str, ...]
+    """Those that cannot be restored, each as `id: why`."""
+
+
+@dataclass(frozen=True)
+class Pruned:
+    """What was removed."""
+
+    checkpoints: int
+    bytes: int

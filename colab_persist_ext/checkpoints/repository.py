@@ -1,0 +1,221 @@
+"""One project's checkpoints in a store: list, restore, verify and prune them."""
+
+import re
+import time
+from collections.abc import Callable, Collection, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import TypeVar
+
+from ..errors import CheckpointError, InvalidRequestError
+from ..events import Listener, ignore
+from . import retention
+from .extract import extract
+from .layout import DamageError, Inventory, ManifestName, pack_key
+from .manifest import Manifest, snapshot_id
+from .pack_reader import PackReader
+from .progress import Meter
+from .records import Listing, Pruned, Restored, Verification
+from .staging import Stage, require_vacant
+from .store import MissingObjectError, Store
+from .tree import FILES, STATE, Tree, from_pages
+from .verification import Verifier
+
+R = TypeVar("R")
+_PROJECT = re.compile(r"[A-Za-z0-9_-]{1,64}")
+_PARALLEL_READS = 8
+
+
+class Repository:
+    def __init__(self, store: Store, project: str) -> None:
+        if not _PROJECT.fullmatch(project):
+            raise InvalidRequestError(
+                f"{project!r} is not a project name. Use 1 to 64 letters, digits, _ and -."
+            )
+        self.store = store
+        self.project = project
+        self.damaged_packs: set[str] = set()
+        """Found by reading them. Saves through this object store their chunks again."""
+
+    def listing(self) -> Listing:
+        """Whole means that the manifest is sound and its packs are there, at their full size."""
+        whole, _, faults = self._survey(self.inventory())
+        return Listing(
+            checkpoints=tuple(manifest.checkpoint for manifest in whole),
+            passed_over=_explain(faults),
+            heads=tuple(manifest.checkpoint.snapshot for manifest in retention.tips(whole)),
+        )
+
+    def restore(self, snapshot: str, target: Path, listener: Listener = ignore) -> Restored:
+        """Put the files of `snapshot` (an id, the start of one, or `latest`) into a new folder."""
+        require_vacant(target)
+        meter = Meter(listener, "restore")
+
+        def attempt(manifest: Manifest) -> None:
+            tree = self.tree(manifest, FILES)
+            with local_errors(f"restore into {target}"), closing(Stage(target)) as stage:
+                stage.require_room([tree])
+                meter.begin("Restoring", manifest.checkpoint.files, manifest.checkpoint.size)
+                extract(tree, stage.folder, self.reader(), meter)
+                meter.report()
+                stage.publish(replace=False)
+
+        return self.first_usable(snapshot, self.inventory(), attempt)[0]
+
+    def read_state(self, snapshot: str, name: str) -> bytes | None:
+        """One file of a checkpoint's state tree, or None if it has no such file."""
+
+        def attempt(manifest: Manifest) -> bytes | None:
+            entry = self.tree(manifest, STATE).get(name)
+            if entry is None or entry.kind != "file":
+                return None
+            return b"".join(self.reader().load(entry.chunks))
+
+        return self.first_usable(snapshot, self.inventory(), attempt)[1]
+
+    def verify(self, listener: Listener = ignore) -> Verification:
+        """Read every chunk of every checkpoint back, and name what is damaged."""
+        inventory = self.inventory()
+        whole, _, faults = self._survey(inventory)
+        verifier = Verifier(self.reader(), Meter(listener, "verify"))
+        faults |= verifier.check(whole)
+        self.damaged_packs.update(chunk.pack for chunk in verifier.faults)
+        return Verification(len(inventory.manifests), _explain(faults))
+
+    def prune(self, anchor: str, keep: Collection[str] = (), now: float | None = None) -> Pruned:
+        """Thin the history behind `anchor`, which the caller saw whole on a fresh mount.
+
+        On the mount a delete can overtake an upload, so nothing newer can be relied on.
+        """
+        now = time.time() if now is None else now
+        inventory = self.inventory()
+        _, base = self.first_usable(anchor, inventory, lambda manifest: manifest)
+        whole, broken, _ = self._survey(inventory)
+        doomed = {m.name for m in retention.expired_checkpoints(whole, base, keep, now)}
+        doomed.update(retention.abandoned_checkpoints(broken, whole, base, keep, now))
+        # Manifests go first, so that a kill leaves spare packs rather than torn checkpoints.
+        for name in sorted(doomed):
+            self.store.delete(name.key(self.project))
+        freed = sum(inventory.manifests[name] for name in doomed)
+
+        manifests = {manifest.name: manifest for manifest in whole} | broken
+        if doomed:  # Deleting takes time, in which another writer may have saved.
+            arrived = self.inventory().manifests.keys() - manifests.keys()
+            manifests |= {name: self._try_read(name)[0] for name in arrived}
+        remaining = [manifest for name, manifest in manifests.items() if name not in doomed]
+        if all(remaining):  # There is no telling which packs an unreadable manifest needs.
+            removed = filter(None, (manifests[name] for name in doomed))
+            for pack in retention.unused_packs(inventory, filter(None, remaining), removed, now):
+                self.store.delete(pack_key(self.project, pack))
+                freed += inventory.packs[pack]
+        return Pruned(len(doomed), freed)
+
+    # What follows is for the rest of the engine.
+
+    def inventory(self) -> Inventory:
+        return Inventory.from_listing(self.project, self.store.list(self.project))
+
+    def reader(self) -> PackReader:
+        return PackReader(self.store, self.project)
+
+    def tree(self, manifest: Manifest, tree: str) -> Tree:
+        return from_pages(self.reader().load(manifest.pages[tree]), manifest.packs)
+
+    def usable(self, packs: dict[str, int], inventory: Inventory) -> dict[str, int]:
+        """Those of `packs` that a new checkpoint may refer to."""
+        intact = inventory.intact(packs)
+        return {pack: size for pack, size in intact.items() if pack not in self.damaged_packs}
+
+    def holds(self, manifest: Manifest, inventory: Inventory) -> bool:
+        return manifest.name in inventory.manifests and self._try_read(manifest.name)[0] is not None
+
+    def first_usable(
+        self, snapshot: str, inventory: Inventory, attempt: Callable[[Manifest], R]
+    ) -> tuple[Restored, R]:
+        """Run `attempt` on the named checkpoint, or on the newest in which it finds no damage."""
+        faults = {}
+        for name in self._candidates(snapshot, inventory):
+            try:
+                manifest = self._read(name)
+                inventory.require(manifest.packs)
+                result = attempt(manifest)
+            except DamageError as error:
+                faults[name] = str(error)
+            else:
+                return Restored(manifest.checkpoint, _explain(faults)), result
+        what = "No checkpoint" if snapshot == "latest" else f"No checkpoint {snapshot}"
+        raise CheckpointError(
+            f"{what} of project {self.project} is whole ({'; '.join(_explain(faults)[:5])}). If "
+            f"Drive is still syncing, wait and try again; otherwise look in its bin, or choose "
+            f"another checkpoint or project."
+        )
+
+    def _candidates(self, snapshot: str, inventory: Inventory) -> list[ManifestName]:
+        names = list(inventory.manifests)
+        if not names:
+            raise InvalidRequestError(
+                f"Project {self.project} has no checkpoints in this store. "
+                f"Check the project's name and the store."
+            )
+        if snapshot == "latest":
+            return names
+        prefix = snapshot.strip().lower()
+        matches = [name for name in names if prefix and name.snapshot.startswith(prefix)]
+        if len(matches) != 1:
+            problem = "several checkpoints that start with" if matches else "no checkpoint"
+            shown = ", ".join(name.snapshot for name in (matches or names)[:5])
+            raise InvalidRequestError(
+                f"Project {self.project} has {problem} {snapshot!r}. Choose one such as {shown}."
+            )
+        return matches
+
+    def _read(self, name: ManifestName) -> Manifest:
+        try:
+            encoded = self.store.read(name.key(self.project))
+        except MissingObjectError:
+            raise DamageError("its manifest is missing") from None
+        if snapshot_id(encoded) != name.snapshot:
+            raise DamageError("its manifest is cut short or altered")
+        manifest = Manifest.parse(self.project, encoded)
+        if manifest.name != name:
+            raise DamageError("its manifest has been renamed")
+        return manifest
+
+    def _try_read(self, name: ManifestName) -> tuple[Manifest | None, str]:
+        try:
+            return self._read(name), ""
+        except DamageError as error:
+            return None, str(error)
+
+    def _survey(
+        self, inventory: Inventory
+    ) -> tuple[list[Manifest], dict[ManifestName, Manifest | None], dict[ManifestName, str]]:
+        """The whole checkpoints, newest first; the others; and what is wrong with those."""
+        with ThreadPoolExecutor(_PARALLEL_READS, "checkpoint") as pool:
+            results = list(pool.map(self._try_read, inventory.manifests))
+        whole, broken, faults = [], {}, {}
+        for name, (manifest, fault) in zip(inventory.manifests, results, strict=True):
+            try:
+                if manifest is None:
+                    raise DamageError(fault)
+                inventory.require(manifest.packs)
+                whole.append(manifest)
+            except DamageError as error:
+                broken[name], faults[name] = manifest, str(error)
+        return whole, broken, faults
+
+
+@contextmanager
+def local_errors(action: str) -> Iterator[None]:
+    """Explain a failure of the local disk. The store explains its own."""
+    try:
+        yield
+    except OSError as error:
+        raise CheckpointError(
+            f"Cannot {action}: {error}. Check the free space and permissions, then try again."
+        ) from error
+
+
+def _explain(faults: dict[ManifestName, str]) -> tuple[str, ...]:
+    return tuple(f"{name.snapshot}: {faults[name]}" for name in sorted(faults, reverse=True))
