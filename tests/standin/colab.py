@@ -84,6 +84,12 @@ class ColabStandIn:
         path.write_text(json.dumps(user))
         return path
 
+    def write_client_file(self, path):
+        """Leave at `path` the file of an OAuth client, as the Cloud console hands it out."""
+        urls = {"auth_uri": f"{self.url}/oauth/authorize", "token_uri": f"{self.url}/oauth/token"}
+        path.write_text(json.dumps({"installed": oauth.CLIENT | urls}))
+        return path
+
     def add_vm(self, accelerator, high_mem, notebook_hash):
         folder = self._root / f"vm{next(self._numbers)}"
         vm = VM(self, folder, accelerator, high_mem, notebook_hash)

@@ -1,6 +1,7 @@
 """The software on a VM: Colab's package versions, under a layer for what its user installs."""
 
 import functools
+import json
 from pathlib import Path
 
 from tests.support.environments import environment, find_python
@@ -44,4 +45,10 @@ def install_layer(prefix):
         python.with_name(name).symlink_to((image() / "bin" / "python").resolve())
     pip.write_text(f'#!/bin/sh\nexec "{python}" -m pip "$@"\n')
     pip.chmod(0o755)
+    kernel = prefix / "share" / "jupyter" / "kernels" / "python3" / "kernel.json"
+    kernel.parent.mkdir(parents=True)
+    command = [str(python), "-m", "standin_kernel", "-f", "{connection_file}"]
+    kernel.write_text(
+        json.dumps({"argv": command, "display_name": "Python 3", "language": "python"})
+    )
     return python

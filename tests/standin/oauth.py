@@ -33,7 +33,9 @@ class Token(Handler):
     service = "oauth"
 
     def post(self):
-        if any(self.get_body_argument(name, None) != value for name, value in CLIENT.items()):
+        in_form = {name: self.get_body_argument(name, None) for name in CLIENT}
+        basic = "Basic " + base64.b64encode(":".join(CLIENT.values()).encode()).decode()
+        if in_form != CLIENT and self.request.headers.get("Authorization") != basic:
             self._refuse("invalid_client", 401)
         elif self.get_body_argument("grant_type") == "authorization_code":
             self._redeem_code()

@@ -70,7 +70,7 @@ class Allocation:
             # An outage of the look-up says nothing about stock, or about the machine of this key.
             refusal = offer.status not in (429, 503) and refusal_in(offer, self._hardware)
             raise refusal or offer.failure(f"ask for the {self._hardware} runtime")
-        timeout = min(self._time_left(), _POST_TIMEOUT)
+        timeout = min(max(self._time_left(), 1), _POST_TIMEOUT)
         reply = self._tunnel.call_once("assign", self._query, xsrf=offer.xsrf, timeout=timeout)
         if reply.status == 401:
             raise self._tunnel.rejection()

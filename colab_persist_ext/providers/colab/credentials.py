@@ -20,6 +20,12 @@ if TYPE_CHECKING:
     from google.oauth2.credentials import Credentials
 
 DRIVE_FILE_SCOPE = "https://www.googleapis.com/auth/drive.file"
+SCOPES = (
+    "openid",
+    "https://www.googleapis.com/auth/userinfo.email",
+    "https://www.googleapis.com/auth/colaboratory",
+    DRIVE_FILE_SCOPE,
+)
 SIGN_IN_AGAIN = "Sign in with %colab_login (in a terminal: colab-persist login)."
 TOKEN_TIMEOUT = 20
 # Relative to a home folder and to gcloud's configuration folder.

@@ -18,6 +18,7 @@ from colab_persist_ext.providers.colab.credentials import GoogleAccount
 RETRY_PAUSES = (0.2, 0.8)
 _CONNECT_TIMEOUT = 10
 _READ_TIMEOUT = 30
+_LAST_CHANCE = 5  # For a request that starts at its deadline.
 _TRANSIENT = (None, 429, 500, 502, 503, 504)
 _XSSI_PREFIX = b")]}'"
 
@@ -64,7 +65,7 @@ class Tunnel:
         """Make a request that is safe to repeat: a GET, or with `xsrf` a POST."""
         pauses, renewed = list(RETRY_PAUSES), False
         while True:
-            timeout = min(_READ_TIMEOUT, deadline - time.monotonic())
+            timeout = min(_READ_TIMEOUT, max(deadline - time.monotonic(), _LAST_CHANCE))
             reply = self.call_once(route, query, xsrf=xsrf, form=form, timeout=timeout)
             if reply.status == 401:
                 if renewed:
@@ -92,7 +93,6 @@ class Tunnel:
             return request
 
         headers = {"Accept": "application/json", "X-Colab-Client-Agent": "colab-persist-ext"}
-        timeout = max(timeout, 1)
         try:
             response = self._http.request(
                 "POST" if xsrf else "GET",

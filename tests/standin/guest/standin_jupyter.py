@@ -8,8 +8,8 @@ import threading
 
 from standin_processes import MARK, end_processes
 
-# Optional for Jupyter, and two thirds of its start time.
-sys.modules["rfc3987_syntax"] = None
+# Jupyter runs without these, and they would take most of its start time.
+sys.modules.update(rfc3987_syntax=None, ipykernel=None, nbconvert=None)
 
 from jupyter_server.serverapp import ServerApp  # noqa: E402
 from jupyter_server.services.kernels.kernelmanager import AsyncMappingKernelManager  # noqa: E402
@@ -28,6 +28,7 @@ class InheritedSocketApp(ServerApp):
         self._listener = socket.socket(fileno=int(sys.argv[1]))
         self._listener.setblocking(False)
         self._listener.set_inheritable(False)
+        self._listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.port = self._listener.getsockname()[1]
 
     def _bind_http_server(self):
@@ -52,11 +53,14 @@ def main():
         kernel_manager_class=KernelsInContent,
         log_level="WARN",
         root_dir=os.getcwd(),
+        tornado_settings={"ws_ping_interval": 0},
     )
     config.IdentityProvider.token = os.environ.pop("JUPYTER_TOKEN")
     config.ContentsManager.allow_hidden = True
     config.FileContentsManager.delete_to_trash = False
     config.ZMQChannelsWebsocketConnection.iopub_data_rate_limit = 1e10
+    config.KernelSpecManager.ensure_native_kernel = False
+    config.KernelRestarter.time_to_dead = 0.5
     config.KernelManager.transport = "ipc"  # VMs side by side would race for TCP ports.
     application = InheritedSocketApp.instance(config=config)
     application.initialize([], find_extensions=False)

@@ -1,0 +1,15 @@
+"""Starts stock ipykernel, less the debugger and the completer, which are slow to import."""
+
+import gc
+import sys
+
+if __name__ == "__main__":
+    del sys.path[0]  # IPython adds the working directory again, behind the standard library.
+    sys.modules.update(debugpy=None, jedi=None)
+    gc.disable()
+    from ipykernel.kernelapp import IPKernelApp
+
+    application = IPKernelApp.instance()
+    application.initialize()
+    gc.enable()
+    application.start()
