@@ -7,12 +7,14 @@ import subprocess
 from tests.standin import oauth
 from tests.support.environments import environment, find_python
 
-# The CLI has no option for its address. It takes it from this class, when it first needs it.
 _LAUNCHER = """#!{python}
-import os, sys
+import os, selectors, sys
 import colab_cli.cli, colab_cli.client, colab_cli.common
 
+# The CLI has no option for its address.
 colab_cli.common.Prod = lambda: colab_cli.client.Prod({url!r}, {url!r})
+# With epoll, its websocket library sleeps through a close and delays each exit by ten seconds.
+selectors.DefaultSelector = selectors.PollSelector
 os.environ["OAUTHLIB_INSECURE_TRANSPORT"] = "1"
 sys.argv[1:1] = ["--client-oauth-config", {client_file!r}]
 colab_cli.cli.main()

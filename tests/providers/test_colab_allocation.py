@@ -17,6 +17,7 @@ from tests.support.waiting import until
 pytestmark = pytest.mark.usefixtures("quick_retries")
 KEY = str(uuid.uuid4())
 L4 = Hardware("L4")
+THREE_TRIES = ["GET", "POST", "GET"] * 3
 
 
 def assign_methods(colab):
@@ -59,10 +60,8 @@ def test_each_refusal_has_its_own_cause_and_next_step(
     control_plane.faults.refusal = refusal
     with pytest.raises(kind, match=words) as raised:
         provider.allocate(KEY, L4, 30)
-    retried = refusal is Refusal.OUT_OF_STOCK
-    assert assign_methods(control_plane) == (
-        ["GET", "POST"] * 3 + ["GET"] if retried else ["GET", "POST"]
-    )
+    may_pass = refusal in (Refusal.OUT_OF_STOCK, Refusal.UNAUTHORIZED)
+    assert assign_methods(control_plane) == (THREE_TRIES if may_pass else ["GET", "POST"])
     assert_no_leak(control_plane.secrets, raised.value)
 
 
@@ -91,19 +90,19 @@ def test_posts_are_bounded_and_each_follows_a_look(provider, control_plane, no_p
     control_plane.faults.assign_reply_lost = True
     with pytest.raises(ProviderError, match="may still appear"):
         provider.allocate(KEY, L4, 60)
-    assert assign_methods(control_plane) == ["GET", "POST"] * 3 + ["GET"]
+    assert assign_methods(control_plane) == THREE_TRIES
 
 
 @pytest.mark.parametrize("refusal", [Refusal.TOO_MANY_VMS, Refusal.UNAUTHORIZED])
 def test_a_refusal_after_an_unanswered_post_promises_nothing(
     provider, control_plane, monkeypatch, refusal
 ):
-    monkeypatch.setattr("colab_persist_ext.providers.colab.allocation.PATIENCE", 0.5)
     control_plane.faults.assign_reply_lost = True
     with ThreadPoolExecutor() as pool:
         allocation = pool.submit(provider.allocate, KEY, L4, 60)
         until(lambda: control_plane.late_vms)
         control_plane.faults.refusal = refusal
+        monkeypatch.setattr("colab_persist_ext.providers.colab.allocation.PATIENCE", 0)
         assert type(allocation.exception()) is ProviderError
         assert f"HTTP {refusal.value[0]}" in str(allocation.exception())
 

@@ -50,19 +50,12 @@ class Allocation:
             posted = self._post(found)
             if _grants(posted):
                 return posted
-            refusal = refusal_in(posted, self._hardware)
-            if refusal and posted.status != 503:
-                raise refusal
-            if refusal:  # Out of stock, or a hiccup on the way: only the key can tell.
-                time.sleep(pauses[0] if pauses else 0)
+            failure, found = self._settle(posted)
+            if not _grants(found):
+                if not pauses or self._time_left() <= 0:
+                    raise failure
+                time.sleep(pauses.pop(0))
                 found = self.look()
-                self._in_doubt |= not found.ok
-            else:
-                self._in_doubt = True
-                found = self._await_machine()
-            if not _grants(found) and (not pauses or self._time_left() <= 0):
-                raise refusal or posted.failure(f"get the {self._hardware} runtime in time")
-            del pauses[:1]
         return found
 
     def _post(self, offer: Reply) -> Reply:
@@ -71,14 +64,29 @@ class Allocation:
             refusal = offer.status not in (429, 503) and refusal_in(offer, self._hardware)
             raise refusal or offer.failure(f"ask for the {self._hardware} runtime")
         timeout = min(max(self._time_left(), 1), _POST_TIMEOUT)
-        reply = self._tunnel.call_once("assign", self._query, xsrf=offer.xsrf, timeout=timeout)
-        if reply.status == 401:
-            raise self._tunnel.rejection()
-        return reply
+        return self._tunnel.call_once("assign", self._query, xsrf=offer.xsrf, timeout=timeout)
+
+    def _settle(self, posted: Reply) -> tuple[ColabPersistError, Reply]:
+        """Raise a final refusal. Else return what went wrong, and what the key now shows."""
+        if posted.status == 401:  # The token may merely have run out since the GET.
+            return self._tunnel.rejection(), self.look()
+        refusal = refusal_in(posted, self._hardware)
+        if refusal and posted.status != 503:
+            raise refusal
+        was_in_doubt, self._in_doubt = self._in_doubt, True
+        if not refusal:
+            return posted.failure(f"get the {self._hardware} runtime"), self._await_machine()
+        # A 503 is either "out of stock" or a hiccup on the way back. Only the key can tell.
+        found = self.look()
+        self._in_doubt = was_in_doubt or not found.ok
+        return refusal, found
 
     def _await_machine(self) -> Reply:
-        give_up, pause = min(time.monotonic() + PATIENCE, self._deadline), 0.1
-        while not _grants(found := self.look()) and (left := give_up - time.monotonic()) > 0:
+        start, pause = time.monotonic(), 0.1
+        while not _grants(found := self.look()):
+            left = min(start + PATIENCE, self._deadline) - time.monotonic()
+            if left <= 0:
+                break
             time.sleep(min(pause, left))
             pause = min(pause * 2, _MAX_POLL_PAUSE)
         return found

@@ -198,21 +198,24 @@ def _refresh(
             credentials.refresh(functools.partial(Request(http), timeout=TOKEN_TIMEOUT))
         return credentials
     except RefreshError as error:
-        if not error.retryable and (reason := _rejection(str(error))):
+        if not error.retryable and (reason := _rejection(error)):
             failure = SignInError(f"Google rejected {source}: {reason}. {source.remedy}")
     except (GoogleAuthError, TypeError, ValueError):
         pass  # No connection, or a reply that is not OAuth's, as from a captive portal.
     raise failure
 
 
-def _rejection(message: str) -> str | None:
-    reasons = {
-        "invalid_grant": "it has expired or was revoked",
-        "invalid_scope": "it was not granted the access that is needed",
-        "restricted_client": "its OAuth client may not have the access that is needed",
-        "_client": "its OAuth client is not accepted",
-        "Reauthentication": "your organisation wants you to sign in again",
-        "access_denied": "the account may not use it",
-        "admin_policy_enforced": "your organisation does not allow it",
-    }
-    return next((reason for code, reason in reasons.items() if code in message), None)
+def _rejection(error: Exception) -> str | None:
+    """Why Google said no, in our own words. `None` if the reply was not OAuth's."""
+    match error.args:
+        case (_, {"error": "invalid_grant"}):
+            return "it has expired or was revoked"
+        case (_, {"error": "invalid_scope" | "restricted_client"}):
+            return "it was not granted the access that is needed"
+        case (_, {"error": str(code)}) if code.endswith("_client"):
+            return "its OAuth client is not accepted"
+        case (_, {"error": _}):
+            return "the account or its organisation does not allow it"
+        case (str(message),) if message.startswith("Reauthentication"):
+            return "your organisation wants you to sign in again"
+    return None

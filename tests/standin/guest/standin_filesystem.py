@@ -62,11 +62,9 @@ def _audit(event, arguments):
         return
     path = on_mount[0]
     _check_alive(path)
-    if event in ("os.link", "os.symlink") and path is paths[1]:
-        _fail(errno.EOPNOTSUPP, path)
     if event in ("os.link", "os.rename") and len(on_mount) == 1:
         _fail(errno.EXDEV, path)
-    if event == "os.link":
+    if event in ("os.link", "os.symlink") and _on_mount(paths[1]):
         _fail(errno.EOPNOTSUPP, path)
     writes = event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR)
     grows = writes or (event == "os.mkdir" and not os.path.exists(path))
