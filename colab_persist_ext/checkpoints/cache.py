@@ -1,4 +1,4 @@
-"""What a writer remembers on its own disk. Losing it costs time, never data."""
+"""What a writer remembers on its own disk. Losing it never costs data."""
 
 import json
 import os
@@ -37,6 +37,11 @@ class Baseline:
     writer: str = field(default_factory=new_writer)
     parent: str | None = None
     ancestry: Ancestry = field(default_factory=dict)
+
+    @classmethod
+    def at(cls, head: Manifest, views: dict[str, View]) -> "Baseline":
+        """For a new writer that continues from `head`."""
+        return cls(head, views, parent=head.checkpoint.snapshot, ancestry=head.lineage)
 
     @property
     def rolled_back(self) -> bool:

@@ -3,14 +3,14 @@
 import os
 import stat
 import time
-from collections.abc import Iterable, Iterator
-from typing import BinaryIO
+from collections.abc import Iterator
+from io import FileIO
 
-from .chunker import MIN_CHUNK, best_cutter, split
+from .chunker import MIN_CHUNK, Piece, best_cutter, split
 from .pack_writer import PackWriter
 from .progress import Meter
-from .records import SaveOptions
 from .scan import Stamp, changed_at, has_settled, stamp_of
+from .secrecy import Secrets
 from .stability import GrowthWatch, is_open_for_writing, starts_with
 from .tree import Chunk, Entry
 
@@ -25,26 +25,24 @@ class UnstableError(Exception):
     """The file cannot be read consistently now."""
 
 
-class SecretFoundError(Exception):
-    """The file holds a secret."""
-
-
-def open_file(location: str) -> BinaryIO:
-    return open(location, "rb", opener=lambda path, flags: os.open(path, flags | _OPEN_FLAGS))
+def open_file(location: str) -> FileIO:
+    return FileIO(location, opener=lambda path, flags: os.open(path, flags | _OPEN_FLAGS))
 
 
 class FileCapture:
     def __init__(
-        self, packs: PackWriter, options: SaveOptions, watch: GrowthWatch, meter: Meter
+        self, packs: PackWriter, secrets: Secrets, patience: float, watch: GrowthWatch, meter: Meter
     ) -> None:
         self._packs = packs
-        self._secrets = [secret for secret in options.secrets if secret]
-        self._patience = options.patience
+        self._secrets = secrets
+        self._patience = patience
         self._watch = watch
         self._meter = meter
         self._cut = best_cutter()
 
-    def capture(self, location: str, previous: Entry | None) -> tuple[Entry, Stamp | None] | None:
+    def capture(
+        self, location: str, previous: Entry | None, *, last_try: bool
+    ) -> tuple[Entry, Stamp | None] | None:
         """The file's entry, and its stamp if that can vouch for the content. None if it is gone."""
         try:
             file = open_file(location)
@@ -57,24 +55,37 @@ class FileCapture:
             if not stat.S_ISREG(before.st_mode):
                 raise UnstableError
             has_writer = is_open_for_writing(file)
+            if has_writer:
+                self._require_rest_or_growth(file, before, location, previous, last_try)
             settled = not has_writer and has_settled(stamp_of(before))
-            restless = has_writer and time.time() - changed_at(before) / 1e9 < self._patience
-            if restless:
-                self._require_growth(file, location, previous)
             chunks = self._store(file, before.st_size)
             entry = Entry("file", stat.S_IMODE(before.st_mode), before.st_mtime_ns, chunks)
-            stamp: Stamp | None = stamp_of(os.fstat(file.fileno()))
-            if not (settled and stamp == stamp_of(before)):
-                stamp = None
+            vouched = settled and stamp_of(os.fstat(file.fileno())) == stamp_of(before)
+            if not vouched:
                 if entry.size != before.st_size or not starts_with(file, chunks):
                     raise UnstableError
                 after = os.fstat(file.fileno())
                 if (after.st_size, after.st_mtime_ns) != (before.st_size, before.st_mtime_ns):
                     self._require_growth(file, location, previous)
         self._watch.forget(location)
-        return entry, stamp
+        return entry, stamp_of(before) if vouched else None
 
-    def _require_growth(self, file: BinaryIO, location: str, previous: Entry | None) -> None:
+    def _require_rest_or_growth(
+        self,
+        file: FileIO,
+        status: os.stat_result,
+        location: str,
+        previous: Entry | None,
+        last_try: bool,
+    ) -> None:
+        """A writer that pauses halfway leaves a file that reads the same twice, and is torn."""
+        if not status.st_size and previous and previous.chunks and not last_try:
+            raise UnstableError  # Truncation shows in the size before it shows in the times.
+        if time.time() - changed_at(status) / 1e9 < self._patience:
+            self._require_growth(file, location, previous)
+            file.seek(0)
+
+    def _require_growth(self, file: FileIO, location: str, previous: Entry | None) -> None:
         """Part of a file that is being written is a true version only if it is appended to."""
         saved = previous.chunks if previous else ()
         if saved and starts_with(file, saved):
@@ -83,30 +94,18 @@ class FileCapture:
         if seconds is None or seconds < self._patience * (_REWRITE_PATIENCE if saved else 1):
             raise UnstableError
 
-    def _store(self, file: BinaryIO, size: int) -> tuple[Chunk, ...]:
-        file.seek(0)
-        pieces = self._screen(self._read(file, size))
+    def _store(self, file: FileIO, size: int) -> tuple[Chunk, ...]:
+        pieces = self._secrets.screen(self._read(file, size))
+        # Handing a small file to another thread would cost more than storing it.
+        stored = self._packs.add_all(pieces) if size > MIN_CHUNK else map(self._packs.add, pieces)
         chunks = []
-        for chunk in (
-            self._packs.add_all(pieces) if size > MIN_CHUNK else map(self._packs.add, pieces)
-        ):
+        for chunk in stored:
             chunks.append(chunk)
             self._meter.advance(size=chunk.size)
         return tuple(chunks)
 
-    def _read(self, file: BinaryIO, size: int) -> Iterator[bytes]:
+    def _read(self, file: FileIO, size: int) -> Iterator[Piece]:
         try:
             yield from split(file, size, self._cut)
         except OSError as error:
             raise UnstableError from error
-
-    def _screen(self, pieces: Iterable[bytes]) -> Iterator[bytes]:
-        overlap = max(map(len, self._secrets), default=0)
-        tail = b""
-        for piece in pieces:
-            if overlap:
-                window = tail + piece
-                if any(secret in window for secret in self._secrets):
-                    raise SecretFoundError
-                tail = window[-overlap:]
-            yield piece

@@ -2,17 +2,18 @@
 
 import hashlib
 from collections.abc import Callable, Iterator
-from typing import BinaryIO
+from io import RawIOBase
 
 MIN_CHUNK = 512 << 10
 MAX_CHUNK = 4 << 20
 
-# Without pyfastcdc, each byte maps to one of four symbols and a cut follows a fixed word of ten.
+# Without pyfastcdc, each byte maps to one of four symbols and a cut follows a fixed word of nine.
 # Both steps run in C, where a rolling hash in Python would manage a few MiB a second.
 _SYMBOLS = bytes(value & 3 for value in hashlib.shake_128(b"symbols").digest(256))
-_WORD = bytes([0, 1, 3, 2, 2, 0, 3, 1, 1, 2])
+_WORD = bytes([0, 1, 3, 2, 2, 0, 3, 1, 2])
 _SEARCH_STEP = 256 << 10
 
+Piece = bytes | bytearray
 Cutter = Callable[[memoryview], int]
 
 
@@ -34,7 +35,7 @@ def _cut_at_word(window: memoryview) -> int:
     return len(window)
 
 
-def split(file: BinaryIO, size: int, cut: Cutter) -> Iterator[bytes]:
+def split(file: RawIOBase, size: int, cut: Cutter) -> Iterator[Piece]:
     """The first `size` bytes of `file` in chunks, or fewer if it ends early."""
     if size <= MIN_CHUNK:
         if data := file.read(size):
@@ -46,10 +47,10 @@ def split(file: BinaryIO, size: int, cut: Cutter) -> Iterator[bytes]:
         if size and end - start < MAX_CHUNK:
             buffer[: end - start] = buffer[start:end]
             start, end = 0, end - start
-            count = file.readinto(buffer[end : end + size])  # type: ignore[attr-defined]
+            count = file.readinto(buffer[end : end + size]) or 0
             end += count
             size = size - count if count else 0
         else:
             length = cut(buffer[start : min(end, start + MAX_CHUNK)])
-            yield bytes(buffer[start : start + length])
+            yield bytearray(buffer[start : start + length])  # Slices faster than bytes does.
             start += length

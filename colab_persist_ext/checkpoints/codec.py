@@ -10,6 +10,7 @@ import zlib
 from types import ModuleType
 
 from ..errors import CheckpointError
+from .chunker import Piece
 from .layout import DamageError
 
 _RAW, _ZLIB, _ZSTD = range(3)
@@ -44,11 +45,11 @@ class Encoder(threading.local):
             self._compress = lambda data: zlib.compress(data, 1)
             self._compress_plane = _deflate_entropy_only
 
-    def encode(self, data: bytes) -> bytes:
+    def encode(self, data: Piece) -> bytes:
         pays = self._plan(data)
         stride = len(pays)
         compress = self._compress if stride == 1 else self._compress_plane
-        parts = [bytes([stride])]
+        parts: list[Piece] = [bytes([stride])]
         for index in range(stride):
             method, plane = _RAW, data[index::stride]
             if pays[index] and len(packed := compress(plane)) < len(plane):
@@ -56,7 +57,7 @@ class Encoder(threading.local):
             parts += _PLANE_HEADER.pack(method, len(plane)), plane
         return b"".join(parts)
 
-    def _plan(self, data: bytes) -> list[bool]:
+    def _plan(self, data: Piece) -> list[bool]:
         """For each plane to make, whether compressing it pays. Judged on a sample."""
         if len(data) < 4 * _SAMPLE:
             return [True]
@@ -75,7 +76,7 @@ class Encoder(threading.local):
         return [ratio < _WORTHWHILE for ratio in ratios]
 
 
-def _deflate_entropy_only(data: bytes) -> bytes:
+def _deflate_entropy_only(data: Piece) -> bytes:
     deflater = zlib.compressobj(1, strategy=zlib.Z_HUFFMAN_ONLY)
     return deflater.compress(data) + deflater.flush()
 

@@ -3,11 +3,14 @@
 import os
 import stat
 from collections.abc import Container
+from contextlib import suppress
 
 from .cache import View
-from .capture import FileCapture, SecretFoundError, UnstableError, open_file
+from .capture import FileCapture, UnstableError, open_file
+from .chunker import MAX_CHUNK
 from .progress import Meter
-from .scan import Scan, has_settled, stamp_of
+from .scan import Scan, has_settled
+from .secrecy import SecretFoundError, Secrets
 from .stability import starts_with
 from .tree import Entry
 
@@ -34,7 +37,8 @@ class Draft:
                 self.view.entries[path] = entry
             else:
                 self.withheld.append(path)
-        self.unread.sort()
+        # Large files go first, so that their packs upload while the small ones are read.
+        self.unread.sort(key=lambda path: (found.files[path][0] <= MAX_CHUNK, path))
 
     @property
     def unread_bytes(self) -> int:
@@ -44,14 +48,15 @@ class Draft:
     def rewritten_bytes(self) -> int:
         return sum(self.found.files[p][0] for p in self.unread if p in self._base.entries)
 
-    def read(self, files: FileCapture, meter: Meter) -> None:
+    def read(self, files: FileCapture, meter: Meter, *, last_try: bool) -> None:
         """Try each unread file once. Those that would not hold still stay unread."""
         paths, self.unread = self.unread, []
         for path in paths:
             scanned = self.found.files[path]
             settled, counted = has_settled(scanned), meter.bytes
             try:
-                captured = files.capture(self._location(path), self._base.entries.get(path))
+                previous = self._base.entries.get(path)
+                captured = files.capture(self._location(path), previous, last_try=last_try)
             except UnstableError:
                 self.unread.append(path)
                 meter.bytes = counted
@@ -77,27 +82,36 @@ class Draft:
                 self.view.entries.setdefault(path, entry)
         return stale
 
-    def differs(self) -> bool:
+    def differs(self, secrets: Secrets) -> bool:
         """Whether a save would find a change. Reads only files that no stamp vouches for."""
         unread = set(self.unread)
         expected = {path: e for path, e in self._base.entries.items() if path not in unread}
         return (
             bool(self.found.unreadable)
             or self.view.entries != expected
-            or not all(map(self._is_unchanged, self.unread))
+            or not all(self._is_unchanged(path, secrets) for path in self.unread)
         )
 
-    def _is_unchanged(self, path: str) -> bool:
+    def holding_secrets(self, secrets: Secrets) -> list[str]:
+        return self.withheld + [path for path in self.unread if self._holds_secret(path, secrets)]
+
+    def _is_unchanged(self, path: str, secrets: Secrets) -> bool:
         entry = self._base.entries.get(path)
-        if not entry or entry.kind != "file":
-            return False
-        try:
-            with open_file(self._location(path)) as file:
-                size, mode, mtime_ns, *_ = stamp_of(os.fstat(file.fileno()))
-                same = (size, stat.S_IMODE(mode), mtime_ns) == (entry.size, *entry[1:3])
-                return same and starts_with(file, entry.chunks)
-        except OSError:
-            return False
+        if not entry:
+            return self._holds_secret(path, secrets)
+        with suppress(OSError), open_file(self._location(path)) as file:
+            now = os.fstat(file.fileno())
+            return (
+                entry[:3] == ("file", stat.S_IMODE(now.st_mode), now.st_mtime_ns)
+                and entry.size == now.st_size
+                and starts_with(file, entry.chunks)
+            )
+        return False
+
+    def _holds_secret(self, path: str, secrets: Secrets) -> bool:
+        with suppress(OSError), open_file(self._location(path)) as file:
+            return secrets.appear_in_file(file)
+        return False
 
     def _is_stored(self, entry: Entry) -> bool:
         return not self._lost or not any(chunk.pack in self._lost for chunk in entry.chunks)

@@ -27,9 +27,7 @@ _GIT_CONFIG = re.compile(r"(?:^|/)(?:\.gitconfig|\.git/(?:modules/.+/)?config)\Z
 _GIT_CREDENTIAL = re.compile(
     rb"https?://[^/\s]+@|^\s*(?:extraheader|\w*password|\w*token)\s*=", re.IGNORECASE | re.MULTILINE
 )
-_GLOB_TOKEN = re.compile(
-    r"(?<![^/])\*\*(?:/|\Z)|\*+|\[[!^]?+\]?+[^]]*\]|\\.|.", re.DOTALL
-)  # fmt: skip
+_GLOB_TOKEN = re.compile(r"(?<![^/])\*\*(?:/|\Z)|\*+|\[[!^]?+\]?+[^]]*\]|\\.|.", re.DOTALL)
 _WILDCARDS = {"**/": "(?:.*/)?", "?": "[^/]"}
 
 
@@ -79,6 +77,8 @@ class _Rule:
         self.regex = "".join(map(_translate, _GLOB_TOKEN.findall(pattern)))
         if "[" in pattern:
             try:
+                if "[[:" in pattern:
+                    raise re.error("write classes such as [:digit:] as ranges, such as 0-9")
                 re.compile(self.regex)
             except re.error as error:
                 raise InvalidRequestError(
@@ -115,7 +115,7 @@ def _read_ignore_file(path: Path) -> list[str]:
         data = path.read_bytes()
         if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
             return data.decode("utf-16").splitlines()
-        return data.decode("utf-8-sig").splitlines()
+        return data.decode("utf-8-sig", "surrogateescape").splitlines()
     except (FileNotFoundError, NotADirectoryError):
         return []
     except (OSError, UnicodeError) as error:

@@ -6,11 +6,13 @@ from collections import Counter, defaultdict
 from pathlib import Path
 
 from ..errors import CheckpointError
-from .pack_reader import PackReader
+from .pack_reader import Data, PackReader
 from .progress import Meter
 from .scan import Stamp, stamp_of
-from .tree import Chunk, Entry, Tree, printable
+from .tree import Chunk, Entry, Tree, display_name
 
+_WRITE = os.O_WRONLY | getattr(os, "O_BINARY", 0)
+_CREATE = os.O_CREAT | os.O_EXCL
 _NOT_ON_WINDOWS = re.compile(
     r'[\\:*?"<>|\x00-\x1f]|[. ](?:/|\Z)|(?:^|/)(?:CON|PRN|AUX|NUL|COM\d|LPT\d) *(?:[./]|\Z)',
     re.IGNORECASE,
@@ -30,7 +32,7 @@ def extract(tree: Tree, folder: Path, reader: PackReader, meter: Meter) -> dict[
         if entry.kind == "folder":
             os.mkdir(f"{folder}/{path}")
         elif entry.kind == "file" and len(entry.chunks) != 1:
-            open(f"{folder}/{path}", "xb").close()
+            _write(f"{folder}/{path}", _CREATE, 0, b"")
         offset = 0
         for chunk in entry.chunks:
             places[chunk].append((path, offset))
@@ -39,10 +41,7 @@ def extract(tree: Tree, folder: Path, reader: PackReader, meter: Meter) -> dict[
     def write(chunk: Chunk, blob: memoryview) -> Chunk:
         data = reader.decode(chunk, blob)
         for path, offset in places[chunk]:
-            with open(f"{folder}/{path}", "xb" if len(tree[path].chunks) == 1 else "r+b") as file:
-                if offset:
-                    file.seek(offset)
-                file.write(data)
+            _write(f"{folder}/{path}", _CREATE if len(tree[path].chunks) == 1 else 0, offset, data)
         return chunk
 
     written: Counter[str] = Counter()
@@ -67,9 +66,22 @@ def extract(tree: Tree, folder: Path, reader: PackReader, meter: Meter) -> dict[
 def refuse_names_invalid_on_windows(tree: Tree) -> None:
     if path := next(filter(_NOT_ON_WINDOWS.search, tree), None):
         raise CheckpointError(
-            f"Windows cannot hold a file named {printable(path)!r}. Restore on Linux, macOS or "
+            f"Windows cannot hold a file named {display_name(path)!r}. Restore on Linux, macOS or "
             f"WSL, or rename the file on the runtime and save again."
         )
+
+
+def _write(location: str, flags: int, offset: int, data: Data) -> None:
+    # Three system calls where open() makes six, and threads trade the GIL at each.
+    descriptor = os.open(location, _WRITE | flags, 0o600)
+    try:
+        if offset:
+            os.lseek(descriptor, offset, os.SEEK_SET)
+        rest = memoryview(data)
+        while rest:
+            rest = rest[os.write(descriptor, rest) :]
+    finally:
+        os.close(descriptor)
 
 
 def _apply_metadata(location: str, entry: Entry) -> None:

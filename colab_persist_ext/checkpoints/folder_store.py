@@ -41,10 +41,10 @@ class FolderStore:
             return dict(self._walk(folder)) if self._exists(folder) else {}
 
     def read(self, key: str, offset: int = 0, length: int | None = None) -> bytes:
-        with self._operation("read from"), suppress(FileNotFoundError):
-            with self._path(key).open("rb") as file:
-                file.seek(offset)
-                return file.read(length)
+        path = self._path(key)
+        with self._operation("read from"), suppress(FileNotFoundError), path.open("rb") as file:
+            file.seek(offset)
+            return file.read(length)
         raise MissingObjectError(f"{key} is not in the store at {self.root}.")
 
     def write(self, key: str, source: BinaryIO) -> None:
@@ -55,6 +55,7 @@ class FolderStore:
             try:
                 with file:
                     shutil.copyfileobj(source, file, 1 << 20)
+                    _start_writeback(file)
             except BaseException:
                 with suppress(OSError):
                     path.unlink()
@@ -64,6 +65,7 @@ class FolderStore:
     def delete(self, key: str) -> None:
         with self._operation("delete from"):
             self._path(key).unlink(missing_ok=True)
+        self._unsynced.discard(self._path(key))
 
     def free_space(self) -> int | None:
         with self._operation("measure"):
@@ -80,7 +82,8 @@ class FolderStore:
             if os.name == "posix":
                 above = {folder for path in written for folder in path.parents}
                 for folder in above.difference(self.root.parent.parents):
-                    _fsync(folder, os.O_RDONLY)
+                    with suppress(PermissionError):  # The one above the root may not be ours.
+                        _fsync(folder, os.O_RDONLY)
         self._unsynced -= written
 
     def _path(self, key: str) -> Path:
@@ -118,6 +121,13 @@ class FolderStore:
             cause = error.strerror or error
             raise StoreError(f"Cannot {verb} the store at {self.root}: {cause}. {step}") from error
         self._guard()
+
+
+def _start_writeback(file: BinaryIO) -> None:
+    """Let the disk work while the next pack is made. Only a hint, which a mount may ignore."""
+    if hasattr(os, "posix_fadvise"):
+        with suppress(OSError):
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def _fsync(path: Path, flags: int) -> None:

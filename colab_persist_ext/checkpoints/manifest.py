@@ -77,10 +77,9 @@ class Manifest:
             stale=tuple(body["stale"]),
             left_out=tuple(body["left_out"]),
         )
-        pages = {
-            tree: tuple(parse_chunk(row, body["packs"]) for row in body["trees"][tree])
-            for tree in (FILES, STATE)
-        }
+        pages = {tree: tuple(map(parse_chunk, body["trees"][tree])) for tree in (FILES, STATE)}
+        if any(page.pack not in body["packs"] for page in pages[FILES] + pages[STATE]):
+            raise DamageError("its file list lies in a pack that its manifest does not name")
         return cls(checkpoint, body["ancestry"], body["packs"], pages, encoded)
 
 
@@ -104,6 +103,7 @@ def _well_formed(body: Any) -> bool:
     return (
         isinstance(body, dict)
         and all(isinstance(body.get(key, ...), types) for key, types in _FIELD_TYPES.items())
+        and body["format"] == FORMAT
         and body["kind"] in get_args(Kind)
         and 0 <= body["created_at"] < 1e11
         and all(isinstance(path, str) for path in body["stale"] + body["left_out"])

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO, cast
 
+from .chunker import Piece
 from .codec import Encoder
 from .layout import new_pack_name
 from .threads import WORKERS, map_ahead
@@ -26,7 +27,7 @@ class Pack:
 
     def __init__(self, spool: Path) -> None:
         self.name = new_pack_name()
-        self.file = cast(BinaryIO, tempfile.TemporaryFile(dir=spool))  # noqa: SIM115
+        self.file = cast(BinaryIO, tempfile.TemporaryFile(buffering=1 << 16, dir=spool))  # noqa: SIM115
         self.chunks: list[Chunk] = []
         self.size = 0
 
@@ -61,10 +62,10 @@ class PackWriter:
         self._committed = 0
         """How many chunks of the first held pack are certain to be wanted."""
 
-    def add(self, data: bytes) -> Chunk:
+    def add(self, data: Piece) -> Chunk:
         return self._place(*self._prepare(data))
 
-    def add_all(self, pieces: Iterable[bytes]) -> Iterator[Chunk]:
+    def add_all(self, pieces: Iterable[Piece]) -> Iterator[Chunk]:
         for prepared in map_ahead(self._encoders, self._prepare, pieces, 3 * WORKERS):
             yield self._place(*prepared)
 
@@ -101,7 +102,7 @@ class PackWriter:
         for pack in self._held:
             pack.file.close()
 
-    def _prepare(self, data: bytes) -> tuple[str, int, bytes]:
+    def _prepare(self, data: Piece) -> tuple[str, int, bytes]:
         digest = hashlib.sha256(data).hexdigest()
         return digest, len(data), b"" if digest in self.known else self._encoder.encode(data)
 

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+from ..errors import InvalidRequestError
+
 Kind = Literal["timed", "manual", "final"]
 
 
@@ -40,6 +42,15 @@ class SaveOptions:
     low_priority: bool = False
     patience: float = 2.0
     """Seconds that a file which is being rewritten must rest before it is believed."""
+
+    def __post_init__(self) -> None:
+        # One string would pass for a list of one-letter patterns, and `*` excludes everything.
+        if isinstance(self.exclude, str):
+            raise InvalidRequestError(f"exclude takes several patterns. Use ({self.exclude!r},).")
+        if not all(isinstance(secret, bytes) for secret in self.secrets):
+            raise InvalidRequestError("secrets takes a tuple of bytes. Encode each as UTF-8.")
+        if self.max_bytes <= 0 or self.patience < 0:
+            raise InvalidRequestError("Make max_bytes positive, and patience zero or more.")
 
 
 @dataclass(frozen=True)

@@ -59,7 +59,7 @@ class Repository:
                 meter.begin("Restoring", manifest.checkpoint.files, manifest.checkpoint.size)
                 extract(tree, stage.folder, self.reader(), meter)
                 meter.report()
-                stage.publish(replace=False)
+                stage.publish()
 
         return self.first_usable(snapshot, self.inventory(), attempt)[0]
 
@@ -211,7 +211,7 @@ def local_errors(action: str) -> Iterator[None]:
     """Explain a failure of the local disk. The store explains its own."""
     try:
         yield
-    except OSError as error:
+    except (OSError, UnicodeError) as error:
         raise CheckpointError(
             f"Cannot {action}: {error}. Check the free space and permissions, then try again."
         ) from error

@@ -4,13 +4,15 @@ import os
 import stat
 import time
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from ..errors import CheckpointError
 from ..events import format_bytes
-from .exclusions import IGNORE_FILE, Exclusions
-from .tree import Entry, Tree, printable
+from .exclusions import IGNORE_FILE
+from .secrecy import Secrets
+from .tree import Entry, Tree, display_name
 
 TICK_NS = 20_000_000
 _COARSE_TICK_NS = 2_000_000_000
@@ -59,7 +61,9 @@ class Scan:
         sizes: Counter[str] = Counter()
         for path, stamp in self.files.items():
             sizes["".join(path.partition("/")[:2])] += stamp[0]
-        largest = ", ".join(f"{printable(p)} ({format_bytes(n)})" for p, n in sizes.most_common(5))
+        largest = ", ".join(
+            f"{display_name(p)} ({format_bytes(n)})" for p, n in sizes.most_common(5)
+        )
         raise CheckpointError(
             f"The workspace holds {format_bytes(self.size)}, over the limit of "
             f"{format_bytes(limit)}. The largest parts are {largest}. Move them out, "
@@ -67,51 +71,34 @@ class Scan:
         )
 
 
-def scan(root: Path | None, rules: Exclusions | None = None, skip: tuple[Path, ...] = ()) -> Scan:
-    """`skip` names folders that may lie inside `root` and must not be saved, such as the store."""
+def scan(root: Path | None, secrets: Secrets, excludes: Callable[[str, bool], bool]) -> Scan:
+    """`excludes` is asked about each path, and told whether it is a folder."""
     found = Scan(root)
-    if root is None or not root.exists():
-        return found
-    base = root.resolve()
-    inside = [path for path in map(Path.resolve, skip) if path.is_relative_to(base)]
-    skipped = {path.relative_to(base).as_posix() for path in inside}
-    folders = [""]
-    while folders:
-        folder = folders.pop()
+
+    def visit(path: str) -> None:
+        location = f"{root}/{path}"
+        status = os.lstat(location)
+        mode, is_folder = status.st_mode, stat.S_ISDIR(status.st_mode)
+        target = os.readlink(location) if stat.S_ISLNK(mode) else ""
+        if excludes(path, is_folder) or secrets.appear_in(f"{path}\0{target}"):
+            found.left_out.append(path + "/" * is_folder)
+        elif stat.S_ISREG(mode):
+            found.files[path] = stamp_of(status)
+        elif is_folder:
+            found.others[path] = Entry("folder", stat.S_IMODE(mode), status.st_mtime_ns)
+            pending.extend(f"{path}/{name}" for name in os.listdir(location))
+        elif target:
+            found.others[path] = Entry("link", 0o777, status.st_mtime_ns, (), target)
+        else:
+            found.left_out.append(path)  # A socket, pipe or device.
+
+    pending = os.listdir(root) if root and root.exists() else []
+    while pending:
+        path = pending.pop()
         try:
-            names = os.listdir(f"{root}/{folder}")
-        except OSError as error:
-            if not folder:
-                raise
-            if not isinstance(error, FileNotFoundError):
-                found.unreadable.append(folder[:-1])
-            continue
-        for name in names:
-            path = folder + name
-            try:
-                if _note(found, path, rules, path in skipped):
-                    folders.append(path + "/")
-            except FileNotFoundError:
-                continue
-            except OSError:
-                found.unreadable.append(path)
+            visit(path)
+        except (FileNotFoundError, NotADirectoryError):
+            continue  # Removed since its folder was listed.
+        except OSError:
+            found.unreadable.append(path)
     return found
-
-
-def _note(found: Scan, path: str, rules: Exclusions | None, skipped: bool) -> bool:
-    """Add `path` to the scan, and say whether it is a folder to enter."""
-    location = f"{found.root}/{path}"
-    status = os.lstat(location)
-    is_folder = stat.S_ISDIR(status.st_mode)
-    if skipped or (rules and rules.excludes(path, is_folder)):
-        found.left_out.append(path + "/" * is_folder)
-        return False
-    if stat.S_ISREG(status.st_mode):
-        found.files[path] = stamp_of(status)
-    elif is_folder:
-        found.others[path] = Entry("folder", stat.S_IMODE(status.st_mode), status.st_mtime_ns)
-    elif stat.S_ISLNK(status.st_mode):
-        found.others[path] = Entry("link", 0o777, status.st_mtime_ns, (), os.readlink(location))
-    else:
-        found.left_out.append(path)  # A socket, pipe or device.
-    return is_folder

@@ -6,7 +6,8 @@ import signal
 import sys
 import time
 from collections.abc import Iterable
-from typing import BinaryIO, NamedTuple
+from io import FileIO
+from typing import NamedTuple
 
 from .tree import Chunk
 
@@ -16,7 +17,7 @@ if sys.platform == "linux":
 _SAMPLE = 64 << 10
 
 
-def is_open_for_writing(file: BinaryIO) -> bool:
+def is_open_for_writing(file: FileIO) -> bool:
     """Whether any process can write to it now, also through a memory map. Only Linux can tell."""
     if sys.platform != "linux":
         return False
@@ -31,7 +32,7 @@ def is_open_for_writing(file: BinaryIO) -> bool:
     return False
 
 
-def starts_with(file: BinaryIO, chunks: Iterable[Chunk]) -> bool:
+def starts_with(file: FileIO, chunks: Iterable[Chunk]) -> bool:
     file.seek(0)
     return all(hashlib.sha256(file.read(c.size)).hexdigest() == c.digest for c in chunks)
 
@@ -52,7 +53,7 @@ class GrowthWatch:
     def __init__(self) -> None:
         self._seen: dict[str, _Sighting] = {}
 
-    def seconds_growing(self, file: BinaryIO, location: str) -> float | None:
+    def seconds_growing(self, file: FileIO, location: str) -> float | None:
         """For how long the file has been seen to do nothing but grow, if it has."""
         size, now = os.fstat(file.fileno()).st_size, time.monotonic()
         last = self._seen.get(location)
@@ -66,7 +67,7 @@ class GrowthWatch:
         self._seen.pop(location, None)
 
 
-def _sample(file: BinaryIO, size: int) -> bytes:
+def _sample(file: FileIO, size: int) -> bytes:
     """A digest of both ends of the first `size` bytes."""
     length = min(size, _SAMPLE)
     digest = hashlib.sha256()

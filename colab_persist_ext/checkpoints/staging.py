@@ -3,6 +3,7 @@
 import os
 import shutil
 import stat
+import tempfile
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -44,14 +45,17 @@ class Stage:
 
     def __init__(self, target: Path) -> None:
         self._target = target.resolve()
+        if os.path.ismount(self._target):
+            raise InvalidRequestError(f"{target} is a mount point. Restore into a folder in it.")
         self._target.parent.mkdir(parents=True, exist_ok=True)
-        self._private = self._target.with_name(f".{self._target.name[:64]}.restoring")
+        prefix = f".{self._target.name[:48]}.restoring-"
+        leftovers = [path for path in self._target.parent.iterdir() if path.name.startswith(prefix)]
+        self._private = Path(tempfile.mkdtemp(prefix=prefix, dir=self._target.parent))
+        for leftover in leftovers:  # From restores that were killed.
+            with suppress(OSError):
+                # Renamed first, so that one which is in fact alive fails instead of publishing.
+                _remove(leftover.rename(self._private / "leftover"))
         self.folder = self._private / "new"
-        self._displaced = self._private / "old"
-        if self._displaced.exists() and not self._target.exists():
-            self._displaced.rename(self._target)  # A kill came between the two renames.
-        self.close()
-        self._private.mkdir(mode=0o700)
         self.folder.mkdir()
 
     def require_room(self, trees: Iterable[Tree]) -> None:
@@ -63,50 +67,60 @@ class Stage:
                 f"{format_bytes(free)} free. Free some space, or restore somewhere else."
             )
 
-    def publish(self, *, replace: bool, carry_over: Iterable[str] = ()) -> None:
-        """`carry_over` names what no checkpoint holds, and so must outlive the old folder."""
-        if not replace:
-            require_vacant(self._target)
+    def publish(self) -> None:
+        """Take the place of a vacant target. Nothing here is able to delete a file."""
+        require_vacant(self._target)
+        if self._target.exists():
+            shutil.copymode(self._target, self.folder)
+            *inner, _ = (folder for folder, _, _ in os.walk(self._target, topdown=False))
+            for folder in inner:
+                os.rmdir(folder)
+            if os.path.samefile(self._target, os.curdir):
+                # A swap would strand the caller's shell in a deleted folder.
+                for child in list(self.folder.iterdir()):
+                    child.rename(self._target / child.name)
+                return
+            self._target.rmdir()
+        self.folder.rename(self._target)
+
+    def replace(self, unsaved: Iterable[str] = ()) -> Path | None:
+        """Take the target's place, and carry over its `unsaved` paths, which no checkpoint holds.
+
+        If one of them has no place in the new tree, the old tree is kept, and returned.
+        """
         if not self._target.exists():
             self.folder.rename(self._target)
-            return
+            return None
         shutil.copymode(self._target, self.folder)
-        if not replace and os.path.samefile(self._target, os.curdir):
-            self._fill_in_place()  # A swap would strand the caller's shell in a deleted folder.
-            return
-        self._target.rename(self._displaced)
+        old = self._target.with_name(f"{self._target.name[:48]}.replaced-{os.urandom(4).hex()}")
+        self._target.rename(old)
         try:
             self.folder.rename(self._target)
         except BaseException:
-            self._displaced.rename(self._target)
+            old.rename(self._target)
             raise
-        for path in carry_over:
-            self._carry_over(path.removesuffix("/"))
+        stranded = [path for path in unsaved if not _move(Path(path), old, self._target)]
+        if stranded:
+            return old
+        old.rename(self._private / "old")
+        return None
 
     def close(self) -> None:
-        if self._private.exists():
-            _remove(self._private)
+        _remove(self._private)
 
-    def _fill_in_place(self) -> None:
-        for folder, _, _ in os.walk(self._target, topdown=False):
-            if folder != str(self._target):
-                os.rmdir(folder)
-        for child in list(self.folder.iterdir()):
-            child.rename(self._target / child.name)
 
-    def _carry_over(self, path: str) -> None:
-        destination = self._target / path
-        blocked = any(
-            (above := self._target / parent).is_symlink() or above.is_file()
-            for parent in Path(path).parents
-        )
-        if blocked or os.path.lexists(destination):
-            return
+def _move(path: Path, old: Path, new: Path) -> bool:
+    destination = new / path
+    if os.path.lexists(destination) or any((new / above).is_symlink() for above in path.parents):
+        return False
+    try:
         destination.parent.mkdir(parents=True, exist_ok=True)
         before = destination.parent.stat()
-        with suppress(FileNotFoundError):
-            (self._displaced / path).rename(destination)
+        (old / path).rename(destination)
         os.utime(destination.parent, ns=(before.st_atime_ns, before.st_mtime_ns))
+    except OSError:
+        return not os.path.lexists(old / path)
+    return True
 
 
 def _remove(root: Path) -> None:

@@ -1,12 +1,12 @@
-"""Reads back everything that a set of checkpoints refers to, each chunk once."""
+"""Reads back everything that some checkpoints refer to. What they share is read once."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Iterator
 
 from .layout import DamageError, ManifestName
 from .manifest import Manifest
 from .pack_reader import PackReader
 from .progress import Meter
-from .tree import FILES, Chunk, Tree, chunks_of, from_pages, printable
+from .tree import Chunk, Row, display_name, parse_page
 
 _MAX_NAMED = 5
 
@@ -15,66 +15,56 @@ class Verifier:
     def __init__(self, reader: PackReader, meter: Meter) -> None:
         self._reader = reader
         self._meter = meter
-        self._pages: dict[Chunk, bytes] = {}
         self.faults: dict[Chunk, str] = {}
 
     def check(self, manifests: Collection[Manifest]) -> dict[ManifestName, str]:
         """What is wrong with each checkpoint that is damaged."""
-        damage = {}
+        pages = {page for m in manifests for pages in m.pages.values() for page in pages}
+        self._meter.begin("Reading file lists", size=sum(page.length for page in pages))
         chunks: set[Chunk] = set()
-        self._meter.begin("Reading file lists")
-        for manifest in manifests:
-            try:
-                chunks.update(chunks_of(self._trees(manifest).values()))
-            except DamageError as error:
-                damage[manifest.name] = str(error)
-            self._meter.advance()
+        for page, rows in self._read_pages(pages):
+            chunks.update(chunk for _, _, listed in rows for chunk in listed)
+            self._meter.advance(size=page.length)
 
         packs = {chunk.pack for chunk in chunks}
-        self._meter.begin("Verifying", len(packs), sum(chunk.length for chunk in chunks))
-        for chunk, _ in self._reader.map(self._inspect, chunks):
+        self._meter.begin("Verifying packs", len(packs), sum(chunk.length for chunk in chunks))
+        for chunk in self._reader.map(self._inspect, chunks):
             self._meter.advance(int(chunk.pack in packs), chunk.length)
             packs.discard(chunk.pack)
         self._meter.report()
+        if not self.faults:
+            return {}
 
-        bad_packs = {chunk.pack for chunk in self.faults}
-        for manifest in manifests:
-            suspect = manifest.name not in damage and bad_packs.intersection(manifest.packs)
-            if suspect and (why := self._describe(manifest)):
-                damage[manifest.name] = why
-        return damage
+        hits = {
+            page: {path: self.faults[c] for path, _, cs in rows for c in cs if c in self.faults}
+            for page, rows in self._read_pages(pages)
+        }
+        return {m.name: why for m in manifests if (why := self._describe(m, hits))}
 
-    def _inspect(self, chunk: Chunk, blob: memoryview, keep: bool = False) -> tuple[Chunk, bytes]:
+    def _read_pages(self, pages: Iterable[Chunk]) -> Iterator[tuple[Chunk, list[Row]]]:
+        # Parsed one by one, because a few stored bytes make a great many objects.
+        for page, blob in self._reader.map(lambda page, blob: (page, blob), pages):
+            try:
+                yield page, parse_page(bytes(self._reader.decode(page, blob)))
+            except DamageError as error:
+                self.faults[page] = str(error)
+
+    def _inspect(self, chunk: Chunk, blob: memoryview) -> Chunk:
         try:
-            data = self._reader.decode(chunk, blob)
+            self._reader.decode(chunk, blob)
         except DamageError as error:
             self.faults[chunk] = str(error)
-            return chunk, b""
-        return chunk, bytes(data) if keep else b""
+        return chunk
 
-    def _trees(self, manifest: Manifest) -> dict[str, Tree]:
-        # Neighbouring checkpoints share most pages, so those of the last one are kept.
-        wanted = [page for pages in manifest.pages.values() for page in pages]
-        self._pages = {page: self._pages[page] for page in wanted if page in self._pages}
-        missing = [page for page in wanted if page not in self._pages]
-        self._pages.update(self._reader.map(lambda c, b: self._inspect(c, b, keep=True), missing))
-        if bad := next((page for page in wanted if page in self.faults), None):
-            raise DamageError(f"{self.faults[bad]}, which holds its file list")
-        return {
-            tree: from_pages((self._pages[page] for page in pages), manifest.packs)
-            for tree, pages in manifest.pages.items()
-        }
-
-    def _describe(self, manifest: Manifest) -> str | None:
-        hit = {
-            path if tree == FILES else f"({tree}) {path}": self.faults[chunk]
-            for tree, entries in self._trees(manifest).items()
-            for path, entry in entries.items()
-            for chunk in entry.chunks
-            if chunk in self.faults
-        }
-        if not hit:
+    def _describe(self, manifest: Manifest, hits: dict[Chunk, dict[str, str]]) -> str | None:
+        damaged = {}
+        for tree, pages in manifest.pages.items():
+            for page in pages:
+                if page in self.faults:
+                    return f"{self.faults[page]}; damaged: the file list"
+                damaged.update({display_name(path, tree): why for path, why in hits[page].items()})
+        if not damaged:
             return None
-        names = ", ".join(map(printable, list(hit)[:_MAX_NAMED]))
-        more = f" and {len(hit) - _MAX_NAMED:,} more" if len(hit) > _MAX_NAMED else ""
-        return f"{next(iter(hit.values()))}; damaged: {names}{more}"
+        names = ", ".join(list(damaged)[:_MAX_NAMED])
+        more = f" and {len(damaged) - _MAX_NAMED:,} more" if len(damaged) > _MAX_NAMED else ""
+        return f"{next(iter(damaged.values()))}; damaged: {names}{more}"

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import get_args
 
 from ..errors import InvalidRequestError
-from ..events import Listener, ignore
+from ..events import Listener, Notice, ignore
 from .cache import Baseline, Cache, View
 from .draft import Draft
 from .exclusions import Exclusions
@@ -18,8 +18,9 @@ from .manifest import Manifest, merge
 from .progress import Meter
 from .records import Checkpoint, Kind, Restored, Saved, SaveOptions
 from .repository import Repository, local_errors
-from .save import PacksLostError, Save, redact
+from .save import PacksLostError, Save
 from .scan import TICK_NS, Scan, has_settled, scan
+from .secrecy import Secrets
 from .stability import GrowthWatch
 from .staging import Stage, require_vacant
 from .threads import at_low_priority
@@ -66,29 +67,32 @@ class Workspace:
             scans = self._scan(self.options)
         if not base.head:
             return not all(found.is_empty for found in scans.values())
-        return any(Draft(found, base.views[tree]).differs() for tree, found in scans.items())
+        secrets = Secrets(self.options.secrets)
+        return any(Draft(found, base.views[tree]).differs(secrets) for tree, found in scans.items())
 
     def save(self, kind: Kind, message: str = "", listener: Listener = ignore) -> Saved:
         """Make a checkpoint, unless the head already is one. A listener that raises cancels it."""
         if kind not in get_args(Kind):
             raise InvalidRequestError(f"{kind!r} is no kind of save. Use timed, manual or final.")
         options, meter = self.options, Meter(listener, "checkpoint")
-        message = redact(message, options)
+        secrets = Secrets(options.secrets)
 
         def attempt() -> Saved:
             meter.begin("Looking for changes")
             scans = self._scan(options)
             scans[FILES].refuse_over(options.max_bytes)
-            save = Save(self.repository, self._cache, options, self._watch, meter, kind, message)
-            reread = not self._screened.issuperset(options.secrets)
-            saved = save.run(self._baseline(), scans, reread=reread)
-            self._screened = set(options.secrets)
+            save = Save(
+                self.repository, self._cache, secrets, options.patience, self._watch, meter,
+                kind, message,
+            )  # fmt: skip
+            saved = save.run(scans, reread=not self._screened.issuperset(secrets.values))
+            self._screened = set(secrets.values)
             return saved
 
         def work() -> Saved:
             with suppress(PacksLostError):
                 return attempt()
-            return attempt()
+            return attempt()  # This one knows what is gone, and stores it again.
 
         with self._turn, local_errors(f"save {self.root}"):
             if not self.root.is_dir():
@@ -105,65 +109,69 @@ class Workspace:
                 return None
             if not replace:
                 require_vacant(self.root)
-            meter = Meter(listener, "restore")
             return self.repository.first_usable(
-                snapshot, inventory, lambda found: self._unpack(found, inventory, replace, meter)
+                snapshot, inventory, lambda found: self._adopt(found, inventory, replace, listener)
             )[0]
 
-    def _unpack(
-        self, manifest: Manifest, inventory: Inventory, replace: bool, meter: Meter
+    def _adopt(
+        self, manifest: Manifest, inventory: Inventory, replace: bool, listener: Listener
     ) -> None:
-        folders = {STATE: self.state, FILES: self.root}
+        folders = {FILES: self.root, STATE: self.state}
         views = {
-            tree: View(self.repository.tree(manifest, tree) if folder else {})
-            for tree, folder in folders.items()
+            t: View(self.repository.tree(manifest, t) if f else {}) for t, f in folders.items()
         }
         # An older checkpoint is continued as if it were an edit of the newest, or it would fork.
         _, newest = self.repository.first_usable("latest", inventory, lambda found: found)
-        entries = [entry for view in views.values() for entry in view.entries.values()]
+        ancestry = merge(manifest.lineage, newest.lineage)
+        kept = None
         with ExitStack() as stack:
             stages = {t: stack.enter_context(closing(Stage(f))) for t, f in folders.items() if f}
-            stages[FILES].require_room(view.entries for view in views.values())
-            files = sum(entry.kind != "folder" for entry in entries)
-            meter.begin("Restoring", files, sum(entry.size for entry in entries))
-            reader = self.repository.reader()
-            for tree, stage in stages.items():
-                views[tree].stamps = extract(views[tree].entries, stage.folder, reader, meter)
-            meter.report()
-            time.sleep(TICK_NS / 1e9)  # From now on, any write changes a file's stamp.
-            for view in views.values():
-                view.stamps = {path: s for path, s in view.stamps.items() if has_settled(s)}
-            unsaved = self._unsaved_paths() if replace else []
-            stages[FILES].publish(replace=replace, carry_over=unsaved)
+            self._fill(stages, views, Meter(listener, "restore"))
+            if replace:
+                kept = stages[FILES].replace(self._unsaved_paths())
+            else:
+                stages[FILES].publish()
             if STATE in stages:
-                stages[STATE].publish(replace=True)
-        self._cache.store(
-            Baseline(
-                manifest,
-                views,
-                parent=newest.checkpoint.snapshot,
-                ancestry=merge(manifest.lineage, newest.lineage),
-            )
-        )
+                stages[STATE].replace()
+        parent = newest.checkpoint.snapshot
+        self._cache.store(Baseline(manifest, views, parent=parent, ancestry=ancestry))
         self._screened = set()
+        if kept:
+            text = f"Some files that no checkpoint holds were in the way. They are now in {kept}."
+            listener(Notice(text, warning=True))
+
+    def _fill(self, stages: dict[str, Stage], views: dict[str, View], meter: Meter) -> None:
+        stages[FILES].require_room(view.entries for view in views.values())
+        entries = [entry for view in views.values() for entry in view.entries.values()]
+        files = sum(entry.kind != "folder" for entry in entries)
+        meter.begin("Restoring", files, sum(entry.size for entry in entries))
+        reader = self.repository.reader()
+        stamps = {t: extract(views[t].entries, s.folder, reader, meter) for t, s in stages.items()}
+        meter.report()
+        time.sleep(TICK_NS / 1e9)  # From now on, any write changes a file's stamp.
+        for tree, found in stamps.items():
+            views[tree].stamps = {path: s for path, s in found.items() if has_settled(s)}
 
     def _unsaved_paths(self) -> list[str]:
         found = self._scan(self.options)[FILES]
-        return found.left_out + Draft(found, self._cache.load().views[FILES]).withheld
-
-    def _baseline(self) -> Baseline:
-        """Without a head, the newest checkpoint still spares us uploading what it holds."""
-        base = self._cache.load()
-        if not base.head:
-            self._cache.store(base)  # Whatever happens next, this writer keeps its name.
-        return base
+        draft = Draft(found, self._cache.load().views[FILES])
+        return found.left_out + draft.holding_secrets(Secrets(self.options.secrets))
 
     def _scan(self, options: SaveOptions) -> dict[str, Scan]:
-        ours = [self._cache.folder, self.state]
-        if isinstance(store := self.repository.store, FolderStore):
-            ours += store.root, store.root / self.repository.project
-        rules = Exclusions(self.root, options.exclude)
+        rules, secrets = Exclusions(self.root, options.exclude), Secrets(options.secrets)
+        ours = self._own_folders()
         return {
-            FILES: scan(self.root, rules, tuple(filter(None, ours))),
-            STATE: scan(self.state),
+            FILES: scan(
+                self.root, secrets, lambda p, folder: p in ours or rules.excludes(p, folder)
+            ),
+            STATE: scan(self.state, secrets, lambda path, is_folder: False),
         }
+
+    def _own_folders(self) -> set[str]:
+        """A store or cache inside the workspace must not be saved into itself."""
+        folders = [self._cache.folder]
+        if isinstance(store := self.repository.store, FolderStore):
+            folders += store.root, store.root / self.repository.project
+        root = self.root.resolve()
+        inside = (path for path in map(Path.resolve, folders) if path.is_relative_to(root))
+        return {path.relative_to(root).as_posix() for path in inside}
