@@ -1,0 +1,66 @@
+import itertools
+
+import pytest
+
+from colab_persist_ext.checkpoints import (
+    FolderStore,
+    Repository,
+    SaveOptions,
+    Workspace,
+    pack_writer,
+)
+from tests.checkpoints.trees import KIB, picture
+
+
+class Site:
+    """A store with the project `demo`, and any number of machines that use it."""
+
+    def __init__(self, folder):
+        self.folder = folder
+        self.store_root = folder / "store"
+        self._numbers = itertools.count()
+
+    def repository(self, store=None):
+        return Repository(store or FolderStore(self.store_root), "demo")
+
+    def workspace(self, machine="first", store=None, **options):
+        """Asking again for a machine is like starting a new process there."""
+        home = self.folder / machine
+        (home / "root").mkdir(parents=True, exist_ok=True)
+        options = SaveOptions(**{"patience": 0.05, **options})
+        folders = (home / name for name in ("root", "state", "cache"))
+        return Workspace(self.repository(store), *folders, options)
+
+    def new_folder(self):
+        return self.folder / f"restored-{next(self._numbers)}"
+
+    def restore(self, snapshot="latest"):
+        target = self.new_folder()
+        self.repository().restore(snapshot, target)
+        return target
+
+    def picture(self, snapshot="latest"):
+        return picture(self.restore(snapshot))
+
+    def objects(self, pattern="*.*"):
+        return set(self.store_root.rglob(pattern))
+
+    def manifest(self, checkpoint):
+        (path,) = self.objects(f"*{checkpoint.snapshot}*")
+        return path
+
+
+@pytest.fixture
+def site(tmp_path):
+    return Site(tmp_path)
+
+
+@pytest.fixture
+def workspace(site):
+    return site.workspace()
+
+
+@pytest.fixture
+def small_packs(monkeypatch):
+    """Several packs for each save, without hundreds of megabytes."""
+    monkeypatch.setattr(pack_writer, "PACK_SIZE", 32 * KIB)
