@@ -1,0 +1,222 @@
+"""Records what the user installed on top of the image, and installs it on the next runtime."""
+
+import json
+import os
+import re
+import site
+import subprocess
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+from colab_persist_ext.errors import CheckpointError, NewerFormatError
+
+VERSION = 1
+
+_EDITABLE = "-e "
+_WORKSPACE = "${COLAB_WORKSPACE}"
+_PIP_SECONDS = 1800
+
+
+@dataclass(frozen=True)
+class PackageReport:
+    """What `reinstall` installed, and why it could not install each of the others."""
+
+    installed: tuple[str, ...]
+    failed: dict[str, str]
+
+
+@dataclass(frozen=True)
+class _Entry:
+    requirement: str
+    # Not installed on this runtime yet, so its absence does not mean that the user removed it.
+    pending: bool = False
+
+    @property
+    def needs_files(self) -> bool:
+        return self.requirement.startswith(_EDITABLE) or _WORKSPACE in self.requirement
+
+    def requirement_in(self, workspace: Path) -> str:
+        return self.requirement.replace(_WORKSPACE, workspace.resolve().as_uri())
+
+
+def installed() -> dict[str, str]:
+    """Each package of this interpreter by normalised name, with a requirement that reinstalls it.
+
+    `importlib.metadata` would parse every package's whole description to find two lines.
+    """
+    found: dict[str, str] = {}
+    for path in _metadata_paths():
+        with suppress(OSError, ValueError, LookupError):  # pip may be halfway through it.
+            name, requirement = _describe(path)
+            found.setdefault(name, requirement)
+    return found
+
+
+def record(baseline: Mapping[str, str], file: Path, workspace: Path) -> None:
+    """Write down what differs from `baseline`, which is `installed()` on the untouched image."""
+    try:
+        before = _read(file)
+    except CheckpointError:
+        before = {}
+    entries = {name: entry for name, entry in before.items() if entry.pending}
+    roots = "|".join(re.escape(p.as_uri()) for p in (workspace.resolve(), workspace.absolute()))
+    for name, requirement in installed().items():
+        if requirement != baseline.get(name):
+            entries[name] = _Entry(re.sub(rf"(?:{roots})(?=[/#]|$)", _WORKSPACE, requirement))
+    if entries != before:
+        _write(file, entries)
+
+
+def reinstall(file: Path, workspace: Path, *, editable: bool | None = None) -> PackageReport:
+    """Install what `file` lists and this interpreter lacks.
+
+    `editable=True` takes only the packages that need the workspace's files: editable ones, and
+    any other that was installed from there. False takes only the rest. Calls of this and of
+    `record` for one file must not overlap.
+    """
+    before, present = _read(file), installed()
+    entries = {
+        name: replace(entry, pending=present.get(name) != entry.requirement_in(workspace))
+        for name, entry in before.items()
+    }
+    if entries != before:
+        _write(file, entries)
+    wanted = {
+        name: entry.requirement_in(workspace)
+        for name, entry in entries.items()
+        if entry.pending and editable in (None, entry.needs_files)
+    }
+    failed = _install(wanted) if wanted else {}
+    done = {name: replace(entries[name], pending=False) for name in wanted if name not in failed}
+    if done:
+        _write(file, entries | done)
+    return PackageReport(tuple(done), failed)
+
+
+def _metadata_paths() -> Iterator[Path]:
+    """In the order of import. Other folders on the path are the supervisor's own."""
+    user = [site.getusersitepackages()] if site.ENABLE_USER_SITE else []
+    on_path = [path for path in sys.path if path.endswith(("site-packages", "dist-packages"))]
+    for folder in dict.fromkeys([*user, *on_path, *site.getsitepackages()]):
+        with suppress(OSError):
+            for name in sorted(os.listdir(folder)):
+                # pip renames a package to ~ackage while it removes it.
+                if name.endswith((".dist-info", ".egg-info", ".egg-link")) and name[0] != "~":
+                    yield Path(folder, name)
+
+
+def _describe(path: Path) -> tuple[str, str]:
+    if path.suffix == ".egg-link":  # An editable install of a project that has only setup.py.
+        project = Path(*path.read_text().splitlines()).resolve()
+        return _normalise(path.stem), f"{_EDITABLE}{project.as_uri()}"
+    name, version = _name_and_version(path)
+    try:
+        origin = json.loads((path / "direct_url.json").read_bytes())
+    except (FileNotFoundError, NotADirectoryError):
+        return name, f"{name}=={version}"
+    return name, _direct_requirement(name, origin)
+
+
+def _name_and_version(path: Path) -> tuple[str, str]:
+    if path.is_dir():
+        path /= "METADATA" if path.suffix == ".dist-info" else "PKG-INFO"
+    fields: dict[str, str] = {}
+    with path.open(encoding="utf-8", errors="replace") as lines:
+        for line in lines:
+            key, _, value = line.partition(":")
+            fields.setdefault(key.lower(), value.strip())
+            if "name" in fields and "version" in fields:
+                break
+    return _normalise(fields["name"]), fields["version"]
+
+
+def _normalise(name: str) -> str:
+    return re.sub(r"[-_.]+", "-", name).lower()
+
+
+def _direct_requirement(name: str, origin: dict[str, Any]) -> str:
+    url = _without_credentials(origin["url"])
+    if vcs := origin.get("vcs_info"):
+        url = f"{vcs['vcs']}+{url}@{vcs['commit_id']}"
+    if subdirectory := origin.get("subdirectory"):
+        url += f"#subdirectory={subdirectory}"
+    return f"{_EDITABLE}{url}" if origin.get("dir_info", {}).get("editable") else f"{name} @ {url}"
+
+
+def _without_credentials(url: str) -> str:
+    """The query goes too, since that is where a signed URL keeps its key."""
+    parts = urlsplit(url)
+    user, _, host = parts.netloc.rpartition("@")
+    return f"{parts.scheme}://{'git@' if user == 'git' else ''}{host}{parts.path}"
+
+
+def _install(requirements: dict[str, str]) -> dict[str, str]:
+    """Install all that can be, and return the causes for the rest.
+
+    pip installs all or nothing, so a list that fails is halved until the culprits stand alone.
+    """
+    cause = _run_pip(list(requirements.values()))
+    if cause is None:
+        return {}
+    if len(requirements) == 1:
+        return dict.fromkeys(requirements, cause)
+    items, middle = list(requirements.items()), len(requirements) // 2
+    return _install(dict(items[:middle])) | _install(dict(items[middle:]))
+
+
+def _run_pip(requirements: list[str]) -> str | None:
+    """The cause, if it fails."""
+    # Dependencies were recorded too, and resolving them anew could replace the image's packages.
+    command = [sys.executable, "-m", "pip", "install", "--no-deps", "--quiet", "--no-input"]
+    command += ["--disable-pip-version-check", "--no-color"]
+    for requirement in requirements:
+        command += requirement.split(" ", 1) if requirement.startswith(_EDITABLE) else [requirement]
+    try:
+        done = subprocess.run(
+            command,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=_PIP_SECONDS,
+        )
+    except subprocess.TimeoutExpired:
+        return f"pip did not finish in {_PIP_SECONDS // 60} minutes"
+    return _cause(done.stderr) if done.returncode else None
+
+
+def _cause(output: str) -> str:
+    errors = re.findall(r"(?im)^\s*error: (.+)", output) or output.strip().splitlines()
+    if not errors:
+        return "pip failed without a message"
+    return re.sub(r"\w+://[^\s'\"]+", lambda url: _without_credentials(url[0]), errors[-1])[:200]
+
+
+def _read(file: Path) -> dict[str, _Entry]:
+    try:
+        stored = json.loads(file.read_bytes())
+        if stored["version"] > VERSION:
+            raise NewerFormatError(
+                f"The package list {file} is in format {stored['version']}, and this release "
+                f"reads up to {VERSION}. Upgrade colab-persist-ext."
+            )
+        return {name: _Entry(**entry) for name, entry in stored["packages"].items()}
+    except FileNotFoundError:
+        return {}
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
+        raise CheckpointError(
+            f"The package list {file} is damaged ({error}). Install the packages again."
+        ) from error
+
+
+def _write(file: Path, entries: Mapping[str, _Entry]) -> None:
+    packages = {name: asdict(entries[name]) for name in sorted(entries)}
+    file.parent.mkdir(parents=True, exist_ok=True)
+    unfinished = file.with_name(f"{file.name}.unfinished")
+    unfinished.write_text(json.dumps({"version": VERSION, "packages": packages}, indent=1))
+    unfinished.replace(file)

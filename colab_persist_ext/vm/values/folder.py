@@ -1,0 +1,95 @@
+"""The stored form of a namespace: `manifest.json`, and a file in `records/` for each record.
+
+Records are named by their SHA-256, so an unchanged one is not written again. The manifest is
+replaced last and in one step, so the folder always holds one whole save.
+"""
+
+import json
+import os
+from collections.abc import Iterable
+from contextlib import suppress
+from io import BufferedReader
+from pathlib import Path
+from typing import TypedDict
+
+from colab_persist_ext.errors import CheckpointError, NewerFormatError
+from colab_persist_ext.vm.values.records import Layout, Record, record_size
+from colab_persist_ext.vm.values.reduction import UnfitError
+
+VERSION = 1
+
+
+class StoredRecord(Layout):
+    file: str
+
+
+class Manifest(TypedDict):
+    version: int
+    saved_at: float
+    variables: dict[str, int]  # The number of each one's record, in the order of loading.
+    random_states: dict[str, int]
+    skipped: dict[str, str]
+    submodules: list[str]
+    arrivals: dict[str, str]
+    records: list[StoredRecord]
+
+
+class Folder:
+    def __init__(self, path: Path) -> None:
+        self._manifest = path / "manifest.json"
+        self._records = path / "records"
+
+    def read_manifest(self) -> Manifest | None:
+        try:
+            manifest: Manifest = json.loads(self._manifest.read_bytes())
+            if manifest["version"] > VERSION:
+                raise NewerFormatError(
+                    f"The variables in {self._manifest.parent} are in format "
+                    f"{manifest['version']}, and this release reads up to {VERSION}. "
+                    "Upgrade colab-persist-ext."
+                )
+            if missing := Manifest.__required_keys__ - manifest.keys():
+                raise KeyError(*sorted(missing))
+        except FileNotFoundError:
+            return None
+        except (OSError, ValueError, LookupError, TypeError) as error:
+            raise CheckpointError(
+                f"{self._manifest} cannot be read ({error}). Restore an earlier checkpoint."
+            ) from error
+        return manifest
+
+    def open_record(self, record: StoredRecord) -> BufferedReader:
+        if not self._holds(record):
+            raise UnfitError("its data is missing or cut short")
+        return (self._records / record["file"]).open("rb")
+
+    def add_record(self, record: Record) -> StoredRecord:
+        stored = StoredRecord(file=record.digest(), **record.layout())
+        if not self._holds(stored):
+            self._write(self._records / stored["file"], record.parts())
+        return stored
+
+    def commit(self, manifest: Manifest) -> None:
+        self._write(self._manifest, [json.dumps(manifest, indent=1).encode()])
+
+    def sweep(self) -> None:
+        """Delete what the manifest does not name: the last save's, or a failed one's."""
+        with suppress(OSError, CheckpointError):
+            manifest = self.read_manifest()
+            kept = {record["file"] for record in manifest["records"]} if manifest else set()
+            for path in list(self._records.iterdir()):
+                if path.name not in kept:
+                    path.unlink()
+
+    def _holds(self, record: StoredRecord) -> bool:
+        path = self._records / record["file"]
+        return path.is_file() and path.stat().st_size == record_size(record)
+
+    def _write(self, path: Path, parts: Iterable[memoryview | bytes]) -> None:
+        self._records.mkdir(parents=True, exist_ok=True)
+        unfinished = self._records / "unfinished"
+        with unfinished.open("wb") as file:
+            file.writelines(parts)
+            file.flush()
+            os.fsync(file.fileno())
+        unfinished.replace(path)

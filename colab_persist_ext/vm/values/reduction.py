@@ -1,0 +1,75 @@
+"""The terms in which objects are taken apart and put together again."""
+
+import pickle
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+Reduction = tuple[Any, ...]
+"""What `__reduce__` returns."""
+
+
+class UnfitError(pickle.PickleError):
+    """A value cannot make the journey. The message is a short reason, fit to show."""
+
+
+@dataclass(frozen=True)
+class Blob:
+    """Raw memory that stays outside the pickle, and arrives as a `bytearray`.
+
+    It is read only on demand, since that costs a copy when it is strided or on a GPU.
+    """
+
+    size: int
+    read: Callable[[], memoryview]
+
+
+class Call:
+    """Arrives as the result of `function(*arguments)`."""
+
+    def __init__(self, function: Callable[..., object], *arguments: object) -> None:
+        self._reduction = function, arguments
+
+    def __reduce__(self) -> Reduction:
+        return self._reduction
+
+
+@dataclass
+class Sender:
+    """Where a value is bound for, and the notebook's globals that its code was found to use."""
+
+    python: tuple[int, int] | None
+    uses: dict[str, object] = field(default_factory=dict)
+
+
+@dataclass
+class Receiver:
+    """Where values arrive. Its class, used in a reduction, arrives as the current instance."""
+
+    namespace: dict[str, Any]
+    classes: list[type] = field(default_factory=list)
+    unfilled: list[type] = field(default_factory=list)
+
+
+def is_importable(definition: Any) -> bool:
+    """Whether a class or function can be found by name outside the notebook."""
+    module = getattr(definition, "__module__", None)
+    if module == "__main__" or module not in sys.modules:
+        return False
+    found: object = sys.modules[module]
+    for name in getattr(definition, "__qualname__", "").split("."):
+        found = getattr(found, name, None)
+    return found is definition
+
+
+def explain(error: BaseException) -> str:
+    """Why a value could not be pickled or unpickled, in one short line."""
+    if isinstance(error, UnfitError):
+        return str(error)
+    if isinstance(error, ModuleNotFoundError) and error.name:
+        return f"the module {error.name} is not installed"
+    if isinstance(error, RecursionError):
+        return "it is nested too deeply"
+    message = str(error).partition("\n")[0]
+    return message if message.startswith("cannot pickle") else f"{type(error).__name__}: {message}"

@@ -1,0 +1,59 @@
+"""PyTorch's storages as raw memory, and its devices as whatever the receiver has.
+
+Every kind of tensor pickles itself as a view of a storage, so this covers them all, and tensors
+that share memory go on sharing it.
+"""
+
+import ctypes
+import importlib
+import sys
+from typing import Any
+
+from colab_persist_ext.vm.values.reduction import Blob, Reduction
+
+# A storage over borrowed memory cannot grow, so one that is cheap to copy gets its own.
+_COPIED_BYTES = 1 << 20
+
+
+def reduce_torch(value: Any) -> Reduction | None:
+    torch, kind = sys.modules["torch"], type(value)
+    if kind is torch.UntypedStorage:
+        return _storage, (Blob(value.nbytes(), lambda: _memory(value)), value.device)
+    if kind is torch.TypedStorage:
+        # The public accessors warn that this class is deprecated, yet tensors pickle it.
+        return _typed_storage, (value._untyped_storage, value.dtype)
+    if kind is torch.device:
+        return _nearest_device, (value.type, value.index)
+    return None
+
+
+def _memory(storage: Any) -> memoryview:
+    on_host = storage.cpu()
+    memory: Any = (ctypes.c_ubyte * on_host.nbytes()).from_address(on_host.data_ptr())
+    memory.owner = on_host
+    return memoryview(memory).cast("B")
+
+
+def _storage(memory: bytearray, device: Any) -> Any:
+    torch = importlib.import_module("torch")
+    if not memory:
+        return torch.UntypedStorage(0, device=device)
+    data = torch.frombuffer(memory, dtype=torch.uint8)
+    return data.to(device, copy=len(memory) <= _COPIED_BYTES).untyped_storage()
+
+
+def _typed_storage(storage: Any, dtype: Any) -> Any:
+    torch = importlib.import_module("torch")
+    return torch.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)
+
+
+def _nearest_device(kind: str, index: int | None) -> Any:
+    """The same device if it is here, else the first CUDA device, else the CPU."""
+    torch = importlib.import_module("torch")
+    if kind in ("cpu", "meta"):
+        return torch.device(kind, index)
+    for candidate, number in ((kind, index), ("cuda", 0)):
+        backend: Any = getattr(torch, candidate, None)
+        if hasattr(backend, "device_count") and (number or 0) < backend.device_count():
+            return torch.device(candidate, number)
+    return torch.device("cpu")
