@@ -4,6 +4,8 @@ import hashlib
 from collections.abc import Callable, Iterator
 from io import RawIOBase
 
+from .optional import try_import
+
 MIN_CHUNK = 512 << 10
 MAX_CHUNK = 4 << 20
 
@@ -19,12 +21,11 @@ Cutter = Callable[[memoryview], int]
 
 def best_cutter() -> Cutter:
     """A function that gives the length of the first chunk in a buffer: about 1 MiB."""
-    try:
-        from pyfastcdc.cy import FastCDC
-    except ImportError:
+    compiled = try_import("pyfastcdc.cy")  # Its pure-Python twin is far slower than ours.
+    if not compiled:
         return _cut_at_word
-    fastcdc = FastCDC(MIN_CHUNK, min_size=MIN_CHUNK, max_size=MAX_CHUNK, normalized_chunking=0)
-    return lambda window: int(next(fastcdc.cut_buf(window)).length)
+    cdc = compiled.FastCDC(MIN_CHUNK, min_size=MIN_CHUNK, max_size=MAX_CHUNK, normalized_chunking=0)
+    return lambda window: int(next(cdc.cut_buf(window)).length)
 
 
 def _cut_at_word(window: memoryview) -> int:

@@ -7,11 +7,11 @@ Dealt into planes (every second or fourth byte), the exponents compress and the 
 import struct
 import threading
 import zlib
-from types import ModuleType
 
 from ..errors import CheckpointError
 from .chunker import Piece
 from .layout import DamageError
+from .optional import try_import
 
 _RAW, _ZLIB, _ZSTD = range(3)
 _PLANE_HEADER = struct.Struct("<BI")
@@ -20,19 +20,11 @@ _SAMPLE = 16 << 10
 _WORTHWHILE = 0.97
 
 
-def _load_zstandard() -> ModuleType | None:
-    try:
-        import zstandard
-    except ImportError:
-        return None
-    return zstandard
-
-
 class Encoder(threading.local):
     """Compressors keep state, so each thread that uses an encoder gets its own."""
 
     def __init__(self) -> None:
-        if zstd := _load_zstandard():
+        if zstd := try_import("zstandard"):
             # Planes hold no repeats to find: a tiny match table leaves just the entropy coder.
             entropy_only = zstd.ZstdCompressionParameters(
                 strategy=zstd.STRATEGY_FAST, window_log=17, hash_log=6, min_match=7
@@ -85,7 +77,7 @@ class Decoder(threading.local):
     """Never produces more than the size that it was told to expect."""
 
     def __init__(self) -> None:
-        self._zstd = _load_zstandard()
+        self._zstd = try_import("zstandard")
         self._decompressor = self._zstd and self._zstd.ZstdDecompressor()
 
     def decode(self, blob: memoryview, size: int) -> bytes | bytearray | memoryview:

@@ -46,7 +46,8 @@ class Draft:
 
     @property
     def rewritten_bytes(self) -> int:
-        return sum(self.found.files[p][0] for p in self.unread if p in self._base.entries)
+        """The size of the files that were saved before and have changed, other than by growing."""
+        return sum(self.found.files[path][0] for path in self.unread if self._ends_anew(path))
 
     def read(self, files: FileCapture, meter: Meter, *, last_try: bool) -> None:
         """Try each unread file once. Those that would not hold still stay unread."""
@@ -107,6 +108,14 @@ class Draft:
                 and starts_with(file, entry.chunks)
             )
         return False
+
+    def _ends_anew(self, path: str) -> bool:
+        entry = self._base.entries.get(path)
+        if not entry or not entry.chunks:
+            return False
+        with suppress(OSError), open_file(self._location(path)) as file:
+            return not starts_with(file, entry.chunks[-1:], entry.size - entry.chunks[-1].size)
+        return True
 
     def _holds_secret(self, path: str, secrets: Secrets) -> bool:
         with suppress(OSError), open_file(self._location(path)) as file:

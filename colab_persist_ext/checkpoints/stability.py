@@ -19,21 +19,20 @@ _SAMPLE = 64 << 10
 
 def is_open_for_writing(file: FileIO) -> bool:
     """Whether any process can write to it now, also through a memory map. Only Linux can tell."""
-    if sys.platform != "linux":
-        return False
-    try:
-        # A read lease is refused while there is a writer. One that arrives in the instant that we
-        # hold the lease sends us a signal, so choose a signal that is ignored by default.
-        fcntl.fcntl(file, fcntl.F_SETSIG, signal.SIGURG)
-        fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_RDLCK)
-        fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_UNLCK)
-    except OSError as error:
-        return isinstance(error, BlockingIOError)
+    if sys.platform == "linux":
+        try:
+            # A read lease is refused while there is a writer. One that arrives in the instant
+            # that we hold the lease sends us a signal, so choose one that is ignored by default.
+            fcntl.fcntl(file, fcntl.F_SETSIG, signal.SIGURG)
+            fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_RDLCK)
+            fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_UNLCK)
+        except OSError as error:
+            return isinstance(error, BlockingIOError)
     return False
 
 
-def starts_with(file: FileIO, chunks: Iterable[Chunk]) -> bool:
-    file.seek(0)
+def starts_with(file: FileIO, chunks: Iterable[Chunk], offset: int = 0) -> bool:
+    file.seek(offset)
     return all(hashlib.sha256(file.read(c.size)).hexdigest() == c.digest for c in chunks)
 
 

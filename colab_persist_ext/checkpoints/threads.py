@@ -36,8 +36,6 @@ def at_low_priority(work: Callable[[], R], cancel: Callable[[], None]) -> R:
 
     Threads that it starts inherit the priority. Only Linux has priorities for each thread.
     """
-    if sys.platform != "linux":
-        return work()
     with ThreadPoolExecutor(1, "checkpoint", initializer=_lower_priority) as pool:
         try:
             return pool.submit(work).result()
@@ -47,5 +45,6 @@ def at_low_priority(work: Callable[[], R], cancel: Callable[[], None]) -> R:
 
 
 def _lower_priority() -> None:
-    with suppress(OSError):
-        os.setpriority(os.PRIO_PROCESS, threading.get_native_id(), 19)
+    if sys.platform == "linux":
+        with suppress(OSError):
+            os.setpriority(os.PRIO_PROCESS, threading.get_native_id(), 19)

@@ -9,6 +9,7 @@ import pytest
 
 from colab_persist_ext.checkpoints.chunker import MAX_CHUNK, MIN_CHUNK, best_cutter, split
 from colab_persist_ext.checkpoints.codec import Decoder, Encoder
+from colab_persist_ext.checkpoints.optional import try_import
 from colab_persist_ext.errors import CheckpointError
 from tests.checkpoints.trees import MIB, noise, picture, weights, write
 
@@ -80,6 +81,13 @@ def test_libraries_that_arrive_later_are_used_on_the_same_store(site, workspace,
     hide_libraries(monkeypatch)
     with pytest.raises(CheckpointError, match="pip install zstandard"):
         site.restore()
+
+
+def test_a_library_is_found_in_a_folder_that_did_not_exist_at_first(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path / "private")
+    assert try_import("installed_later") is None
+    write(tmp_path / "private", {"installed_later.py": "READY = True"})
+    assert try_import("installed_later").READY
 
 
 def test_importing_the_engine_needs_only_the_standard_library():

@@ -5,10 +5,12 @@ import random
 import shutil
 import sys
 import threading
+from concurrent.futures import CancelledError
+from contextlib import nullcontext
 
 import pytest
 
-from colab_persist_ext.checkpoints import FolderStore, Repository, SaveOptions, Workspace
+from colab_persist_ext.checkpoints import FolderStore, Repository, SaveOptions, Workspace, save
 from colab_persist_ext.errors import CheckpointError, InvalidRequestError, StoreError
 from tests.benchmarks import workload
 from tests.checkpoints.faulty_stores import SmallStore, WatchedStore
@@ -170,6 +172,18 @@ def test_a_timed_save_leaves_room_for_the_last(site):
     assert site.picture() == picture(workspace.root)
 
 
+@pytest.mark.parametrize(("mode", "fits"), [("ab", True), ("wb", False)])
+def test_room_is_kept_for_files_that_are_rewritten_not_for_logs(site, monkeypatch, mode, fits):
+    monkeypatch.setattr(save, "_MIN_RESERVE", KIB)
+    workspace = site.workspace(store=SmallStore(site.store_root, 100 * KIB))
+    write(workspace.root, {"output": bytes(MIB)})
+    workspace.save("timed")
+    with (workspace.root / "output").open(mode) as file:
+        file.write(b"x" * MIB)
+    with nullcontext() if fits else pytest.raises(StoreError, match=r"1\.0 MiB is kept"):
+        assert workspace.save("timed").created
+
+
 def test_progress_counts_up_to_the_real_totals(workspace):
     write(workspace.root, {"a": noise(3 * MIB), "b": "four", "c": ""})
     events = []
@@ -187,18 +201,14 @@ def test_a_listener_cancels_a_save_and_its_uploads_are_not_wasted(site, small_pa
 
     def cancel(event):
         if event.files_done == 10:
-            raise InterruptedByUserError
+            raise CancelledError
 
-    with pytest.raises(InterruptedByUserError):
+    with pytest.raises(CancelledError):
         workspace.save("timed", listener=cancel)
     assert (site.objects("*.json"), workspace.head) == (set(), None)
     assert threading.active_count() <= threads
     assert site.workspace().save("timed").bytes_written < 400 * KIB
     assert site.picture() == picture(workspace.root)
-
-
-class InterruptedByUserError(Exception):
-    pass
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux has a priority for each thread")

@@ -45,9 +45,19 @@ def forge(site, rows, edit=lambda manifest: manifest):
     page = json.dumps(rows).encode()
     pack = blob(b"data") + blob(page)
     manifest = {
-        "format": 1, "sequence": 1, "writer": "0" * 8, "parent": None, "ancestry": {"a": 0},
-        "created_at": 0, "kind": "timed", "message": "", "files": 1, "size": 4,
-        "stale": ["a"], "left_out": ["b"], "packs": {PACK: len(pack)},
+        "format": 1,
+        "sequence": 1,
+        "writer": "0" * 8,
+        "parent": None,
+        "ancestry": {"a": 0},
+        "created_at": 0,
+        "kind": "timed",
+        "message": "",
+        "files": 1,
+        "size": 4,
+        "stale": ["a"],
+        "left_out": ["b"],
+        "packs": {PACK: len(pack)},
         "trees": {"files": [reference(page, len(blob(b"data")))], "state": []},
     }
     encoded = json.dumps(edit(manifest)).encode()
