@@ -93,3 +93,7 @@ class CellTimeoutError(CellError):
 
 class KernelCrashedError(CellError):
     """The remote kernel died under the cell."""
+
+
+class DatasetError(ColabPersistError, RuntimeError):
+    """A shard is missing, differs from its manifest, or finds no room in the cache."""

@@ -1,0 +1,158 @@
+"""The list of a dataset's shards, and the rules that it must keep."""
+
+import hashlib
+import json
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from colab_persist_ext.datasets.json_file import check_depth, read_json
+from colab_persist_ext.errors import InvalidRequestError
+
+SCHEMA = 1
+MAX_SHARDS = 1_000_000
+_MAX_LABEL = 128
+_SHA256 = re.compile(r"[0-9a-fA-F]{64}")
+_PATH_FAULTS = {
+    r"^(/|[A-Za-z]:[/\\])|://": "is absolute. Make it relative to the dataset root",
+    r"\\": "has a backslash. Separate folders with /",
+    r"(^|/)\.\.(/|\Z)": "has a '..' part. Keep it inside the dataset root",
+    r"(^|/)\.?(/|\Z)": "has an empty or '.' part. Write it like train/part-0.tar",
+    r"^[A-Za-z]:": "starts with a drive letter. Make it relative to the dataset root",
+    r"[\x00-\x1f\x7f\ud800-\udfff]": "has a control character or is not Unicode. Rename the file",
+}
+_ANY_PATH_FAULT = re.compile("|".join(_PATH_FAULTS))
+
+
+@dataclass(frozen=True, slots=True)
+class Shard:
+    """One immutable file. `path` is relative to the dataset root."""
+
+    path: str
+    size: int
+    sha256: str
+
+
+@dataclass(frozen=True)
+class Manifest:
+    name: str
+    version: str
+    shards: tuple[Shard, ...] = field(repr=False)
+
+
+ManifestLike: TypeAlias = Manifest | Mapping[str, Any] | str | os.PathLike[str]
+
+
+def load_manifest(source: ManifestLike) -> Manifest:
+    """Read and check a manifest: a JSON file, its parsed content, or a `Manifest`.
+
+    No shard is opened.
+    """
+    if isinstance(source, Manifest):
+        source = as_document(source)
+    path = Path(source).expanduser() if isinstance(source, str | os.PathLike) else None
+    try:
+        return _parse(read_json(path) if path else source)
+    except InvalidRequestError as error:
+        subject = f"Manifest {path}" if path else "Manifest"
+        raise InvalidRequestError(f"{subject}: {error}") from None
+
+
+def as_document(manifest: Manifest) -> dict[str, Any]:
+    shards = [{"path": s.path, "size": s.size, "sha256": s.sha256} for s in manifest.shards]
+    return {"schema": SCHEMA, "name": manifest.name, "version": manifest.version, "shards": shards}
+
+
+def fingerprint(manifest: Manifest) -> str:
+    """The same for every way of saving the same manifest."""
+    canonical = json.dumps(as_document(manifest), sort_keys=True, separators=(",", ":"))
+    return hashlib.sha256(canonical.encode("ascii")).hexdigest()
+
+
+def check_label(key: str, value: object) -> str:
+    if isinstance(value, str) and value.strip() and len(value) <= _MAX_LABEL:
+        return value
+    raise InvalidRequestError(
+        f'"{key}" is {value!r:.80}. It must be text in quotes, of 1 to {_MAX_LABEL} characters.'
+    )
+
+
+def check_path(path: object) -> str:
+    if not isinstance(path, str) or not path:
+        raise InvalidRequestError(f"its path is {path!r:.80}. Give a file's relative path.")
+    if _ANY_PATH_FAULT.search(path):
+        fault = next(text for pattern, text in _PATH_FAULTS.items() if re.search(pattern, path))
+        raise InvalidRequestError(f"its path is unsafe: it {fault}.")
+    return path
+
+
+def check_shard_count(count: int) -> None:
+    if count > MAX_SHARDS:
+        raise InvalidRequestError(
+            f"{count:,} shards are more than the limit of {MAX_SHARDS:,}. "
+            "Pack small files into larger shards."
+        )
+
+
+def _parse(document: object) -> Manifest:
+    schema, name, version, rows = _members(document, "schema", "name", "version", "shards")
+    if schema != SCHEMA or isinstance(schema, bool):
+        raise InvalidRequestError(
+            f'"schema" is {schema!r:.80}, and this release reads only the number {SCHEMA}. '
+            "Correct it, or upgrade colab-persist-ext."
+        )
+    if not isinstance(rows, list | tuple) or not rows:
+        raise InvalidRequestError('"shards" must be a list, in [ ], of at least one shard.')
+    check_shard_count(len(rows))
+    check_depth(document)
+    return Manifest(check_label("name", name), check_label("version", version), _shards(rows))
+
+
+def _shards(rows: list[Any] | tuple[Any, ...]) -> tuple[Shard, ...]:
+    by_path: dict[str, Shard] = {}
+    by_hash: dict[str, Shard] = {}
+    for index, row in enumerate(rows):
+        try:
+            shard = _shard(row)
+            if shard.path in by_path:
+                earlier = list(by_path).index(shard.path)
+                raise InvalidRequestError(f"its path is a duplicate of shard {earlier}. Keep one.")
+            same = by_hash.setdefault(shard.sha256, shard)
+            if same.size != shard.size:
+                raise InvalidRequestError(
+                    f"it has the sha256 of {same.path!r} but a different size "
+                    f"({shard.size:,}, not {same.size:,}). Hash both files again."
+                )
+        except InvalidRequestError as error:
+            path = f" ({row['path']!r:.200})" if isinstance(row, Mapping) and "path" in row else ""
+            raise InvalidRequestError(f"shard {index}{path}: {error}") from None
+        by_path[shard.path] = shard
+    return tuple(by_path.values())
+
+
+def _shard(row: object) -> Shard:
+    path, size, sha256 = _members(row, "path", "size", "sha256")
+    # Data frames and some shells write every number as a float.
+    if isinstance(size, float) and size.is_integer():
+        size = int(size)
+    if type(size) is not int or not 0 <= size < 2**53:
+        raise InvalidRequestError(
+            f"its size is {size!r:.80}. Give a whole number of bytes, without quotes."
+        )
+    if not isinstance(sha256, str) or not _SHA256.fullmatch(sha256):
+        raise InvalidRequestError(f"its sha256 is {sha256!r:.80}. Give 64 hexadecimal digits.")
+    return Shard(check_path(path), size, sha256.lower())
+
+
+def _members(value: object, *keys: str) -> list[Any]:
+    if isinstance(value, Mapping):
+        try:
+            return [value[key] for key in keys]
+        except KeyError as missing:
+            fault = f'it has no "{missing.args[0]}"'
+    else:
+        fault = "it is not a JSON object"
+    raise InvalidRequestError(f"{fault}. It needs the keys {', '.join(keys)}.")
