@@ -14,7 +14,8 @@ from colab_persist_ext.errors import InvalidRequestError
 
 SCHEMA = 1
 MAX_SHARDS = 1_000_000
-_MAX_LABEL = 128
+_UNPRINTABLE = r"\x00-\x1f\x7f\ud800-\udfff"
+_LABEL = re.compile(f"[^{_UNPRINTABLE}]{{1,128}}")
 _SHA256 = re.compile(r"[0-9a-fA-F]{64}")
 _PATH_FAULTS = {
     r"^(/|[A-Za-z]:[/\\])|://": "is absolute. Make it relative to the dataset root",
@@ -22,7 +23,7 @@ _PATH_FAULTS = {
     r"(^|/)\.\.(/|\Z)": "has a '..' part. Keep it inside the dataset root",
     r"(^|/)\.?(/|\Z)": "has an empty or '.' part. Write it like train/part-0.tar",
     r"^[A-Za-z]:": "starts with a drive letter. Make it relative to the dataset root",
-    r"[\x00-\x1f\x7f\ud800-\udfff]": "has a control character or is not Unicode. Rename the file",
+    f"[{_UNPRINTABLE}]": "has a control character or is not Unicode. Rename the file",
 }
 _ANY_PATH_FAULT = re.compile("|".join(_PATH_FAULTS))
 
@@ -73,10 +74,11 @@ def fingerprint(manifest: Manifest) -> str:
 
 
 def check_label(key: str, value: object) -> str:
-    if isinstance(value, str) and value.strip() and len(value) <= _MAX_LABEL:
+    if isinstance(value, str) and _LABEL.fullmatch(value) and value == value.strip():
         return value
     raise InvalidRequestError(
-        f'"{key}" is {value!r:.80}. It must be text in quotes, of 1 to {_MAX_LABEL} characters.'
+        f'"{key}" is {value!r:.80}. It must be text in quotes, of 1 to 128 characters, '
+        "with no control character and no space at either end."
     )
 
 

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from concurrent.futures import CancelledError
 from pathlib import Path
 from typing import Protocol
+from unicodedata import normalize
 
 from colab_persist_ext.datasets.manifest import Shard
 from colab_persist_ext.errors import DatasetError
@@ -81,8 +82,8 @@ class FolderSource:
         self._landmark = drives[-1] if drives else root if os.path.isdir(root) else None
 
     def read(self, shard: Shard, offset: int) -> Iterator[bytes]:
-        path = self._root / shard.path
         was_away = self._is_away()
+        path = self._locate(shard.path)
         try:
             with path.open("rb", buffering=0) as file:
                 if (size := os.fstat(file.fileno()).st_size) != shard.size:
@@ -103,6 +104,11 @@ class FolderSource:
             if error.errno in _LASTING_ERRORS:
                 raise DatasetError(f"Cannot read {path}: {error.strerror}. Repair it.") from None
             raise self._away(str(error.strerror)) from None
+
+    def _locate(self, path: str) -> Path:
+        """An accented name may have been encoded another way on its trip from a Mac."""
+        spellings = (path, normalize("NFC", path), normalize("NFD", path))
+        return self._root / next((s for s in spellings if os.path.exists(self._root / s)), path)
 
     def _is_away(self) -> bool:
         return self._landmark is not None and not os.path.isdir(self._landmark)

@@ -129,6 +129,12 @@ def test_an_empty_shard_is_served(dataset):
     assert read(dataset.cache(room_for=1), "_SUCCESS") == b""
 
 
+def test_an_accented_name_is_found_in_either_encoding(dataset):
+    (dataset.root / "caf\u00e9.bin").write_bytes(b"composed")
+    dataset.manifest["shards"].append(row("cafe\u0301.bin", b"composed"))
+    assert read(dataset.cache(room_for=1), 8) == b"composed"
+
+
 def test_the_reserve_is_kept_and_hits_still_work(dataset):
     read(dataset.cache(room_for=8), 0)
     cache = dataset.cache(room_for=8, reserve_bytes=shutil.disk_usage(dataset.root).total)

@@ -97,6 +97,7 @@ def test_an_unsafe_path_is_refused_by_name(path, cause):
         (CLEAN | {"schema": 2}, "upgrade"),
         (CLEAN | {"schema": True}, '"schema" is True'),
         (CLEAN | {"version": 1}, '"version" is 1.*in quotes'),
+        *[(CLEAN | {"name": name}, '"name" is') for name in ("", " corpus", "\x1b[32mcorpus")],
         ([A], "not a JSON object"),
     ],
 )

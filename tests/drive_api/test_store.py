@@ -120,9 +120,8 @@ def test_a_folder_removed_on_the_website_is_made_again(drive_api, connect, binne
     assert connect().list("demo") == {"demo/b": 10}
 
 
-@pytest.mark.parametrize("fault", ["expired_upload", "server_error"])
+@pytest.mark.parametrize("fault", ["lost_reply", "expired_upload", "server_error"])
 def test_secrets_reach_no_error_and_no_log(drive_api, connect, caplog, fault):
-    drive_api.faults.inject("short_write", "upload_chunk")
     drive_api.faults.inject(fault, "upload_chunk", times=math.inf)
     with caplog.at_level(logging.DEBUG), pytest.raises(StoreError) as failure:
         connect().write("demo/a", io.BytesIO(LARGE[: 5 * 2**20]))

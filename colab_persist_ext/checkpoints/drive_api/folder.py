@@ -58,8 +58,9 @@ class Folder:
         return self._children(self._twins)
 
     def named(self, name: str) -> list[File]:
-        if found := self._children(self._twins, name):
-            return found
+        with suppress(NotFoundError):
+            if found := self._children(self._twins, name):
+                return found
         self._twins = self._resolve(create=False)
         return self._children(self._twins, name)
 
