@@ -23,15 +23,19 @@ class StoredRecord(Layout):
     file: str
 
 
+class Section(TypedDict):
+    names: list[str]  # One for each of the first records, in the order of loading.
+    records: list[StoredRecord]
+
+
 class Manifest(TypedDict):
     version: int
     saved_at: float
-    variables: dict[str, int]  # The number of each one's record, in the order of loading.
-    random_states: dict[str, int]
+    variables: Section
+    generators: Section
     skipped: dict[str, str]
     submodules: list[str]
     arrivals: dict[str, str]
-    records: list[StoredRecord]
 
 
 class Folder:
@@ -76,7 +80,8 @@ class Folder:
         """Delete what the manifest does not name: the last save's, or a failed one's."""
         with suppress(OSError, CheckpointError):
             manifest = self.read_manifest()
-            kept = {record["file"] for record in manifest["records"]} if manifest else set()
+            sections = (manifest["variables"], manifest["generators"]) if manifest else ()
+            kept = {record["file"] for section in sections for record in section["records"]}
             for path in list(self._records.iterdir()):
                 if path.name not in kept:
                     path.unlink()

@@ -128,7 +128,8 @@ def _library_globals(module: str, used: list[str]) -> dict[str, Any]:
 def _make_function(
     code: CodeType, scope: dict[str, Any], cells: dict[str, CellType]
 ) -> FunctionType:
-    return FunctionType(code, scope, closure=tuple(cells[name] for name in code.co_freevars))
+    closure = tuple(cells[name] for name in code.co_freevars)
+    return FunctionType(code, scope, closure=closure or None)
 
 
 def _fill_function(

@@ -1,9 +1,10 @@
 """Saves a shell's variables to a folder, and loads them into another shell."""
 
+import math
 import re
 import sys
 import time
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,18 +12,13 @@ from types import FunctionType, ModuleType
 from typing import Any, Protocol
 
 from colab_persist_ext.errors import CheckpointError
-from colab_persist_ext.events import format_bytes
 from colab_persist_ext.vm.values.arrivals import arrivals_in, belongs_to_ipython, note_arrival
-from colab_persist_ext.vm.values.folder import VERSION, Folder, Manifest
+from colab_persist_ext.vm.values.folder import VERSION, Folder, Manifest, Section
 from colab_persist_ext.vm.values.functions import import_if_present
 from colab_persist_ext.vm.values.random_states import random_states
-from colab_persist_ext.vm.values.records import Record, TooLargeError
-from colab_persist_ext.vm.values.reduction import Sender, UnfitError, explain
-from colab_persist_ext.vm.values.sharing import Loader, Owners, Survey, cut, survey
+from colab_persist_ext.vm.values.selection import Selection, select
+from colab_persist_ext.vm.values.sharing import Loader
 from colab_persist_ext.vm.values.sources import cell_history
-
-_SEARCH_WINDOW = 1 << 20
-_HOLDS_SECRET = "it holds a secret"
 
 # The cells that imported these ran on an earlier runtime, and are not in this one's history.
 _restored_submodules: set[str] = set()
@@ -56,30 +52,27 @@ def save_namespace(
     store = Folder(folder)
     with suppress(CheckpointError):  # A damaged save may be replaced; a newer one may not.
         store.read_manifest()
-    variables, generators = _user_variables(shell), random_states()
-    records, skipped = _pickle(variables, max_bytes, [secret for secret in secrets if secret])
-    states, unread = _pickle(generators, float("inf"), [])
-    names = [name for name in variables if name not in skipped]
+    variables = select(_user_variables(shell), max_bytes, secrets)
+    generators = select(random_states(), math.inf, ())
+    arrivals = arrivals_in(shell.user_ns)
     try:
         manifest = Manifest(
             version=VERSION,
             saved_at=time.time(),
-            variables={name: number for number, name in enumerate(names)},
-            random_states={},
-            skipped=skipped | unread,
+            variables=_section(variables, store),
+            generators=_section(generators, store),
+            skipped=variables.skipped | generators.skipped,
             submodules=_submodules(),
-            arrivals={k: v for k, v in arrivals_in(shell.user_ns).items() if k in names},
-            records=[store.add_record(record) for record in records],
+            arrivals={name: arrivals[name] for name in variables.names if name in arrivals},
         )
-        for name, state in zip([n for n in generators if n not in unread], states, strict=True):
-            manifest["random_states"][name] = len(manifest["records"])
-            manifest["records"].append(store.add_record(state))
         store.commit(manifest)
     except OSError as error:
         raise CheckpointError(f"The variables could not be saved in {folder}: {error}") from error
     finally:
         store.sweep()
-    return NamespaceReport(tuple(sorted(names)), manifest["skipped"], manifest["saved_at"])
+    return NamespaceReport(
+        tuple(sorted(variables.names)), manifest["skipped"], manifest["saved_at"]
+    )
 
 
 def load_namespace(shell: Shell, folder: Path) -> NamespaceReport:
@@ -91,20 +84,25 @@ def load_namespace(shell: Shell, folder: Path) -> NamespaceReport:
     manifest = store.read_manifest()
     if manifest is None:
         return NamespaceReport((), {}, None)
-    records = manifest["records"]
-
-    def loader(namespace: dict[str, Any]) -> Loader:
-        return Loader(records, lambda number: store.open_record(records[number]), namespace)
-
     _restored_submodules.update(manifest["submodules"])
     import_if_present(manifest["submodules"])
-    failures = loader(shell.user_ns).bind(manifest["variables"].items())
+    failures = _load(manifest["variables"], store, shell.user_ns)
     # Last, since importing a module or loading a variable may draw random numbers.
-    failures |= loader({}).bind(manifest["random_states"].items())
-    names = sorted(manifest["variables"].keys() - failures.keys())
+    failures |= _load(manifest["generators"], store, {})
+    names = sorted(name for name in manifest["variables"]["names"] if name not in failures)
     for name in manifest["arrivals"].keys() & names:
         note_arrival(name, shell.user_ns[name], manifest["arrivals"][name])
     return NamespaceReport(tuple(names), manifest["skipped"] | failures, manifest["saved_at"])
+
+
+def _section(selection: Selection, store: Folder) -> Section:
+    return Section(names=selection.names, records=list(map(store.add_record, selection.records)))
+
+
+def _load(section: Section, store: Folder, namespace: dict[str, Any]) -> dict[str, str]:
+    records = section["records"]
+    loader = Loader(records, lambda number: store.open_record(records[number]), namespace)
+    return loader.bind((name, number) for number, name in enumerate(section["names"]))
 
 
 def _user_variables(shell: Shell) -> dict[str, object]:
@@ -128,57 +126,3 @@ def _submodules() -> list[str]:
     statements = re.findall(r"(?m)(?:^|;)\s*import\s+([^#;\n]+)", "\n".join(cell_history()))
     named = re.findall(r"\w+(?:\.\w+)+", " ".join(statements))
     return sorted(_restored_submodules.union(named) & sys.modules.keys())
-
-
-def _pickle(
-    variables: Mapping[str, object], limit: float, secrets: Sequence[str]
-) -> tuple[list[Record], dict[str, str]]:
-    """The records of the variables that can be saved, and why the others cannot."""
-    sender = Sender(sys.version_info[:2])
-    surveys: dict[str, Survey] = {}
-    skipped = {}
-    for name, value in variables.items():
-        try:
-            alone = survey(value, sender, limit)
-            if _holds_any(alone.record, secrets):
-                raise UnfitError(_HOLDS_SECRET)
-            surveys[name] = alone
-        except TooLargeError:
-            skipped[name] = f"it is larger than the limit of {format_bytes(limit)}"
-        except (Exception, SystemExit) as error:
-            reason = explain(error)
-            skipped[name] = (
-                _HOLDS_SECRET if any(s in f"{reason} {error}" for s in secrets) else reason
-            )
-    records = cut(surveys, sender)
-    if excess := _excess(surveys, records, limit):
-        skipped |= dict.fromkeys(excess, f"the total would pass the limit of {format_bytes(limit)}")
-        records = cut({k: v for k, v in surveys.items() if k not in excess}, sender)
-    return [record for _, record in records], skipped
-
-
-def _excess(
-    surveys: Mapping[str, Survey], records: list[tuple[Owners, Record]], limit: float
-) -> list[str]:
-    """The variables that do not fit when the smallest go first. Shared data counts once."""
-    admitted: set[str] = set()
-    for name in sorted(surveys, key=lambda name: surveys[name].record.size):
-        cost = sum(r.size for owners, r in records if name in owners and not owners & admitted)
-        if cost <= limit:
-            admitted.add(name)
-            limit -= cost
-    return [name for name in surveys if name not in admitted]
-
-
-def _holds_any(record: Record, secrets: Sequence[str]) -> bool:
-    if not secrets:
-        return False
-    # NumPy keeps text as UTF-32.
-    needles = [s.encode(code, "surrogatepass") for s in secrets for code in ("utf-8", "utf-32-le")]
-    overlap = max(map(len, needles))
-    windows = (
-        bytes(part[start : start + _SEARCH_WINDOW + overlap])
-        for part in record.parts()
-        for start in range(0, len(part), _SEARCH_WINDOW)
-    )
-    return any(needle in window for window in windows for needle in needles)

@@ -23,7 +23,7 @@ _BOOKKEEPING = {
     *("__annotations__", "__annotate_func__", "__annotations_cache__"),
     *("__abstractmethods__", "_abc_impl", "__dataclass_fields__", "__dataclass_params__"),
     *("_is_protocol", "_is_runtime_protocol", "__protocol_attrs__"),
-    "__non_callable_proto_members__",
+    *("__non_callable_proto_members__", "__mutable_keys__", "__readonly_keys__"),
 }
 _DATACLASS_OPTIONS = ("init", "repr", "eq", "order", "unsafe_hash", "frozen")
 _FIELD_OPTIONS = ("default", "default_factory", "init", "repr", "hash", "compare", "kw_only")

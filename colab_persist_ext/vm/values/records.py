@@ -8,6 +8,7 @@ from io import BufferedReader
 from types import CellType, CodeType, FunctionType
 from typing import Any, TypedDict
 
+from colab_persist_ext.vm.values.arrays import reduce_view
 from colab_persist_ext.vm.values.classes import reduce_class
 from colab_persist_ext.vm.values.data import DataPickler
 from colab_persist_ext.vm.values.fingerprints import is_built_in
@@ -135,7 +136,7 @@ class _Pickler(DataPickler):
             return reduce_cell(value)
         if issubclass(kind, type) and not is_importable(value) and not is_built_in(value):
             return reduce_class(value, self._sender)
-        return super().reducer_override(value)
+        return reduce_view(value, self._sender.arrays) or super().reducer_override(value)
 
 
 class _Unpickler(pickle.Unpickler):

@@ -37,10 +37,14 @@ class Call:
 
 @dataclass
 class Sender:
-    """Where a value is bound for, and the notebook's globals that its code was found to use."""
+    """What holds for all the values that leave together."""
 
     python: tuple[int, int] | None
+    """The receiver's version, if it is known."""
+    arrays: dict[int, list[Any]] = field(default_factory=dict)
+    """NumPy arrays whose views are to stay views, by the id of the memory's owner."""
     uses: dict[str, object] = field(default_factory=dict)
+    """The notebook's globals that the code among the values was found to use."""
 
 
 @dataclass

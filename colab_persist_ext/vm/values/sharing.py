@@ -18,9 +18,23 @@ from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
 from typing import Any
 
 from colab_persist_ext.vm.values.records import Address, Layout, Record, read_record, write_record
-from colab_persist_ext.vm.values.reduction import Receiver, Sender, explain, is_importable
+from colab_persist_ext.vm.values.reduction import (
+    Receiver,
+    Sender,
+    UnfitError,
+    explain,
+    is_importable,
+)
 
 Owners = frozenset[str]
+
+
+class UnsteadyError(UnfitError):
+    """What these variables hold could be pickled once but not twice, as when a thread is at it."""
+
+    def __init__(self, owners: Owners, cause: Exception) -> None:
+        super().__init__(f"it changed while it was being copied ({type(cause).__name__})")
+        self.owners = owners
 
 
 @dataclass(frozen=True)
@@ -58,16 +72,19 @@ def cut(surveys: Mapping[str, Survey], sender: Sender) -> list[tuple[Owners, Rec
             members[owners].append(found)
         return addresses[id(found)]
 
+    def write(objects: list[object], owners: Owners) -> Record:
+        try:
+            return write_record(objects, sender, partial(locate, owners))
+        except Exception as error:
+            raise UnsteadyError(owners, error) from error
+
     records = []
     for name, alone in surveys.items():
-        owner, record = frozenset({name}), alone.record
-        if not owners_of.keys().isdisjoint(alone.reached):
-            record = write_record([alone.value], sender, partial(locate, owner))
-        records.append((owner, record))
+        owner = frozenset({name})
+        shares = not owners_of.keys().isdisjoint(alone.reached)
+        records.append((owner, write([alone.value], owner) if shares else alone.record))
     # Fewest owners first: by its turn, a group has been asked for all that others point to.
-    for owners in groups:
-        records.append((owners, write_record(members[owners], sender, partial(locate, owners))))
-    return records
+    return records + [(owners, write(members[owners], owners)) for owners in groups]
 
 
 def _shared_objects(surveys: Mapping[str, Survey]) -> dict[int, Owners]:

@@ -20,7 +20,7 @@ _SINGLETONS = (
     ("os", "environ"),
     *(("sys", "stdout"), ("sys", "stderr")),
     *(("random", "_inst"), ("numpy.random.mtrand", "_rand"), ("torch", "default_generator")),
-    ("matplotlib", "rcParams"),
+    *(("pandas", "NaT"), ("pandas", "NA"), ("matplotlib", "rcParams")),
     ("dataclasses", "MISSING"),
 )
 _CachedFunction = type(functools.cache(os.getcwd))

@@ -18,6 +18,9 @@ _COPIED_BYTES = 1 << 20
 def reduce_torch(value: Any) -> Reduction | None:
     torch, kind = sys.modules["torch"], type(value)
     if kind is torch.UntypedStorage:
+        if value.is_cuda:
+            # After a CUDA error nothing can be read. Fail now, while it costs one variable.
+            torch.cuda.synchronize(value.device)
         return _storage, (Blob(value.nbytes(), lambda: _memory(value)), value.device)
     if kind is torch.TypedStorage:
         # The public accessors warn that this class is deprecated, yet tensors pickle it.

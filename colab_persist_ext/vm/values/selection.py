@@ -1,0 +1,96 @@
+"""Chooses the variables that a save can take, and says why it cannot take the others."""
+
+import sys
+from collections.abc import Collection, Mapping
+from typing import NamedTuple
+
+from colab_persist_ext.events import format_bytes
+from colab_persist_ext.vm.values.arrays import viewable_arrays
+from colab_persist_ext.vm.values.records import Record, TooLargeError
+from colab_persist_ext.vm.values.reduction import Sender, UnfitError, explain
+from colab_persist_ext.vm.values.sharing import Owners, Survey, UnsteadyError, cut, survey
+
+_SEARCH_WINDOW = 1 << 20
+_HOLDS_SECRET = "it holds a secret"
+
+
+class Selection(NamedTuple):
+    names: list[str]
+    records: list[Record]
+    skipped: dict[str, str]
+
+
+def select(variables: Mapping[str, object], limit: float, secrets: Collection[str]) -> Selection:
+    """Pickle what can be, holds none of `secrets`, and fits in `limit` bytes all together."""
+    secrets = [secret for secret in secrets if secret]
+    sender = Sender(sys.version_info[:2], viewable_arrays(variables.values()))
+    surveys: dict[str, Survey] = {}
+    skipped: dict[str, str] = {}
+    for name, value in variables.items():
+        try:
+            surveys[name] = _examine(value, sender, limit, secrets)
+        except UnfitError as error:
+            skipped[name] = str(error)
+    records = _fit(surveys, skipped, sender, limit)
+    # A small view may have failed only for the array behind it. Without that, it is a copy.
+    wholes = {id(arrays[0]) for arrays in sender.arrays.values()}
+    lost = {name: why for name, why in skipped.items() if id(variables[name]) in wholes}
+    if 0 < len(lost) < len(skipped):
+        rest = select({k: v for k, v in variables.items() if k not in lost}, limit, secrets)
+        return rest._replace(skipped=rest.skipped | lost)
+    return Selection([name for name in surveys if name not in skipped], records, skipped)
+
+
+def _examine(value: object, sender: Sender, limit: float, secrets: Collection[str]) -> Survey:
+    try:
+        alone = survey(value, sender, limit)
+        if not secrets or not _holds_any(alone.record, secrets):
+            return alone
+    except TooLargeError:
+        raise UnfitError(f"it is larger than the limit of {format_bytes(limit)}") from None
+    except (Exception, SystemExit) as error:
+        if not any(secret in str(error) for secret in secrets):
+            raise UnfitError(explain(error)) from None
+    raise UnfitError(_HOLDS_SECRET)
+
+
+def _fit(
+    surveys: Mapping[str, Survey], skipped: dict[str, str], sender: Sender, limit: float
+) -> list[Record]:
+    """The records of as many variables as fit. Those that do not are added to `skipped`."""
+    while True:
+        remaining = {name: alone for name, alone in surveys.items() if name not in skipped}
+        try:
+            records = cut(remaining, sender)
+        except UnsteadyError as error:
+            skipped |= dict.fromkeys(sorted(error.owners), str(error))
+            continue
+        excess = _excess(remaining, records, limit)
+        if not excess:
+            return [record for _, record in records]
+        skipped |= dict.fromkeys(excess, f"the total would pass the limit of {format_bytes(limit)}")
+
+
+def _excess(
+    surveys: Mapping[str, Survey], records: list[tuple[Owners, Record]], room: float
+) -> list[str]:
+    """The variables that do not fit when the smallest go first. Shared data counts once."""
+    admitted: set[str] = set()
+    for name in sorted(surveys, key=lambda name: surveys[name].record.size):
+        cost = sum(r.size for owners, r in records if name in owners and not owners & admitted)
+        if cost <= room:
+            admitted.add(name)
+            room -= cost
+    return [name for name in surveys if name not in admitted]
+
+
+def _holds_any(record: Record, secrets: Collection[str]) -> bool:
+    # NumPy keeps text as UTF-32.
+    needles = [s.encode(code, "surrogatepass") for s in secrets for code in ("utf-8", "utf-32-le")]
+    overlap = max(map(len, needles))
+    windows = (
+        bytes(part[start : start + _SEARCH_WINDOW + overlap])
+        for part in record.parts()
+        for start in range(0, len(part), _SEARCH_WINDOW)
+    )
+    return any(needle in window for window in windows for needle in needles)
