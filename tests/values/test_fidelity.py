@@ -2,7 +2,8 @@
 
 import pytest
 
-from tests.values.corpus import CODE, DATA
+from tests.values.code_corpus import CODE
+from tests.values.data_corpus import DATA
 
 CORPUS = CODE | DATA
 each_value = pytest.mark.parametrize(("cell", "probe"), CORPUS.values(), ids=CORPUS)

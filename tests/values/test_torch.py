@@ -52,6 +52,16 @@ def test_training_resumes_exactly_where_it_stopped(here, tmp_path):
     assert here["weights()"] == uninterrupted != at_save
 
 
+def test_a_model_travels_with_its_class(here):
+    here.run(TRAINING, "model.eval()")
+    output = "model(torch.ones(4)).item()"
+    expected, parcel = here[output], here.pack("model")
+    here.reset().unpack("model", parcel)
+    here.run("import torch")
+    assert here[output] == expected
+    assert here["type(model) is Net, len(Net().layers)"] == [True, 3]
+
+
 def test_tensors_keep_their_kind_and_their_shared_memory(here):
     here.run("""
         import torch

@@ -7,7 +7,9 @@ import dis
 import functools
 import importlib
 import marshal
+import pickle
 import sys
+import typing
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from importlib.util import MAGIC_NUMBER
@@ -19,7 +21,7 @@ from colab_persist_ext.vm.values.sources import find_source, load_source, parse
 
 _ATTRIBUTES = (
     *("__name__", "__qualname__", "__module__", "__doc__"),
-    *("__defaults__", "__kwdefaults__", "__annotations__", "__dict__"),
+    *("__defaults__", "__kwdefaults__", "__dict__"),
 )
 
 
@@ -40,6 +42,8 @@ def reduce_function(function: FunctionType, sender: Sender) -> Reduction:
         private_globals = used
     cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
     attributes = {name: getattr(function, name) for name in _ATTRIBUTES}
+    hints = function.__annotations__
+    attributes["__annotations__"] = {name: _dispensable(hint) for name, hint in hints.items()}
     state = attributes, private_globals, sorted(set(_submodules(paths, scope)))
     return _make_function, (code, home, cells), state, None, None, _fill_function
 
@@ -106,6 +110,22 @@ def _submodules(paths: Iterable[list[str]], scope: dict[str, Any]) -> Iterator[s
                 module = f"{module}.{attribute}"
                 if module in sys.modules:
                     yield module
+
+
+def _dispensable(hint: object) -> object:
+    """A library's hint, such as `ArrayLike`, arrives as text where its parts are unknown."""
+    if typing.get_args(hint):
+        with suppress(Exception):
+            if b"__main__" not in (pickled := pickle.dumps(hint, 5)):
+                return Call(_load_hint, pickled, repr(hint))
+    return hint
+
+
+def _load_hint(pickled: bytes, text: str) -> Any:
+    try:
+        return pickle.loads(pickled)
+    except Exception:
+        return text
 
 
 def _no_source(qualname: str) -> str:

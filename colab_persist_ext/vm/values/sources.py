@@ -156,6 +156,8 @@ def _behaviour(code: CodeType) -> list[object]:
             argument = _behaviour(argument)
         elif instruction.opcode in _JUMPS:
             argument = None
+        elif isinstance(argument, float):
+            argument = argument.hex()  # NaN is not equal to itself.
         # A call on a name that the same file imports is compiled as a plain attribute.
         steps.append((operation.replace("LOAD_METHOD", "LOAD_ATTR"), type(argument), argument))
     return steps

@@ -1,6 +1,7 @@
 """Objects of the standard library whose own pickles are missing, unsafe or tied to a version."""
 
 import dataclasses
+import datetime
 import enum
 import functools
 import importlib
@@ -51,6 +52,10 @@ def reduce_standard(value: Any) -> Reduction | None:
         return _reduce_constant(value)
     if kind in (pathlib.PosixPath, pathlib.WindowsPath):
         return pathlib.Path, (value.as_posix(),)
+    if kind is datetime.datetime and type(value.tzinfo).__module__ == "pytz.tzfile":
+        return _pytz_time, (value.astimezone(datetime.UTC), value.tzinfo.zone)
+    if kind is functools.singledispatchmethod:
+        return kind, (value.func,), {"dispatcher": value.dispatcher}
     if kind is _CachedFunction and not is_importable(value):
         return _cache, (value.__wrapped__, value.cache_parameters())
     if kind is functools.cached_property:
@@ -71,6 +76,14 @@ def _reduce_constant(constant: enum.Enum) -> Reduction:
 
 def _constant(kind: type[enum.Enum], name: str) -> enum.Enum:
     return kind[name]
+
+
+def _pytz_time(utc: datetime.datetime, zone: str) -> datetime.datetime:
+    """pandas 2 hands out times in pytz's zones, and pandas 3 no longer installs pytz."""
+    try:
+        return utc.astimezone(importlib.import_module("pytz").timezone(zone))
+    except ModuleNotFoundError:
+        return utc.astimezone(importlib.import_module("zoneinfo").ZoneInfo(zone))
 
 
 def _cache(function: Any, parameters: dict[str, Any]) -> object:
