@@ -4,9 +4,10 @@ import os
 import stat
 import time
 from collections.abc import Iterator
+from functools import cached_property
 from io import FileIO
 
-from .chunker import MIN_CHUNK, Piece, best_cutter, split
+from .chunker import MIN_CHUNK, Cutter, Piece, best_cutter, split
 from .pack_writer import PackWriter
 from .progress import Meter
 from .scan import Stamp, changed_at, has_settled, stamp_of
@@ -38,7 +39,10 @@ class FileCapture:
         self._patience = patience
         self._watch = watch
         self._meter = meter
-        self._cut = best_cutter()
+
+    @cached_property
+    def _cut(self) -> Cutter:
+        return best_cutter()
 
     def capture(
         self, location: str, previous: Entry | None, *, last_try: bool

@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
 from typing import BinaryIO, cast
 
@@ -54,7 +55,6 @@ class PackWriter:
         self.known = known
         self._spool = spool
         self._upload = upload
-        self._encoder = Encoder()
         self._encoders = ThreadPoolExecutor(WORKERS, "checkpoint")
         self._uploaders = ThreadPoolExecutor(_UPLOADS, "checkpoint-upload")
         self._uploads: deque[Future[None]] = deque()
@@ -101,6 +101,10 @@ class PackWriter:
         self._uploaders.shutdown()
         for pack in self._held:
             pack.file.close()
+
+    @cached_property
+    def _encoder(self) -> Encoder:
+        return Encoder()  # Most saves find nothing new, and need not load a compressor.
 
     def _prepare(self, data: Piece) -> tuple[str, int, bytes]:
         digest = hashlib.sha256(data).hexdigest()

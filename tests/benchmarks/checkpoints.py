@@ -1,6 +1,6 @@
 """Measures the checkpoint engine, and prints Markdown tables. Needs Linux or macOS.
 
-    python -m tests.benchmarks.checkpoints [compare] [--restic PATH] [--repeat 3] [--no-tar]
+    python -m tests.benchmarks.checkpoints [compare] [--restic PATH] [--repeat 6] [--no-tar]
     python -m tests.benchmarks.checkpoints size | files | history | training
 
 Every timed step is a process of its own, so its start-up and its memory count.
@@ -83,11 +83,16 @@ def measure(command, store, **options):
 class Engine:
     def __init__(self, folder):
         self.folder = folder
+        # An installed package has its bytecode, whatever this environment says about writing it.
+        self.environment = {**os.environ, "PYTHONPYCACHEPREFIX": str(folder / "bytecode")}
+        self.environment.pop("PYTHONDONTWRITEBYTECODE", None)
+        warm_up = "import colab_persist_ext.checkpoints, pyfastcdc, zstandard"
+        subprocess.run([sys.executable, "-c", warm_up], env=self.environment, check=True)
 
     def run(self, action, root, cache="cache"):
         store = self.folder / "store"
         command = [sys.executable, "-c", ENGINE, action, store, root, self.folder / cache]
-        return measure(command, store)
+        return measure(command, store, env=self.environment)
 
     def save(self, root):
         return self.run("save", root)
@@ -165,6 +170,8 @@ def compare(scratch, options):
         root = folder / "workspace"
         workload("make", root, f"--scale={options.scale}")
         tools = {"engine": Engine(folder / "engine"), "restic": Restic(folder / "restic", program)}
+        if index % 2:  # The tool that goes second finds memory that the first has just freed.
+            tools = dict(reversed(tools.items()))
         if options.tar and index == 0:
             tools["tar.gz"] = Tar(folder / "tar")
         for step, name, cost in four_steps(tools, root, lambda at=root: workload("mutate", at)):
@@ -181,7 +188,7 @@ def compare(scratch, options):
         pairs = zip(runs[step, "engine"], runs[step, "restic"], strict=True)
         each = ", ".join(f"{a.seconds / b.seconds:.2f}" for a, b in pairs)
         size = f"{ours.bytes / theirs.bytes:.3f}" if ours.bytes else "none"
-        time_and_cpu = (f"{ours[field] / theirs[field]:.2f}" for field in (0, 1))
+        time_and_cpu = (f"{ours[field] / theirs[field]:.3f}" for field in (0, 1))
         return step, *time_and_cpu, size, each
 
     table(("Against restic", "Time", "CPU", "Bytes", "Time in each run"), map(ratios, STEPS))
@@ -282,7 +289,7 @@ def main():
     )
     parser.add_argument("scenario", nargs="?", choices=scenarios, default="compare")
     parser.add_argument("--scale", type=float, default=1.0, help="1 is about 1 GiB")
-    parser.add_argument("--repeat", type=int, default=3, help="runs to take the median of")
+    parser.add_argument("--repeat", type=int, default=6, help="runs to take the median of")
     parser.add_argument("--restic", default="restic", help="the restic program")
     parser.add_argument("--no-tar", dest="tar", action="store_false", help="skip the slow tar.gz")
     options = parser.parse_args()

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from colab_persist_ext.checkpoints import compaction
 from colab_persist_ext.errors import CheckpointError, StoreError
 from tests.checkpoints.conftest import Site
 from tests.checkpoints.faulty_stores import DyingStore, Killed, SmallStore, WatchedStore
@@ -227,6 +228,15 @@ def test_packs_that_vanish_during_a_save_are_stored_again(site):
     write(workspace.root, {"a": "edited"})
     workspace.save("final")
     assert site.picture() == picture(workspace.root)
+
+
+def test_damage_found_while_compacting_is_repaired_from_the_workspace(site, workspace, monkeypatch):
+    write(workspace.root, {"a": noise(4 * KIB)})
+    workspace.save("timed")
+    flip(site.objects("*.pack").pop())
+    monkeypatch.setattr(compaction, "_MAX_SMALL_PACKS", 0)
+    write(workspace.root, {"b": "b"})
+    assert_next_save_heals(site, workspace)
 
 
 def test_a_store_that_was_emptied_is_filled_again(site):
