@@ -65,7 +65,7 @@ class LocalProvider:
         disk.write_record(ServerRecord(secrets.token_urlsafe(32), hardware))
         with disk.log.open("wb") as log:
             server = subprocess.Popen(
-                [sys.executable, "-P", "-m", f"{__package__}.server", str(disk.path)],
+                [sys.executable, "-P", "-m", str(__package__), str(disk.path)],
                 cwd=disk.root,
                 env=environment,
                 stdin=subprocess.DEVNULL,
@@ -89,7 +89,10 @@ class LocalProvider:
 
 def _machine(disk: Disk) -> Machine | None:
     record = disk.read_record()
-    if record is None or not record.is_running():
+    if record is None or record.process is None:
+        return None
+    if not record.is_running():
+        disk.destroy()  # As on Colab, a machine that dies takes its processes and disk along.
         return None
     url = f"http://127.0.0.1:{record.port}"
     return Machine(disk.path.name, record.hardware, url, {"Authorization": f"token {record.token}"})

@@ -6,7 +6,6 @@ import secrets
 import socket
 import sys
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from jupyter_server.serverapp import ServerApp
@@ -79,7 +78,3 @@ def serve(disk: Disk) -> None:
 def _free_port() -> int:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         return int(probe.getsockname()[1])
-
-
-if __name__ == "__main__":
-    serve(Disk(Path(sys.argv[1])))

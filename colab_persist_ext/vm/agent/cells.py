@@ -1,0 +1,116 @@
+"""Runs cells in a project's kernel, each with the supervisor's leave and at most once."""
+
+import functools
+import os
+import signal
+import sys
+from dataclasses import asdict, replace
+from types import FrameType
+from typing import Any
+
+from colab_persist_ext.errors import ColabPersistError
+from colab_persist_ext.vm import layout, wire
+from colab_persist_ext.vm.agent.namespace import Namespace
+from colab_persist_ext.vm.agent.surroundings import Surroundings
+from colab_persist_ext.vm.agent.tap import OutputTap
+from colab_persist_ext.vm.kernels import KernelAddress
+from colab_persist_ext.vm.link import Link
+from colab_persist_ext.vm.masking import Secrets
+from colab_persist_ext.vm.records import CELL_KEY, CellOutcome, CellRequest
+
+
+class Agent:
+    def __init__(self, shell: Any, project: str) -> None:
+        self._kernel = shell.kernel
+        self._project = project
+        self._layout = layout.current()
+        self._link = Link(self._layout)
+        self._secrets = Secrets()
+        self._surroundings = Surroundings(self._layout.workspace(project))
+        self._tap = OutputTap(self._kernel, self._secrets)
+        self._interrupts = _Interrupts()
+        self.namespace = Namespace(shell, self._layout, project)
+
+    def register(self) -> bool:
+        """Tell the supervisor of this kernel. Returns whether saved variables are wanted."""
+        kernel = KernelAddress.of_this_kernel()
+        ticket = self._link.call("register_kernel", project=self._project, kernel=kernel)
+        self._surroundings.enter(**ticket["surroundings"])
+        return bool(ticket["save_variables"])
+
+    def install(self) -> None:
+        execute, ask = self._kernel.do_execute, self._kernel.getpass
+
+        @functools.wraps(execute)
+        async def do_execute(code: str, *args: Any, **kwargs: Any) -> Any:
+            request = self._kernel.get_parent("shell").get("metadata", {}).get(CELL_KEY)
+            if request is None:
+                return await execute(code, *args, **kwargs)
+            cell = wire.decode(CellRequest, request)
+            return await self._supervise(cell, lambda: execute(cell.code, *args, **kwargs))
+
+        @functools.wraps(ask)
+        def getpass(*args: Any, **kwargs: Any) -> str:
+            answer: str = ask(*args, **kwargs)
+            self._secrets.add([answer])
+            self._link.call("add_secrets", values=[answer])
+            return answer
+
+        self._kernel.do_execute, self._kernel.getpass = do_execute, getpass
+        self._tap.install()
+
+    async def _supervise(self, cell: CellRequest, execute: Any) -> dict[str, Any]:
+        self._interrupts.defer()
+        try:
+            ticket = self._link.call("begin_cell", request=replace(cell, code=""))
+        except ColabPersistError as refusal:
+            return self._reply({"error": wire.encode_error(refusal)})
+        self._secrets.add(ticket["secrets"])
+        self._tap.begin(self._layout.journals / cell.id)
+        try:
+            self._surroundings.enter(**ticket["surroundings"])
+            os.environ.update(cell.secrets)
+            outcome = await self._run(cell, execute)
+        except KeyboardInterrupt:
+            outcome = CellOutcome("error", "KeyboardInterrupt")
+        except Exception as error:
+            outcome = CellOutcome("error", failure=wire.encode_error(error))
+        for stream in (sys.stdout, sys.stderr):
+            stream.flush()
+        masked = self._secrets.mask(asdict(replace(outcome, journal_size=self._tap.end())))
+        return self._reply({"result": self._link.call("end_cell", id=cell.id, outcome=masked)})
+
+    async def _run(self, cell: CellRequest, execute: Any) -> CellOutcome:
+        try:
+            self._interrupts.allow()
+            self.namespace.receive(cell.inputs)
+            reply = await execute()
+            if reply["status"] != "ok":
+                return CellOutcome("error", reply["ename"], reply["evalue"], reply["traceback"])
+            pages = [item["data"] for item in reply["payload"] if item["source"] == "page"]
+            outputs = self.namespace.send(cell.outputs, cell.client_python)
+            return CellOutcome("ok", outputs=outputs, pages=tuple(pages))
+        finally:
+            self._interrupts.defer()
+
+    def _reply(self, ours: dict[str, Any]) -> dict[str, Any]:
+        return {"status": "ok", "execution_count": self._kernel.execution_count, CELL_KEY: ours}
+
+
+class _Interrupts:
+    """An interrupt is meant for the user's code, and must not cut our bookkeeping short."""
+
+    def __init__(self) -> None:
+        self._pending = False
+
+    def defer(self) -> None:
+        self._pending = False
+        signal.signal(signal.SIGINT, self._note)
+
+    def allow(self) -> None:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        if self._pending:
+            raise KeyboardInterrupt
+
+    def _note(self, number: int, frame: FrameType | None) -> None:
+        self._pending = True

@@ -1,0 +1,64 @@
+"""Moves variables in and out of a project's kernel: to the client, and to the checkpoint."""
+
+import hashlib
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from colab_persist_ext.errors import TransferError
+from colab_persist_ext.vm.layout import Layout
+from colab_persist_ext.vm.records import Blob, Variables
+
+
+class Namespace:
+    def __init__(self, shell: Any, layout: Layout, project: str) -> None:
+        self._shell = shell
+        self._blobs = layout.blobs
+        self._folder = layout.state(project) / "variables"
+        self._loading = layout.project(project) / "loading-variables"
+
+    def receive(self, inputs: Mapping[str, str]) -> None:
+        for name, blob in inputs.items():
+            from colab_persist_ext.vm.values import unpack
+
+            self._shell.user_ns[name] = unpack(self._blobs / blob, name, self._shell.user_ns)
+
+    def send(self, names: Sequence[str], python: Sequence[int]) -> dict[str, Blob]:
+        if missing := [name for name in names if name not in self._shell.user_ns]:
+            raise TransferError(
+                f"The cell ran, but defined no {', '.join(missing)} to fetch. Check the names "
+                "after -o; an empty cell can fetch them without running this one again."
+            )
+        return {name: self._write(name, (python[0], python[1])) for name in names}
+
+    def save(self, max_bytes: int, secrets: Sequence[str]) -> Variables:
+        from colab_persist_ext.vm.values import save_namespace
+
+        report = save_namespace(self._shell, self._folder, max_bytes=max_bytes, secrets=secrets)
+        return Variables(report.names, report.skipped, report.saved_at)
+
+    def load(self) -> Variables | None:
+        if not self._folder.exists():
+            return None
+        if self._loading.exists():
+            self._loading.unlink()
+            return Variables(skipped={"all": "loading them crashed the kernel"})
+        from colab_persist_ext.vm.values import load_namespace
+
+        self._loading.touch()
+        try:
+            report = load_namespace(self._shell, self._folder)
+        finally:
+            self._loading.unlink()
+        return Variables(report.names, report.skipped, report.saved_at)
+
+    def _write(self, name: str, python: tuple[int, int]) -> Blob:
+        from colab_persist_ext.vm.values import pack
+
+        parcel = pack(name, self._shell.user_ns[name], python)
+        path, digest = self._blobs / f"out-{os.urandom(8).hex()}", hashlib.sha256()
+        with path.open("wb") as file:
+            for part in parcel.parts:
+                file.write(part)
+                digest.update(part)
+        return Blob(path.name, parcel.size, digest.hexdigest())

@@ -1,0 +1,108 @@
+"""Masks all that a kernel sends, and keeps a journal of each cell's output.
+
+Jupyter drops output when it comes too fast, or while a websocket is down. Each message therefore
+carries its place in the journal, which lets a client see a gap and read what belongs in it.
+"""
+
+import json
+import os
+import threading
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from colab_persist_ext.vm.masking import Secrets, StreamMask
+from colab_persist_ext.vm.records import CELL_KEY, OUTPUT_KINDS
+
+_JOURNAL_LIMIT = 256 << 20
+
+
+class OutputTap:
+    def __init__(self, kernel: Any, secrets: Secrets) -> None:
+        self._kernel = kernel
+        self._session = kernel.session
+        self._send = kernel.session.send
+        self._secrets = secrets
+        self._streams = {name: StreamMask(secrets) for name in ("stdout", "stderr")}
+        self._pid = os.getpid()
+        self._lock = threading.RLock()
+        self._journal: _Journal | None = None
+
+    def install(self) -> None:
+        self._session.send = self._intercept
+
+    def begin(self, path: Path) -> None:
+        self._journal = _Journal(path, self._kernel.get_parent("shell")["header"]["msg_id"])
+
+    def end(self) -> int:
+        """Close the journal, and return its size."""
+        with self._lock:
+            for name, stream in self._streams.items():
+                if text := stream.drain():
+                    parent = self._kernel.get_parent("shell")
+                    message = self._session.msg("stream", {"name": name, "text": text}, parent)
+                    self._record_and_send(self._kernel.iopub_socket, message)
+            journal, self._journal = self._journal, None
+        return journal.close() if journal else 0
+
+    def _intercept(
+        self,
+        stream: Any,
+        msg_or_type: Any,
+        content: Any = None,
+        parent: Any = None,
+        *args: Any,
+        **options: Any,
+    ) -> Any:
+        message = msg_or_type
+        if isinstance(message, str):
+            header, metadata = options.pop("header", None), options.pop("metadata", None)
+            message = self._session.msg(message, content, parent, header, metadata)
+        kind = message["header"]["msg_type"]
+        if "colab_msg_id" in message["metadata"] and not self._kernel._allow_stdin:
+            raise RuntimeError("This needs an answer from a notebook, and none is attached.")
+        # A forked worker has only a copy of the journal, and maybe of a lock that is held.
+        if kind not in OUTPUT_KINDS or os.getpid() != self._pid:
+            if kind in OUTPUT_KINDS or kind.startswith(("comm_", "input_")):
+                message["content"] = self._secrets.mask(message["content"])
+            return self._send(stream, message, None, None, *args, **options)
+        with self._lock:
+            body = message["content"]
+            if kind == "stream" and body["name"] in self._streams:
+                message["content"] = body | {"text": self._streams[body["name"]].feed(body["text"])}
+            else:
+                message["content"] = self._secrets.mask(body)
+            return self._record_and_send(stream, message, *args, **options)
+
+    def _record_and_send(self, stream: Any, message: Any, *args: Any, **options: Any) -> Any:
+        journal = self._journal
+        if journal and message["parent_header"].get("msg_id") == journal.parent:
+            kind = json.dumps(message["header"]["msg_type"]).encode()
+            line = b"[%s,%s]\n" % (kind, self._session.pack(message["content"]))
+            message["metadata"] = {**message["metadata"], CELL_KEY: journal.append(line)}
+        return self._send(stream, message, None, None, *args, **options)
+
+
+class _Journal:
+    """Lines of `[type, content]`. Past its limit, or on a full disk, it only keeps count."""
+
+    def __init__(self, path: Path, parent: str) -> None:
+        self.parent = parent
+        self._path = path
+        self._file: BinaryIO | None = None
+        self._size = 0
+
+    def append(self, line: bytes) -> tuple[int, int]:
+        start = self._size
+        self._size += len(line)
+        if self._size <= _JOURNAL_LIMIT:
+            with suppress(OSError):
+                self._file = self._file or self._path.open("wb", buffering=0)
+                if self._file.tell() == start:
+                    self._file.write(line)
+        return start, self._size
+
+    def close(self) -> int:
+        if self._file:
+            self._file.close()
+        return self._size

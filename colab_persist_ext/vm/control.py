@@ -1,0 +1,46 @@
+"""What the control kernel and the keeper kernel are asked to do."""
+
+import functools
+import sys
+import time
+from typing import Any
+
+from colab_persist_ext.vm import layout, wire
+from colab_persist_ext.vm.kernels import KernelAddress
+from colab_persist_ext.vm.link import Link
+
+
+@functools.cache
+def _link() -> Link:
+    return Link(layout.current())
+
+
+def boot(setup: dict[str, Any]) -> dict[str, object]:
+    """Make sure that a supervisor runs. The first client's setup stands."""
+    here = layout.current()
+    here.create()
+    if not here.setup.exists():
+        born = time.time() - setup["age"]
+        layout.write_atomically(here.setup, wire.dumps({"setup": setup, "born": born}))
+    return {"python": sys.version_info[:2], **_link().call("hello")}
+
+
+def relay(**request: object) -> Any:
+    return _link().call("operate", **request)
+
+
+def mount() -> None:
+    """Only a kernel can mount Drive, since Colab asks the client for credentials through it."""
+    from colab_persist_ext.vm.drive import mount_drive
+
+    mount_drive(layout.current().drive)
+    _link().call("write_report")
+
+
+def enlist() -> None:
+    """Become the kernel that shows Colab when the supervisor is at work."""
+    _link().call("enlist_keeper", kernel=KernelAddress.of_this_kernel())
+
+
+def hold() -> None:
+    _link().call("wait_for_rest")

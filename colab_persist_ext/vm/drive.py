@@ -1,0 +1,46 @@
+"""Mounting and flushing Drive, and telling a real mount from a folder that looks like one."""
+
+import os
+import time
+from pathlib import Path
+
+from colab_persist_ext.errors import StoreError
+
+
+def is_mounted(path: Path) -> bool:
+    """Real and answering. A dead mount stays in the mount table, and fails with errno 107."""
+    try:
+        return os.path.ismount(path) and in_mount_table(path) and (path / "MyDrive").is_dir()
+    except OSError:
+        return False
+
+
+def in_mount_table(path: Path) -> bool:
+    try:
+        with open("/proc/mounts") as table:
+            return any(line.split()[1:3] == [str(path), "fuse.drive"] for line in table)
+    except FileNotFoundError:
+        return False
+
+
+def mount_drive(path: Path) -> None:
+    from google.colab import drive
+
+    if is_mounted(path):
+        return
+    dead = in_mount_table(path)
+    if not dead and path.is_dir() and any(path.iterdir()):
+        # Code wrote here while Drive was away. Those files block a mount, or pass for one.
+        path.rename(path.with_name(f"drive-not-mounted-{time.time_ns()}"))
+    try:
+        drive.mount(str(path), force_remount=dead)
+    except Exception as error:
+        raise StoreError(f"Drive did not mount: {error}.") from error
+    if not is_mounted(path):
+        raise StoreError(f"Drive reported a mount, but {path} is a plain folder.")
+
+
+if __name__ == "__main__":
+    from google.colab import drive
+
+    drive.flush_and_unmount()

@@ -1,0 +1,163 @@
+"""Copying files in batches, the same way in both directions.
+
+A batch is a run of slices of files and one blob of their bytes, so that thousands of small files
+share a request and a large one needs no second copy on either disk.
+"""
+
+import os
+import stat
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from colab_persist_ext.errors import TransferError
+
+BATCH_BYTES = 16 << 20
+_BATCH_FILES = 5000
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A file or an empty folder. `path` has slashes, and is empty for the root itself."""
+
+    path: str
+    size: int
+    mtime_ns: int
+    mode: int
+
+    @property
+    def is_folder(self) -> bool:
+        return stat.S_ISDIR(self.mode)
+
+    def matches(self, other: "Entry") -> bool:
+        # Windows keeps times in steps of 100 ns.
+        return self.size == other.size and self.mtime_ns // 100 == other.mtime_ns // 100
+
+
+@dataclass(frozen=True)
+class Slice:
+    entry: Entry
+    offset: int
+    length: int
+
+    @property
+    def is_last(self) -> bool:
+        return self.offset + self.length == self.entry.size
+
+
+@dataclass(frozen=True)
+class Tree:
+    entries: tuple[Entry, ...] = ()
+    left_out: tuple[str, ...] = ()
+
+
+def scan(root: Path, skip: Callable[[str, bool], bool] = lambda path, is_folder: False) -> Tree:
+    """List a file or a folder. Links inside it, and what `skip` picks, are left out."""
+    entries: list[Entry] = []
+    left_out: list[str] = []
+
+    def visit(location: str, path: str, info: os.stat_result) -> None:
+        is_folder = stat.S_ISDIR(info.st_mode)
+        if not (is_folder or stat.S_ISREG(info.st_mode)) or (path and skip(path, is_folder)):
+            left_out.append(path)
+            return
+        children = sorted(os.scandir(location), key=lambda child: child.name) if is_folder else []
+        if not children:
+            entries.append(_entry(path, info))
+        for child in children:
+            below = f"{path}/{child.name}" if path else child.name
+            visit(child.path, below, child.stat(follow_symlinks=False))
+
+    with _explained(f"read {root}"):
+        if root.exists():
+            visit(str(root), "", root.stat())
+    return Tree(tuple(entries), tuple(left_out))
+
+
+def look_up(root: Path, paths: Iterable[str]) -> dict[str, Entry]:
+    """What already stands at each of these paths."""
+    found = {}
+    for path in paths:
+        try:
+            found[path] = _entry(path, os.stat(os.path.join(root, path) if path else root))
+        except (FileNotFoundError, NotADirectoryError):
+            continue
+    return found
+
+
+def batches(entries: Iterable[Entry]) -> Iterator[tuple[Slice, ...]]:
+    batch: list[Slice] = []
+    room = BATCH_BYTES
+    for entry in entries:
+        offset = 0
+        while True:
+            length = min(entry.size - offset, room)
+            batch.append(Slice(entry, offset, length))
+            offset, room = offset + length, room - length
+            if not room or len(batch) == _BATCH_FILES:
+                yield tuple(batch)
+                batch, room = [], BATCH_BYTES
+            if offset == entry.size:
+                break
+    if batch:
+        yield tuple(batch)
+
+
+def read_batch(root: Path, slices: Sequence[Slice]) -> bytes:
+    pieces = []
+    for piece in slices:
+        if piece.entry.is_folder:
+            continue
+        source = inside(root, piece.entry.path)
+        with _explained(f"read {source}"), source.open("rb") as file:
+            file.seek(piece.offset)
+            pieces.append(file.read(piece.length))
+            if not _entry("", os.fstat(file.fileno())).matches(piece.entry):
+                raise TransferError(f"{source} changed while it was copied. Copy it again.")
+    return b"".join(pieces)
+
+
+def write_batch(root: Path, slices: Sequence[Slice], data: bytes) -> list[Path]:
+    """Returns the files that this batch completed. Until then they have another name."""
+    completed = []
+    remaining = memoryview(data)
+    for piece in slices:
+        entry, target = piece.entry, inside(root, piece.entry.path)
+        with _explained(f"write {target}"):
+            (target if entry.is_folder else target.parent).mkdir(parents=True, exist_ok=True)
+            if entry.is_folder:
+                continue
+            draft = target.with_name(f"{target.name[:100]}.transfer.partial")
+            if not piece.offset:
+                draft.unlink(missing_ok=True)
+            with draft.open("r+b" if piece.offset else "xb") as file:
+                file.seek(piece.offset)
+                file.write(remaining[: piece.length])
+            remaining = remaining[piece.length :]
+            if piece.is_last:
+                draft.chmod(entry.mode & 0o777)
+                os.utime(draft, ns=(entry.mtime_ns, entry.mtime_ns))
+                completed.append(draft.replace(target))
+    return completed
+
+
+def inside(root: Path, path: str) -> Path:
+    """Join a path from the other side to `root`, unless it or a link on its way leads out."""
+    target = root / path
+    if path and not target.resolve().is_relative_to(root.resolve()):
+        raise TransferError(f"{path!r} leads outside {root}. Name a path inside it.")
+    return target
+
+
+def _entry(path: str, info: os.stat_result) -> Entry:
+    size = 0 if stat.S_ISDIR(info.st_mode) else info.st_size
+    return Entry(path, size, info.st_mtime_ns, info.st_mode)
+
+
+@contextmanager
+def _explained(action: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise TransferError(f"Could not {action}: {error}. Mend that and copy again.") from error

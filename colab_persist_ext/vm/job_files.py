@@ -1,0 +1,105 @@
+"""What a job leaves behind: its log, and the record that travels with the checkpoint."""
+
+import codecs
+import json
+import re
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from colab_persist_ext.checkpoints import Repository
+from colab_persist_ext.vm import wire
+from colab_persist_ext.vm.layout import write_atomically
+from colab_persist_ext.vm.masking import Secrets, StreamMask
+from colab_persist_ext.vm.records import ACTIVE, JobRecord
+
+RECLAIMED = "Its runtime went away while it ran."
+_KEPT_RECORDS = 50
+_TAIL_BYTES = 8192
+_PAGE_BYTES = 1 << 20
+_COLOURS = re.compile(r"\x1b\[[0-9;]*m")
+
+
+class JobLog:
+    """A job's own log, which followers read, and its copy in the project's `outputs/run.log`."""
+
+    def __init__(self, path: Path, copy: Path, secrets: Secrets, limit: int | None) -> None:
+        self._path = path
+        self._copy = copy
+        self._mask = StreamMask(secrets)
+        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._limit = limit
+        self.size = 0
+        self.is_full = False
+        path.touch()
+
+    def write(self, data: bytes) -> None:
+        self._append(self._mask.feed(self._decoder.decode(data)))
+
+    def write_output(self, kind: str, content: dict[str, Any]) -> None:
+        """Log a Jupyter output message as text."""
+        if kind == "stream":
+            self._append(content["text"])
+        elif kind == "error":
+            self._append(_COLOURS.sub("", "\n".join(content["traceback"])) + "\n")
+        elif kind in ("display_data", "execute_result"):
+            self._append(content["data"].get("text/plain", "") + "\n")
+
+    def close(self) -> None:
+        self._append(self._mask.feed(self._decoder.decode(b"", final=True)) + self._mask.drain())
+
+    def tail(self) -> str:
+        with self._path.open("rb") as file:
+            file.seek(max(self.size - _TAIL_BYTES, 0))
+            return file.read().decode(errors="ignore")
+
+    def _append(self, text: str) -> None:
+        data = text.encode(errors="replace")
+        if self._limit is not None and self.size + len(data) > self._limit:
+            self.is_full = True
+            data = data[: self._limit - self.size].decode(errors="ignore").encode()
+        if not data:
+            return
+        with suppress(OSError):  # A full disk must not stop the job from being watched and saved.
+            with self._path.open("ab") as file:
+                file.write(data)
+            self.size += len(data)
+            self._copy.parent.mkdir(exist_ok=True)
+            with self._copy.open("ab") as file:
+                file.write(data)
+
+
+def read_log(path: Path, offset: int, limit: int = _PAGE_BYTES) -> str:
+    """A page of whole characters, so that the reader can count its bytes."""
+    with path.open("rb") as file:
+        file.seek(offset)
+        return codecs.getincrementaldecoder("utf-8")(errors="ignore").decode(file.read(limit))
+
+
+def store_job(state: Path, record: JobRecord) -> None:
+    folder = state / "jobs"
+    with suppress(OSError):
+        folder.mkdir(parents=True, exist_ok=True)
+        write_atomically(folder / f"{record.id}.json", wire.dumps(record))
+        for old in sorted(folder.iterdir(), key=lambda file: file.stat().st_mtime)[:-_KEPT_RECORDS]:
+            old.unlink()
+
+
+def stored_jobs(state: Path) -> tuple[JobRecord, ...]:
+    return tuple(_parse_stored_job(file.read_bytes()) for file in state.glob("jobs/*.json"))
+
+
+def read_stored_job(repository: Repository, id: str) -> JobRecord | None:
+    """A job's record in the project's newest checkpoint."""
+    newest = repository.listing().checkpoints[:1]
+    data = newest and repository.read_state(newest[0].snapshot, f"jobs/{id}.json")
+    return replace(_parse_stored_job(data), checkpoint=newest[0]) if data else None
+
+
+def _parse_stored_job(data: bytes) -> JobRecord:
+    """Read a record whose supervisor is gone: a job that was active then was cut off."""
+    record = wire.decode(JobRecord, json.loads(data))
+    if record.status in ACTIVE:
+        return replace(record, status="interrupted", detail=RECLAIMED)
+    return record

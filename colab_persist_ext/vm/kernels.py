@@ -1,0 +1,95 @@
+"""The supervisor's own way into a kernel, which needs neither the server nor a client."""
+
+import json
+import os
+import queue
+import signal
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from typing import Any, Self
+
+from colab_persist_ext.errors import KernelCrashedError
+from colab_persist_ext.vm import wire
+from colab_persist_ext.vm.layout import archive
+from colab_persist_ext.vm.processes import ProcessId
+from colab_persist_ext.vm.records import CELL_KEY, CELL_PLACEHOLDER, CellRequest
+
+_POLL_SECONDS = 0.25
+
+
+@dataclass(frozen=True)
+class KernelAddress:
+    connection_file: str
+    process: ProcessId
+
+    @classmethod
+    def of_this_kernel(cls) -> Self:
+        from ipykernel.connect import get_connection_file
+
+        return cls(get_connection_file(), ProcessId.of(os.getpid()))
+
+    def is_alive(self) -> bool:
+        return self.process.is_alive()
+
+    def interrupt(self) -> None:
+        self._signal(signal.SIGINT)
+
+    def kill(self) -> None:
+        self._signal(signal.SIGKILL)
+
+    def call(
+        self,
+        module: str,
+        function: str,
+        waiting: Callable[[], None] = lambda: None,
+        **arguments: object,
+    ) -> Any:
+        """Call a shipped function in the kernel. `waiting` may raise to give up."""
+        expression = wire.call_expression(str(archive()), module, function, **arguments)
+        content = {"code": "", "silent": True, "user_expressions": {"call": expression}}
+        answer = self._execute(content, {}, waiting).get("user_expressions", {}).get("call", {})
+        if answer.get("status") != "ok":
+            raise KernelCrashedError(f"the kernel failed with {answer.get('ename', 'no answer')}")
+        return wire.unwrap(json.loads(answer["data"]["text/plain"]))
+
+    def run_cell(self, request: CellRequest, waiting: Callable[[], None]) -> dict[str, Any]:
+        metadata = {CELL_KEY: json.loads(wire.dumps(request))}
+        return self._execute({"code": CELL_PLACEHOLDER, "silent": False}, metadata, waiting)
+
+    def _execute(
+        self, content: dict[str, Any], metadata: dict[str, Any], waiting: Callable[[], None]
+    ) -> dict[str, Any]:
+        with self._client() as client:
+            content |= {"allow_stdin": False, "stop_on_error": False}
+            client.shell_channel.send(
+                client.session.msg("execute_request", content, metadata=metadata)
+            )
+            while self.is_alive():
+                with suppress(queue.Empty):
+                    return dict(client.get_shell_msg(timeout=_POLL_SECONDS)["content"])
+                waiting()
+        raise KernelCrashedError("the kernel died")
+
+    @contextmanager
+    def _client(self) -> Iterator[Any]:
+        from jupyter_client.blocking.client import BlockingKernelClient
+
+        client = BlockingKernelClient(connection_file=self.connection_file)
+        try:
+            client.load_connection_file()
+        except OSError as error:
+            raise KernelCrashedError("the kernel is gone") from error
+        try:
+            yield client
+        finally:
+            client.shell_channel.stop()
+            client.context.destroy(linger=0)
+
+    def _signal(self, number: int) -> None:
+        if not self.is_alive():
+            return
+        with suppress(ProcessLookupError):
+            pid = self.process.pid
+            # A kernel leads its own group, so this reaches a running `!command` as well.
+            (os.killpg if os.getpgid(pid) == pid else os.kill)(pid, number)

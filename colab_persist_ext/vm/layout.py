@@ -1,0 +1,58 @@
+"""Where things are on a runtime's disk. The client uses the same names, below `content`."""
+
+import os
+from pathlib import Path
+
+HOME = "colab-persist"
+STATUS = f"{HOME}/status.json"
+BLOBS = f"{HOME}/blobs"
+
+
+class Layout:
+    def __init__(self, content: Path) -> None:
+        self.content = content
+        self.home = content / HOME
+        self.status = content / STATUS
+        self.blobs = content / BLOBS
+        self.drive = content / "drive"
+        self.setup = self.home / "setup.json"
+        self.address = self.home / "supervisor.json"
+        self.drive_access = self.home / "drive-access.json"
+        self.journals = self.home / "journals"
+        self.jobs = self.home / "jobs"
+        self.libraries = self.home / "libraries"
+
+    def create(self) -> None:
+        self.home.mkdir(mode=0o700, exist_ok=True)
+        for folder in (self.blobs, self.journals, self.jobs):
+            folder.mkdir(exist_ok=True)
+
+    def workspace(self, project: str) -> Path:
+        return self.content / "workspaces" / project
+
+    def project(self, project: str) -> Path:
+        """Our own files about a project, which no cell sees."""
+        return self.home / "projects" / project
+
+    def state(self, project: str) -> Path:
+        """What is checkpointed beside the workspace: variables, packages and job records."""
+        return self.project(project) / "state"
+
+
+def archive() -> Path:
+    """The zip file that this module was imported from. It lies in `content`."""
+    return Path(__file__).parents[2]
+
+
+def current() -> Layout:
+    return Layout(archive().parent)
+
+
+def write_atomically(path: Path, text: str) -> None:
+    draft = path.with_name(f"{path.name}.{os.urandom(4).hex()}.partial")
+    try:
+        draft.touch(mode=0o600)
+        draft.write_text(text, encoding="utf-8")
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)

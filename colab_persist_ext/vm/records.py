@@ -1,0 +1,187 @@
+"""What the client and the runtime tell each other."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from colab_persist_ext.checkpoints.records import Checkpoint
+
+CELL_KEY = "colab_persist"  # Our part of a Jupyter message's metadata, and of a cell's reply.
+# Sent in place of a cell's code, so that a kernel without our agent runs nothing unsupervised.
+CELL_PLACEHOLDER = "raise RuntimeError('this kernel is not attached to a project')"
+OUTPUT_KINDS = frozenset(
+    ("stream", "display_data", "update_display_data", "execute_result", "clear_output", "error")
+)
+
+StoreKind = Literal["drive", "drive-api", "folder", "none"]
+StoreState = Literal["unmounted", "mounted", "flushed", "broken"]
+JobStatus = Literal[
+    "queued", "running", "completed", "failed", "timed_out", "cancelled", "interrupted", "unknown"
+]
+StopCause = Literal["timed_out", "cancelled", "interrupted"]
+PENDING = "pending_drive_flush"
+DURABILITY = {
+    "drive": "drive_flush_confirmed",
+    "drive-api": "drive_upload_verified",
+    "folder": "local_synced",
+}
+# The messages of the checkpoints that a runtime makes before it releases itself.
+SELF_RELEASES = IDLE, AT_LIMIT, JOB_DONE = ("idle", "time or unit limit", "job finished")
+ACTIVE: tuple[JobStatus, ...] = ("queued", "running")
+
+
+@dataclass(frozen=True)
+class Policy:
+    """The settings that the runtime follows by itself."""
+
+    checkpoint_seconds: float = 60
+    checkpoint_gib_per_hour: float = 4
+    max_workspace_gib: float = 50
+    exclude: tuple[str, ...] = ()
+    save_variables: bool = True
+    max_variables_gib: float = 4
+    idle_seconds: float = 900
+    max_seconds: float | None = None
+    max_units: float | None = None
+    hourly_rate: float | None = None
+
+
+@dataclass(frozen=True)
+class Setup:
+    """All that a supervisor needs to start, or to start again."""
+
+    store: StoreKind
+    folder: str | None
+    policy: Policy
+    age: float  # Seconds since the allocation, since the two sides' clocks may differ.
+
+
+@dataclass(frozen=True)
+class Activity:
+    """Work in progress, which keeps the runtime from being saved for good or released."""
+
+    id: str
+    kind: Literal["cell", "job", "transfer"]
+    project: str
+    client: str
+
+    def __str__(self) -> str:
+        return f"{self.kind} {self.id} of project {self.project!r}"
+
+
+@dataclass(frozen=True)
+class CellRequest:
+    id: str
+    client: str
+    project: str
+    generation: str
+    code: str
+    timeout: float | None = None
+    inputs: dict[str, str] = field(default_factory=dict)  # Each variable's blob.
+    outputs: tuple[str, ...] = ()
+    client_python: tuple[int, ...] = ()
+    secrets: dict[str, str] = field(default_factory=dict, repr=False)
+
+
+@dataclass(frozen=True)
+class Blob:
+    """A file in the runtime's folder for transfers."""
+
+    name: str
+    size: int
+    sha256: str
+
+
+@dataclass(frozen=True)
+class CellOutcome:
+    status: Literal["ok", "error", "crashed"]
+    ename: str = ""
+    evalue: str = ""
+    traceback: tuple[str, ...] = ()
+    failure: dict[str, str] | None = None  # An error of ours, such as an input that did not load.
+    stopped: StopCause | None = None
+    journal_size: int = 0
+    outputs: dict[str, Blob] = field(default_factory=dict)
+    pages: tuple[dict[str, str], ...] = ()  # What `name?` shows.
+    warnings: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class JobRequest:
+    id: str
+    client: str
+    project: str
+    command: tuple[str, ...] = ()  # A script in the workspace and its arguments, or else:
+    cell: CellRequest | None = None
+    timeout: float | None = None
+    stop_after: bool = False
+    checkpoint_seconds: float | None = None
+    max_log_bytes: int | None = None
+    secrets: dict[str, str] = field(default_factory=dict, repr=False)
+
+
+@dataclass(frozen=True)
+class JobRecord:
+    """Also stored in checkpoints, so fields may be added but never changed."""
+
+    id: str
+    project: str
+    status: JobStatus
+    exit_code: int | None = None
+    detail: str = ""
+    log_size: int = 0
+    log_tail: str = ""
+    checkpoint: Checkpoint | None = None
+
+
+@dataclass(frozen=True)
+class Variables:
+    names: tuple[str, ...] = ()
+    skipped: dict[str, str] = field(default_factory=dict)
+    saved_at: float | None = None
+
+
+@dataclass(frozen=True)
+class Preparation:
+    """A workspace that is ready for work. Only the call that restored it gets `restored`."""
+
+    generation: str
+    path: str
+    has_kernel: bool
+    restored: Checkpoint | None = None
+    variables: Variables | None = None
+    packages: tuple[str, ...] = ()
+    jobs: tuple[JobRecord, ...] = ()
+    warnings: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class ProjectSave:
+    checkpoint: Checkpoint
+    bytes_written: int = 0
+    variables: Variables | None = None
+
+
+@dataclass(frozen=True)
+class Resources:
+    """Bytes, but for `gpu_percent`. The GPU's figures are `None` without one."""
+
+    ram_used: int
+    ram_total: int
+    disk_used: int
+    disk_total: int
+    gpu_percent: float | None = None
+    gpu_used: int | None = None
+    gpu_total: int | None = None
+
+
+@dataclass(frozen=True)
+class Report:
+    """The supervisor's view. It is kept in a file, so that reading it wakes no kernel."""
+
+    store: StoreState
+    activities: tuple[Activity, ...]
+    checkpoints: tuple[Checkpoint, ...]
+    checkpoint_seconds: float
+    release_in: float | None
+    warnings: tuple[str, ...]
+    resources: Resources

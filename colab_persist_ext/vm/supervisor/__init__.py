@@ -1,0 +1,1 @@
+"""The process by which a runtime looks after itself: saves, jobs and its own release."""

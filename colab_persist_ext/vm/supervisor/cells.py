@@ -1,0 +1,137 @@
+"""Admits each cell at most once, remembers how it ended, and interrupts it when asked."""
+
+import threading
+import time
+from dataclasses import dataclass, replace
+from typing import Any
+
+from colab_persist_ext.errors import CellError, ColabPersistError
+from colab_persist_ext.vm.kernels import KernelAddress
+from colab_persist_ext.vm.records import Activity, CellOutcome, CellRequest, StopCause
+from colab_persist_ext.vm.supervisor.context import Context
+from colab_persist_ext.vm.supervisor.projects import Projects
+from colab_persist_ext.vm.wire import UnpreparedError
+
+_REMEMBERED = 50
+_JOURNAL_PAGE = 2 << 20
+
+
+@dataclass
+class _Cell:
+    kernel: KernelAddress
+    is_job: bool
+    deadline: float | None = None
+    stopped: StopCause | None = None
+    outcome: CellOutcome | None = None
+
+
+class Cells:
+    def __init__(self, context: Context, projects: Projects) -> None:
+        self._context = context
+        self._projects = projects
+        self._lock = threading.RLock()
+        self._cells: dict[str, _Cell] = {}
+        self._withdrawn: set[str] = set()
+
+    def begin(self, request: CellRequest) -> dict[str, Any]:
+        gate = self._context.gate
+        with self._lock:
+            if request.id in self._cells or request.id in self._withdrawn:
+                raise CellError(f"Cell {request.id} was withdrawn, or has already run.")
+            is_job = any(activity.id == request.id for activity in gate.activities())
+            if not is_job:
+                gate.admit(Activity(request.id, "cell", request.project, request.client))
+            try:
+                # A job's admission has kept restores out since its own check.
+                project = self._projects.get(request.project)
+                if not is_job:
+                    self._projects.ready(request.project, request.generation)
+                if (kernel := project.kernel) is None:
+                    raise UnpreparedError(f"Project {request.project!r} has no kernel.")
+            except ColabPersistError:
+                if not is_job:
+                    gate.finish(request.id)
+                raise
+            self._end_all_in(kernel)
+            deadline = time.monotonic() + request.timeout if request.timeout else None
+            self._cells[request.id] = _Cell(kernel, is_job, deadline)
+        project.cells_ran = True
+        self._context.secrets.add(request.secrets.values())
+        return {"surroundings": project.surroundings(), "secrets": self._context.secrets.values}
+
+    def end(self, id: str, outcome: CellOutcome) -> CellOutcome:
+        with self._lock:
+            if (cell := self._cells.get(id)) is None:
+                return outcome
+            warnings = self._context.current_warnings()
+            cell.outcome = replace(outcome, stopped=cell.stopped, warnings=warnings)
+            if not cell.is_job:
+                self._context.gate.finish(id)
+            for old in [key for key, cell in self._cells.items() if cell.outcome][:-_REMEMBERED]:
+                del self._cells[old]
+                (self._context.layout.journals / old).unlink(missing_ok=True)
+            return cell.outcome
+
+    def adopt(self, activity: Activity) -> None:
+        """Take over a cell that was running when the supervisor before this one died."""
+        if kernel := self._projects.get(activity.project).kernel:
+            self._context.gate.admit(activity)
+            self._cells[activity.id] = _Cell(kernel, is_job=False)
+
+    def settle(self, id: str, generation: str) -> dict[str, Any]:
+        """Say what became of a cell. One that has not begun is barred from ever beginning."""
+        with self._lock:
+            self.tick()
+            if cell := self._cells.get(id):
+                return {"state": "ended" if cell.outcome else "running", "outcome": cell.outcome}
+            self._withdrawn.add(id)
+            return {"state": "withdrawn" if self._projects.remembers(generation) else "unknown"}
+
+    def interrupt(self, id: str, cause: StopCause) -> bool:
+        """Returns whether the cell had begun. If not, it never will."""
+        with self._lock:
+            if (cell := self._cells.get(id)) is None:
+                self._withdrawn.add(id)
+            elif cell.outcome is None:
+                cell.stopped, cell.deadline = cell.stopped or cause, None
+                cell.kernel.interrupt()
+            return cell is not None
+
+    def terminate(self, id: str, cause: StopCause, grace: float) -> None:
+        """Interrupt a cell, and kill its kernel if it is still running after `grace` seconds."""
+        self.interrupt(id, cause)
+        deadline = time.monotonic() + grace
+        while (cell := self._cells.get(id)) and cell.outcome is None:
+            if time.monotonic() > deadline:
+                cell.kernel.kill()
+            time.sleep(0.05)
+            self.tick()
+
+    def has_begun(self, id: str) -> bool:
+        return id in self._cells
+
+    def journal(self, id: str, offset: int) -> str:
+        """Whole lines from `offset` on, or nothing where the journal does not reach."""
+        try:
+            with (self._context.layout.journals / id).open("rb") as file:
+                file.seek(offset)
+                page = file.read(_JOURNAL_PAGE) + file.readline()
+        except FileNotFoundError:
+            return ""
+        return page[: page.rfind(b"\n") + 1].decode(errors="surrogateescape")
+
+    def tick(self) -> None:
+        with self._lock:
+            for id, cell in list(self._cells.items()):
+                if cell.outcome is None and not cell.kernel.is_alive():
+                    journal = self._context.layout.journals / id
+                    size = journal.stat().st_size if journal.exists() else 0
+                    self.end(id, CellOutcome("crashed", journal_size=size))
+                elif cell.deadline is not None and time.monotonic() > cell.deadline:
+                    self.interrupt(id, "timed_out")
+
+    def _end_all_in(self, kernel: KernelAddress) -> None:
+        # A kernel runs one cell at a time, so any other that we count there has ended unseen.
+        for id, cell in list(self._cells.items()):
+            if cell.outcome is None and cell.kernel == kernel:
+                self.end(id, CellOutcome("crashed"))

@@ -1,0 +1,44 @@
+"""What all parts of the supervisor share."""
+
+import json
+import threading
+import time
+from dataclasses import replace
+
+from colab_persist_ext.vm import wire
+from colab_persist_ext.vm.layout import Layout, write_atomically
+from colab_persist_ext.vm.masking import Secrets
+from colab_persist_ext.vm.records import Policy, Setup
+from colab_persist_ext.vm.supervisor.gate import Gate
+from colab_persist_ext.vm.supervisor.keeper import Keeper
+from colab_persist_ext.vm.supervisor.storage import open_storage
+
+
+class Context:
+    def __init__(self, layout: Layout) -> None:
+        stored = json.loads(layout.setup.read_bytes())
+        self._setup = wire.decode(Setup, stored["setup"])
+        self._born: float = stored["born"]
+        self.layout = layout
+        self.storage = open_storage(self._setup, layout)
+        self.gate = Gate()
+        self.keeper = Keeper(layout.home / "keeper.json")
+        self.secrets = Secrets()
+        self.store_lock = threading.RLock()  # No flush may unmount Drive under a save or restore.
+        self.warnings: dict[str, str] = {}  # By cause, for as long as the cause lasts.
+
+    @property
+    def policy(self) -> Policy:
+        return self._setup.policy
+
+    @property
+    def uptime(self) -> float:
+        return time.time() - self._born
+
+    def configure(self, changes: dict[str, object]) -> None:
+        policy = wire.decode(Policy, vars(self.policy) | changes)
+        self._setup = replace(self._setup, policy=policy)
+        write_atomically(self.layout.setup, wire.dumps({"setup": self._setup, "born": self._born}))
+
+    def current_warnings(self) -> tuple[str, ...]:
+        return tuple(self.secrets.mask(list(self.warnings.values())))

@@ -1,0 +1,89 @@
+"""Decides what may run: work, or a save that needs the runtime to itself, but never both."""
+
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from colab_persist_ext.errors import RuntimeBusyError
+from colab_persist_ext.vm.records import Activity
+from colab_persist_ext.vm.wire import SavingError, SealedError
+
+
+class Gate:
+    def __init__(self) -> None:
+        self._changed = threading.Condition()
+        self._activities: dict[str, Activity] = {}
+        self._exclusive = False
+        self._last_work = time.monotonic()
+        self.last_client: dict[str, float] = {}  # When each client last started work.
+        self.sealed_at: float | None = None
+
+    def admit(self, activity: Activity) -> None:
+        with self._changed:
+            if activity.id not in self._activities:
+                self._refuse_if_sealed()
+                if self._exclusive:
+                    raise SavingError("The runtime is saving. Try again in a moment.")
+            self._activities[activity.id] = activity
+            self.last_client[activity.client] = time.monotonic()
+
+    def finish(self, id: str) -> None:
+        with self._changed:
+            if self._activities.pop(id, None):
+                self.touch()
+
+    @contextmanager
+    def working(self, activity: Activity) -> Iterator[None]:
+        self.admit(activity)
+        try:
+            yield
+        finally:
+            self.finish(activity.id)
+
+    @contextmanager
+    def exclusive(self, action: str, owner: str | None = None) -> Iterator[None]:
+        """Keep all work out. `owner` is the one activity that may be running."""
+        with self._changed:
+            self.wait_for_save()
+            self._refuse_if_sealed()
+            self.refuse_if_busy(action, owner)
+            self._exclusive = True
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._exclusive = False
+                self._changed.notify_all()
+
+    def wait_for_save(self) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: not self._exclusive)
+
+    def refuse_if_busy(self, action: str, owner: str | None = None) -> None:
+        if others := [work for work in self.activities() if work.id != owner]:
+            remedy = "Wait for it"
+            if others[0].kind != "transfer":
+                remedy += f", or end it with %colab_job {others[0].id} --cancel"
+            raise RuntimeBusyError(
+                f"Cannot {action} while {' and '.join(map(str, others))} is running. {remedy}."
+            )
+
+    def seal(self) -> None:
+        """Admit nothing ever again. Call it inside `exclusive`, after the last save."""
+        self.sealed_at = time.monotonic()
+
+    def touch(self) -> None:
+        self._last_work = time.monotonic()
+
+    def activities(self) -> tuple[Activity, ...]:
+        with self._changed:
+            return tuple(self._activities.values())
+
+    def idle_since(self) -> float | None:
+        with self._changed:
+            return None if self._activities else self._last_work
+
+    def _refuse_if_sealed(self) -> None:
+        if self.sealed_at is not None:
+            raise SealedError("The runtime has made its last save and is being released.")

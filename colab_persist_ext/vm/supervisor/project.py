@@ -1,0 +1,180 @@
+"""One project on this runtime: its workspace, its kernel, and what of them is safely stored."""
+
+import json
+import os
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Literal
+
+from colab_persist_ext.checkpoints import Checkpoint, Repository, SaveOptions, Workspace
+from colab_persist_ext.errors import ColabPersistError, KernelCrashedError, StoreError
+from colab_persist_ext.events import Listener, Progress
+from colab_persist_ext.vm import wire
+from colab_persist_ext.vm.kernels import KernelAddress
+from colab_persist_ext.vm.layout import write_atomically
+from colab_persist_ext.vm.records import PENDING, ProjectSave, Variables
+from colab_persist_ext.vm.supervisor.context import Context
+from colab_persist_ext.vm.supervisor.storage import Storage
+
+SaveKind = Literal["timed", "manual", "final"]
+_VARIABLES_SECONDS = 900
+
+
+class Project:
+    def __init__(self, name: str, context: Context) -> None:
+        self.name = name
+        self.root = context.layout.workspace(name)
+        self.state = context.layout.state(name)
+        self._context = context
+        self._own = context.layout.project(name)
+        self._workspace: Workspace | None = None
+        self._uploads = ""
+        self._changed_modules: set[str] = set()
+        self._variables: Variables | None = None
+        self.generation = self._read("generation")  # Changes with each restore.
+        kernel = self._read("kernel")
+        self._kernel = wire.decode(KernelAddress, json.loads(kernel)) if kernel else None
+        self.cells_ran = self._kernel is not None  # Since the variables were last saved.
+        self.unflushed = set(self._read("unflushed").split())
+        self.anchor: str | None = None  # Known to be durable, so that pruning behind it is safe.
+
+    @property
+    def storage(self) -> Storage:
+        if self._context.storage is None:
+            raise StoreError("An ephemeral runtime has no store. Use a runtime of your own.")
+        return self._context.storage
+
+    @property
+    def repository(self) -> Repository:
+        return Repository(self.storage.store, self.name)
+
+    @property
+    def workspace(self) -> Workspace:
+        if self._workspace is None:
+            self._workspace = Workspace(self.repository, self.root, self.state, self._own / "cache")
+        return self._workspace
+
+    @property
+    def kernel(self) -> KernelAddress | None:
+        return self._kernel if self._kernel and self._kernel.is_alive() else None
+
+    @property
+    def head(self) -> Checkpoint | None:
+        head = self.workspace.head
+        return head and self.stamp(head)
+
+    def stamp(self, checkpoint: Checkpoint) -> Checkpoint:
+        pending = checkpoint.snapshot in self.unflushed
+        return replace(checkpoint, durability=PENDING if pending else self.storage.durability)
+
+    def open(self) -> None:
+        """Declare the workspace ready for work, as it now stands."""
+        (self.root / "outputs").mkdir(parents=True, exist_ok=True)
+        self.state.mkdir(parents=True, exist_ok=True)
+        self.generation = os.urandom(6).hex()
+        write_atomically(self._own / "generation", self.generation)
+
+    def register_kernel(self, kernel: KernelAddress) -> None:
+        self._kernel = kernel
+        write_atomically(self._own / "kernel", wire.dumps(kernel))
+
+    def note_upload(self, files: list[Path]) -> None:
+        self._uploads = os.urandom(6).hex()
+        self._changed_modules.update(str(file) for file in files if file.suffix == ".py")
+
+    def environment(self) -> dict[str, str]:
+        layout, storage = self._context.layout, self._context.storage
+        return {
+            "COLAB_WORKSPACE": str(self.root),
+            "COLAB_OUTPUT_DIR": str(self.root / "outputs"),
+            "COLAB_DATASET_ROOT": storage.dataset_root if storage else "",
+            "COLAB_DATASET_CACHE": str(layout.content / "dataset-cache"),
+            "COLAB_DRIVE_ACCESS": str(layout.drive_access),
+            "HF_HOME": str(layout.content / "huggingface"),
+        }
+
+    def surroundings(self) -> dict[str, Any]:
+        """What the kernel must catch up with before its next cell."""
+        changed, self._changed_modules = self._changed_modules, set()
+        return {
+            "generation": self.generation,
+            "uploads": self._uploads,
+            "changed": sorted(changed),
+            "environment": self.environment(),
+        }
+
+    def has_changes(self) -> bool:
+        self.workspace.options = self._options(low_priority=False)
+        return self.workspace.has_changes()
+
+    def save(self, kind: SaveKind, message: str, listener: Listener) -> ProjectSave:
+        self.workspace.options = self._options(low_priority=kind == "timed")
+        saved = self.workspace.save(kind, message, listener)
+        self.storage.settle()
+        if not self.storage.writes_back:
+            self.anchor = saved.checkpoint.snapshot
+        elif saved.created:
+            self.unflushed.add(saved.checkpoint.snapshot)
+            write_atomically(self._own / "unflushed", " ".join(self.unflushed))
+        return ProjectSave(self.stamp(saved.checkpoint), saved.bytes_written, self._variables)
+
+    def note_flush(self) -> None:
+        if self.unflushed and self.workspace.head:
+            self.anchor = self.workspace.head.snapshot
+        self.unflushed.clear()
+        (self._own / "unflushed").unlink(missing_ok=True)
+
+    def capture_variables(self, listener: Listener) -> None:
+        """Write the kernel's variables beside the workspace. A failure never blocks the files."""
+        policy, kernel = self._context.policy, self.kernel
+        if not (policy.save_variables and self.cells_ran and kernel):
+            return
+        listener(Progress("checkpoint", "Saving variables"))
+        try:
+            report = kernel.call(
+                "agent",
+                "save_variables",
+                _giving_up_after(_VARIABLES_SECONDS),
+                max_bytes=int(policy.max_variables_gib * 2**30),
+                secrets=self._context.secrets.searched(),
+            )
+            self._variables = wire.decode(Variables, self._context.secrets.mask(report))
+            self.cells_ran = False
+        except ColabPersistError as error:
+            self._variables = Variables(skipped={"all": str(error)})
+
+    def reload_variables(self) -> Variables | None:
+        kernel = self.kernel
+        if not (kernel and self._context.policy.save_variables):
+            return None
+        try:
+            report = kernel.call("agent", "load_variables", _giving_up_after(_VARIABLES_SECONDS))
+        except ColabPersistError as error:
+            return Variables(skipped={"all": str(error)})
+        self._variables = report and wire.decode(Variables, report)
+        return self._variables
+
+    def _options(self, low_priority: bool) -> SaveOptions:
+        policy = self._context.policy
+        return SaveOptions(
+            exclude=policy.exclude,
+            max_bytes=int(policy.max_workspace_gib * 2**30),
+            secrets=tuple(secret.encode() for secret in self._context.secrets.searched()),
+            low_priority=low_priority,
+        )
+
+    def _read(self, name: str) -> str:
+        file = self._own / name
+        return file.read_text() if file.exists() else ""
+
+
+def _giving_up_after(seconds: float) -> Callable[[], None]:
+    deadline = time.monotonic() + seconds
+
+    def check() -> None:
+        if time.monotonic() > deadline:
+            raise KernelCrashedError(f"the kernel did not answer in {seconds:g} s")
+
+    return check

@@ -1,0 +1,179 @@
+"""Puts the supervisor together, and names the calls that it answers."""
+
+import json
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from colab_persist_ext.errors import InvalidRequestError
+from colab_persist_ext.events import Listener, ignore
+from colab_persist_ext.vm import wire
+from colab_persist_ext.vm.layout import Layout, archive, write_atomically
+from colab_persist_ext.vm.link import LinkServer
+from colab_persist_ext.vm.records import Activity, Report
+from colab_persist_ext.vm.supervisor import resources
+from colab_persist_ext.vm.supervisor.catalog import Catalog
+from colab_persist_ext.vm.supervisor.cells import Cells
+from colab_persist_ext.vm.supervisor.context import Context
+from colab_persist_ext.vm.supervisor.installs import Installs
+from colab_persist_ext.vm.supervisor.jobs import Jobs
+from colab_persist_ext.vm.supervisor.operations import Operations
+from colab_persist_ext.vm.supervisor.projects import Projects
+from colab_persist_ext.vm.supervisor.saving import Saver
+from colab_persist_ext.vm.supervisor.transfers import Transfers
+from colab_persist_ext.vm.supervisor.watchdog import Watchdog
+
+_TICK_SECONDS = 0.25
+_REPORT_SECONDS = 1
+_MEASURE_SECONDS = 5
+
+
+class Supervisor:
+    def __init__(self, layout: Layout) -> None:
+        self._context = context = Context(layout)
+        self._installs = installs = Installs(layout)
+        self._projects = projects = Projects(context, installs)
+        self._saver = saver = Saver(context, projects, installs)
+        self._cells = cells = Cells(context, projects)
+        self._transfers = transfers = Transfers(context, projects)
+        jobs = Jobs(context, projects, cells, saver)
+        catalog = Catalog(context, projects, transfers)
+        self._watchdog = Watchdog(context, saver, jobs)
+        self._operations = Operations()
+        self._resources = resources.measure(layout.content)
+        self._report_lock = threading.Lock()
+        self._methods: dict[str, Callable[..., object]] = {
+            # For kernels.
+            "hello": self._hello,
+            "write_report": self._write_report,
+            "operate": self._operate,
+            "enlist_keeper": context.keeper.enlist,
+            "wait_for_rest": context.keeper.wait_for_rest,
+            "register_kernel": projects.register_kernel,
+            "begin_cell": cells.begin,
+            "end_cell": cells.end,
+            "add_secrets": context.secrets.add,
+            # For clients, through "operate".
+            "configure": context.configure,
+            "set_drive_access": self._set_drive_access,
+            "check_ready": self._check_ready,
+            "check_idle": context.gate.refuse_if_busy,
+            "wait_for_save": context.gate.wait_for_save,
+            "prepare": projects.prepare,
+            "save": saver.save,
+            "seal": saver.seal,
+            "restore": saver.restore,
+            "list_checkpoints": catalog.list_checkpoints,
+            "stored_job": catalog.stored_job,
+            "list_objects": catalog.list_objects,
+            "read_object": catalog.read_object,
+            "settle_cell": cells.settle,
+            "interrupt_cell": cells.interrupt,
+            "read_journal": cells.journal,
+            "start_job": jobs.start,
+            "look_at_job": jobs.look,
+            "stop_job": jobs.stop,
+            "spare_job": jobs.spare,
+            "scan_files": transfers.scan,
+            "look_up_files": transfers.look_up,
+            "read_files": transfers.read,
+            "write_files": transfers.write,
+            "drop_blobs": transfers.drop,
+            "missing_blobs": transfers.missing,
+            "join_blobs": transfers.join,
+            "end_transfer": transfers.end,
+        }
+        self._adopt_cells()
+        self._write_report()
+        self._server = LinkServer(layout, self._dispatch)
+
+    def serve(self) -> None:
+        for task in (
+            self._installs.install_libraries,
+            self._context.keeper.run,
+            self._saver.run_timer,
+            self._watchdog.run,
+            lambda: _every(_TICK_SECONDS, self._cells.tick, self._transfers.tick),
+            lambda: _every(_REPORT_SECONDS, self._write_report),
+            lambda: _every(_MEASURE_SECONDS, self._measure),
+        ):
+            threading.Thread(target=task, daemon=True).start()
+        self._server.serve_forever(poll_interval=3600)
+
+    def _dispatch(
+        self, method: str, arguments: dict[str, Any], listener: Listener = ignore
+    ) -> object:
+        if method not in self._methods:
+            raise InvalidRequestError(
+                f"This runtime was started by an older release, which lacks {method!r}. "
+                "Run %colab_stop, and the next runtime will have it."
+            )
+        return wire.invoke(self._methods[method], arguments, listener)
+
+    def _operate(self, id: str, method: str, arguments: dict[str, Any]) -> dict[str, Any]:
+        def work(listener: Listener) -> object:
+            try:
+                return self._dispatch(method, arguments, listener)
+            finally:
+                self._write_report()
+
+        return self._operations.join(id, work)
+
+    def _hello(self) -> dict[str, object]:
+        return {"archive": str(archive()), "has_keeper": self._context.keeper.is_alive()}
+
+    def _check_ready(self, client: str) -> None:
+        with self._context.gate.working(Activity("start", "transfer", "", client)):
+            if self._context.storage:
+                self._context.storage.require()
+
+    def _set_drive_access(self, access: dict[str, Any], lifetime: float) -> None:
+        from colab_persist_ext.checkpoints.drive_api import DriveAccess
+
+        fresh = DriveAccess(**access, expires_at=time.time() + lifetime)
+        fresh.write(self._context.layout.drive_access)
+
+    def _report(self) -> Report:
+        context, storage = self._context, self._context.storage
+        state = storage.state() if storage else "unmounted"
+        if storage and state == "broken":
+            context.warnings["store"] = f"Checkpoints are not being saved. {storage.offline}"
+        else:
+            context.warnings.pop("store", None)
+        heads = [project.head for project in self._projects.opened()] if storage else []
+        return Report(
+            store=state,
+            activities=context.gate.activities(),
+            checkpoints=tuple(filter(None, heads)),
+            checkpoint_seconds=self._saver.interval,
+            release_in=self._watchdog.release_in(),
+            warnings=context.current_warnings(),
+            resources=self._resources,
+        )
+
+    def _write_report(self) -> None:
+        with self._report_lock, suppress(OSError):
+            write_atomically(self._context.layout.status, wire.dumps(self._report()))
+
+    def _measure(self) -> None:
+        self._resources = resources.measure(self._context.layout.content)
+
+    def _adopt_cells(self) -> None:
+        status = self._context.layout.status
+        if status.exists():
+            for activity in wire.decode(Report, json.loads(status.read_bytes())).activities:
+                if activity.kind == "cell":
+                    self._cells.adopt(activity)
+
+
+def _every(seconds: float, *tasks: Callable[[], None]) -> None:
+    while True:
+        time.sleep(seconds)
+        for task in tasks:
+            try:
+                task()
+            except Exception:
+                traceback.print_exc()

@@ -1,0 +1,98 @@
+"""The runtime's half of a transfer. Bytes travel as blobs, through Jupyter's file routes."""
+
+import hashlib
+import os
+import time
+from pathlib import Path
+
+from colab_persist_ext.errors import TransferError
+from colab_persist_ext.vm import files
+from colab_persist_ext.vm.records import Activity, Blob
+from colab_persist_ext.vm.supervisor.context import Context
+from colab_persist_ext.vm.supervisor.projects import Projects
+
+_LEASE_SECONDS = 60  # A transfer whose client has died stops counting as work after this long.
+
+
+class Transfers:
+    def __init__(self, context: Context, projects: Projects) -> None:
+        self._context = context
+        self._projects = projects
+        self._blobs = context.layout.blobs
+        self._leases: dict[str, float] = {}
+
+    def scan(self, lease: Activity, path: str) -> files.Tree:
+        return files.scan(self._locate(lease, path))
+
+    def look_up(self, lease: Activity, path: str, names: list[str]) -> dict[str, files.Entry]:
+        return files.look_up(self._locate(lease, path), names)
+
+    def read(self, lease: Activity, path: str, slices: tuple[files.Slice, ...]) -> Blob:
+        return self.offer(lease, files.read_batch(self._locate(lease, path), slices))
+
+    def write(
+        self, lease: Activity, path: str, slices: tuple[files.Slice, ...], blob: Blob
+    ) -> None:
+        written = files.write_batch(self._locate(lease, path), slices, self._take(blob))
+        for file in written:
+            if file.suffix == ".py":  # Python would miss a same-size edit within one second.
+                for compiled in file.parent.glob(f"__pycache__/{file.stem}.*.pyc"):
+                    compiled.unlink(missing_ok=True)
+        self._projects.get(lease.project).note_upload(written)
+
+    def offer(self, lease: Activity, data: bytes) -> Blob:
+        """Put bytes where the client can fetch them."""
+        self.renew(lease)
+        name = f"{lease.id}-{os.urandom(4).hex()}"
+        (self._blobs / name).write_bytes(data)
+        return Blob(name, len(data), hashlib.sha256(data).hexdigest())
+
+    def drop(self, names: tuple[str, ...]) -> None:
+        for name in names:
+            (self._blobs / name).unlink(missing_ok=True)
+
+    def missing(self, lease: Activity, names: list[str]) -> list[str]:
+        self.renew(lease)
+        return [name for name in names if not (self._blobs / name).exists()]
+
+    def join(self, lease: Activity, name: str, parts: tuple[Blob, ...]) -> None:
+        """Make one input of its parts, in place of that variable's earlier value."""
+        self.renew(lease)
+        draft = self._blobs / f"{lease.id}-joined"
+        with draft.open("wb") as file:
+            for part in parts:
+                file.write(self._take(part))
+        self._drop(f"{name.rpartition('-')[0]}-*")
+        draft.replace(self._blobs / name)
+
+    def renew(self, lease: Activity) -> None:
+        self._context.gate.admit(lease)
+        self._leases[lease.id] = time.monotonic() + _LEASE_SECONDS
+
+    def end(self, id: str) -> None:
+        self._leases.pop(id, None)
+        self._context.gate.finish(id)
+        self._drop(f"{id}-*")
+
+    def tick(self) -> None:
+        for id, expiry in list(self._leases.items()):
+            if time.monotonic() > expiry:
+                del self._leases[id]
+                self._context.gate.finish(id)
+
+    def _locate(self, lease: Activity, path: str) -> Path:
+        # Drive need not be mounted: this is also how files are rescued when it cannot be.
+        self.renew(lease)
+        return files.inside(self._projects.get(lease.project).root, path)
+
+    def _take(self, blob: Blob) -> bytes:
+        path = self._blobs / blob.name
+        data = path.read_bytes()
+        path.unlink()
+        if hashlib.sha256(data).hexdigest() != blob.sha256:
+            raise TransferError("An upload was damaged on its way to the runtime. Send it again.")
+        return data
+
+    def _drop(self, pattern: str) -> None:
+        for path in self._blobs.glob(pattern):
+            path.unlink(missing_ok=True)
