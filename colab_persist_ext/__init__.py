@@ -1,1 +1,99 @@
-"""A Colab GPU behind a notebook cell that bills only while it works and never forgets."""
+"""A Colab GPU behind a notebook cell that bills only while it works and never forgets.
+
+In IPython, `%load_ext colab_persist_ext` adds the magics. From Python, use `SessionManager`.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from colab_persist_ext.errors import (
+    AllocationRefusedError,
+    CellError,
+    CellTimeoutError,
+    CheckpointError,
+    ColabPersistError,
+    ConsentError,
+    DatasetError,
+    InvalidRequestError,
+    KernelCrashedError,
+    NewerFormatError,
+    NoRuntimeError,
+    ProviderError,
+    ReleaseUnverifiedError,
+    RemoteError,
+    RuntimeBusyError,
+    RuntimeLostError,
+    RuntimeUnreachableError,
+    SignInError,
+    StoreError,
+    TransferError,
+)
+
+if TYPE_CHECKING:
+    from colab_persist_ext.manager.results import (
+        CellResult,
+        Checkpoint,
+        Hardware,
+        History,
+        Job,
+        RuntimeStatus,
+        Session,
+        SignIn,
+        Status,
+        StopResult,
+        TransferResult,
+        Usage,
+        WorkspaceResult,
+    )
+    from colab_persist_ext.manager.session import SessionManager
+
+__all__ = [
+    "AllocationRefusedError",
+    "CellError",
+    "CellResult",
+    "CellTimeoutError",
+    "Checkpoint",
+    "CheckpointError",
+    "ColabPersistError",
+    "ConsentError",
+    "DatasetError",
+    "Hardware",
+    "History",
+    "InvalidRequestError",
+    "Job",
+    "KernelCrashedError",
+    "NewerFormatError",
+    "NoRuntimeError",
+    "ProviderError",
+    "ReleaseUnverifiedError",
+    "RemoteError",
+    "RuntimeBusyError",
+    "RuntimeLostError",
+    "RuntimeStatus",
+    "RuntimeUnreachableError",
+    "Session",
+    "SessionManager",
+    "SignIn",
+    "SignInError",
+    "Status",
+    "StopResult",
+    "StoreError",
+    "TransferError",
+    "TransferResult",
+    "Usage",
+    "WorkspaceResult",
+]
+
+
+def __getattr__(name: str) -> Any:
+    # On first use, since a runtime gets this file but not the client's half of the package.
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    module = "session" if name == "SessionManager" else "results"
+    return getattr(importlib.import_module(f"{__name__}.manager.{module}"), name)
+
+
+def load_ipython_extension(shell: Any) -> None:
+    from colab_persist_ext.notebook import load
+
+    load(shell)

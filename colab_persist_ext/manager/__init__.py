@@ -1,0 +1,1 @@
+"""`SessionManager`, in `session`, and the parts behind it."""

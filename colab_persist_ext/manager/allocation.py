@@ -1,0 +1,126 @@
+"""Gets machines, and never loses track of one: the ledger hears of each before the provider."""
+
+import time
+import uuid
+from contextlib import suppress
+
+from filelock import Timeout
+
+from colab_persist_ext.errors import (
+    AllocationRefusedError,
+    ProviderError,
+    ReleaseUnverifiedError,
+    SignInError,
+)
+from colab_persist_ext.events import Listener, Notice, Progress
+from colab_persist_ext.manager.context import Context
+from colab_persist_ext.manager.ledger import Allocation, State
+from colab_persist_ext.manager.release import cleanup_of, release
+from colab_persist_ext.providers.base import Machine
+from colab_persist_ext.providers.hardware import Hardware
+
+_INTENT_SECONDS = 15 * 60  # A machine has appeared ten minutes after a request without an answer.
+_UNANSWERED: tuple[State, ...] = ("requested", "abandoned")
+
+
+def allocate(
+    context: Context, name: str, hardware: Hardware, store: str | None, listener: Listener
+) -> tuple[Allocation, Machine]:
+    """The caller holds the lock of `name`, under which nothing is running."""
+    context.provider.check(hardware)
+    intent, is_retry = _record_intent(context, name, hardware, store)
+    listener(Progress("provision", f"Asking for {hardware}"))
+    try:
+        machine = context.provider.allocate(intent.id, hardware, context.settings.provision_seconds)
+    except (AllocationRefusedError, SignInError):
+        if not is_retry:  # The earlier request may yet bring a machine.
+            context.ledger.update(intent, state="not_allocated")
+        raise
+    except ProviderError as error:
+        raise ProviderError(
+            f"{error} A runtime may still appear in the next 15 minutes. The request is on "
+            "record, so trying again, %colab_status and %colab_stop all find it."
+        ) from None
+    allocation = _record_grant(context, intent, machine, listener)
+    if allocation.state != "granted":
+        raise AllocationRefusedError(
+            f"Colab granted {machine.hardware} instead of {hardware}, so it was given back "
+            f"(cleanup {cleanup_of(allocation)}). Try again later, or ask for "
+            f"{machine.hardware.flags}."
+        )
+    return allocation, machine
+
+
+def reconcile(context: Context, listener: Listener, held: str | None = None) -> None:
+    """Finish what crashes and outages left open. `held` names a lock that the caller holds."""
+    for allocation in context.allocations((*_UNANSWERED, "releasing", "unverified")):
+        with suppress(Timeout, ProviderError, SignInError):
+            if allocation.name == held:
+                _resolve(context, allocation, listener)
+                continue
+            with context.lock(allocation.name).acquire(timeout=0):  # Else someone is at it.
+                _resolve(context, context.ledger.reread(allocation), listener)
+
+
+def reclaim_strays(context: Context, machines: list[Machine]) -> None:
+    """Take back on the books any machine that two listings wrongly left out."""
+    endpoints = tuple(machine.endpoint for machine in machines)
+    with context.ledger.transaction():
+        for row in context.ledger.select(
+            Allocation, state=("released", "lost"), endpoint=endpoints
+        ):
+            if row.state == "released":
+                context.ledger.update(row, state="unverified")
+            else:
+                name = f"{row.name[:55]}-{row.id[:8]}" if context.running(row.name) else row.name
+                context.ledger.update(row, state="active", name=name)
+
+
+def _resolve(context: Context, allocation: Allocation, listener: Listener) -> None:
+    if allocation.state in ("releasing", "unverified"):
+        release(context, allocation, listener)
+    elif allocation.state in _UNANSWERED:
+        if allocation.store is None:  # The job that it was meant for is not coming back.
+            allocation = context.ledger.update(allocation, state="abandoned")
+        if machine := context.provider.find(allocation.id, allocation.hardware):
+            if _record_grant(context, allocation, machine, listener).state == "granted":
+                listener(Notice(f"Found runtime {allocation.name!r}, from an unanswered request."))
+        elif time.time() > allocation.requested_at + _INTENT_SECONDS:
+            context.ledger.update(allocation, state="not_allocated")
+
+
+def _record_intent(
+    context: Context, name: str, hardware: Hardware, store: str | None
+) -> tuple[Allocation, bool]:
+    ledger = context.ledger
+    with ledger.transaction():
+        if stuck := [row for row in context.allocations() if cleanup_of(row) == "unverified"]:
+            raise ReleaseUnverifiedError(
+                f"Runtime {stuck[0].name!r} ({stuck[0].endpoint or 'not yet identified'}) has not "
+                "been seen to be gone, so no other is started. Try again in a few minutes, or end "
+                "it on Colab's site under Runtime > Manage sessions."
+            )
+        earlier = context.allocations(_UNANSWERED, name=name)
+        for intent in earlier:
+            ledger.update(intent, state="abandoned")
+        for intent in earlier:
+            if intent.hardware == hardware:
+                changes = {"state": "requested", "requested_at": time.time(), "store": store}
+                return ledger.update(intent, **changes), True
+        intent = Allocation(str(uuid.uuid4()), context.provider_name, name, hardware, store)
+        return ledger.add(intent), False
+
+
+def _record_grant(
+    context: Context, intent: Allocation, machine: Machine, listener: Listener
+) -> Allocation:
+    wanted = intent.state == "requested" and machine.hardware.satisfies(intent.hardware)
+    allocation = context.ledger.update(
+        intent,
+        state="granted" if wanted else "releasing",
+        endpoint=machine.endpoint,
+        hardware=machine.hardware,
+    )
+    if not wanted:
+        release(context, allocation, listener)
+    return context.ledger.reread(allocation)

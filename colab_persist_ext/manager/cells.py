@@ -1,0 +1,128 @@
+"""Runs a cell in a project's remote kernel."""
+
+import queue
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from colab_persist_ext.errors import (
+    CellError,
+    CellTimeoutError,
+    ColabPersistError,
+    KernelCrashedError,
+    RemoteError,
+)
+from colab_persist_ext.events import Listener, Notice, Output
+from colab_persist_ext.jupyter.channel import Break
+from colab_persist_ext.jupyter.messages import Message
+from colab_persist_ext.manager import variables
+from colab_persist_ext.manager.cell_run import Ask, CellRun
+from colab_persist_ext.manager.context import Context
+from colab_persist_ext.manager.results import CellResult
+from colab_persist_ext.manager.runtime import Runtime, as_output
+from colab_persist_ext.manager.runtimes import CutOffError, Runtimes
+from colab_persist_ext.manager.stopping import Stopping
+from colab_persist_ext.manager.work import Work, new_id
+from colab_persist_ext.manager.workspaces import Workspaces
+from colab_persist_ext.vm import wire
+from colab_persist_ext.vm.records import OUTPUT_KINDS, CellOutcome
+
+_CALLBACK_SECONDS = 30
+
+
+class Cells:
+    def __init__(
+        self, context: Context, runtimes: Runtimes, workspaces: Workspaces, stopping: Stopping
+    ) -> None:
+        self._context = context
+        self._runtimes = runtimes
+        self._workspaces = workspaces
+        self._stopping = stopping
+
+    def run(
+        self,
+        code: str,
+        work: Work,
+        namespace: dict[str, Any],
+        ask: Ask | None,
+        comms: Listener | None,
+        listener: Listener,
+    ) -> CellResult:
+        used: list[Runtime] = []
+
+        def attempt(runtime: Runtime) -> CellOutcome:
+            used.append(runtime)
+            ready = self._workspaces.prepare(runtime, work.project, listener, kernel=True)
+            work.deliver(runtime, listener)
+            request = work.cell(runtime, new_id(), code, ready.generation, listener)
+            if comms:
+                runtime.comms[runtime.kernel(work.project)] = comms
+            return CellRun(runtime, request, listener, ask).run()
+
+        try:
+            outcome = self._runtimes.perform(work.target, attempt, listener)
+            used[-1].warn(outcome.warnings, listener)
+            _raise_failure(outcome, work)
+            values = (
+                variables.receive(used[-1], outcome.outputs, namespace) if outcome.outputs else {}
+            )
+        except CutOffError:
+            self._context.ledger.update(used[-1].allocation, fate="went away during a cell")
+            raise
+        except BaseException:
+            if work.stop and used:
+                try:
+                    self._stopping.stop_implicitly(used[-1].allocation, listener)
+                except ColabPersistError as error:  # The cell's own failure comes first.
+                    listener(Notice(str(error), warning=True))
+            raise
+        result = CellResult(values)
+        if work.stop:
+            result = replace(
+                result, stop=self._stopping.stop_implicitly(used[-1].allocation, listener)
+            )
+        return result
+
+    def send_comm(self, name: str, project: str, message: Output, listener: Listener) -> bool:
+        """Pass a widget's message on, and relay what its callbacks do. False if it is gone."""
+        allocation = self._context.running(name)
+        if allocation is None:
+            return False
+        runtime = self._runtimes.connect(allocation)
+        channel = runtime.kernel(project)
+        if channel not in runtime.comms:
+            return False
+        channel.connect()
+        request = Message(message.kind, message.content, buffers=message.buffers)
+        with channel.request(request) as inbox, suppress(queue.Empty):
+            while not isinstance(reply := inbox.get(timeout=_CALLBACK_SECONDS), Break):
+                if reply.state == "idle":
+                    break
+                if reply.kind.startswith("comm_"):
+                    runtime.comms[channel](as_output(reply))
+                elif reply.kind in OUTPUT_KINDS:
+                    listener(as_output(reply))
+        return True
+
+
+def _raise_failure(outcome: CellOutcome, work: Work) -> None:
+    if outcome.status == "ok":
+        return
+    if outcome.status == "crashed":
+        raise KernelCrashedError(
+            "The remote kernel died, most often for lack of memory. The workspace is intact, and "
+            "the next cell gets a new kernel with the variables that were last saved."
+        )
+    if outcome.stopped == "timed_out":
+        raise CellTimeoutError(
+            f"The cell was interrupted after {work.timeout:g} s. Its variables are kept; raise "
+            "--timeout, or run it with --detach."
+        )
+    if outcome.stopped == "interrupted":
+        raise CellError(
+            "The cell was interrupted because the runtime reached max_seconds or max_units. It is "
+            "saving and releasing itself, and the next cell resumes on a new one."
+        )
+    if outcome.failure:
+        raise wire.decode_error(outcome.failure)
+    raise RemoteError(outcome.ename, outcome.evalue, outcome.traceback)

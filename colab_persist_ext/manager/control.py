@@ -1,0 +1,126 @@
+"""Calls into a runtime's shipped code, and through it to the supervisor."""
+
+import json
+import queue
+import threading
+import time
+import uuid
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from typing import Any
+
+from colab_persist_ext.errors import ColabPersistError, RuntimeUnreachableError
+from colab_persist_ext.events import Listener, Progress, ignore
+from colab_persist_ext.jupyter.channel import Break, KernelChannel
+from colab_persist_ext.jupyter.messages import Message, execute_request
+from colab_persist_ext.jupyter.server import PATIENCE_SECONDS, JupyterServer
+from colab_persist_ext.manager import shipping
+from colab_persist_ext.vm import layout, wire
+from colab_persist_ext.vm.records import Report, Setup
+
+_ATTEMPTS = 8
+
+
+class Control:
+    """Every call here is safe to repeat, so a dropped socket or a restarted kernel is retried."""
+
+    def __init__(
+        self, server: JupyterServer, on_stray: Callable[[KernelChannel, Message], None]
+    ) -> None:
+        self._server = server
+        self.channel = KernelChannel(server, "content/colab-persist-control", on_stray)
+        self._keeper = KernelChannel(server, "content/colab-persist-keeper", on_stray)
+        self._archive, _ = shipping.archive()
+        self._enlisting: threading.Thread | None = None
+        self.python = (0, 0)
+
+    def boot(self, setup: Setup) -> None:
+        """Ship our code and start the supervisor, unless an earlier client has."""
+        with ThreadPoolExecutor(1) as pool:
+            shipped = pool.submit(self._ship)
+            self.channel.connect()
+            shipped.result()
+        hello = self.evaluate(self.channel, "control", "boot", setup=setup)
+        self._archive, self.python = hello["archive"], tuple(hello["python"])
+        if not hello["has_keeper"]:
+            self._enlisting = threading.Thread(target=self._enlist_keeper, daemon=True)
+            self._enlisting.start()  # In the background, since no cell waits for it.
+
+    def ensure_keeper(self) -> None:
+        """Before a job, which Colab would take for idleness without a busy kernel."""
+        if self._enlisting:
+            self._enlisting.join()
+        if not self.call("hello")["has_keeper"]:
+            self._enlist_keeper()
+
+    def call(self, method: str, listener: Listener = ignore, /, **arguments: object) -> Any:
+        id, shown = uuid.uuid4().hex, None
+        while True:
+            turn = self.evaluate(
+                self.channel, "control", "relay", id=id, method=method, arguments=arguments
+            )
+            if turn["progress"] not in (None, shown):
+                shown = turn["progress"]
+                listener(wire.decode(Progress, shown))
+            if turn["reply"] is not None:
+                return wire.unwrap(turn["reply"])
+
+    def report(self, patience: float = PATIENCE_SECONDS) -> Report:
+        return wire.decode(
+            Report, json.loads(self._server.read(f"content/{layout.STATUS}", patience))
+        )
+
+    def evaluate(
+        self,
+        channel: KernelChannel,
+        module: str,
+        function: str,
+        patience: float = PATIENCE_SECONDS,
+        /,
+        **arguments: object,
+    ) -> Any:
+        expression = wire.call_expression(self._archive, module, function, **arguments)
+        for _ in range(_ATTEMPTS):
+            channel.connect()
+            request = execute_request("", silent=True, user_expressions={"call": expression})
+            if (reply := _await_reply(channel, request, patience)) is None:
+                continue
+            answer = reply.get("user_expressions", {}).get("call", reply)
+            if answer["status"] == "ok":
+                return wire.unwrap(json.loads(answer["data"]["text/plain"]))
+            if answer["status"] == "error":
+                raise RuntimeUnreachableError(
+                    f"Our code failed on the runtime ({answer['ename']}: {answer['evalue']}). "
+                    "Try again, or release the runtime with %colab_stop --discard."
+                )
+        raise RuntimeUnreachableError(
+            "The connection to the runtime keeps breaking. Check your network and try again."
+        )
+
+    def _enlist_keeper(self) -> None:
+        with suppress(ColabPersistError):
+            self.evaluate(self._keeper, "control", "enlist")
+        self._keeper.close()
+
+    def _ship(self) -> None:
+        name, data = shipping.archive()
+        if self._server.file_sizes("content").get(name) != len(data):
+            self._server.upload(f"content/{name}", data)
+
+
+def _await_reply(
+    channel: KernelChannel, request: Message, patience: float
+) -> dict[str, Any] | None:
+    deadline = time.monotonic() + patience
+    with channel.request(request) as inbox:
+        while time.monotonic() < deadline:
+            with suppress(queue.Empty):
+                message = inbox.get(timeout=1)  # On Windows, only a timed wait sees Ctrl-C.
+                if isinstance(message, Break):
+                    return None
+                if message.kind == "execute_reply":
+                    return message.content
+    raise RuntimeUnreachableError(
+        f"A remote kernel gave no answer in {patience:g} s. See %colab_status, and try again."
+    )

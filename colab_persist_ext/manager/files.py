@@ -1,0 +1,131 @@
+"""Copies files and folders between this computer and a workspace."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path, PurePosixPath, PureWindowsPath
+from typing import Literal
+
+from colab_persist_ext.errors import InvalidRequestError, TransferError
+from colab_persist_ext.events import Listener, Progress, Receipt, format_bytes, format_count
+from colab_persist_ext.manager.courier import Courier
+from colab_persist_ext.manager.receipts import some
+from colab_persist_ext.manager.results import TransferResult
+from colab_persist_ext.vm import files, wire
+from colab_persist_ext.vm.files import Entry, Slice, Tree
+from colab_persist_ext.vm.records import Blob
+
+Overwrite = Literal["never", "older", "always"]
+
+
+def workspace_path(path: str) -> str:
+    """Check a path inside a workspace. The workspace itself is the empty string."""
+    parts = PurePosixPath(path.replace("\\", "/"))
+    if parts.is_absolute() or ".." in parts.parts or PureWindowsPath(path).drive:
+        raise InvalidRequestError(f"{path!r} is not inside the workspace. Give a relative path.")
+    return "/".join(parts.parts)
+
+
+def put(
+    courier: Courier, local: Path, remote: str, overwrite: Overwrite, listener: Listener
+) -> TransferResult:
+    tree = files.scan(local)
+    there = look_up(courier, remote, [entry.path for entry in tree.entries])
+    if local.is_file() and "" in there and there[""].is_folder:
+        return put(
+            courier, local, workspace_path(f"{remote or '.'}/{local.name}"), overwrite, listener
+        )
+    needed = _needed(tree, there, overwrite, remote)
+    upload(courier, local, remote, needed, listener)
+    return _conclude("Sent", tree, needed, listener)
+
+
+def get(
+    courier: Courier, remote: str, local: Path, overwrite: Overwrite, listener: Listener
+) -> TransferResult:
+    tree = wire.decode(Tree, courier.call("scan_files", path=remote))
+    if not (tree.entries or tree.left_out):
+        raise TransferError(f"The workspace has no {remote!r}. List it with !ls in a remote cell.")
+    if local.is_dir() and any(not entry.path and not entry.is_folder for entry in tree.entries):
+        local = files.inside(local, PurePosixPath(remote).name)
+    for entry in tree.entries:
+        files.inside(local, entry.path)
+    here = files.look_up(local, (entry.path for entry in tree.entries))
+    needed = _needed(tree, here, overwrite, str(local))
+
+    def copy(batch: Sequence[Slice]) -> None:
+        blob = wire.decode(Blob, courier.call("read_files", path=remote, slices=batch))
+        files.write_batch(local, batch, courier.fetch(blob))
+
+    _in_batches("Fetching", needed, copy, listener)
+    return _conclude("Fetched", tree, needed, listener)
+
+
+def look_up(courier: Courier, remote: str, paths: list[str]) -> dict[str, Entry]:
+    found = courier.call("look_up_files", path=remote, names=paths)
+    return {path: wire.decode(Entry, entry) for path, entry in found.items()}
+
+
+def upload(
+    courier: Courier, local: Path, remote: str, entries: Sequence[Entry], listener: Listener
+) -> None:
+    def copy(batch: Sequence[Slice]) -> None:
+        blob = courier.upload(files.read_batch(local, batch))
+        courier.call("write_files", path=remote, slices=batch, blob=blob)
+
+    _in_batches("Sending", entries, copy, listener)
+
+
+def _needed(tree: Tree, existing: dict[str, Entry], overwrite: Overwrite, root: str) -> list[Entry]:
+    """What must be copied. A conflict stops the whole transfer before anything is written."""
+    needed, conflicts = [], []
+    for entry in tree.entries:
+        old = existing.get(entry.path)
+        if old and old.is_folder == entry.is_folder:
+            if entry.is_folder or (old.matches(entry) and overwrite != "always"):
+                continue
+            if overwrite == "never" or (overwrite == "older" and old.mtime_ns >= entry.mtime_ns):
+                conflicts.append(entry.path or root)
+        elif old:
+            raise TransferError(
+                f"{entry.path or root} is a file on one side and a folder on the other. Rename one."
+            )
+        needed.append(entry)
+    if conflicts:
+        what, remedy = ("newer", "--force") if overwrite == "older" else ("other", "overwrite")
+        raise TransferError(
+            f"Nothing was copied, since it would replace {what} versions of {some(conflicts)}. "
+            f"Choose another destination, or use {remedy}."
+        )
+    return needed
+
+
+def _in_batches(
+    verb: str, entries: Sequence[Entry], copy: Callable[[Sequence[Slice]], None], listener: Listener
+) -> None:
+    progress = Progress(
+        "transfer", f"{verb} files", 0, len(entries), 0, sum(e.size for e in entries)
+    )
+    for batch in files.batches(entries):
+        listener(progress)
+        copy(batch)
+        progress = replace(
+            progress,
+            files_done=progress.files_done + sum(piece.is_last for piece in batch),
+            bytes_done=progress.bytes_done + sum(piece.length for piece in batch),
+        )
+
+
+def _conclude(verb: str, tree: Tree, copied: Sequence[Entry], listener: Listener) -> TransferResult:
+    result = TransferResult(
+        files=sum(not entry.is_folder for entry in copied),
+        bytes=sum(entry.size for entry in copied),
+        unchanged=len(tree.entries) - len(copied),
+        left_out=tree.left_out,
+    )
+    text = f"{verb} {format_count(result.files, 'file')} ({format_bytes(result.bytes)})."
+    if result.unchanged:
+        text += f" {result.unchanged:,} already up to date."
+    if result.left_out:
+        text += f" Left out, as links or special files: {some(result.left_out)}."
+    listener(Receipt("transfer", text))
+    return result

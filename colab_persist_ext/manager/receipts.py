@@ -1,0 +1,85 @@
+"""The short plain-text lines with which a save or a restore ends."""
+
+import time
+from collections.abc import Iterator, Sequence
+
+from colab_persist_ext.checkpoints import Checkpoint
+from colab_persist_ext.events import (
+    Event,
+    Notice,
+    Receipt,
+    format_bytes,
+    format_count,
+    format_duration,
+)
+from colab_persist_ext.vm.records import Preparation, ProjectSave, Variables
+
+_SAME_SAVE_SECONDS = 30
+
+
+def age(checkpoint: Checkpoint) -> str:
+    return f"{format_duration(time.time() - checkpoint.created_at)} ago"
+
+
+def saved(saves: Sequence[ProjectSave]) -> Iterator[Event]:
+    lines = [
+        f"Checkpoint {_summary(save.checkpoint, save.variables)}, {save.checkpoint.durability}."
+        f"{_left_out(save.checkpoint)}"
+        for save in saves
+    ]
+    yield Receipt("checkpoint", "\n".join(lines) or "Nothing to save.")
+    for save in saves:
+        yield from _stale(save.checkpoint)
+        yield from _skipped(save.variables, "saved")
+
+
+def restored(preparation: Preparation, checkpoint: Checkpoint) -> Iterator[Event]:
+    variables = preparation.variables
+    text = f"Restored {_summary(checkpoint, variables)}, saved {age(checkpoint)}."
+    if variables and variables.saved_at:
+        older = checkpoint.created_at - variables.saved_at
+        if checkpoint.kind == "timed" or older > _SAME_SAVE_SECONDS:
+            text += f" The variables are {format_duration(older)} older than the files."
+    if preparation.packages:
+        text += f" Installed again: {some(preparation.packages)}."
+    yield Receipt("restore", text + _left_out(checkpoint))
+    yield from _stale(checkpoint)
+    yield from _skipped(variables, "restored")
+    yield from (Notice(warning, warning=True) for warning in preparation.warnings)
+
+
+def reloaded(variables: Variables) -> Iterator[Event]:
+    """For a new kernel in a workspace that was already there."""
+    if variables.names and variables.saved_at:
+        then = format_duration(time.time() - variables.saved_at)
+        count = format_count(len(variables.names), "variable")
+        yield Notice(f"This is a new kernel. It has the {count} that were saved {then} ago.")
+    yield from _skipped(variables, "restored")
+
+
+def _summary(checkpoint: Checkpoint, variables: Variables | None) -> str:
+    parts = [format_count(checkpoint.files, "file"), format_bytes(checkpoint.size)]
+    if variables and variables.names:
+        parts.append(format_count(len(variables.names), "variable"))
+    return f"{checkpoint.snapshot} of {checkpoint.project!r} ({', '.join(parts)})"
+
+
+def _left_out(checkpoint: Checkpoint) -> str:
+    return f" Left out: {some(checkpoint.left_out)}." if checkpoint.left_out else ""
+
+
+def _stale(checkpoint: Checkpoint) -> Iterator[Notice]:
+    if checkpoint.stale:
+        text = f"{checkpoint.snapshot} is stale: it lacks the latest {some(checkpoint.stale)}."
+        yield Notice(text, warning=True)
+
+
+def _skipped(variables: Variables | None, verb: str) -> Iterator[Notice]:
+    if variables and variables.skipped:
+        reasons = "; ".join(f"{name} ({why})" for name, why in variables.skipped.items())
+        yield Notice(f"Variables not {verb}: {reasons}.", warning=True)
+
+
+def some(names: Sequence[str], most: int = 6) -> str:
+    rest = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + rest

@@ -1,0 +1,102 @@
+"""What the manager's calls return."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from colab_persist_ext.checkpoints import Checkpoint as Checkpoint
+from colab_persist_ext.providers.base import SignIn as SignIn
+from colab_persist_ext.providers.base import Usage as Usage
+from colab_persist_ext.providers.hardware import Hardware as Hardware
+from colab_persist_ext.vm.history import History as History
+from colab_persist_ext.vm.records import JobStatus, Resources
+
+Cleanup = Literal["pending", "not_allocated", "verified", "unverified"]
+
+
+@dataclass(frozen=True)
+class Job:
+    """`status` comes from the job, and `runtime_cleanup` from the provider's listing."""
+
+    id: str
+    runtime: str
+    project: str
+    label: str
+    status: JobStatus
+    exit_code: int | None
+    detail: str
+    log_tail: str
+    log_path: str
+    checkpoint: Checkpoint | None
+    runtime_cleanup: Cleanup
+
+
+@dataclass(frozen=True)
+class RuntimeStatus:
+    """`None` means unknown. `drive_mounted` is true whenever the store can be written."""
+
+    name: str
+    state: Literal["requested", "starting", "running", "unreachable", "releasing"]
+    hardware: Hardware
+    store: str | None
+    uptime: float
+    drive_mounted: bool = False
+    units_spent: float | None = None
+    work: tuple[str, ...] = ()
+    checkpoints: tuple[Checkpoint, ...] = ()
+    checkpoint_seconds: float | None = None
+    release_in: float | None = None
+    resources: Resources | None = None
+    warnings: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Status:
+    provider: str
+    runtimes: tuple[RuntimeStatus, ...]
+    jobs: tuple[Job, ...]
+    last_checkpoint: Checkpoint | None
+    balance: float | None
+    warnings: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Session:
+    """A machine on the account. `name` is `None` for one that is not ours to touch."""
+
+    endpoint: str
+    hardware: Hardware
+    name: str | None
+
+
+@dataclass(frozen=True)
+class WorkspaceResult:
+    """`checkpoint` is the one that this call restored, if it restored any."""
+
+    project: str
+    path: str
+    checkpoint: Checkpoint | None
+    warnings: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class StopResult:
+    """`spared` says why an implicit stop left the runtime up."""
+
+    runtime: str
+    runtime_cleanup: Cleanup
+    checkpoints: tuple[Checkpoint, ...] = ()
+    spared: str | None = None
+
+
+@dataclass(frozen=True)
+class CellResult:
+    variables: dict[str, Any] = field(default_factory=dict)
+    stop: StopResult | None = None
+
+
+@dataclass(frozen=True)
+class TransferResult:
+    files: int
+    bytes: int
+    unchanged: int
+    left_out: tuple[str, ...]

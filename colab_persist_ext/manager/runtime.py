@@ -1,0 +1,141 @@
+"""This client's connection to one runtime."""
+
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import asdict, replace
+from typing import TypeVar
+
+from colab_persist_ext.errors import ColabPersistError, ConsentError, StoreError
+from colab_persist_ext.events import Event, Listener, Notice, Output, Progress, Receipt, ignore
+from colab_persist_ext.jupyter.channel import KernelChannel
+from colab_persist_ext.jupyter.messages import Message
+from colab_persist_ext.jupyter.server import JupyterServer
+from colab_persist_ext.manager.access import MachineAccess
+from colab_persist_ext.manager.context import Context
+from colab_persist_ext.manager.control import Control
+from colab_persist_ext.manager.drive import Drive
+from colab_persist_ext.manager.ledger import Allocation
+from colab_persist_ext.manager.stores import Stores, kind_of
+from colab_persist_ext.providers.base import Machine
+from colab_persist_ext.vm.files import Entry
+from colab_persist_ext.vm.records import Policy, Preparation, Report, Setup
+from colab_persist_ext.vm.wire import SavingError, StoreOfflineError, UnpreparedError
+
+T = TypeVar("T")
+_MENDS = 4
+
+
+class Runtime:
+    def __init__(
+        self, context: Context, stores: Stores, allocation: Allocation, machine: Machine | None
+    ) -> None:
+        self.allocation = allocation
+        self.server = JupyterServer(MachineAccess(context, allocation, machine))
+        self.control = Control(self.server, self._on_stray)
+        self.drive = Drive(context, allocation, self.control, stores)
+        self.prepared: dict[str, Preparation] = {}
+        self.sources: dict[str, dict[str, Entry]] = {}  # What --source last sent, by project.
+        self.comms: dict[KernelChannel, Listener] = {}  # Who hears from widgets between cells.
+        self.predecessor: Allocation | None = None  # The lost runtime that this one replaces.
+        self._context = context
+        self._kernels: dict[str, KernelChannel] = {}
+        self._policy: Policy | None = None
+        self._warned: set[str] = set()
+        self._booting = threading.Lock()
+
+    def boot(self, kernel_for: str | None = None) -> None:
+        """Reach the supervisor, and pass on the settings that have changed since we last did."""
+        wanted = self._context.settings._policy
+        with self._booting:
+            if self._policy is None:
+                self._first_boot(wanted, kernel_for)
+            if self._policy != wanted:
+                known = asdict(self._policy or Policy())
+                changes = {
+                    key: value for key, value in asdict(wanted).items() if value != known[key]
+                }
+                self.control.call("configure", changes=changes)
+                self._policy = wanted
+
+    def kernel(self, project: str) -> KernelChannel:
+        fresh = KernelChannel(
+            self.server, f"content/colab-persist-kernel-{project}", self._on_stray
+        )
+        return self._kernels.setdefault(project, fresh)
+
+    def insist(self, work: Callable[[], T], listener: Listener) -> T:
+        """Do `work`, mending whatever makes the runtime turn it away before it has begun."""
+        mends = 0
+        while True:
+            try:
+                return work()
+            except SavingError:
+                listener(Progress("checkpoint", "Waiting for the runtime to finish a save"))
+                self.control.call("wait_for_save")
+                listener(Receipt("checkpoint", ""))
+            except (StoreOfflineError, UnpreparedError) as error:
+                if (mends := mends + 1) > _MENDS:
+                    raise ColabPersistError(f"{error} Try again, or see %colab_status.") from None
+                if isinstance(error, StoreOfflineError):
+                    self.drive.open(listener)
+                    listener(Receipt("provision", ""))
+                else:
+                    self.prepared.clear()
+                    self.sources.clear()
+
+    def watch(self, listener: Listener) -> Report:
+        """During long work: pass on the supervisor's warnings, and mend a mount that has died."""
+        report = self.control.report()
+        self.warn(report.warnings, listener)
+        if report.store == "broken":
+            with suppress(StoreError, ConsentError):
+                self.drive.open(ignore, wait_for_consent=False)
+                listener(Notice("Drive is back, and checkpoints go on."))
+        return report
+
+    def warn(self, warnings: tuple[str, ...], listener: Listener) -> None:
+        """Say each warning once for as long as it lasts."""
+        for text in warnings:
+            if text not in self._warned:
+                listener(Notice(text, warning=True))
+        self._warned = set(warnings)
+
+    def close(self) -> None:
+        self.drive.close()
+        for channel in (self.control.channel, *self._kernels.values()):
+            channel.close()
+        self.server.close()
+
+    def _first_boot(self, wanted: Policy, kernel_for: str | None) -> None:
+        allocation, store = self.allocation, kind_of(self.allocation.store)
+        setup = Setup(
+            store=store,
+            folder=allocation.store if store == "folder" else None,
+            policy=replace(wanted, hourly_rate=allocation.hourly_rate),
+            age=time.time() - allocation.requested_at,
+        )
+        is_new = allocation.state == "granted"
+        pool = ThreadPoolExecutor(2)
+        if is_new:
+            pool.submit(self.drive.authorize_early)
+        if kernel_for:
+            pool.submit(self.kernel(kernel_for).connect)
+        pool.shutdown(wait=False)
+        self.control.boot(setup)
+        if store == "drive-api" and not is_new:
+            self.drive.open(ignore)
+        # A client that merely has the defaults must not undo another client's limits.
+        self._policy = wanted if is_new else Policy()
+
+    def _on_stray(self, channel: KernelChannel, message: Message) -> None:
+        if "colab_msg_id" in message.metadata:
+            threading.Thread(target=self.drive.answer, args=(channel, message), daemon=True).start()
+        elif message.kind.startswith("comm_"):
+            self.comms.get(channel, ignore)(as_output(message))
+
+
+def as_output(message: Message) -> Event:
+    return Output(message.kind, message.content, tuple(message.buffers))

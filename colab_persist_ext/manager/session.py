@@ -1,0 +1,387 @@
+"""The one facade that the notebook, the MCP server and the command line all drive."""
+
+import os
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Self
+
+from colab_persist_ext.checkpoints import Checkpoint
+from colab_persist_ext.errors import InvalidRequestError
+from colab_persist_ext.events import Listener, Notice, ignore
+from colab_persist_ext.manager import files, job_logs
+from colab_persist_ext.manager.cell_run import Ask
+from colab_persist_ext.manager.context import Context
+from colab_persist_ext.manager.courier import Courier
+from colab_persist_ext.manager.files import Overwrite
+from colab_persist_ext.manager.job_starts import Script
+from colab_persist_ext.manager.parts import Parts
+from colab_persist_ext.manager.results import (
+    CellResult,
+    Job,
+    Session,
+    Status,
+    StopResult,
+    TransferResult,
+    WorkspaceResult,
+)
+from colab_persist_ext.manager.runtime import Runtime
+from colab_persist_ext.manager.runtimes import Target
+from colab_persist_ext.manager.settings import Settings, check_name
+from colab_persist_ext.manager.switching import switch
+from colab_persist_ext.manager.work import Work
+from colab_persist_ext.providers.base import SignIn, Usage
+from colab_persist_ext.providers.hardware import Hardware
+from colab_persist_ext.vm.history import History
+from colab_persist_ext.vm.job_files import RECLAIMED
+
+StrPath = str | os.PathLike[str]
+
+
+class SessionManager(Settings):
+    """Provisions runtimes, runs work on them, checkpoints it, and proves their release.
+
+    It is synchronous and thread-safe, and never prints: `listener` hears how a call is going.
+    `hardware` is a name such as "L4", or a `Hardware`. Calls with `start` rent a runtime if none
+    is running. Managers with the same `home` share their runtimes, across processes.
+    """
+
+    def __init__(self, **settings: Any) -> None:
+        super().__init__(**settings)
+        self._current: Parts | None = None
+        self._wiring = threading.Lock()
+
+    def start(
+        self,
+        hardware: Hardware | str | None = None,
+        *,
+        runtime: str = "default",
+        listener: Listener = ignore,
+    ) -> Hardware:
+        """Start or reuse a runtime, with its store ready. Returns the hardware that it has."""
+        parts = self._parts
+
+        def ready(started: Runtime) -> Hardware:
+            parts.context.join(started.allocation)
+            started.control.call("check_ready", client=parts.context.client)
+            return started.allocation.hardware
+
+        target = replace(self._target(runtime, None, hardware, True), project=None)
+        return parts.runtimes.perform(target, ready, listener)
+
+    def switch(
+        self, hardware: Hardware | str, *, runtime: str = "default", listener: Listener = ignore
+    ) -> None:
+        """Save, release, start other hardware, and restore the same projects there."""
+        switch(self._parts, check_name("runtime", runtime), _hardware(hardware), listener)
+
+    def prepare(
+        self, *, project: str | None = None, runtime: str = "default", listener: Listener = ignore
+    ) -> WorkspaceResult:
+        """Create a project's workspace on a running runtime, or restore its newest checkpoint."""
+        parts, name = self._parts, self._project(project)
+
+        def prepare(running: Runtime) -> WorkspaceResult:
+            running.prepared.pop(name, None)
+            ready = parts.workspaces.prepare(running, name, listener)
+            return WorkspaceResult(name, ready.path, ready.restored, ready.warnings)
+
+        return parts.runtimes.perform(self._target(runtime, name), prepare, listener)
+
+    def run_cell(
+        self,
+        code: str,
+        *,
+        project: str | None = None,
+        runtime: str = "default",
+        hardware: Hardware | str | None = None,
+        start: bool = True,
+        inputs: Mapping[str, object] | None = None,
+        outputs: Sequence[str] = (),
+        namespace: dict[str, Any] | None = None,
+        source: StrPath | None = None,
+        secrets: Sequence[str] = (),
+        timeout: float | None = None,
+        stop: bool = False,
+        ask: Ask | None = None,
+        comms: Listener | None = None,
+        listener: Listener = ignore,
+    ) -> CellResult:
+        """Run code in the project's kernel, and raise `RemoteError` if it raises.
+
+        `outputs` are unpickled, with `namespace` as the globals of any functions among them.
+        `secrets` names environment variables. `ask(prompt, is_password)` answers `input()`.
+        `comms` hears from the kernel's widgets, also after the cell has ended.
+        """
+        parts = self._parts
+        target = self._target(runtime, project, hardware, start, kernel=True)
+        work = Work(parts.context, target, timeout, stop, source, secrets, inputs, outputs)
+        scope = {"__name__": "__main__"} if namespace is None else namespace
+        return parts.cells.run(code, work, scope, ask, comms, listener)
+
+    def detach_cell(
+        self,
+        code: str,
+        *,
+        project: str | None = None,
+        runtime: str = "default",
+        hardware: Hardware | str | None = None,
+        inputs: Mapping[str, object] | None = None,
+        source: StrPath | None = None,
+        secrets: Sequence[str] = (),
+        timeout: float | None = None,
+        stop: bool = False,
+        listener: Listener = ignore,
+    ) -> Job:
+        """Start code in the project's kernel as a job, which needs no client."""
+        parts = self._parts
+        target = self._target(runtime, project, hardware, True, kernel=True)
+        work = Work(parts.context, target, timeout, stop, source, secrets, inputs)
+        return job_logs.describe(parts.context, parts.job_starts.start(code, work, None, listener))
+
+    def run_script(
+        self,
+        script: StrPath,
+        arguments: Sequence[str] = (),
+        *,
+        project: str | None = None,
+        runtime: str = "default",
+        hardware: Hardware | str | None = None,
+        start: bool = True,
+        source: StrPath | None = None,
+        secrets: Sequence[str] = (),
+        timeout: float | None = None,
+        stop: bool = False,
+        checkpoint_seconds: float | None = None,
+        follow: bool = True,
+        retries: int = 0,
+        request_id: str | None = None,
+        listener: Listener = ignore,
+    ) -> Job:
+        """Run a local script on the runtime as a job, and with `follow`, wait for its end.
+
+        A followed job whose runtime is reclaimed starts over on a new one, `retries` times at most.
+        """
+        if retries < 0 or (retries and not follow):
+            raise InvalidRequestError(
+                "Retries need a job that is followed, and a count of 0 or more."
+            )
+        parts, task = self._parts, Script(_local(script), tuple(arguments), checkpoint_seconds)
+        target = self._target(runtime, project, hardware, start)
+        work = Work(parts.context, target, timeout, stop, source, secrets)
+        row = parts.job_starts.start(task, work, request_id, listener)
+        while follow and (row := parts.jobs.follow(row, listener)).detail == RECLAIMED and retries:
+            retries -= 1
+            listener(Notice(f"Job {row.id} lost its runtime. Starting it again on a new one."))
+            row = parts.job_starts.start(task, work, None, listener)
+        return job_logs.describe(parts.context, row)
+
+    def start_compute(
+        self,
+        code: str,
+        hardware: Hardware | str = "cpu",
+        *,
+        timeout: float = 120,
+        request_id: str | None = None,
+    ) -> Job:
+        """Queue code for a runtime of its own, which saves nothing and is then released."""
+        parts = self._parts
+        row = parts.compute.start(code, _hardware(hardware), timeout, request_id)
+        return job_logs.describe(parts.context, row)
+
+    def jobs(self) -> tuple[Job, ...]:
+        """Active and recent jobs, newest first."""
+        parts = self._parts
+        return tuple(
+            job_logs.describe(parts.context, parts.jobs.peek(r)) for r in parts.jobs.recent()
+        )
+
+    def job(self, id: str, *, follow: bool = False, listener: Listener = ignore) -> Job:
+        """How a job stands. `follow` shows the log that no follower has shown, until its end."""
+        parts = self._parts
+        look = parts.jobs.follow if follow else parts.jobs.refresh
+        return job_logs.describe(parts.context, look(parts.jobs.find(id), listener))
+
+    def cancel(self, id: str, *, listener: Listener = ignore) -> Job | None:
+        """End a job and its children, or a stuck cell, for which it returns `None`."""
+        parts = self._parts
+        row = parts.jobs.cancel(id, listener)
+        return job_logs.describe(parts.context, row) if row else None
+
+    def save(
+        self, message: str = "", *, runtime: str = "default", listener: Listener = ignore
+    ) -> tuple[Checkpoint, ...]:
+        """Make a durable checkpoint of every project on a runtime."""
+        return self._parts.stopping.save(check_name("runtime", runtime), message, listener)
+
+    def stop(
+        self, *, runtime: str = "default", discard: bool = False, listener: Listener = ignore
+    ) -> StopResult:
+        """Save, release, and look for proof. A failed save raises, and leaves the runtime up."""
+        return self._parts.stopping.stop(check_name("runtime", runtime), discard, listener)
+
+    def checkpoints(
+        self,
+        *,
+        project: str | None = None,
+        runtime: str = "default",
+        verify: bool = False,
+        prune: bool = False,
+        listener: Listener = ignore,
+    ) -> History:
+        """List a project's checkpoints. `verify` reads them back, and `prune` thins them."""
+        restoring, name = self._parts.restoring, check_name("runtime", runtime)
+        return restoring.history(name, self._project(project), verify, prune, listener)
+
+    def restore(
+        self,
+        snapshot: str = "latest",
+        *,
+        project: str | None = None,
+        runtime: str = "default",
+        to: StrPath | None = None,
+        replace: bool = False,
+        start: bool = True,
+        listener: Listener = ignore,
+    ) -> WorkspaceResult:
+        """Restore into an empty workspace, or a local folder. `replace` saves, then rolls back."""
+        restoring, name = self._parts.restoring, self._project(project)
+        target = self._target(runtime, name, start=start)
+        if to is None:
+            return restoring.restore(target, name, snapshot, replace, listener)
+        if replace:
+            raise InvalidRequestError(
+                "--replace rolls back a workspace. Give --to an empty folder."
+            )
+        return restoring.export(runtime, name, snapshot, _local(to), listener)
+
+    def put(
+        self,
+        local: StrPath,
+        remote: str | None = None,
+        *,
+        project: str | None = None,
+        runtime: str = "default",
+        overwrite: Overwrite = "older",
+        listener: Listener = ignore,
+    ) -> TransferResult:
+        """Copy a file or folder into the workspace of a running runtime."""
+        path = _local(local)
+        if not path.exists():
+            raise InvalidRequestError(f"There is nothing at {path}. Give a file or a folder.")
+        there = files.workspace_path(
+            Path(os.path.abspath(local)).name if remote is None else remote
+        )
+        return self._copy(
+            runtime, project, listener, lambda by: files.put(by, path, there, overwrite, listener)
+        )
+
+    def get(
+        self,
+        remote: str,
+        local: StrPath | None = None,
+        *,
+        project: str | None = None,
+        runtime: str = "default",
+        overwrite: Overwrite = "older",
+        listener: Listener = ignore,
+    ) -> TransferResult:
+        """Copy a file or folder out of the workspace of a running runtime."""
+        there = files.workspace_path(remote)
+        path = _local(there.rpartition("/")[2] if local is None else local)
+        return self._copy(
+            runtime, project, listener, lambda by: files.get(by, there, path, overwrite, listener)
+        )
+
+    def status(self, *, project: str | None = None, listener: Listener = ignore) -> Status:
+        """Our runtimes and jobs. It also finishes any release that a crash left open."""
+        return self._parts.overview.status(self._project(project), listener)
+
+    def sessions(self) -> tuple[Session, ...]:
+        """All the account's machines, ours or not."""
+        return self._parts.overview.sessions(ignore)
+
+    def usage(self) -> Usage:
+        return self._parts.context.provider.usage()
+
+    def sign_in(self) -> SignIn:
+        """Whether credentials exist, and whether Google accepts them."""
+        return self._parts.context.provider.sign_in()
+
+    def login(
+        self,
+        *,
+        show: Callable[[str], None],
+        ask: Callable[[str], str],
+        client_file: StrPath | None = None,
+    ) -> None:
+        """Run Google's own sign-in. `show` gets its lines, and `ask` its prompt for a code."""
+        from colab_persist_ext.providers.colab.login import login
+
+        file = _local(client_file) if client_file else None
+        login(self._parts.context.home, show=show, ask=ask, client_file=file)
+
+    def close(self) -> None:
+        """Disconnect. Runtimes stay up, and release themselves when idle."""
+        with self._wiring:
+            if self._current:
+                self._current.close()
+                self._current = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @property
+    def _parts(self) -> Parts:
+        with self._wiring:
+            self._check()
+            if self._current is None or self._current.context.identity != Context.identify(self):
+                if self._current:
+                    self._current.close()
+                    self._current = None
+                self._current = Parts(self)
+            return self._current
+
+    def _project(self, project: str | None) -> str:
+        return check_name("project", self.project if project is None else project)
+
+    def _target(
+        self,
+        runtime: str,
+        project: str | None,
+        hardware: Hardware | str | None = None,
+        start: bool = False,
+        kernel: bool = False,
+    ) -> Target:
+        wanted = None if hardware is None else _hardware(hardware)
+        return Target(check_name("runtime", runtime), self._project(project), wanted, start, kernel)
+
+    def _copy(
+        self,
+        runtime: str,
+        project: str | None,
+        listener: Listener,
+        copy: Callable[[Courier], TransferResult],
+    ) -> TransferResult:
+        parts, name = self._parts, self._project(project)
+
+        def transfer(running: Runtime) -> TransferResult:
+            parts.workspaces.prepare(running, name, listener)
+            with Courier(running, name, parts.context.client) as courier:
+                return copy(courier)
+
+        return parts.runtimes.perform(self._target(runtime, name), transfer, listener)
+
+
+def _hardware(hardware: Hardware | str) -> Hardware:
+    if isinstance(hardware, str):
+        return Hardware.parse(hardware)
+    return Hardware.parse(hardware.accelerator, hardware.high_mem)
+
+
+def _local(path: StrPath) -> Path:
+    return Path(path).expanduser().resolve()

@@ -1,0 +1,123 @@
+"""Durable saves, and the releases that only they permit."""
+
+from contextlib import suppress
+
+from colab_persist_ext.checkpoints import Checkpoint
+from colab_persist_ext.errors import (
+    CheckpointError,
+    ConsentError,
+    InvalidRequestError,
+    ProviderError,
+    RuntimeBusyError,
+    RuntimeLostError,
+    RuntimeUnreachableError,
+    StoreError,
+)
+from colab_persist_ext.events import Listener, Notice, Progress, Receipt
+from colab_persist_ext.manager import receipts
+from colab_persist_ext.manager.allocation import reconcile
+from colab_persist_ext.manager.context import Context
+from colab_persist_ext.manager.ledger import Allocation
+from colab_persist_ext.manager.release import cleanup_of, release
+from colab_persist_ext.manager.results import StopResult
+from colab_persist_ext.manager.runtime import Runtime
+from colab_persist_ext.manager.runtimes import Runtimes, Target
+from colab_persist_ext.vm import wire
+from colab_persist_ext.vm.records import ProjectSave
+
+_DISCARD_PATIENCE_SECONDS = 5
+
+
+class Stopping:
+    def __init__(self, context: Context, runtimes: Runtimes) -> None:
+        self._context = context
+        self._runtimes = runtimes
+
+    def save(self, name: str, message: str, listener: Listener) -> tuple[Checkpoint, ...]:
+        def save(runtime: Runtime) -> tuple[Checkpoint, ...]:
+            return self._save(runtime, "save", message, listener)
+
+        return self._runtimes.perform(Target(name), save, listener)
+
+    def stop(self, name: str, discard: bool, listener: Listener) -> StopResult:
+        context = self._context
+        with context.lock(name):
+            unsettled = [row for row in context.allocations(name=name) if row.state != "active"]
+            for row in unsettled:
+                context.ledger.move(row, ("requested",), state="abandoned")
+            reconcile(context, listener, held=name)
+        if allocation := context.running(name):
+            return self._stop(allocation, discard, listener)
+        if not unsettled:
+            listener(Receipt("cleanup", f"Runtime {name!r} is not running."))
+            return StopResult(name, cleanup_of(context.latest(name)))
+        cleanups = {cleanup_of(context.ledger.reread(row)) for row in unsettled}
+        if "pending" in cleanups:
+            text = (
+                f"The request for runtime {name!r} got no answer, and one may still appear for 15 "
+                "minutes. Run %colab_stop again then; any call that finds it releases it."
+            )
+            listener(Notice(text, warning=True))
+        worst = min(cleanups, key=["unverified", "pending", "verified", "not_allocated"].index)
+        return StopResult(name, worst)
+
+    def stop_implicitly(
+        self, allocation: Allocation, listener: Listener, on_behalf_of: str = ""
+    ) -> StopResult:
+        reason = "Another client is using it."
+        if not self._context.has_other_users(allocation, on_behalf_of):
+            try:
+                return self._stop(self._context.ledger.reread(allocation), False, listener)
+            except RuntimeBusyError as error:
+                reason = str(error)
+        spared = f"Runtime {allocation.name!r} stays up. {reason}"
+        listener(Notice(spared))
+        return StopResult(allocation.name, "pending", spared=spared)
+
+    def _stop(self, allocation: Allocation, discard: bool, listener: Listener) -> StopResult:
+        context, checkpoints = self._context, tuple[Checkpoint, ...]()
+        allocation = context.ledger.move(allocation, ("granted",), state="releasing")
+        try:
+            if allocation.state == "active" and discard:
+                self._refuse_if_busy(allocation)
+            elif allocation.state == "active":
+                checkpoints = self._seal(self._runtimes.connect(allocation), listener)
+        except RuntimeLostError:
+            text = f"Runtime {allocation.name!r} was already gone, so no new checkpoint was made."
+            listener(Receipt("cleanup", f"{text} Cleanup verified."))
+        with context.lock(allocation.name):
+            cleanup = release(context, allocation, listener)
+        self._runtimes.forget_closed()
+        return StopResult(allocation.name, cleanup, checkpoints)
+
+    def _refuse_if_busy(self, allocation: Allocation) -> None:
+        """A runtime that cannot be asked can still be discarded: that is the way out."""
+        with suppress(RuntimeUnreachableError, ProviderError):
+            runtime = self._runtimes.connect(allocation)
+            if runtime.control.report(_DISCARD_PATIENCE_SECONDS).activities:
+                runtime.boot()
+                runtime.control.call("check_idle", action="stop")
+
+    def _seal(self, runtime: Runtime, listener: Listener) -> tuple[Checkpoint, ...]:
+        runtime.boot()
+        try:
+            return runtime.insist(lambda: self._save(runtime, "seal", "", listener), listener)
+        except (CheckpointError, StoreError, ConsentError, InvalidRequestError) as error:
+            raise type(error)(
+                f"{error} Runtime {runtime.allocation.name!r} stays up, as its work is unsaved. "
+                "Mend that and stop it again, or rescue files with %colab_get and then use "
+                "%colab_stop --discard."
+            ) from None
+
+    def _save(
+        self, runtime: Runtime, method: str, message: str, listener: Listener
+    ) -> tuple[Checkpoint, ...]:
+        listener(Progress("checkpoint", "Looking for changes"))
+        reply = runtime.control.call(method, listener, message=message)
+        saves = [wire.decode(ProjectSave, save) for save in reply]
+        checkpoints = tuple(save.checkpoint for save in saves)
+        if store := runtime.allocation.store:
+            self._context.ledger.remember(store, checkpoints)
+        for event in receipts.saved(saves):
+            listener(event)
+        return checkpoints

@@ -1,0 +1,34 @@
+"""Moves a runtime's projects to other hardware."""
+
+from colab_persist_ext.errors import ProviderError, ReleaseUnverifiedError
+from colab_persist_ext.events import Listener, Notice
+from colab_persist_ext.manager.parts import Parts
+from colab_persist_ext.manager.runtime import Runtime
+from colab_persist_ext.manager.runtimes import Target
+from colab_persist_ext.providers.hardware import Hardware
+
+
+def switch(parts: Parts, name: str, hardware: Hardware, listener: Listener) -> None:
+    old = parts.context.running(name)
+    if old and old.hardware == hardware:
+        listener(Notice(f"Runtime {name!r} already has {hardware}."))
+    elif old:
+        parts.context.provider.check(hardware)
+        if parts.stopping.stop(name, False, listener).runtime_cleanup != "verified":
+            raise ReleaseUnverifiedError(
+                f"Everything is saved, but the {old.hardware} runtime was not seen to be gone. "
+                f"Run %colab_start {hardware.flags}, which retries its release first."
+            )
+
+    def restore(runtime: Runtime) -> None:
+        for project in old.projects if old else ():
+            parts.workspaces.prepare(runtime, project, listener, kernel=True)
+
+    try:
+        parts.runtimes.perform(Target(name, hardware=hardware, start=True), restore, listener)
+    except ProviderError as error:
+        if old is None:
+            raise
+        raise type(error)(
+            f"{error} Nothing is lost: %colab_start {old.hardware.flags} takes you back."
+        ) from None
