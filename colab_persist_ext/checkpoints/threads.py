@@ -13,6 +13,8 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 WORKERS = max(2, min(4, os.cpu_count() or 1))
+_NICENESS = 10
+"""A tenth of a busy core. At 19 a save starves, and files are rewritten before it has read them."""
 
 
 def map_ahead(
@@ -47,4 +49,5 @@ def at_low_priority(work: Callable[[], R], cancel: Callable[[], None]) -> R:
 def _lower_priority() -> None:
     if sys.platform == "linux":
         with suppress(OSError):
-            os.setpriority(os.PRIO_PROCESS, threading.get_native_id(), 19)
+            thread = os.PRIO_PROCESS, threading.get_native_id()
+            os.setpriority(*thread, os.getpriority(*thread) + _NICENESS)

@@ -219,7 +219,7 @@ def test_low_priority_covers_the_threads_of_that_save_only(site):
     normal, seen = priority(), []
     store = WatchedStore(site.store_root, lambda *_: seen.append(priority()))
     workspace = site.workspace(store=store)
-    for low_priority, expected in ((True, 19), (False, normal)):
+    for low_priority, expected in ((True, min(normal + 10, 19)), (False, normal)):
         seen.clear()
         write(workspace.root, {"a": random.randbytes(10)})
         workspace.options = SaveOptions(low_priority=low_priority)
