@@ -27,7 +27,7 @@ class Namespace:
         if missing := [name for name in names if name not in self._shell.user_ns]:
             raise TransferError(
                 f"The cell ran, but defined no {', '.join(missing)} to fetch. Check the names "
-                "after -o; an empty cell can fetch them without running this one again."
+                "after -o; a cell that only says pass can fetch them."
             )
         return {name: self._write(name, (python[0], python[1])) for name in names}
 

@@ -1,0 +1,86 @@
+"""Turns a magic's line into options, or into a one-line usage error."""
+
+import argparse
+import re
+from collections.abc import Mapping
+from typing import Any, NoReturn
+
+from IPython.utils.text import DollarFormatter
+
+from colab_persist_ext.errors import InvalidRequestError
+from colab_persist_ext.providers.hardware import CPU, GPUS, TPUS, Hardware
+
+# A quote counts only at the start of a word or a value, and a backslash never does, so that
+# C:\Users\O'Brien\ arrives as it was typed.
+_WORD = re.compile(
+    r"""(?P<comment>\#.*)
+      | (?P<flag>--?[\w-]+=)? (?P<quote>["']) (?P<quoted>.*?) (?P=quote) (?=\s|$)
+      | (?P<unclosed>(?:--?[\w-]+=)?["'].*)
+      | \S+""",
+    re.VERBOSE,
+)
+
+
+def split(line: str, namespace: Mapping[str, Any]) -> list[str]:
+    """`$name` and `{name}` are filled in from `namespace`, except between quotes."""
+    words = []
+    for word in _WORD.finditer(line):
+        if word["unclosed"]:
+            raise InvalidRequestError(f"The quote in {word[0]} is never closed. Close it.")
+        if word["quote"]:
+            words.append((word["flag"] or "") + word["quoted"])
+        elif not word["comment"]:
+            words.append(_expand(word[0], namespace))
+    return words
+
+
+def _expand(word: str, namespace: Mapping[str, Any]) -> str:
+    if not {"$", "{"} & set(word):
+        return word
+    try:
+        return str(DollarFormatter().vformat(word, [], dict(namespace)))
+    except Exception:  # As in any magic, what names no variable stays as it is.
+        return word
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, magic: str) -> None:
+        super().__init__(prog=magic, add_help=False, allow_abbrev=False)
+
+    def error(self, message: str) -> NoReturn:
+        usage = " ".join(self.format_usage().split()).removeprefix("usage: ")
+        raise InvalidRequestError(f"{message[0].upper()}{message[1:]}. Use {usage}")
+
+    def option(self, *names: str, **details: Any) -> "Parser":
+        self.add_argument(*names, **details)
+        return self
+
+    def flag(self, name: str, help: str) -> "Parser":
+        return self.option(name, action="store_true", help=help)
+
+    def runtime(self) -> "Parser":
+        return self.option("-r", "--runtime", default="default", help="the runtime's name")
+
+    def project(self) -> "Parser":
+        return self.option("-p", "--project", help="the project's name")
+
+    def hardware(self) -> "Parser":
+        kinds = self.add_mutually_exclusive_group()
+        kinds.add_argument("--gpu", metavar="|".join(GPUS))
+        kinds.add_argument("--tpu", metavar="|".join(TPUS))
+        kinds.add_argument("--cpu", action="store_true", help="no accelerator")
+        return self.flag("--high-mem", "more RAM, where Colab offers a choice")
+
+
+def hardware_of(options: argparse.Namespace, configured: str) -> Hardware | None:
+    if options.gpu is not None:
+        return Hardware.parse(options.gpu, options.high_mem, GPUS)
+    if options.tpu is not None:
+        return Hardware.parse(options.tpu, options.high_mem, TPUS)
+    if options.cpu or options.high_mem:
+        return Hardware.parse(CPU if options.cpu else configured, options.high_mem)
+    return None
+
+
+def names(text: str) -> list[str]:
+    return [name.strip() for name in text.split(",") if name.strip()]

@@ -1,0 +1,67 @@
+"""What every magic does around its one call to the manager."""
+
+import argparse
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from IPython.core.error import UsageError
+from IPython.core.magic import Magics, no_var_expand
+
+from colab_persist_ext.errors import InvalidRequestError, ReleaseUnverifiedError
+from colab_persist_ext.manager.results import Cleanup
+from colab_persist_ext.manager.session import SessionManager
+from colab_persist_ext.notebook.arguments import Parser, split
+from colab_persist_ext.notebook.view import CellView
+
+
+class ManagerMagics(Magics):
+    shell: Any
+
+    def __init__(self, shell: Any, manager: SessionManager) -> None:
+        super().__init__(shell)
+        self.manager = manager
+
+
+def magic(parser: Parser) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Give a magic its parsed options and a view, and its usage under `?`."""
+
+    def decorate(method: Callable[..., None]) -> Callable[..., None]:
+        @functools.wraps(method)
+        def run(self: ManagerMagics, line: str, *cell: str | None) -> None:
+            try:
+                options = _parse(parser, split(line, self.shell.user_ns))
+                with CellView(self.shell) as view:
+                    method(self, options, view, *cell)
+            except InvalidRequestError as error:
+                raise UsageError(str(error)) from None
+            except KeyboardInterrupt as interrupt:
+                # Our own stack would bury the message. IPython shows this instead.
+                lines = [f"KeyboardInterrupt: {interrupt}".removesuffix(": ")]
+                interrupt._render_traceback_ = lambda: lines  # type: ignore[attr-defined]
+                raise
+
+        run.__doc__ = f"{inspect.getdoc(method)}\n\n{parser.format_help()}"
+        del run.__wrapped__
+        return no_var_expand(run)  # type: ignore[no-any-return]
+
+    return decorate
+
+
+def require_proof(cleanup: Cleanup) -> None:
+    if cleanup == "unverified":
+        raise ReleaseUnverifiedError(
+            "The runtime was not seen to be gone, and may still bill. Run %colab_stop to check "
+            "again, or end it on Colab's site under Runtime > Manage sessions."
+        )
+
+
+def _parse(parser: Parser, words: list[str]) -> argparse.Namespace:
+    """Whatever follows `--` belongs to a script, and arrives as `arguments`."""
+    end = (
+        words.index("--") if "--" in words and parser.get_default("arguments") == () else len(words)
+    )
+    options = parser.parse_args(words[:end])
+    options.arguments = words[end + 1 :]
+    return options

@@ -1,0 +1,194 @@
+"""The magics that run code."""
+
+import getpass
+import re
+from argparse import Namespace
+from collections.abc import Callable
+from typing import Any
+
+from IPython.core.magic import line_cell_magic, line_magic, magics_class
+
+from colab_persist_ext.errors import CellError, InvalidRequestError, RemoteError
+from colab_persist_ext.events import Output
+from colab_persist_ext.manager.results import Job
+from colab_persist_ext.manager.session import SessionManager
+from colab_persist_ext.manager.text import job_text, jobs_text
+from colab_persist_ext.notebook import style
+from colab_persist_ext.notebook.arguments import Parser, hardware_of, names
+from colab_persist_ext.notebook.base import ManagerMagics, magic, require_proof
+from colab_persist_ext.notebook.view import CellView
+from colab_persist_ext.notebook.widget_relay import WidgetRelay
+
+_LIST = {"type": names, "action": "extend", "default": [], "metavar": "a,b"}
+_RUN = (
+    Parser("%%colab_run")
+    .hardware()
+    .project()
+    .runtime()
+    .option("-i", dest="inputs", help="variables to send", **_LIST)
+    .option("-o", dest="outputs", help="variables to fetch", **_LIST)
+    .option("--source", metavar="DIR", help="a local project to mirror into the workspace")
+    .option("--secret", help="environment variables to pass, masked", **_LIST | {"metavar": "NAME"})
+    .option("--timeout", type=float, metavar="S", help="interrupt the code after this long")
+    .flag("--stop", "save and release afterwards, also after a failure")
+    .flag("--detach", "start a job and return")
+    .option(
+        "--retries", type=int, default=0, metavar="N", help="new runtimes for a reclaimed script"
+    )
+    .option("script", nargs="?", metavar="SCRIPT", help="with %%colab_run; its arguments follow --")
+)
+_RUN.set_defaults(arguments=())
+_JOB = (
+    Parser("%colab_job")
+    .option("id", nargs="?", metavar="ID")
+    .flag("--follow", "show its log until it ends")
+    .flag("--cancel", "end it and its children")
+)
+_TAIL_LINES = 20
+
+
+@magics_class
+class RunMagics(ManagerMagics):
+    def __init__(self, shell: Any, manager: SessionManager) -> None:
+        super().__init__(shell, manager)
+        self._relays: dict[tuple[str, str], WidgetRelay] = {}
+
+    @line_cell_magic
+    @magic(_RUN)
+    def colab_run(self, options: Namespace, view: CellView, cell: str | None = None) -> None:
+        """Run a cell in the project's remote kernel, or a script as a job.
+
+        A runtime is started, and the project's newest checkpoint restored, when need be.
+
+            %%colab_run --gpu L4 -i config -o history
+            model, history = train(config)
+
+            %colab_run --gpu A100 --source . --stop train.py -- --epochs 10
+        """
+        common = {
+            "project": options.project,
+            "runtime": options.runtime,
+            "hardware": hardware_of(options, self.manager.accelerator),
+            "source": options.source,
+            "secrets": options.secret,
+            "timeout": options.timeout,
+            "stop": options.stop,
+            "listener": view,
+        }
+        if cell is None:
+            self._run_script(options, view, common)
+            return
+        if options.script or options.arguments or options.retries:
+            raise InvalidRequestError(
+                "A script, its arguments and --retries go with %colab_run. Use one % and no cell."
+            )
+        if missing := [name for name in options.inputs if name not in self.shell.user_ns]:
+            raise InvalidRequestError(
+                f"There is no variable {missing[0]!r} to send. Define it first."
+            )
+        common["inputs"] = {name: self.shell.user_ns[name] for name in options.inputs}
+        if not options.detach:
+            self._run_cell(cell, options, view, common)
+        elif options.outputs:
+            raise InvalidRequestError("A detached cell takes no -o. Fetch them in a later cell.")
+        else:
+            _announce(self.manager.detach_cell(cell, **common), view)
+
+    @line_magic
+    @magic(_JOB)
+    def colab_job(self, options: Namespace, view: CellView) -> None:
+        """List jobs, or show, follow or cancel one.
+
+        Following goes on from the last line that any follower has shown.
+
+            %colab_job 3f9a1c02be --follow
+        """
+        if options.id is None and (options.follow or options.cancel):
+            raise InvalidRequestError("Name the job, as in %colab_job ID. %colab_job lists them.")
+        if options.id is None:
+            print(jobs_text(self.manager.jobs()))
+        elif options.cancel:
+            job = self.manager.cancel(options.id, listener=view)
+            view.say(job_text(job) if job else f"Cell {options.id} has ended.")
+        elif options.follow:
+            _follow(view, lambda: self.manager.job(options.id, follow=True, listener=view))
+        else:
+            job = self.manager.job(options.id, listener=view)
+            print("".join(job.log_tail.splitlines(keepends=True)[-_TAIL_LINES:]), end="")
+            view.say(job_text(job))
+
+    def _run_cell(
+        self, code: str, options: Namespace, view: CellView, common: dict[str, Any]
+    ) -> None:
+        project = options.project or self.manager.project
+        try:
+            result = self.manager.run_cell(
+                code,
+                outputs=options.outputs,
+                namespace=self.shell.user_ns,
+                ask=lambda prompt, secret: getpass.getpass(prompt) if secret else input(prompt),
+                comms=self._relay(options.runtime, project) if view.has_widgets else None,
+                **common,
+            )
+        except RemoteError as error:
+            raise _as_if_local(error, self.shell.user_ns) from None
+        self.shell.user_ns.update(result.variables)
+        if result.stop:
+            require_proof(result.stop.runtime_cleanup)
+
+    def _run_script(self, options: Namespace, view: CellView, common: dict[str, Any]) -> None:
+        if options.script is None:
+            raise InvalidRequestError("Name a script, or use %%colab_run above a cell of code.")
+        if options.inputs or options.outputs:
+            raise InvalidRequestError(
+                "A script is a process of its own, so it takes no -i or -o. Pass arguments after --."
+            )
+
+        def run() -> Job:
+            return self.manager.run_script(
+                options.script,
+                options.arguments,
+                follow=not options.detach,
+                retries=options.retries,
+                **common,
+            )
+
+        if options.detach:
+            _announce(run(), view)
+        else:
+            _follow(view, run)
+
+    def _relay(self, runtime: str, project: str) -> WidgetRelay:
+        def send(message: Output) -> None:
+            with CellView(self.shell) as view:
+                if not self.manager._parts.cells.send_comm(runtime, project, message, view):
+                    view.say("This widget's runtime is gone. Run its cell again.", style.WARN)
+
+        return self._relays.setdefault((runtime, project), WidgetRelay(self.shell, send))
+
+
+def _announce(job: Job, view: CellView) -> None:
+    view.say(f"Job {job.id} has started. Watch it with %colab_job {job.id} --follow")
+
+
+def _follow(view: CellView, wait: Callable[[], Job]) -> None:
+    try:
+        job = wait()
+    except KeyboardInterrupt:
+        raise KeyboardInterrupt(
+            "a job that has begun goes on. %colab_job lists it, to --follow or --cancel."
+        ) from None
+    if job.status != "completed":
+        raise CellError(job_text(job))
+    view.say(job_text(job), style.GOOD)
+    require_proof(job.runtime_cleanup)
+
+
+def _as_if_local(error: RemoteError, namespace: dict[str, Any]) -> RemoteError:
+    """A notebook stores an error's class name and text, which should be the remote ones."""
+    traceback = error._render_traceback_()
+    name = re.match(r"name '(\w+)' is not defined", error.evalue)
+    if error.ename == "NameError" and name and name[1] in namespace:
+        traceback = [*traceback, f"{name[1]} exists in this notebook. Send it with -i {name[1]}"]
+    kind = type(error.ename, (RemoteError,), {"__str__": lambda self: self.evalue})
+    return kind(error.ename, error.evalue, traceback)  # type: ignore[no-any-return]

@@ -1,0 +1,73 @@
+"""The magics that start, move, show and release runtimes."""
+
+from argparse import Namespace
+
+from IPython.core.magic import line_magic, magics_class
+
+from colab_persist_ext.errors import InvalidRequestError
+from colab_persist_ext.events import Event, Receipt
+from colab_persist_ext.manager.settings import check_name
+from colab_persist_ext.manager.text import status_text
+from colab_persist_ext.notebook.arguments import Parser, hardware_of
+from colab_persist_ext.notebook.base import ManagerMagics, magic, require_proof
+from colab_persist_ext.notebook.dashboard import Dashboard
+from colab_persist_ext.notebook.view import CellView
+
+
+@magics_class
+class RuntimeMagics(ManagerMagics):
+    @line_magic
+    @magic(Parser("%colab_start").hardware().project().runtime())
+    def colab_start(self, options: Namespace, view: CellView) -> None:
+        """Start a runtime, or reuse the running one. With -p, also restore that project.
+
+        %colab_start --gpu T4
+        """
+        if options.project is not None:
+            check_name("project", options.project)
+        heard = []
+
+        def listen(event: Event) -> None:
+            heard.append(event)
+            view(event)
+
+        wanted = hardware_of(options, self.manager.accelerator)
+        hardware = self.manager.start(wanted, runtime=options.runtime, listener=listen)
+        if not any(isinstance(event, Receipt) and event.text for event in heard):
+            view.say(f"Runtime {options.runtime!r} ({hardware}) is already running.")
+        if options.project is not None:
+            self.manager.prepare(project=options.project, runtime=options.runtime, listener=view)
+
+    @line_magic
+    @magic(Parser("%colab_switch").hardware().runtime())
+    def colab_switch(self, options: Namespace, view: CellView) -> None:
+        """Move to other hardware, with files, packages and variables.
+
+        %colab_switch --gpu A100
+        """
+        hardware = hardware_of(options, self.manager.accelerator)
+        if hardware is None:
+            raise InvalidRequestError("Name the hardware to move to, with --gpu, --tpu or --cpu.")
+        self.manager.switch(hardware, runtime=options.runtime, listener=view)
+
+    @line_magic
+    @magic(Parser("%colab_stop").runtime().flag("--discard", "lose whatever is not yet saved"))
+    def colab_stop(self, options: Namespace, view: CellView) -> None:
+        """Save every project, release the runtime, and prove that it is gone.
+
+        If the save fails, the runtime stays up.
+        """
+        result = self.manager.stop(runtime=options.runtime, discard=options.discard, listener=view)
+        require_proof(result.runtime_cleanup)
+
+    @line_magic
+    @magic(Parser("%colab_status").project())
+    def colab_status(self, options: Namespace, view: CellView) -> None:
+        """Show every runtime, its costs, jobs and checkpoints. Looking keeps none awake."""
+        status = self.manager.status(project=options.project, listener=view)
+        if view.has_widgets:
+            widget = Dashboard(self.manager, options.project, status).widget
+            bundle = widget._repr_mimebundle_() | {"text/plain": status_text(status)}
+            self.shell.display_pub.publish(bundle, {})
+        else:
+            print(status_text(status))

@@ -1,0 +1,134 @@
+"""The magics for checkpoints, files and datasets."""
+
+from argparse import Namespace
+from pathlib import Path
+from typing import Any
+
+from IPython.core.magic import line_magic, magics_class
+
+from colab_persist_ext.errors import CheckpointError
+from colab_persist_ext.events import format_bytes, format_count
+from colab_persist_ext.manager.text import history_text
+from colab_persist_ext.notebook.arguments import Parser
+from colab_persist_ext.notebook.base import ManagerMagics, magic
+from colab_persist_ext.notebook.view import CellView
+
+_FORCE = ("--force", "replace files even if they are newer")
+
+
+@magics_class
+class StorageMagics(ManagerMagics):
+    @line_magic
+    @magic(Parser("%colab_save").runtime().option("-m", "--message", default="", metavar="TEXT"))
+    def colab_save(self, options: Namespace, view: CellView) -> None:
+        """Make a durable checkpoint of every project on the runtime, which stays usable.
+
+        %colab_save -m "before the sweep"
+        """
+        self.manager.save(options.message, runtime=options.runtime, listener=view)
+
+    @line_magic
+    @magic(
+        Parser("%colab_checkpoints")
+        .project()
+        .runtime()
+        .flag("--verify", "read everything back, and name what is damaged")
+        .flag("--prune", "thin old timed checkpoints now")
+    )
+    def colab_checkpoints(self, options: Namespace, view: CellView) -> None:
+        """List a project's checkpoints, newest first."""
+        history = self.manager.checkpoints(
+            project=options.project,
+            runtime=options.runtime,
+            verify=options.verify,
+            prune=options.prune,
+            listener=view,
+        )
+        print(history_text(history))
+        if history.verification and (damaged := history.verification.damaged):
+            raise CheckpointError(
+                f"{format_count(len(damaged), 'checkpoint')} cannot be restored. Use another, or "
+                "run %colab_save to store the workspace afresh."
+            )
+
+    @line_magic
+    @magic(
+        Parser("%colab_restore")
+        .option("id", nargs="?", default="latest", metavar="ID", help="an id, or its start")
+        .project()
+        .runtime()
+        .option("--to", metavar="DIR", help="an empty folder on this computer")
+        .flag("--replace", "roll the workspace back, after saving it as it is")
+    )
+    def colab_restore(self, options: Namespace, view: CellView) -> None:
+        """Restore a checkpoint into an empty workspace, or into a local folder.
+
+        %colab_restore 3fa9 --replace
+        %colab_restore --to results
+        """
+        self.manager.restore(
+            options.id,
+            project=options.project,
+            runtime=options.runtime,
+            to=options.to,
+            replace=options.replace,
+            listener=view,
+        )
+
+    @line_magic
+    @magic(
+        Parser("%colab_put")
+        .option("local", metavar="LOCAL")
+        .option("remote", nargs="?", metavar="REMOTE")
+        .project()
+        .runtime()
+        .flag(*_FORCE)
+    )
+    def colab_put(self, options: Namespace, view: CellView) -> None:
+        """Copy a file or a folder into the workspace.
+
+        %colab_put "my data.csv" data/train.csv
+        """
+        self.manager.put(options.local, options.remote, listener=view, **_copying(options))
+
+    @line_magic
+    @magic(
+        Parser("%colab_get")
+        .option("remote", metavar="REMOTE")
+        .option("local", nargs="?", metavar="LOCAL")
+        .project()
+        .runtime()
+        .flag(*_FORCE)
+    )
+    def colab_get(self, options: Namespace, view: CellView) -> None:
+        """Copy a file or a folder out of the workspace.
+
+        %colab_get outputs results
+        """
+        self.manager.get(options.remote, options.local, listener=view, **_copying(options))
+
+    @line_magic
+    @magic(
+        Parser("%colab_plan")
+        .option("manifest", metavar="MANIFEST")
+        .option("--cache-gib", type=float, default=40, metavar="N")
+        .option("--reserve-gib", type=float, default=20, metavar="N")
+    )
+    def colab_plan(self, options: Namespace, view: CellView) -> None:
+        """Check a dataset's manifest and size it up, with no sign-in, runtime or Drive."""
+        from colab_persist_ext.datasets import plan
+
+        found = plan(Path(options.manifest).expanduser(), options.cache_gib, options.reserve_gib)
+        print(
+            f"{found.name} {found.version}: {format_count(found.shard_count, 'shard')}, "
+            f"{format_bytes(found.total_bytes)} ({format_bytes(found.unique_bytes)} unique), "
+            f"the largest {format_bytes(found.largest_shard_bytes)}\n"
+            f"Cache {format_bytes(found.cache_bytes)}, reserve {format_bytes(found.reserve_bytes)}\n"
+            f"Manifest SHA-256: {found.manifest_sha256}\n"
+            f"Not checked: {'; '.join(found.not_checked)}"
+        )
+
+
+def _copying(options: Namespace) -> dict[str, Any]:
+    overwrite = "always" if options.force else "older"
+    return {"project": options.project, "runtime": options.runtime, "overwrite": overwrite}

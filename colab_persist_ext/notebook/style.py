@@ -1,0 +1,21 @@
+"""Shared looks. Colours are the notebook theme's own, so light and dark both read well."""
+
+from html import escape
+
+GOOD = "var(--jp-success-color1, #388e3c)"
+BAD = "var(--jp-error-color1, #d32f2f)"
+WARN = "var(--jp-warn-color1, #f57c00)"
+ACCENT = "var(--jp-brand-color1, #1976d2)"
+MUTED = "color: var(--jp-ui-font-color2, gray)"
+TEXT = (
+    "font: var(--jp-ui-font-size1, 13px)/1.5 var(--jp-ui-font-family, sans-serif); "
+    "color: var(--jp-ui-font-color1, inherit)"
+)
+
+
+def line(text: str, colour: str) -> str:
+    """A receipt or a notice. The text may come from a runtime, so it is escaped."""
+    return (
+        f'<div class="mathjax_ignore" style="{TEXT}; white-space: pre-wrap; padding-left: 8px; '
+        f'border-left: 3px solid {colour}">{escape(text)}</div>'
+    )

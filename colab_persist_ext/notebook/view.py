@@ -1,0 +1,112 @@
+"""Shows a call's events in the cell that made it."""
+
+import sys
+import threading
+import time
+import uuid
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+from colab_persist_ext.events import (
+    ConsentNeeded,
+    Event,
+    Notice,
+    Output,
+    Progress,
+    Receipt,
+    Stage,
+)
+from colab_persist_ext.notebook import outputs, style
+from colab_persist_ext.notebook.progress import StageBar
+
+_QUIET_TRANSFER_SECONDS = 0.5  # A warm cell that sends a few small things shows nothing of it.
+
+
+@dataclass
+class _Stage:
+    text: str = ""
+    began: float = field(default_factory=time.monotonic)
+    display_id: str = field(default_factory=lambda: uuid.uuid4().hex)
+    bar: StageBar | None = None
+
+
+class CellView:
+    """A listener. Each stage is a widget while it runs, and then plain text that stays."""
+
+    def __init__(self, shell: Any) -> None:
+        self._shell = shell
+        self.has_widgets = getattr(shell, "kernel", None) is not None
+        self._stages: dict[Stage, _Stage] = {}
+        self._lock = threading.RLock()
+
+    def __call__(self, event: Event) -> None:
+        with self._lock:
+            match event:
+                case Output():
+                    outputs.show(self._shell, event)
+                case Progress():
+                    self._advance(event)
+                case ConsentNeeded():
+                    self._ask_for_consent(event.url)
+                case Receipt():
+                    self._end(event.stage, event.text, style.GOOD if event.ok else style.BAD)
+                case Notice():
+                    self.say(event.text, style.WARN if event.warning else style.ACCENT)
+
+    def say(self, text: str, colour: str = style.ACCENT) -> None:
+        self._publish(_bundle(text, colour))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
+        for name, stage in list(self._stages.items()):
+            self._end(
+                name, f"{stage.text}: not finished." if error and stage.bar else "", style.BAD
+            )
+
+    def _advance(self, progress: Progress) -> None:
+        stage = self._stages.setdefault(progress.stage, _Stage())
+        stage.text = progress.text
+        young = time.monotonic() - stage.began < _QUIET_TRANSFER_SECONDS
+        if self.has_widgets and not (progress.stage == "transfer" and young):
+            self._bar(stage).update(progress)
+
+    def _ask_for_consent(self, url: str) -> None:
+        stage = self._stages.setdefault("provision", _Stage())
+        stage.text = "Waiting for consent to use Drive"
+        text = f"Open this link to let the runtime use your Drive. Each new one asks once.\n{url}"
+        if self.has_widgets:
+            self._bar(stage).ask_for_consent(url)
+            self._publish(_widget_bundle(self._bar(stage), text), stage, update=True)
+        else:
+            self.say(text)
+
+    def _bar(self, stage: _Stage) -> StageBar:
+        if stage.bar is None:
+            stage.bar = StageBar()
+            self._publish(_widget_bundle(stage.bar, stage.text), stage)
+        return stage.bar
+
+    def _end(self, name: Stage, text: str, colour: str) -> None:
+        stage = self._stages.pop(name, None)
+        if stage and stage.bar:
+            self._publish(_bundle(text, colour), stage, update=True)
+            stage.bar.close()
+        elif text:
+            self.say(text, colour)
+
+    def _publish(
+        self, data: dict[str, Any], stage: _Stage | None = None, update: bool = False
+    ) -> None:
+        transient = {"display_id": stage.display_id} if stage else None
+        sys.stdout.flush()
+        self._shell.display_pub.publish(data, {}, transient=transient, update=update)
+
+
+def _bundle(text: str, colour: str) -> dict[str, Any]:
+    return {"text/plain": text, "text/html": style.line(text, colour)} if text else {}
+
+
+def _widget_bundle(bar: StageBar, text: str) -> dict[str, Any]:
+    return dict(bar.widget._repr_mimebundle_()) | {"text/plain": text}
