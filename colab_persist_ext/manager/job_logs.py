@@ -1,5 +1,6 @@
 """This computer's private copy of each job's log, and of how the job ended."""
 
+from dataclasses import dataclass
 from pathlib import Path
 
 from colab_persist_ext.manager.context import Context
@@ -10,6 +11,16 @@ from colab_persist_ext.vm.job_files import read_log
 from colab_persist_ext.vm.records import JobRecord
 
 TAIL_BYTES = 64 << 10
+
+
+@dataclass(frozen=True)
+class Page:
+    """The text from byte `start` to byte `end` of a log that has `size` bytes."""
+
+    text: str
+    start: int
+    end: int
+    size: int
 
 
 def folder(context: Context, id: str) -> Path:
@@ -33,8 +44,17 @@ def write_at(path: Path, offset: int, text: str) -> None:
         file.write(text.encode())
 
 
-def read_page(context: Context, id: str, offset: int) -> str:
-    return read_log(log_file(context, id), offset, TAIL_BYTES)
+def page(log: Path, offset: int | None = None) -> Page:
+    """Whole characters from `offset` on, or else the last ones."""
+    size = log.stat().st_size
+    start = max(size - TAIL_BYTES, 0) if offset is None else offset
+    if start >= size:
+        return Page("", start, start, size)
+    with log.open("rb") as file:
+        file.seek(start)
+        start += next((n for n, byte in enumerate(file.read(3)) if byte >> 6 != 0b10), 3)
+    text = read_log(log, start, max(min(TAIL_BYTES, size - start), 0))
+    return Page(text, min(start, size), min(start + len(text.encode()), size), size)
 
 
 def settle(context: Context, row: JobRow, record: JobRecord) -> JobRow:
@@ -60,6 +80,7 @@ def describe(context: Context, row: JobRow) -> Job:
     allocation = context.ledger.get(Allocation, row.allocation)
     if row.kind == "compute":  # Its runtime's name is on record before the runtime is.
         allocation = next(iter(context.ledger.select(Allocation, name=row.runtime)), None)
+    may_yet_allocate = row.status == "queued" or (row.stop_after and allocation is None)
     return Job(
         id=row.id,
         runtime=row.runtime,
@@ -68,8 +89,8 @@ def describe(context: Context, row: JobRow) -> Job:
         status=row.status,
         exit_code=row.exit_code,
         detail=row.detail,
-        log_tail=read_log(log, max(log.stat().st_size - TAIL_BYTES, 0), TAIL_BYTES),
+        log_tail=page(log).text,
         log_path=str(log),
         checkpoint=row.checkpoint,
-        runtime_cleanup="pending" if row.status == "queued" else cleanup_of(allocation),
+        runtime_cleanup="pending" if may_yet_allocate else cleanup_of(allocation),
     )

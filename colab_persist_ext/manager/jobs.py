@@ -59,14 +59,14 @@ class Jobs:
 
     def follow(self, row: JobRow, listener: Listener, show: bool = True) -> JobRow:
         """Wait for a job's end. Its log is shown from where the last follower left off."""
-        pause, watched = 0.05, False
+        pause, watched, position = 0.05, False, row.shown
         while True:
             before = job_logs.log_file(self._context, row.id).stat().st_size
             row = self._learn(row, listener)
             if watched and row.status == "unknown":
                 row = self._context.ledger.update(row, status="interrupted", detail=RECLAIMED)
             if show:
-                row = self._show(row, listener)
+                position = self._show(row, position, listener)
             if row.status not in ACTIVE:
                 return self.refresh(row, listener)
             grew = job_logs.log_file(self._context, row.id).stat().st_size > before
@@ -98,11 +98,15 @@ class Jobs:
                 return True
         return False
 
-    def _show(self, row: JobRow, listener: Listener) -> JobRow:
-        while text := job_logs.read_page(self._context, row.id, row.shown):
-            listener(Output("stream", {"name": "stdout", "text": text}))
-            row = self._context.ledger.update(row, shown=row.shown + len(text.encode()))
-        return row
+    def _show(self, row: JobRow, position: int, listener: Listener) -> int:
+        """Each follower keeps its own position, or two at once would take lines from each other."""
+        ledger, log = self._context.ledger, job_logs.log_file(self._context, row.id)
+        while (page := job_logs.page(log, position)).text:
+            listener(Output("stream", {"name": "stdout", "text": page.text}))
+            position = page.end
+            with ledger.transaction():
+                ledger.update(row, shown=max(position, ledger.reread(row).shown))
+        return position
 
     def _reach(self, row: JobRow) -> Runtime | None:
         allocation = self._context.ledger.get(Allocation, row.allocation)

@@ -1,9 +1,10 @@
 """The manager's results as plain text, for terminals and for notebooks without widgets."""
 
-import time
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Iterator, Mapping, Sequence
 
-from colab_persist_ext.events import format_bytes, format_count, format_duration
+from colab_persist_ext.events import Progress, format_bytes, format_count, format_duration
+from colab_persist_ext.manager.receipts import age
 from colab_persist_ext.manager.results import Checkpoint, History, Job, RuntimeStatus, Status
 from colab_persist_ext.vm.records import Resources
 
@@ -70,11 +71,26 @@ def checkpoint_text(checkpoint: Checkpoint) -> str:
     facts = [
         format_count(checkpoint.files, "file"),
         format_bytes(checkpoint.size),
-        _age(checkpoint),
+        age(checkpoint),
         _durability(checkpoint),
         *filter(None, [_staleness(checkpoint)]),
     ]
     return f"{checkpoint.snapshot} of project {checkpoint.project!r} ({', '.join(facts)})"
+
+
+def progress_text(progress: Progress) -> str:
+    if progress.bytes_total:
+        done, total = format_bytes(progress.bytes_done), format_bytes(progress.bytes_total)
+        return f"{progress.text}: {done} of {total}"
+    if progress.files_total:
+        return f"{progress.text}: {progress.files_done:,} of {progress.files_total:,}"
+    return progress.text
+
+
+def reword(text: str, commands: Mapping[str, str]) -> str:
+    """Messages name the notebook's commands. This puts another front end's in their place."""
+    longest_first = sorted(commands, key=len, reverse=True)
+    return re.sub("|".join(map(re.escape, longest_first)), lambda m: commands[m[0]], text)
 
 
 def _facts(runtime: RuntimeStatus, billed: bool) -> Iterator[str]:
@@ -113,7 +129,7 @@ def _resources(resources: Resources) -> str:
 def _history_row(checkpoint: Checkpoint) -> tuple[str, ...]:
     return (
         checkpoint.snapshot,
-        _age(checkpoint),
+        age(checkpoint),
         checkpoint.kind,
         f"{checkpoint.files:,}",
         format_bytes(checkpoint.size),
@@ -125,10 +141,6 @@ def _history_row(checkpoint: Checkpoint) -> tuple[str, ...]:
 def _table(rows: Sequence[Sequence[str]]) -> list[str]:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-
-
-def _age(checkpoint: Checkpoint) -> str:
-    return f"{format_duration(time.time() - checkpoint.created_at)} ago"
 
 
 def _durability(checkpoint: Checkpoint) -> str:

@@ -1,0 +1,1 @@
+"""The manager as MCP tools: `server.serve_stdio` for a command, `http.serve` inside a kernel."""

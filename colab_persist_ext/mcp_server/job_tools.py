@@ -1,0 +1,222 @@
+"""Tools for jobs: scripts in a workspace, and ephemeral code on a runtime of its own."""
+
+import time
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import Field
+
+from colab_persist_ext.errors import ColabPersistError, InvalidRequestError
+from colab_persist_ext.manager import job_logs, watching
+from colab_persist_ext.manager.results import Job, Session
+from colab_persist_ext.mcp_server.operations import PATIENCE_SECONDS, Call, Glimpse, Operation
+from colab_persist_ext.mcp_server.results import Cancelled, JobOutput, JobState, ScriptRun
+from colab_persist_ext.mcp_server.runtime_tools import machines
+from colab_persist_ext.mcp_server.toolbox import (
+    LocalPath,
+    Project,
+    RequestId,
+    RuntimeName,
+    Timeout,
+    Toolbox,
+    Wait,
+)
+from colab_persist_ext.mcp_server.wording import for_agents
+from colab_persist_ext.vm.records import ACTIVE
+
+Cursor = Annotated[
+    int | None, Field(ge=0, description="Read from this byte: 0, then each next_cursor.")
+]
+_SCRIPT_TAIL_CHARACTERS = 16_000
+
+
+class JobTools(Toolbox):
+    async def run_script(
+        self,
+        call: Call,
+        script_path: LocalPath,
+        project: Project = "default",
+        arguments: list[str] | None = None,
+        source_directory: LocalPath | None = None,
+        checkpoint_seconds: float = 60,
+        stop_after: bool = True,
+        wait_seconds: Wait = PATIENCE_SECONDS,
+        runtime: RuntimeName = "default",
+        timeout_seconds: Timeout = None,
+        request_id: RequestId = None,
+    ) -> ScriptRun:
+        """Run a local Python script as a job on the running runtime (see start_runtime).
+
+        Restores the workspace, uploads the script and source_directory, runs it with timed
+        checkpoints, saves durably and, with stop_after, releases the runtime. The job needs no
+        client. Past wait_seconds its status is running: follow it with colab_compute_job.
+        """
+        script = self.roots.resolve(script_path)
+        source = None if source_directory is None else self.roots.resolve(source_directory)
+
+        def run(operation: Operation[Job]) -> Job:
+            job = self.manager.run_script(
+                script,
+                arguments or (),
+                project=project,
+                runtime=runtime,
+                start=False,
+                source=source,
+                timeout=timeout_seconds,
+                stop=stop_after,
+                checkpoint_seconds=checkpoint_seconds,
+                follow=False,
+                request_id=request_id,
+                listener=operation.hear,
+            )
+            while self.manager.job(job.id, listener=operation.hear).status == "queued":
+                time.sleep(0.05)
+            operation.job_id = job.id
+            return self._await_end(job.id, operation)
+
+        task = request_id or (script, _version(script), tuple(arguments or ()), source)
+        seen = await self.operations.run(
+            call,
+            ("script", runtime, project, task),
+            run,
+            once=True,
+            patience=wait_seconds,
+            not_before=lambda operation: operation.job_id,
+        )
+        if (id := seen.operation.job_id) is None:
+            return ScriptRun(**seen.state())
+        job = seen.value or watching.last_known(self.manager, id)
+        return ScriptRun(log_tail=job.log_tail[-_SCRIPT_TAIL_CHARACTERS:], **_state(job, seen))
+
+    async def colab_compute_start(
+        self,
+        call: Call,
+        code: Annotated[str, Field(description="A Python program of at most 256 KiB.")],
+        accelerator: Annotated[
+            str, Field(description="cpu, T4, L4, G4, A100, H100, v5e1 or v6e1.")
+        ] = "cpu",
+        timeout_seconds: Annotated[float, Field(description="At most 900.")] = 120,
+        request_id: RequestId = None,
+    ) -> JobState:
+        """Rent a runtime for one piece of code, and release it afterwards. Returns job_id at once.
+
+        It has no Drive and saves nothing: only what it prints comes back, 10 MiB at most. One runs
+        at a time. Follow it with colab_compute_job.
+        """
+        seen = await self.operations.run(
+            call,
+            ("compute", code, accelerator, timeout_seconds, request_id),
+            lambda op: self.manager.start_compute(
+                code, accelerator, timeout=timeout_seconds, request_id=request_id
+            ),
+            once=True,
+        )
+        return JobState(**(_state(seen.value, seen) if seen.value else seen.state()))
+
+    async def colab_compute_job(
+        self, call: Call, job_id: str, cursor: Cursor = None, wait_seconds: Wait = 0
+    ) -> JobOutput:
+        """How any job stands, with the last 64 KiB of its output, or 64 KiB from a cursor.
+
+        wait_seconds waits for its end. status and runtime_cleanup are independent: a completed
+        job's runtime may still be up. unknown means that the runtime went away unwatched.
+        """
+        if wait_seconds:
+            seen = await self.operations.run(
+                call,
+                ("follow", job_id),
+                lambda op: self._await_end(job_id, op),
+                patience=wait_seconds,
+            )
+        else:
+            seen = await self.operations.run(
+                call, ("look", job_id), lambda op: self.manager.job(job_id, listener=op.hear)
+            )
+        job = seen.value or watching.last_known(self.manager, job_id)
+        self._hand_in(job)
+        return JobOutput(**_state(job, seen), **_output(job, cursor))
+
+    async def colab_compute_cancel(self, call: Call, job_id: str) -> Cancelled:
+        """End one of our own jobs with its child processes, or a cell that runtime_status lists.
+
+        On a finished job, this retries a cleanup that is unverified.
+        """
+
+        def cancel(operation: Operation[Any]) -> tuple[Job | None, tuple[Session, ...] | None]:
+            job = self.manager.cancel(job_id, listener=operation.hear)
+            if job and job.runtime_cleanup == "unverified":
+                with suppress(ColabPersistError):  # Then there is no evidence to give.
+                    evidence = self.manager.sessions()
+                    return watching.last_known(self.manager, job_id), evidence
+            return job, None
+
+        seen = await self.operations.run(call, ("cancel", job_id), cancel)
+        job, evidence = seen.value or (None, None)
+        if job is None:
+            return Cancelled(
+                job_id=job_id, status="cancelled" if seen.done else "running", **seen.state()
+            )
+        self._hand_in(job)
+        return Cancelled(sessions=machines(evidence), **_state(job, seen), **_output(job, None))
+
+    def reconcile(self) -> None:
+        """In the background, finish what an earlier client left open."""
+
+        def catch_up(operation: Operation[None]) -> None:
+            self.manager.status()
+            for id in watching.owing_a_stop(self.manager):
+                self.operations.begin(("follow", id), partial(self._await_end, id))
+
+        self.operations.begin("reconcile", catch_up)
+
+    def _await_end(self, id: str, operation: Operation[Job]) -> Job:
+        operation.activity = f"Job {id} is running"
+        return watching.await_end(self.manager, id, operation.hear)
+
+    def _hand_in(self, job: Job) -> None:
+        """Once a job's end has been reported, the same run_script call means a new job."""
+        if job.status not in ACTIVE:
+            self.operations.forget(lambda operation: operation.job_id == job.id)
+
+
+def _version(script: Path) -> int | None:
+    """An edited script is other work, and does not join the job of the earlier text."""
+    with suppress(OSError):
+        return script.stat().st_mtime_ns
+    return None
+
+
+def _state(job: Job, seen: Glimpse[Any]) -> dict[str, Any]:
+    state = {
+        "job_id": job.id,
+        "status": job.status,
+        "exit_code": job.exit_code,
+        "detail": for_agents(job.detail),
+        "checkpoint": job.checkpoint,
+        "runtime_cleanup": job.runtime_cleanup,
+        **seen.state(),
+    }
+    if job.status in ACTIVE and not state.get("consent_url"):
+        state["next_step"] = f'Wait with colab_compute_job("{job.id}", wait_seconds=45).'
+    elif job.runtime_cleanup == "unverified":
+        state["next_step"] = (
+            "Its runtime may still bill, and no other starts until it is seen to be gone. Retry "
+            "with colab_compute_cancel, and tell the person."
+        )
+    return state
+
+
+def _output(job: Job, cursor: int | None) -> dict[str, Any]:
+    page = job_logs.page(Path(job.log_path), cursor)
+    if page.start > page.size:
+        raise InvalidRequestError(
+            f"The cursor {cursor} is past the output's {page.size} bytes. Give 0 or a next_cursor."
+        )
+    return {
+        "output_tail": page.text,
+        "output_offset": page.start,
+        "output_bytes": page.size,
+        "next_cursor": page.end,
+    }

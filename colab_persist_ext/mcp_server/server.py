@@ -1,0 +1,103 @@
+"""The fixed list of tools, and what each may do to the world."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from mcp.server.mcpserver import MCPServer
+from mcp.server.mcpserver.exceptions import ToolError, UnexpectedToolError
+from mcp.types import CallToolResult, InputRequiredResult, ToolAnnotations
+
+from colab_persist_ext.errors import ColabPersistError
+from colab_persist_ext.manager.session import SessionManager
+from colab_persist_ext.mcp_server.job_tools import JobTools
+from colab_persist_ext.mcp_server.operations import Call, Operations
+from colab_persist_ext.mcp_server.roots import Roots
+from colab_persist_ext.mcp_server.runtime_tools import RuntimeTools
+from colab_persist_ext.mcp_server.wording import INSTRUCTIONS, explain
+from colab_persist_ext.mcp_server.workspace_tools import WorkspaceTools
+
+
+def _effect(*, destructive: bool, idempotent: bool) -> ToolAnnotations:
+    return ToolAnnotations(
+        read_only_hint=False,
+        destructive_hint=destructive,
+        idempotent_hint=idempotent,
+        open_world_hint=True,
+    )
+
+
+_READS = ToolAnnotations(read_only_hint=True, open_world_hint=True)
+_READS_HERE = ToolAnnotations(read_only_hint=True, open_world_hint=False)
+_ENSURES = _effect(destructive=False, idempotent=True)
+_REPLACES = _effect(destructive=True, idempotent=True)
+_RUNS_CODE = _effect(destructive=True, idempotent=False)
+
+
+class Server(MCPServer[Any]):
+    def __init__(self, manager: SessionManager, roots: Sequence[Path]) -> None:
+        allowed = Roots(roots, manager._home)
+        super().__init__(
+            "colab-persist",
+            version=_version(),
+            instructions=f"{INSTRUCTIONS}\n\nAllowed roots: {', '.join(map(str, allowed.folders))}",
+            log_level=None,  # Logging is the host's business, and the host may be a notebook.
+        )
+        self._arguments: dict[str, list[str]] = {}
+        shared = manager, Operations(), allowed
+        runtime, workspace, jobs = RuntimeTools(*shared), WorkspaceTools(*shared), JobTools(*shared)
+        self._offer(runtime.runtime_status, "Runtime status", _READS)
+        self._offer(runtime.start_runtime, "Start a runtime", _ENSURES)
+        self._offer(workspace.prepare_workspace, "Prepare a workspace", _ENSURES)
+        self._offer(workspace.run_code, "Run a cell", _RUNS_CODE)
+        self._offer(jobs.run_script, "Run a script", _RUNS_CODE)
+        self._offer(workspace.upload_files, "Upload files", _REPLACES)
+        self._offer(workspace.download_files, "Download files", _REPLACES)
+        self._offer(workspace.list_checkpoints, "List checkpoints", _READS)
+        self._offer(workspace.restore_workspace, "Restore a checkpoint", _ENSURES)
+        self._offer(runtime.save_workspaces, "Save workspaces", _ENSURES)
+        self._offer(runtime.safe_stop, "Save and release", _REPLACES)
+        self._offer(workspace.plan_dataset, "Plan a dataset", _READS_HERE)
+        self._offer(runtime.colab_compute_status, "Check the sign-in", _READS)
+        self._offer(runtime.colab_compute_usage, "Compute units", _READS)
+        self._offer(runtime.colab_compute_sessions, "List the account's runtimes", _READS)
+        self._offer(jobs.colab_compute_start, "Start an ephemeral job", _RUNS_CODE)
+        self._offer(jobs.colab_compute_job, "Look at a job", _READS)
+        self._offer(jobs.colab_compute_cancel, "Cancel a job", _REPLACES)
+        jobs.reconcile()
+
+    async def call_tool(
+        self, name: str, arguments: dict[str, Any], context: Call | None = None
+    ) -> CallToolResult | InputRequiredResult:
+        # The SDK drops an unknown argument, and a misspelt "gpu" would rent the default GPU.
+        known = self._arguments.get(name)
+        if known is not None and (unknown := arguments.keys() - known):
+            raise ToolError(
+                f"{name} has no argument {min(unknown)!r}. It takes {', '.join(known) or 'none'}."
+            )
+        try:
+            return await super().call_tool(name, arguments, context)
+        except UnexpectedToolError as crash:
+            if isinstance(crash.__cause__, ColabPersistError):
+                raise ToolError(explain(crash.__cause__)) from None
+            raise
+
+    def _offer(self, tool: Callable[..., Any], title: str, effect: ToolAnnotations) -> None:
+        self.add_tool(tool, title=title, description=inspect.getdoc(tool), annotations=effect)
+        self._arguments[tool.__name__] = [
+            name for name in inspect.signature(tool).parameters if name != "call"
+        ]
+
+
+def serve_stdio(manager: SessionManager, roots: Sequence[Path]) -> None:
+    """Serve until stdin closes. Work in progress stays in the ledger, for the next start."""
+    Server(manager, roots).run("stdio")
+
+
+def _version() -> str:
+    with suppress(metadata.PackageNotFoundError):
+        return metadata.version("colab-persist-ext")
+    return "unknown"

@@ -1,0 +1,196 @@
+"""Tools for a project: its workspace, its checkpoints, its kernel and its data."""
+
+from pathlib import PurePosixPath
+from typing import Annotated
+
+from mcp.types import CallToolResult, TextContent
+from pydantic import Field
+
+from colab_persist_ext import datasets
+from colab_persist_ext.errors import CellError, RemoteError
+from colab_persist_ext.manager.files import Overwrite, workspace_path
+from colab_persist_ext.mcp_server.operations import PATIENCE_SECONDS, Call, Operation
+from colab_persist_ext.mcp_server.results import (
+    CellRun,
+    CheckpointList,
+    DatasetPlan,
+    Transfer,
+    Workspace,
+    fields_of,
+)
+from colab_persist_ext.mcp_server.toolbox import (
+    LocalPath,
+    Project,
+    RuntimeName,
+    Timeout,
+    Toolbox,
+    Wait,
+)
+from colab_persist_ext.mcp_server.wording import explain
+
+RemotePath = Annotated[str, Field(description="Relative to the project's workspace.")]
+Replace = Annotated[bool, Field(description="Replace files that exist and differ.")]
+_ERROR_CHARACTERS = 2000
+
+
+class WorkspaceTools(Toolbox):
+    async def prepare_workspace(
+        self, call: Call, project: Project = "default", runtime: RuntimeName = "default"
+    ) -> Workspace:
+        """Create a project's workspace on the running runtime, or restore its newest checkpoint."""
+        seen = await self.operations.run(
+            call,
+            ("prepare", runtime, project),
+            lambda op: self.manager.prepare(project=project, runtime=runtime, listener=op.hear),
+        )
+        return Workspace(**{"project": project, **fields_of(seen.value)}, **seen.state())
+
+    async def list_checkpoints(
+        self, call: Call, project: Project = "default", runtime: RuntimeName = "default"
+    ) -> CheckpointList:
+        """A project's whole checkpoints, newest first. Never rents a runtime."""
+        seen = await self.operations.run(
+            call,
+            ("checkpoints", runtime, project),
+            lambda op: self.manager.checkpoints(project=project, runtime=runtime, listener=op.hear),
+        )
+        return CheckpointList(**fields_of(seen.value), **seen.state())
+
+    async def restore_workspace(
+        self,
+        call: Call,
+        project: Project = "default",
+        snapshot: Annotated[str, Field(description="An id from list_checkpoints.")] = "latest",
+        runtime: RuntimeName = "default",
+    ) -> Workspace:
+        """Restore and verify a checkpoint on the running runtime. The workspace must be empty.
+
+        Other tools restore the newest checkpoint by themselves, so for an older one call this
+        first, straight after start_runtime.
+        """
+        seen = await self.operations.run(
+            call,
+            ("restore", runtime, project, snapshot),
+            lambda op: self.manager.restore(
+                snapshot, project=project, runtime=runtime, start=False, listener=op.hear
+            ),
+            once=True,
+        )
+        return Workspace(**{"project": project, **fields_of(seen.value)}, **seen.state())
+
+    async def run_code(
+        self,
+        call: Call,
+        code: str,
+        project: Project = "default",
+        runtime: RuntimeName = "default",
+        timeout_seconds: Timeout = None,
+        wait_seconds: Wait = PATIENCE_SECONDS,
+    ) -> Annotated[CallToolResult, CellRun]:
+        """Run a cell on the running runtime, in the kernel that the person's notebook uses too.
+
+        Variables persist, and !commands and %pip work. Returns the start and end of the output,
+        and plots as images. To end a cell early, cancel the id that runtime_status lists as work.
+        """
+
+        def run(operation: Operation[str | None]) -> str | None:
+            try:
+                self.manager.run_cell(
+                    code,
+                    project=project,
+                    runtime=runtime,
+                    start=False,
+                    timeout=timeout_seconds,
+                    listener=operation.hear,
+                )
+            except RemoteError as error:
+                operation.transcript.write("\n".join(error.traceback))
+                return str(error)[:_ERROR_CHARACTERS]
+            except CellError as error:  # What the cell printed until then is worth having.
+                return explain(error)
+            return None
+
+        key = ("code", runtime, project, code)
+        seen = await self.operations.run(call, key, run, once=True, patience=wait_seconds)
+        transcript = seen.operation.transcript
+        result = CellRun(
+            status="error" if seen.value else "ok" if seen.done else "running",
+            output=transcript.text(),
+            error=seen.value,
+            **seen.state(),
+        )
+        return CallToolResult(
+            content=[TextContent(type="text", text=result.model_dump_json()), *transcript.images()],
+            structured_content=result.model_dump(mode="json"),
+            is_error=result.status == "error",
+        )
+
+    async def upload_files(
+        self,
+        call: Call,
+        local_path: LocalPath,
+        remote_path: RemotePath | None = None,
+        project: Project = "default",
+        overwrite: Replace = False,
+        runtime: RuntimeName = "default",
+    ) -> Transfer:
+        """Copy a local file or folder into the workspace, by default under its own name."""
+        local = self.roots.resolve_tree(local_path)
+        seen = await self.operations.run(
+            call,
+            ("upload", runtime, project, local, remote_path, overwrite),
+            lambda op: self.manager.put(
+                local,
+                remote_path,
+                project=project,
+                runtime=runtime,
+                overwrite=_policy(overwrite),
+                listener=op.hear,
+            ),
+        )
+        return Transfer(**fields_of(seen.value), **seen.state())
+
+    async def download_files(
+        self,
+        call: Call,
+        remote_path: RemotePath,
+        local_path: LocalPath | None = None,
+        project: Project = "default",
+        overwrite: Replace = False,
+        runtime: RuntimeName = "default",
+    ) -> Transfer:
+        """Copy a file or folder out of the workspace, by default into the first allowed root."""
+        name = PurePosixPath(workspace_path(remote_path)).name
+        local = self.roots.resolve_tree(name if local_path is None else local_path)
+        seen = await self.operations.run(
+            call,
+            ("download", runtime, project, remote_path, local, overwrite),
+            lambda op: self.manager.get(
+                remote_path,
+                local,
+                project=project,
+                runtime=runtime,
+                overwrite=_policy(overwrite),
+                listener=op.hear,
+            ),
+        )
+        return Transfer(**fields_of(seen.value), **seen.state())
+
+    async def plan_dataset(
+        self, call: Call, manifest_path: LocalPath, cache_gib: float = 40, reserve_gib: float = 20
+    ) -> DatasetPlan:
+        """Size up a sharded dataset against a cache. Reads only the manifest, and needs no sign-in.
+
+        not_checked lists what a manifest cannot tell.
+        """
+        manifest = self.roots.resolve(manifest_path)
+        seen = await self.operations.run(
+            call,
+            ("plan", manifest, cache_gib, reserve_gib),
+            lambda op: datasets.plan(manifest, cache_gib, reserve_gib),
+        )
+        return DatasetPlan(**fields_of(seen.value), **seen.state())
+
+
+def _policy(overwrite: bool) -> Overwrite:
+    return "always" if overwrite else "never"
