@@ -10,6 +10,7 @@ from contextlib import contextmanager, suppress
 
 import websocket
 
+from colab_persist_ext.errors import ColabPersistError
 from colab_persist_ext.jupyter.messages import Message
 from colab_persist_ext.jupyter.server import (
     Address,
@@ -66,6 +67,11 @@ class KernelChannel:
                 socket = self._open()
             self._socket, self._heard_at = socket, time.time()
             threading.Thread(target=self._read, args=(socket,), daemon=True).start()
+            try:
+                self._server.access.pause(0)
+            except ColabPersistError:  # Access ended during the handshake.
+                self.close()
+                raise
 
     @contextmanager
     def request(self, message: Message) -> Iterator[Inbox]:

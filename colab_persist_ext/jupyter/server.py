@@ -30,6 +30,9 @@ class Access(Protocol):
     def renew(self) -> bool:
         """Try to get fresh headers. Raises if the server is known to be gone."""
 
+    def pause(self, seconds: float) -> None:
+        """Wait before another try. Raises as soon as there is to be none."""
+
 
 class NotFoundError(RuntimeUnreachableError):
     """The server lacks this file or kernel, even when asked with a fresh token."""
@@ -53,7 +56,7 @@ def is_loopback(url: str) -> bool:
 
 class JupyterServer:
     def __init__(self, access: Access) -> None:
-        self._access = access
+        self.access = access
         self._http = requests.Session()
 
     def open_kernel(self, path: str) -> str:
@@ -86,7 +89,7 @@ class JupyterServer:
         deadline, pause, renewed = time.monotonic() + patience, 0.1, False
         while True:
             try:
-                return attempt(self._access.current())
+                return attempt(self.access.current())
             except requests.RequestException as error:
                 failure = AttemptError(type(error).__name__)
             except AttemptError as error:
@@ -98,13 +101,13 @@ class JupyterServer:
             if refused or (renewed and time.monotonic() > deadline):
                 raise _unreachable(failure)
             if renewed or failure.status not in (401, 403, 404):
-                time.sleep(pause)
+                self.access.pause(pause)
                 pause = min(pause * 2, 5)
-            renewed = self._access.renew()
+            renewed = self.access.renew()
             if not renewed and time.monotonic() > deadline:
                 raise _unreachable(failure)
             if not renewed:
-                time.sleep(pause)
+                self.access.pause(pause)
 
     def close(self) -> None:
         self._http.close()

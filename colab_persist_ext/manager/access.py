@@ -1,46 +1,77 @@
 """Keeps a runtime's proxy token fresh, and tells an expired token from a dead machine."""
 
+import threading
 import time
+from contextlib import suppress
 
-from colab_persist_ext.errors import ProviderError, RuntimeLostError
+from colab_persist_ext.errors import (
+    ProviderError,
+    RuntimeLostError,
+    RuntimeUnreachableError,
+    SignInError,
+)
 from colab_persist_ext.manager.context import Context
-from colab_persist_ext.manager.ledger import Allocation
+from colab_persist_ext.manager.ledger import Allocation, closed_error
 from colab_persist_ext.manager.release import locate
 from colab_persist_ext.providers.base import Machine
 
 _EARLY_SECONDS = 300
+_RETRY_SECONDS = 20
 
 
 class MachineAccess:
-    """Implements `jupyter.server.Access`."""
+    """Implements `jupyter.server.Access`. Once it has ended, nothing reaches the machine."""
 
     def __init__(self, context: Context, allocation: Allocation, machine: Machine | None) -> None:
         self._context = context
         self._allocation = allocation
+        self._ended = threading.Event()
         self._lost = False
+        self._renew_at = 0.0
         self._adopt(machine or self._locate())
 
+    @property
+    def has_ended(self) -> bool:
+        return self._ended.is_set()
+
     def current(self) -> Machine:
-        if self._lost or time.time() > self._renew_at:
-            self.renew()
+        self.pause(0)
+        if time.time() > self._renew_at:
+            self._renew_at = time.time() + _RETRY_SECONDS
+            with suppress(SignInError):  # The token that we have may still work.
+                self.renew()
         return self._machine
 
     def renew(self) -> bool:
+        self.pause(0)
         try:
             self._adopt(self._locate())
-        except ProviderError:  # It proves nothing, and the token that we have may still work.
+        except ProviderError:  # It proves nothing.
             return False
         return True
 
+    def pause(self, seconds: float) -> None:
+        if self._ended.wait(seconds):
+            raise self._ending()
+
+    def end(self, lost: bool) -> None:
+        self._lost |= lost
+        self._ended.set()
+
     def _locate(self) -> Machine:
-        machine = None if self._lost else locate(self._context, self._allocation)
+        machine = locate(self._context, self._allocation)
         if machine is None:
-            self._lost = True
-            raise RuntimeLostError(
-                f"Runtime {self._allocation.name!r} is gone: it released itself or was reclaimed. "
-                "The next cell resumes from the newest checkpoint."
-            )
+            self.end(lost=True)
+            raise self._ending()
         return machine
+
+    def _ending(self) -> RuntimeLostError | RuntimeUnreachableError:
+        if not self._lost:
+            return closed_error()
+        return RuntimeLostError(
+            f"Runtime {self._allocation.name!r} is gone: it released itself or was reclaimed. "
+            "The next cell resumes from the newest checkpoint."
+        )
 
     def _adopt(self, machine: Machine) -> None:
         self._machine, self._renew_at = machine, float("inf")

@@ -8,6 +8,7 @@ from filelock import Timeout
 
 from colab_persist_ext.errors import (
     AllocationRefusedError,
+    ColabPersistError,
     ProviderError,
     ReleaseUnverifiedError,
     SignInError,
@@ -29,12 +30,16 @@ def allocate(
     """The caller holds the lock of `name`, under which nothing is running."""
     context.provider.check(hardware)
     intent, is_retry = _record_intent(context, name, hardware, store)
-    listener(Progress("provision", f"Asking for {hardware}"))
     try:
+        listener(Progress("provision", f"Asking for {hardware}"))
         machine = context.provider.allocate(intent.id, hardware, context.settings.provision_seconds)
     except (AllocationRefusedError, SignInError):
         if not is_retry:  # The earlier request may yet bring a machine.
             context.ledger.update(intent, state="not_allocated")
+        raise
+    except KeyboardInterrupt:  # Nobody wants it now, and it has no supervisor to release it.
+        with suppress(ColabPersistError):
+            _resolve(context, context.ledger.update(intent, state="abandoned"), listener)
         raise
     except ProviderError as error:
         raise ProviderError(
@@ -86,13 +91,14 @@ def _resolve(context: Context, allocation: Allocation, listener: Listener) -> No
             if _record_grant(context, allocation, machine, listener).state == "granted":
                 listener(Notice(f"Found runtime {allocation.name!r}, from an unanswered request."))
         elif time.time() > allocation.requested_at + _INTENT_SECONDS:
+            context.require_owner(allocation)
             context.ledger.update(allocation, state="not_allocated")
 
 
 def _record_intent(
     context: Context, name: str, hardware: Hardware, store: str | None
 ) -> tuple[Allocation, bool]:
-    ledger = context.ledger
+    ledger, owner = context.ledger, context.provider.owner()
     with ledger.transaction():
         if stuck := [row for row in context.allocations() if cleanup_of(row) == "unverified"]:
             raise ReleaseUnverifiedError(
@@ -104,10 +110,11 @@ def _record_intent(
         for intent in earlier:
             ledger.update(intent, state="abandoned")
         for intent in earlier:
-            if intent.hardware == hardware:
+            if (intent.hardware, intent.owner) == (hardware, owner):
                 changes = {"state": "requested", "requested_at": time.time(), "store": store}
                 return ledger.update(intent, **changes), True
-        intent = Allocation(str(uuid.uuid4()), context.provider_name, name, hardware, store)
+        key = str(uuid.uuid4())
+        intent = Allocation(key, context.provider_name, name, hardware, store, owner=owner)
         return ledger.add(intent), False
 
 

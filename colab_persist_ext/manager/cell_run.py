@@ -6,7 +6,13 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from colab_persist_ext.errors import CellError, CellTimeoutError, RuntimeLostError
+from colab_persist_ext.errors import (
+    CellError,
+    CellTimeoutError,
+    RuntimeLostError,
+    RuntimeUnreachableError,
+    SignInError,
+)
 from colab_persist_ext.events import Listener, Notice
 from colab_persist_ext.jupyter.channel import Break, Inbox
 from colab_persist_ext.jupyter.messages import Message, execute_request
@@ -133,7 +139,7 @@ class CellRun:
             raise wire.UnpreparedError("The project's kernel did not take the cell.")
         if news["state"] == "unknown":
             raise CellError(
-                "The runtime's supervisor restarted, and cannot tell whether this cell ran. It was "
+                "The connection broke, and the runtime no longer knows how this cell ended. It was "
                 "not run again: check its results, and run it yourself if need be."
             )
         self._begun = True
@@ -143,7 +149,10 @@ class CellRun:
 
     def _watch(self) -> float:
         """Returns the time until the next look."""
-        report = self._runtime.watch(self._listener)
+        try:
+            report = self._runtime.watch(self._listener, patience=0)
+        except (RuntimeUnreachableError, SignInError):  # The socket, and the cell, may be well.
+            return _WATCH_SECONDS
         here = [work for work in report.activities if work.project == self._request.project]
         if self._begun:
             self._unsure |= all(work.id != self._request.id for work in here)

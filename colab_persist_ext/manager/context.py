@@ -7,6 +7,7 @@ from pathlib import Path
 
 from filelock import BaseFileLock, FileLock
 
+from colab_persist_ext.errors import SignInError
 from colab_persist_ext.manager.ledger import OPEN, Allocation, Ledger, State
 from colab_persist_ext.manager.settings import Settings
 from colab_persist_ext.providers.base import Provider
@@ -51,6 +52,21 @@ class Context:
         """The last allocation under this name that got a machine."""
         rows = self.ledger.select(Allocation, provider=self.provider_name, name=name)
         return next((row for row in rows if row.endpoint), None)
+
+    def predecessor(self, name: str) -> Allocation | None:
+        """The last runtime that was in use under this name, if it was lost rather than stopped."""
+        rows = self.ledger.select(Allocation, provider=self.provider_name, name=name)
+        last = next((row for row in rows if row.was_ready), None)
+        return last if last and last.state == "lost" else None
+
+    def require_owner(self, allocation: Allocation) -> None:
+        """Another account's listing lacks our machine too, so its absence there proves nothing."""
+        if allocation.owner and self.provider.owner() not in (None, allocation.owner):
+            raise SignInError(
+                f"Runtime {allocation.name!r} was started under another Google account, and may "
+                "still bill it. Sign in to that account with %colab_login and stop it, or set "
+                "another `home` for this account."
+            )
 
     def lock(self, name: str) -> BaseFileLock:
         """Excludes other threads and processes, and ends with its holder."""

@@ -98,6 +98,14 @@ class Control:
             "The connection to the runtime keeps breaking. Check your network and try again."
         )
 
+    def pause(self, seconds: float) -> None:
+        """Sleep, unless the runtime is lost or the manager is closed."""
+        self._server.access.pause(seconds)
+
+    def close(self) -> None:
+        self.channel.close()
+        self._keeper.close()
+
     def _enlist_keeper(self) -> None:
         with suppress(ColabPersistError):
             self.evaluate(self._keeper, "control", "enlist")

@@ -15,7 +15,8 @@ from colab_persist_ext.manager.release import locate
 from colab_persist_ext.manager.stores import Stores
 
 _CONSENT_POLL_SECONDS = 3
-_MOUNT_ATTEMPTS = 3
+# A mount whose client dies blocks the control kernel for this long, so the first is the shortest.
+_MOUNT_SECONDS = (30, 120, 120)
 _RENEW_RETRY_SECONDS = 30
 
 
@@ -28,6 +29,7 @@ class Drive:
         self._control = control
         self._stores = stores
         self._mounting = threading.Lock()
+        self._authorizing = threading.Lock()  # Two requests at once would get different links.
         self._authorized = False
         self._renewal: threading.Timer | None = None
         self._closed = False
@@ -35,22 +37,24 @@ class Drive:
     def authorize_early(self) -> None:
         """Ask while the runtime boots. If that is enough, `open` need not ask again."""
         if self._allocation.store == "drive":
-            with suppress(ColabPersistError):
-                self._authorized = self._authorize() is None
+            with self._authorizing, suppress(ColabPersistError):
+                self._authorized = self._ask_provider() is None
 
     def open(self, listener: Listener, wait_for_consent: bool = True) -> None:
         if self._allocation.store == "drive-api":
             self._send_token()
         elif self._allocation.store == "drive":
-            if not self._authorized:
+            with self._authorizing:
+                authorized, self._authorized = self._authorized, False
+            if not authorized:
                 self._await_consent(listener, wait_for_consent)
-            self._authorized = False
             self._mount(listener)
 
     def answer(self, channel: KernelChannel, request: Message) -> None:
         """Reply to a `colab_request`, on which a kernel would otherwise wait for ever."""
         reply = {"type": "colab_reply", "colab_msg_id": request.metadata["colab_msg_id"]}
-        if request.content.get("request", {}).get("authType") != "dfs_ephemeral":
+        asked = request.content.get("request")
+        if not isinstance(asked, dict) or asked.get("authType") != "dfs_ephemeral":
             reply["error"] = "This needs Colab's own web page. For a secret, use --secret NAME."
         elif not self._mounting.locked():
             try:
@@ -60,7 +64,9 @@ class Drive:
                     )
             except ColabPersistError as error:
                 reply["error"] = str(error)
-        channel.send(Message("input_reply", {"value": reply}, channel="stdin"))
+        with suppress(ColabPersistError):
+            while not channel.send(Message("input_reply", {"value": reply}, channel="stdin")):
+                channel.connect()
 
     def close(self) -> None:
         self._closed = True
@@ -68,6 +74,10 @@ class Drive:
             self._renewal.cancel()
 
     def _authorize(self) -> str | None:
+        with self._authorizing:
+            return self._ask_provider()
+
+    def _ask_provider(self) -> str | None:
         assert self._allocation.endpoint is not None
         return self._context.provider.authorize_drive(self._allocation.endpoint)
 
@@ -91,17 +101,19 @@ class Drive:
                 )
             if link != shown:
                 listener(ConsentNeeded(shown := link))
-            time.sleep(pause)
+            self._control.pause(pause)
             pause = min(pause * 2, _CONSENT_POLL_SECONDS)
 
     def _mount(self, listener: Listener) -> None:
         with self._mounting:
-            for attempt in range(1, _MOUNT_ATTEMPTS + 1):
+            for attempt, seconds in enumerate(_MOUNT_SECONDS, 1):
                 listener(Progress("provision", "Mounting Drive"))
                 try:
-                    self._control.evaluate(self._control.channel, "control", "mount")
+                    self._control.evaluate(
+                        self._control.channel, "control", "mount", seconds=seconds
+                    )
                 except StoreError as error:  # A first mount often fails, and the next one works.
-                    if attempt == _MOUNT_ATTEMPTS:
+                    if attempt == len(_MOUNT_SECONDS):
                         raise StoreError(f"{error} Try again in a minute.") from None
                 else:
                     return

@@ -14,7 +14,7 @@ from typing import Any, Literal, TypeVar
 from filelock import FileLock
 
 from colab_persist_ext.checkpoints import Checkpoint
-from colab_persist_ext.errors import ColabPersistError, NewerFormatError
+from colab_persist_ext.errors import ColabPersistError, NewerFormatError, RuntimeUnreachableError
 from colab_persist_ext.providers.hardware import Hardware
 from colab_persist_ext.vm import wire
 from colab_persist_ext.vm.processes import ProcessId
@@ -62,6 +62,8 @@ class Allocation:
     hourly_rate: float | None = None
     projects: tuple[str, ...] = ()
     clients: dict[str, ProcessId] = field(default_factory=dict)
+    owner: str | None = None  # The provider's word for the account that asked for it.
+    was_ready: bool = False  # Whether it ever became active.
     fate: str = ""  # How it was lost, where that is known.
 
 
@@ -91,10 +93,17 @@ Row = TypeVar("Row", Allocation, JobRow)
 _TABLES = {Allocation: "allocations", JobRow: "jobs"}
 
 
+def closed_error() -> RuntimeUnreachableError:
+    return RuntimeUnreachableError(
+        "The manager was closed during this call. Work that had begun goes on: see %colab_status."
+    )
+
+
 class Ledger:
     def __init__(self, home: Path) -> None:
         self._path = home / "ledger.sqlite"
         self._lock = threading.RLock()
+        self._closed = False
         with self._explained():
             home.mkdir(mode=0o700, parents=True, exist_ok=True)
             with FileLock(home / "ledger.lock"):
@@ -187,6 +196,7 @@ class Ledger:
 
     def close(self) -> None:
         with self._lock:
+            self._closed = True
             self._db.close()
 
     def _run(self, statement: str, *values: object) -> list[Any]:
@@ -195,6 +205,8 @@ class Ledger:
 
     @contextmanager
     def _explained(self) -> Iterator[None]:
+        if self._closed:
+            raise closed_error()
         try:
             yield
         except (OSError, sqlite3.Error) as error:

@@ -28,9 +28,8 @@ def locate(context: Context, allocation: Allocation) -> Machine | None:
     """The allocation's machine. `None` once it is proven gone, which the ledger then records."""
     for attempt in range(_PROOFS):
         time.sleep(attempt * _PAUSE_SECONDS)
-        for machine in context.provider.machines():
-            if machine.endpoint == allocation.endpoint:
-                return machine
+        if machine := _look_up(context, allocation):
+            return machine
     context.ledger.move(allocation, ("granted", "active"), state="lost")
     context.ledger.move(allocation, ("releasing", "unverified"), state="released")
     return None
@@ -56,8 +55,18 @@ def release(context: Context, allocation: Allocation, listener: Listener) -> Cle
     return cleanup
 
 
+def _look_up(context: Context, allocation: Allocation) -> Machine | None:
+    for machine in context.provider.machines():
+        if machine.endpoint == allocation.endpoint:
+            return machine
+    context.require_owner(allocation)
+    return None
+
+
 def _prove_gone(context: Context, allocation: Allocation, listener: Listener) -> bool:
     assert allocation.endpoint is not None
+    with suppress(ProviderError):
+        context.require_owner(allocation)
     deadline = time.monotonic() + context.settings.release_seconds
     proofs, ask_at, pause = 0, 0.0, _PAUSE_SECONDS
     while True:
@@ -69,8 +78,7 @@ def _prove_gone(context: Context, allocation: Allocation, listener: Listener) ->
         listener(Progress("cleanup", "Checking that it is gone", proofs, _PROOFS))
         answered = False
         with suppress(ProviderError, SignInError):
-            listed = {machine.endpoint for machine in context.provider.machines()}
-            proofs, answered = 0 if allocation.endpoint in listed else proofs + 1, True
+            proofs, answered = 0 if _look_up(context, allocation) else proofs + 1, True
         if proofs == _PROOFS:
             return True
         if time.monotonic() > deadline and not (proofs and answered):

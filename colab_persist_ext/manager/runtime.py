@@ -8,11 +8,17 @@ from contextlib import suppress
 from dataclasses import asdict, replace
 from typing import TypeVar
 
-from colab_persist_ext.errors import ColabPersistError, ConsentError, StoreError
+from colab_persist_ext.errors import (
+    ColabPersistError,
+    ConsentError,
+    ProviderError,
+    SignInError,
+    StoreError,
+)
 from colab_persist_ext.events import Event, Listener, Notice, Output, Progress, Receipt, ignore
 from colab_persist_ext.jupyter.channel import KernelChannel
 from colab_persist_ext.jupyter.messages import Message
-from colab_persist_ext.jupyter.server import JupyterServer
+from colab_persist_ext.jupyter.server import PATIENCE_SECONDS, JupyterServer
 from colab_persist_ext.manager.access import MachineAccess
 from colab_persist_ext.manager.context import Context
 from colab_persist_ext.manager.control import Control
@@ -33,7 +39,8 @@ class Runtime:
         self, context: Context, stores: Stores, allocation: Allocation, machine: Machine | None
     ) -> None:
         self.allocation = allocation
-        self.server = JupyterServer(MachineAccess(context, allocation, machine))
+        self._access = MachineAccess(context, allocation, machine)
+        self.server = JupyterServer(self._access)
         self.control = Control(self.server, self._on_stray)
         self.drive = Drive(context, allocation, self.control, stores)
         self.prepared: dict[str, Preparation] = {}
@@ -45,6 +52,10 @@ class Runtime:
         self._policy: Policy | None = None
         self._warned: set[str] = set()
         self._booting = threading.Lock()
+
+    @property
+    def has_ended(self) -> bool:
+        return self._access.has_ended
 
     def boot(self, kernel_for: str | None = None) -> None:
         """Reach the supervisor, and pass on the settings that have changed since we last did."""
@@ -86,12 +97,12 @@ class Runtime:
                     self.prepared.clear()
                     self.sources.clear()
 
-    def watch(self, listener: Listener) -> Report:
+    def watch(self, listener: Listener, patience: float = PATIENCE_SECONDS) -> Report:
         """During long work: pass on the supervisor's warnings, and mend a mount that has died."""
-        report = self.control.report()
+        report = self.control.report(patience)
         self.warn(report.warnings, listener)
         if report.store == "broken":
-            with suppress(StoreError, ConsentError):
+            with suppress(StoreError, ConsentError, ProviderError, SignInError):
                 self.drive.open(ignore, wait_for_consent=False)
                 listener(Notice("Drive is back, and checkpoints go on."))
         return report
@@ -103,9 +114,12 @@ class Runtime:
                 listener(Notice(text, warning=True))
         self._warned = set(warnings)
 
-    def close(self) -> None:
+    def close(self, lost: bool = False) -> None:
+        """For good: calls that other threads are making end too, rather than reconnect."""
+        self._access.end(lost)
         self.drive.close()
-        for channel in (self.control.channel, *self._kernels.values()):
+        self.control.close()
+        for channel in list(self._kernels.values()):
             channel.close()
         self.server.close()
 

@@ -11,12 +11,13 @@ from colab_persist_ext.errors import (
     ColabPersistError,
     InvalidRequestError,
     NoRuntimeError,
+    ProviderError,
     RuntimeLostError,
 )
 from colab_persist_ext.events import Listener, Notice, Progress, Receipt, format_duration
-from colab_persist_ext.manager.allocation import allocate, reconcile
+from colab_persist_ext.manager.allocation import allocate, reclaim_strays, reconcile
 from colab_persist_ext.manager.context import Context
-from colab_persist_ext.manager.ledger import Allocation
+from colab_persist_ext.manager.ledger import Allocation, closed_error
 from colab_persist_ext.manager.release import locate, release
 from colab_persist_ext.manager.runtime import Runtime
 from colab_persist_ext.manager.stores import Stores
@@ -49,6 +50,7 @@ class Runtimes:
         self._stores = stores
         self._lock = threading.Lock()
         self._connected: dict[str, Runtime] = {}
+        self._closed = False
 
     def perform(self, target: Target, work: Callable[[Runtime], T], listener: Listener) -> T:
         """Do `work`, moving to a new runtime if the old one was gone before it began."""
@@ -69,10 +71,15 @@ class Runtimes:
 
     def connect(self, allocation: Allocation, machine: Machine | None = None) -> Runtime:
         with self._lock:
-            if allocation.id not in self._connected:
-                runtime = Runtime(self._context, self._stores, allocation, machine)
-                self._connected[allocation.id] = runtime
-            return self._connected[allocation.id]
+            if (known := self._connected.get(allocation.id)) and not known.has_ended:
+                return known
+            if known:  # It was thought lost, which listings may since have disproved.
+                self._connected.pop(allocation.id).close()
+        runtime = Runtime(self._context, self._stores, allocation, machine)  # It may ask Colab.
+        with self._lock:
+            if self._closed:
+                raise closed_error()
+            return self._connected.setdefault(allocation.id, runtime)
 
     def refuse_second_writer(self, name: str, store: str | None, project: str) -> None:
         for other in self._context.allocations(("active",), store=store or ""):
@@ -83,14 +90,15 @@ class Runtimes:
                 )
 
     def forget_closed(self) -> None:
-        live = {row.id for row in self._context.allocations(("granted", "active"))}
         with self._lock:
+            live = {row.id for row in self._context.allocations(("granted", "active"))}
             for id in self._connected.keys() - live:
-                self._connected.pop(id).close()
+                self._connected.pop(id).close(lost=True)
 
     def close(self) -> None:
         ledger = self._context.ledger
         with self._lock:
+            self._closed = True
             while self._connected:
                 _, runtime = self._connected.popitem()
                 runtime.close()
@@ -111,44 +119,51 @@ class Runtimes:
     def _start(self, target: Target, listener: Listener) -> Runtime:
         context, name = self._context, target.runtime
         if not target.start and context.running(name) is None:
-            raise NoRuntimeError(
-                f"Runtime {name!r} is not running. Start it with %colab_start, or over MCP with "
-                "start_runtime."
-            )
-        began, predecessor, machine = time.monotonic(), None, None
-        with context.lock(name):
-            reconcile(context, listener, held=name)
-            allocation = context.running(name)
-            if allocation and not allocation.clients and not _suits(allocation, target.hardware):
-                release(context, allocation, listener)  # Asked for earlier, and never used.
-                allocation = None
-            if allocation is None:
-                latest = context.latest(name)
-                predecessor = latest if latest and latest.state == "lost" else None
-                allocation, machine = self._allocate(target, predecessor, listener)
-            self._refuse_other_hardware(allocation, target.hardware)
-            allocation = context.join(allocation)
+            raise _not_running(name)
+        began, allocation = time.monotonic(), None
         try:
             with context.lock(name):
+                allocation, machine = self._obtain(target, listener)
+                context.join(allocation)
                 runtime = self.connect(allocation, machine)
-                runtime.predecessor = runtime.predecessor or predecessor
+                if allocation.state == "granted":
+                    runtime.predecessor = context.predecessor(name)
                 listener(Progress("provision", f"Setting up {allocation.hardware}"))
                 runtime.boot(target.project if target.kernel else None)
             if allocation.state == "granted":
                 runtime.drive.open(listener)
         except BaseException:
-            self._release_if_empty(allocation, listener)
+            if allocation:
+                self._release_if_empty(allocation, listener)
             raise
-        if context.ledger.move(allocation, ("granted",), state="active").state != "active":
+        ready = context.ledger.move(allocation, ("granted",), state="active", was_ready=True)
+        if ready.state != "active":
             raise NoRuntimeError(f"Runtime {name!r} was stopped while it started. Start it again.")
         if allocation.state == "granted":
             listener(Receipt("provision", self._describe(allocation, time.monotonic() - began)))
         return runtime
 
-    def _allocate(
-        self, target: Target, predecessor: Allocation | None, listener: Listener
-    ) -> tuple[Allocation, Machine]:
+    def _obtain(self, target: Target, listener: Listener) -> tuple[Allocation, Machine | None]:
+        """The machine that an earlier call left under this name, or else a new one."""
+        context, name = self._context, target.runtime
+        reconcile(context, listener, held=name)
+        if context.predecessor(name):
+            with suppress(ProviderError):
+                reclaim_strays(context, context.provider.machines())
+        allocation = context.running(name)
+        if allocation and not _suits(allocation, target.hardware) and _is_unclaimed(allocation):
+            release(context, allocation, listener)
+            allocation = None
+        if allocation is None and not target.start:
+            raise _not_running(name)
+        if allocation is None:
+            return self._allocate(target, listener)
+        self._refuse_other_hardware(allocation, target.hardware)
+        return allocation, None
+
+    def _allocate(self, target: Target, listener: Listener) -> tuple[Allocation, Machine]:
         context, settings = self._context, self._context.settings
+        predecessor = context.predecessor(target.runtime)
         store = None if target.ephemeral else settings._store
         hardware = target.hardware or (
             predecessor.hardware if predecessor else Hardware.parse(settings.accelerator)
@@ -159,15 +174,22 @@ class Runtimes:
         self._stores.check(store)
         before = context.provider.usage().hourly_rate
         allocation, machine = allocate(context, target.runtime, hardware, store, listener)
+        try:
+            return self._note_rate(allocation, before or 0, listener), machine
+        except BaseException:
+            self._release_if_empty(allocation, listener)
+            raise
+
+    def _note_rate(self, allocation: Allocation, before: float, listener: Listener) -> Allocation:
+        """Colab gives only the account's rate, so this runtime's is the rise in it."""
+        context = self._context
         with suppress(ColabPersistError):
-            # Colab gives only the account's rate, so this runtime's is the rise in it.
-            after = context.provider.usage().hourly_rate
-            if after is not None and after > (before or 0):
-                allocation = context.ledger.update(allocation, hourly_rate=after - (before or 0))
-        if settings.max_units and not allocation.hourly_rate and context.provider_name == "colab":
+            if (after := context.provider.usage().hourly_rate or 0) > before:
+                return context.ledger.update(allocation, hourly_rate=after - before)
+        if context.settings.max_units and context.provider_name == "colab":
             text = "Colab gave no rate for this runtime, so max_units cannot hold. Set max_seconds."
             listener(Notice(text, warning=True))
-        return allocation, machine
+        return allocation
 
     def _release_if_empty(self, allocation: Allocation, listener: Listener) -> None:
         allocation = self._context.ledger.move(allocation, ("granted",), state="releasing")
@@ -204,3 +226,17 @@ class Runtimes:
 
 def _suits(allocation: Allocation, wanted: Hardware | None) -> bool:
     return wanted is None or allocation.hardware.satisfies(wanted)
+
+
+def _is_unclaimed(allocation: Allocation) -> bool:
+    """Asked for earlier and never used, with nobody left who is waiting for it."""
+    return allocation.state == "granted" and not any(
+        client.is_alive() for client in allocation.clients.values()
+    )
+
+
+def _not_running(name: str) -> NoRuntimeError:
+    return NoRuntimeError(
+        f"Runtime {name!r} is not running. Start it with %colab_start, or over MCP with "
+        "start_runtime."
+    )

@@ -4,14 +4,11 @@ from contextlib import suppress
 
 from colab_persist_ext.checkpoints import Checkpoint
 from colab_persist_ext.errors import (
-    CheckpointError,
-    ConsentError,
-    InvalidRequestError,
+    ColabPersistError,
     ProviderError,
     RuntimeBusyError,
     RuntimeLostError,
     RuntimeUnreachableError,
-    StoreError,
 )
 from colab_persist_ext.events import Listener, Notice, Progress, Receipt
 from colab_persist_ext.manager import receipts
@@ -83,8 +80,11 @@ class Stopping:
             elif allocation.state == "active":
                 checkpoints = self._seal(self._runtimes.connect(allocation), listener)
         except RuntimeLostError:
+            if context.ledger.reread(allocation).state == "active":
+                return self._stop(allocation, discard, listener)  # It is listed again, unsaved.
             text = f"Runtime {allocation.name!r} was already gone, so no new checkpoint was made."
-            listener(Receipt("cleanup", f"{text} Cleanup verified."))
+            gone = cleanup_of(context.ledger.reread(allocation)) == "verified"
+            listener(Receipt("cleanup", f"{text} Cleanup verified." if gone else text))
         with context.lock(allocation.name):
             cleanup = release(context, allocation, listener)
         self._runtimes.forget_closed()
@@ -102,7 +102,9 @@ class Stopping:
         runtime.boot()
         try:
             return runtime.insist(lambda: self._save(runtime, "seal", "", listener), listener)
-        except (CheckpointError, StoreError, ConsentError, InvalidRequestError) as error:
+        except (RuntimeBusyError, RuntimeLostError, RuntimeUnreachableError):
+            raise
+        except ColabPersistError as error:
             raise type(error)(
                 f"{error} Runtime {runtime.allocation.name!r} stays up, as its work is unsaved. "
                 "Mend that and stop it again, or rescue files with %colab_get and then use "

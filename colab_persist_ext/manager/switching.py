@@ -1,6 +1,6 @@
 """Moves a runtime's projects to other hardware."""
 
-from colab_persist_ext.errors import ProviderError, ReleaseUnverifiedError
+from colab_persist_ext.errors import ConsentError, ProviderError, ReleaseUnverifiedError
 from colab_persist_ext.events import Listener, Notice
 from colab_persist_ext.manager.parts import Parts
 from colab_persist_ext.manager.runtime import Runtime
@@ -26,7 +26,7 @@ def switch(parts: Parts, name: str, hardware: Hardware, listener: Listener) -> N
 
     try:
         parts.runtimes.perform(Target(name, hardware=hardware, start=True), restore, listener)
-    except ProviderError as error:
+    except (ProviderError, ConsentError) as error:
         if old is None:
             raise
         raise type(error)(

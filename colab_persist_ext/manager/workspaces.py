@@ -62,7 +62,8 @@ class Workspaces:
         if (lost := runtime.predecessor) is not None:
             runtime.predecessor, found = None, fresh.restored
             fate = lost.fate or "released itself or was reclaimed"
-            if found and found.message in SELF_RELEASES:
+            # An older checkpoint tells how an earlier runtime ended.
+            if found and found.message in SELF_RELEASES and found.created_at > lost.requested_at:
                 fate = f"released itself ({found.message})"
             start = f"a checkpoint saved {receipts.age(found)}" if found else "an empty workspace"
             listener(Notice(f"Runtime {lost.name!r} {fate}. Resuming from {start}."))

@@ -67,6 +67,9 @@ class Provider(Protocol):
         Returns `None` on success, else the link at which a person can consent.
         """
 
+    def owner(self) -> str | None:
+        """Tells the account that is signed in from others, without naming it. `None` if unknown."""
+
     def usage(self) -> Usage:
         """Report the balance and the rate at which all machines spend it."""
 

@@ -1,34 +1,47 @@
-"""Starts the supervisor as a daemon, and exits once one listens."""
+"""Starts the supervisor under a guardian, which starts another whenever one is killed.
+
+A user's code can exhaust the memory and get the supervisor killed with no client there to notice.
+The guardian is too small to be picked, and holds the socket, so that calls merely wait meanwhile.
+"""
 
 import fcntl
+import mmap
 import os
 import signal
-import sys
+import time
 
 from colab_persist_ext.vm import layout
+from colab_persist_ext.vm.link import LinkServer
+
+_MEMORY_BYTES = 16 << 20
+_RESTART_SECONDS = 0.2
 
 
 def main() -> None:
     here = layout.current()
-    ready, announce = os.pipe()
-    if os.fork():
-        os.close(announce)
-        sys.exit(0 if os.read(ready, 1) else 1)
-    # An idle kernel ignores SIGINT, and jobs would inherit that through us.
-    signal.signal(signal.SIGINT, signal.default_int_handler)
     with (here.home / "starting.lock").open("w") as starting:
         fcntl.flock(starting, fcntl.LOCK_EX)
         running = (here.home / "running.lock").open("w")
         try:
             fcntl.flock(running, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            os.write(announce, b"1")
             return
-        from colab_persist_ext.vm.supervisor.service import Supervisor
+        server = LinkServer(here)
+    if os.fork() == 0:
+        # An idle kernel ignores SIGINT, and jobs would inherit that through us.
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        _guard(here, server)
 
-        supervisor = Supervisor(here)
-    os.write(announce, b"1")
-    supervisor.serve()
+
+def _guard(here: layout.Layout, server: LinkServer) -> None:
+    memory = mmap.mmap(-1, _MEMORY_BYTES)  # Shared by all our children, and never on a disk.
+    while supervisor := os.fork():
+        if not os.WIFSIGNALED(os.waitpid(supervisor, 0)[1]):
+            return  # It failed by itself, as the next would. The log tells a caller why.
+        time.sleep(_RESTART_SECONDS)
+    from colab_persist_ext.vm.supervisor.service import Supervisor
+
+    Supervisor(here, memory).serve(server)
 
 
 if __name__ == "__main__":

@@ -29,11 +29,11 @@ def relay(**request: object) -> Any:
     return _link().call("operate", **request)
 
 
-def mount() -> None:
+def mount(seconds: float = 120) -> None:
     """Only a kernel can mount Drive, since Colab asks the client for credentials through it."""
     from colab_persist_ext.vm.drive import mount_drive
 
-    mount_drive(layout.current().drive)
+    mount_drive(layout.current().drive, seconds)
     _link().call("write_report")
 
 

@@ -5,6 +5,7 @@ import time
 from pathlib import Path
 
 from colab_persist_ext.errors import StoreError
+from colab_persist_ext.vm.layout import HOME, write_atomically
 
 
 def is_mounted(path: Path) -> bool:
@@ -23,7 +24,15 @@ def in_mount_table(path: Path) -> bool:
         return False
 
 
-def mount_drive(path: Path) -> None:
+def mount_id(path: Path) -> str:
+    """Changes with each new mount, which lacks whatever the one before had not uploaded."""
+    try:
+        return _id_file(path).read_text()
+    except FileNotFoundError:
+        return ""
+
+
+def mount_drive(path: Path, seconds: float) -> None:
     from google.colab import drive
 
     if is_mounted(path):
@@ -32,12 +41,17 @@ def mount_drive(path: Path) -> None:
     if not dead and path.is_dir() and any(path.iterdir()):
         # Code wrote here while Drive was away. Those files block a mount, or pass for one.
         path.rename(path.with_name(f"drive-not-mounted-{time.time_ns()}"))
+    write_atomically(_id_file(path), os.urandom(6).hex())
     try:
-        drive.mount(str(path), force_remount=dead)
+        drive.mount(str(path), force_remount=dead, timeout_ms=int(seconds * 1000))
     except Exception as error:
         raise StoreError(f"Drive did not mount: {error}.") from error
     if not is_mounted(path):
         raise StoreError(f"Drive reported a mount, but {path} is a plain folder.")
+
+
+def _id_file(path: Path) -> Path:
+    return path.parent / HOME / "mount-id"
 
 
 if __name__ == "__main__":

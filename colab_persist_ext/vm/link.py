@@ -9,6 +9,7 @@ import subprocess
 import sys
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from colab_persist_ext.errors import RuntimeUnreachableError
@@ -16,6 +17,7 @@ from colab_persist_ext.vm import wire
 from colab_persist_ext.vm.layout import Layout, archive, write_atomically
 
 Dispatch = Callable[[str, dict[str, Any]], object]
+_ATTEMPTS = 3
 
 
 class Link:
@@ -23,18 +25,22 @@ class Link:
 
     def __init__(self, layout: Layout) -> None:
         self._layout = layout
+        self._log = layout.home / "supervisor.log"
         self._lock = threading.Lock()
         self._socket: socket.socket | None = None
         self._token = ""
 
     def call(self, method: str, /, **arguments: object) -> Any:
         with self._lock:
-            try:
-                reply = self._exchange(method, arguments)
-            except OSError:
-                self._start_supervisor()
-                reply = self._exchange(method, arguments)
-        return wire.unwrap(reply)
+            for attempt in range(_ATTEMPTS):
+                if attempt:
+                    self._start_supervisor()
+                with suppress(OSError):
+                    return wire.unwrap(self._exchange(method, arguments))
+        raise RuntimeUnreachableError(
+            "The runtime's supervisor does not run. Try again, or release the runtime with "
+            f"%colab_stop --discard.\n{self._log.read_text(errors='replace')[-2000:]}"
+        )
 
     def _exchange(self, method: str, arguments: dict[str, object]) -> Any:
         try:
@@ -55,11 +61,10 @@ class Link:
             raise
 
     def _start_supervisor(self) -> None:
-        log = self._layout.home / "supervisor.log"
         path = os.pathsep.join(filter(None, [str(archive()), os.environ.get("PYTHONPATH")]))
-        with log.open("ab") as errors:
-            # It returns once a supervisor listens, having left the kernel's family of processes.
-            launcher = subprocess.run(
+        with self._log.open("ab") as errors:
+            # It returns once the socket is open, having left the kernel's family of processes.
+            subprocess.run(
                 [sys.executable, "-P", "-m", __package__ or ""],
                 cwd=self._layout.content,
                 env=os.environ | {"PYTHONPATH": path},
@@ -68,22 +73,28 @@ class Link:
                 stderr=errors,
                 start_new_session=True,
             )
-        if launcher.returncode:
-            raise RuntimeUnreachableError(
-                "The runtime's supervisor did not start. Try again, or release the runtime with "
-                f"%colab_stop --discard.\n{log.read_text(errors='replace')[-2000:]}"
-            )
 
 
 class LinkServer(socketserver.ThreadingTCPServer):
     daemon_threads = True
+    request_queue_size = 64
+    dispatch: Dispatch
 
-    def __init__(self, layout: Layout, dispatch: Dispatch) -> None:
+    def __init__(self, layout: Layout) -> None:
+        """From now on callers can connect, and wait for a process to `serve` them."""
         super().__init__(("127.0.0.1", 0), _Handler)
-        self.dispatch = dispatch
         self.token = os.urandom(24).hex()
-        address = {"port": self.server_address[1], "token": self.token, "pid": os.getpid()}
-        write_atomically(layout.address, json.dumps(address))
+        self._file = layout.address
+        self._publish()
+
+    def serve(self, dispatch: Dispatch) -> None:
+        self.dispatch = dispatch
+        self._publish(pid=os.getpid())
+        self.serve_forever(poll_interval=3600)
+
+    def _publish(self, **more: int) -> None:
+        address = {"port": self.server_address[1], "token": self.token, **more}
+        write_atomically(self._file, json.dumps(address))
 
 
 class _Handler(socketserver.StreamRequestHandler):

@@ -1,6 +1,8 @@
 """Finds the user's Google sign-in and turns it into access tokens. No file is ever changed."""
 
+import base64
 import functools
+import hashlib
 import ipaddress
 import json
 import os
@@ -136,14 +138,17 @@ class GoogleAccount:
 
     def token(self) -> str:
         """A token with all the sign-in's scopes and minutes left to live. Never for a runtime."""
-        source = self.source()
-        user = AuthorizedUser.read(source)
-        with self._lock:
-            credentials = self._cache.get(user)
-            if credentials is None or not credentials.valid:
-                credentials = _refresh(user, source)
-                self._cache = {user: credentials}
-            return str(credentials.token)
+        return str(self._credentials().token)
+
+    def fingerprint(self) -> str | None:
+        """The same for every sign-in to one Google account. `None` if Google does not say which."""
+        try:
+            # It came straight from Google's token service, so its signature has nothing to add.
+            claims = self._credentials().id_token.split(".")[1]
+            subject = json.loads(base64.urlsafe_b64decode(claims + "=="))["sub"]
+        except (AttributeError, LookupError, TypeError, ValueError):
+            return None
+        return hashlib.sha256(str(subject).encode()).hexdigest()[:16]
 
     def forget_token(self) -> None:
         """Make the next `token` ask Google again."""
@@ -161,6 +166,16 @@ class GoogleAccount:
             )
         expiry = credentials.expiry and credentials.expiry.replace(tzinfo=UTC).timestamp()
         return AccessToken(str(credentials.token), expiry)
+
+    def _credentials(self) -> "Credentials":
+        source = self.source()
+        user = AuthorizedUser.read(source)
+        with self._lock:
+            credentials = self._cache.get(user)
+            if credentials is None or not credentials.valid:
+                credentials = _refresh(user, source)
+                self._cache = {user: credentials}
+            return credentials
 
     def _usual_sources(self) -> Iterator[Source]:
         yield Source("colab-persist's sign-in", own_sign_in(self._home))

@@ -104,6 +104,9 @@ class ColabProvider:
             return self.authorize_drive(endpoint)
         raise reply.failure("give the runtime access to Drive")
 
+    def owner(self) -> str | None:
+        return self.account.fingerprint()
+
     def usage(self) -> Usage:
         reply = self._tunnel.call("ccu-info")
         info = reply.body if reply.ok else {}

@@ -50,6 +50,9 @@ class LocalProvider:
     def authorize_drive(self, endpoint: str) -> str | None:
         return None
 
+    def owner(self) -> None:
+        return None
+
     def usage(self) -> Usage:
         return Usage(balance=None, hourly_rate=0.0)
 

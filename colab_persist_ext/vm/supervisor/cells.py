@@ -1,11 +1,14 @@
 """Admits each cell at most once, remembers how it ended, and interrupts it when asked."""
 
+import json
 import threading
 import time
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
 from colab_persist_ext.errors import CellError, ColabPersistError
+from colab_persist_ext.vm import wire
 from colab_persist_ext.vm.kernels import KernelAddress
 from colab_persist_ext.vm.records import Activity, CellOutcome, CellRequest, StopCause
 from colab_persist_ext.vm.supervisor.context import Context
@@ -18,6 +21,7 @@ _JOURNAL_PAGE = 2 << 20
 
 @dataclass
 class _Cell:
+    activity: Activity
     kernel: KernelAddress
     is_job: bool
     deadline: float | None = None
@@ -31,16 +35,24 @@ class Cells:
         self._projects = projects
         self._lock = threading.RLock()
         self._cells: dict[str, _Cell] = {}
+        self._begun: set[str] = set()  # For good, unlike their outcomes.
         self._withdrawn: set[str] = set()
+        self._running = context.layout.home / "running-cells"  # For a successor, if we are killed.
+        self._running.mkdir(exist_ok=True)
+        for file in self._running.iterdir():
+            with suppress(ValueError):  # Cut short, so its cell was never let in.
+                self._adopt(wire.decode(_Cell, json.loads(file.read_bytes())))
 
     def begin(self, request: CellRequest) -> dict[str, Any]:
         gate = self._context.gate
         with self._lock:
-            if request.id in self._cells or request.id in self._withdrawn:
+            self._end_all_in(request.project)
+            if request.id in self._begun or request.id in self._withdrawn:
                 raise CellError(f"Cell {request.id} was withdrawn, or has already run.")
-            is_job = any(activity.id == request.id for activity in gate.activities())
+            activity = Activity(request.id, "cell", request.project, request.client)
+            is_job = any(other.id == request.id for other in gate.activities())
             if not is_job:
-                gate.admit(Activity(request.id, "cell", request.project, request.client))
+                gate.admit(activity)
             try:
                 # A job's admission has kept restores out since its own check.
                 project = self._projects.get(request.project)
@@ -52,9 +64,11 @@ class Cells:
                 if not is_job:
                     gate.finish(request.id)
                 raise
-            self._end_all_in(kernel)
             deadline = time.monotonic() + request.timeout if request.timeout else None
-            self._cells[request.id] = _Cell(kernel, is_job, deadline)
+            self._cells[request.id] = cell = _Cell(activity, kernel, is_job, deadline)
+            self._begun.add(request.id)
+            with suppress(OSError):  # It takes a cell to clear a full disk.
+                (self._running / request.id).write_text(wire.dumps(cell))
         project.cells_ran = True
         self._context.secrets.add(request.secrets.values())
         return {"surroundings": project.surroundings(), "secrets": self._context.secrets.values}
@@ -65,18 +79,13 @@ class Cells:
                 return outcome
             warnings = self._context.current_warnings()
             cell.outcome = replace(outcome, stopped=cell.stopped, warnings=warnings)
+            (self._running / id).unlink(missing_ok=True)
             if not cell.is_job:
                 self._context.gate.finish(id)
             for old in [key for key, cell in self._cells.items() if cell.outcome][:-_REMEMBERED]:
                 del self._cells[old]
                 (self._context.layout.journals / old).unlink(missing_ok=True)
             return cell.outcome
-
-    def adopt(self, activity: Activity) -> None:
-        """Take over a cell that was running when the supervisor before this one died."""
-        if kernel := self._projects.get(activity.project).kernel:
-            self._context.gate.admit(activity)
-            self._cells[activity.id] = _Cell(kernel, is_job=False)
 
     def settle(self, id: str, generation: str) -> dict[str, Any]:
         """Say what became of a cell. One that has not begun is barred from ever beginning."""
@@ -85,7 +94,8 @@ class Cells:
             if cell := self._cells.get(id):
                 return {"state": "ended" if cell.outcome else "running", "outcome": cell.outcome}
             self._withdrawn.add(id)
-            return {"state": "withdrawn" if self._projects.remembers(generation) else "unknown"}
+            never_ran = id not in self._begun and self._projects.remembers(generation)
+            return {"state": "withdrawn" if never_ran else "unknown"}
 
     def interrupt(self, id: str, cause: StopCause) -> bool:
         """Returns whether the cell had begun. If not, it never will."""
@@ -130,8 +140,16 @@ class Cells:
                 elif cell.deadline is not None and time.monotonic() > cell.deadline:
                     self.interrupt(id, "timed_out")
 
-    def _end_all_in(self, kernel: KernelAddress) -> None:
+    def _adopt(self, cell: _Cell) -> None:
+        id = cell.activity.id
+        self._cells[id] = replace(cell, is_job=False)
+        self._begun.add(id)
+        self._context.gate.admit(cell.activity)
+        if cell.is_job:  # Nobody is left to take its log, and its record says that it was cut off.
+            self.interrupt(id, "interrupted")
+
+    def _end_all_in(self, project: str) -> None:
         # A kernel runs one cell at a time, so any other that we count there has ended unseen.
         for id, cell in list(self._cells.items()):
-            if cell.outcome is None and cell.kernel == kernel:
+            if cell.outcome is None and cell.activity.project == project:
                 self.end(id, CellOutcome("crashed"))

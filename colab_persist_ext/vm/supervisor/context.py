@@ -1,29 +1,30 @@
 """What all parts of the supervisor share."""
 
 import json
+import mmap
 import threading
 import time
 from dataclasses import replace
 
 from colab_persist_ext.vm import wire
 from colab_persist_ext.vm.layout import Layout, write_atomically
-from colab_persist_ext.vm.masking import Secrets
 from colab_persist_ext.vm.records import Policy, Setup
 from colab_persist_ext.vm.supervisor.gate import Gate
 from colab_persist_ext.vm.supervisor.keeper import Keeper
+from colab_persist_ext.vm.supervisor.lasting_secrets import LastingSecrets
 from colab_persist_ext.vm.supervisor.storage import open_storage
 
 
 class Context:
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, layout: Layout, memory: mmap.mmap) -> None:
         stored = json.loads(layout.setup.read_bytes())
         self._setup = wire.decode(Setup, stored["setup"])
         self._born: float = stored["born"]
         self.layout = layout
         self.storage = open_storage(self._setup, layout)
-        self.gate = Gate()
+        self.gate = Gate(layout.home / "sealed")
         self.keeper = Keeper(layout.home / "keeper.json")
-        self.secrets = Secrets()
+        self.secrets = LastingSecrets(memory)
         self.store_lock = threading.RLock()  # No flush may unmount Drive under a save or restore.
         self.warnings: dict[str, str] = {}  # By cause, for as long as the cause lasts.
 

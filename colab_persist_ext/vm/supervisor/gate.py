@@ -3,7 +3,8 @@
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 
 from colab_persist_ext.errors import RuntimeBusyError
 from colab_persist_ext.vm.records import Activity
@@ -11,13 +12,14 @@ from colab_persist_ext.vm.wire import SavingError, SealedError
 
 
 class Gate:
-    def __init__(self) -> None:
+    def __init__(self, seal: Path) -> None:
+        self._seal = seal  # A file, since a release may be under way when a supervisor is killed.
         self._changed = threading.Condition()
         self._activities: dict[str, Activity] = {}
         self._exclusive = False
         self._last_work = time.monotonic()
         self.last_client: dict[str, float] = {}  # When each client last started work.
-        self.sealed_at: float | None = None
+        self.sealed_at = time.monotonic() if seal.exists() else None
 
     def admit(self, activity: Activity) -> None:
         with self._changed:
@@ -46,7 +48,6 @@ class Gate:
         """Keep all work out. `owner` is the one activity that may be running."""
         with self._changed:
             self.wait_for_save()
-            self._refuse_if_sealed()
             self.refuse_if_busy(action, owner)
             self._exclusive = True
         try:
@@ -57,8 +58,10 @@ class Gate:
                 self._changed.notify_all()
 
     def wait_for_save(self) -> None:
+        """Raises if it was the last one, so that no work is sent to a machine about to go."""
         with self._changed:
             self._changed.wait_for(lambda: not self._exclusive)
+            self._refuse_if_sealed()
 
     def refuse_if_busy(self, action: str, owner: str | None = None) -> None:
         if others := [work for work in self.activities() if work.id != owner]:
@@ -72,6 +75,8 @@ class Gate:
     def seal(self) -> None:
         """Admit nothing ever again. Call it inside `exclusive`, after the last save."""
         self.sealed_at = time.monotonic()
+        with suppress(OSError):  # A full disk must not keep a saved runtime up.
+            self._seal.touch()
 
     def touch(self) -> None:
         self._last_work = time.monotonic()

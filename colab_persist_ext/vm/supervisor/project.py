@@ -38,6 +38,11 @@ class Project:
         self._kernel = wire.decode(KernelAddress, json.loads(kernel)) if kernel else None
         self.cells_ran = self._kernel is not None  # Since the variables were last saved.
         self.unflushed = set(self._read("unflushed").split())
+        if (self._own / "unflushed").exists() and self.workspace.head:
+            self.unflushed.add(
+                self.workspace.head.snapshot
+            )  # A kill may have kept it off the list.
+        self._saved_on: str | None = None  # The mount that took the last save.
         self.anchor: str | None = None  # Known to be durable, so that pruning behind it is safe.
 
     @property
@@ -106,12 +111,18 @@ class Project:
         }
 
     def has_changes(self) -> bool:
+        if self.unflushed and self._saved_on != self.storage.mount_id():
+            return True
         self.workspace.options = self._options(low_priority=False)
         return self.workspace.has_changes()
 
     def save(self, kind: SaveKind, message: str, listener: Listener) -> ProjectSave:
         self.workspace.options = self._options(low_priority=kind == "timed")
+        mount = self.storage.mount_id()
+        if self.storage.writes_back:
+            (self._own / "unflushed").touch()
         saved = self.workspace.save(kind, message, listener)
+        self._saved_on = mount
         self.storage.settle()
         if not self.storage.writes_back:
             self.anchor = saved.checkpoint.snapshot

@@ -15,7 +15,7 @@ from colab_persist_ext.vm.supervisor.context import Context
 from colab_persist_ext.vm.supervisor.installs import Installs
 from colab_persist_ext.vm.supervisor.project import Project, SaveKind
 from colab_persist_ext.vm.supervisor.projects import Projects
-from colab_persist_ext.vm.wire import SealedError
+from colab_persist_ext.vm.wire import SealedError, StoreOfflineError
 
 _PRUNE_SECONDS = 3600
 
@@ -156,11 +156,14 @@ class Saver:
             may_skip = kind == "final" and storage.state() != "mounted"
             if may_skip and not any(p.unflushed or p.has_changes() for p in projects):
                 return tuple(ProjectSave(p.head) for p in projects if p.head)
+            mount = storage.mount_id()
             storage.require()
             saves = [self.save_one(project, kind, message, listener) for project in projects]
             if storage.writes_back:
                 listener(Progress("checkpoint", "Waiting for Drive to take the upload"))
                 storage.flush()
+            if storage.mount_id() != mount:
+                raise StoreOfflineError("Drive was mounted anew during the save, and may lack it.")
             for project in projects:
                 project.note_flush()
             return tuple(

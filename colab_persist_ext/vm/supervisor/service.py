@@ -1,6 +1,6 @@
 """Puts the supervisor together, and names the calls that it answers."""
 
-import json
+import mmap
 import threading
 import time
 import traceback
@@ -32,8 +32,8 @@ _MEASURE_SECONDS = 5
 
 
 class Supervisor:
-    def __init__(self, layout: Layout) -> None:
-        self._context = context = Context(layout)
+    def __init__(self, layout: Layout, memory: mmap.mmap) -> None:
+        self._context = context = Context(layout, memory)
         self._installs = installs = Installs(layout)
         self._projects = projects = Projects(context, installs)
         self._saver = saver = Saver(context, projects, installs)
@@ -86,11 +86,9 @@ class Supervisor:
             "join_blobs": transfers.join,
             "end_transfer": transfers.end,
         }
-        self._adopt_cells()
         self._write_report()
-        self._server = LinkServer(layout, self._dispatch)
 
-    def serve(self) -> None:
+    def serve(self, server: LinkServer) -> None:
         for task in (
             self._installs.install_libraries,
             self._context.keeper.run,
@@ -101,7 +99,7 @@ class Supervisor:
             lambda: _every(_MEASURE_SECONDS, self._measure),
         ):
             threading.Thread(target=task, daemon=True).start()
-        self._server.serve_forever(poll_interval=3600)
+        server.serve(self._dispatch)
 
     def _dispatch(
         self, method: str, arguments: dict[str, Any], listener: Listener = ignore
@@ -160,13 +158,6 @@ class Supervisor:
 
     def _measure(self) -> None:
         self._resources = resources.measure(self._context.layout.content)
-
-    def _adopt_cells(self) -> None:
-        status = self._context.layout.status
-        if status.exists():
-            for activity in wire.decode(Report, json.loads(status.read_bytes())).activities:
-                if activity.kind == "cell":
-                    self._cells.adopt(activity)
 
 
 def _every(seconds: float, *tasks: Callable[[], None]) -> None:

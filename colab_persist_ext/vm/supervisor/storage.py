@@ -36,6 +36,10 @@ class Storage:
     def refuse_foreign(self, project: str) -> None:
         """Raise if a project that has no checkpoints here has some in the other Drive store."""
 
+    def mount_id(self) -> str:
+        """Saves that were not flushed are gone once this has changed."""
+        return ""
+
     def settle(self) -> None:
         """Runs after every save."""
 
@@ -76,6 +80,9 @@ class MountStorage(Storage):
         if (self._mount / "MyDrive" / "colab-persist-api" / project).exists():
             raise wrong_store(project, "drive-api")
 
+    def mount_id(self) -> str:
+        return drive.mount_id(self._mount)
+
     def flush(self) -> None:
         # With nothing mounted, Colab's flush reports success. So look before and after.
         self._guard()
@@ -86,7 +93,7 @@ class MountStorage(Storage):
             )
             if flush.returncode:
                 cause = flush.stderr.strip().rpartition("\n")[2]
-                raise StoreError(f"Drive did not flush ({cause}).")
+                raise StoreError(f"Drive did not flush ({cause}). Check that it has room.")
             if drive.in_mount_table(self._mount):
                 raise StoreError("Drive reported a flush, but is still mounted.")
             self._state = "flushed"

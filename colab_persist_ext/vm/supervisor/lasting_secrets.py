@@ -1,0 +1,27 @@
+"""Secrets that outlive a killed supervisor, whose successor would else save the files with them."""
+
+import json
+import mmap
+import threading
+from collections.abc import Iterable
+
+from colab_persist_ext.vm.masking import Secrets
+
+
+class LastingSecrets(Secrets):
+    """Keeps a line of JSON for each secret in `memory`, which the guardian hands on."""
+
+    def __init__(self, memory: mmap.mmap) -> None:
+        super().__init__()
+        self._memory = memory
+        self._lock = threading.Lock()
+        end = memory.rfind(b"\n", 0, memory.find(b"\0", 0)) + 1  # A kill may have cut a line short.
+        memory.seek(end)
+        super().add(map(json.loads, memory[:end].splitlines()))
+
+    def add(self, values: Iterable[str]) -> None:
+        with self._lock:
+            known = self.values
+            super().add(values)
+            for value in set(self.values).difference(known):
+                self._memory.write(json.dumps(value).encode() + b"\n")
