@@ -26,11 +26,14 @@ class ColabStandIn:
         self.balance = 100.0
         self.hourly_rate = 1.5  # Of each VM.
         self.vm_environment = {}  # Variables for the VMs that start from now on.
+        # Gets each `Request`, and each frame for a kernel. The message waits until it returns.
+        self.on_message = None
 
         self.requests = []
         self.all_vms = []
         self.late_vms = {}
         self.opened_links = set()
+        self.strangers = set()  # The tokens of another Google account, which has no VMs.
         self.access_tokens = Tokens("access")
         self.codes = Tokens("code")
         self.proxy_tokens = Tokens("proxy")
@@ -72,7 +75,7 @@ class ColabStandIn:
         kinds = (self.access_tokens, self.proxy_tokens, self.refresh_tokens, self.xsrf_tokens)
         return [oauth.CLIENT["client_secret"], *(token for kind in kinds for token in kind.issued)]
 
-    def write_credentials(self, path, scopes=oauth.SCOPES):
+    def write_credentials(self, path, scopes=oauth.SCOPES, stranger=False):
         """Sign in once more, and leave an authorized-user file at `path`."""
         user = {
             "type": "authorized_user",
@@ -80,6 +83,8 @@ class ColabStandIn:
             "token_uri": f"{self.url}/oauth/token",
             **oauth.CLIENT,
         }
+        if stranger:
+            self.strangers.add(user["refresh_token"])
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(json.dumps(user))
         return path
@@ -90,15 +95,15 @@ class ColabStandIn:
         path.write_text(json.dumps({"installed": oauth.CLIENT | urls}))
         return path
 
-    def add_vm(self, accelerator, high_mem, notebook_hash):
+    def add_vm(self, accelerator, high_mem, notebook_hash, server=True):
         folder = self._root / f"vm{next(self._numbers)}"
-        vm = VM(self, folder, accelerator, high_mem, notebook_hash)
+        vm = VM(self, folder, accelerator, high_mem, notebook_hash, server and self.servers)
         self.all_vms.append(vm)
         return vm
 
-    def add_unmanaged_vm(self, accelerator="T4"):
+    def add_unmanaged_vm(self, accelerator="T4", server=True):
         """Start a VM as the account's owner would in a browser."""
-        return self.add_vm(accelerator, False, None)
+        return self.add_vm(accelerator, False, None, server)
 
     def deliver_late_vms(self):
         """Let the VMs appear whose assign reply was lost."""

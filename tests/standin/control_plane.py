@@ -27,6 +27,7 @@ class Tunnel(Handler):
         scopes = self.colab.access_tokens.subject(bearer) or ()
         if EMAIL_SCOPE not in scopes or self.faults.sign_in_revoked:
             raise HTTPError(401)
+        self.is_stranger = bearer in self.colab.strangers
         if self.get_query_argument("authuser") != "0":
             raise HTTPError(400)
         self.xsrf = self.request.headers.get("X-Goog-Colab-Token")
@@ -34,11 +35,15 @@ class Tunnel(Handler):
         if self.request.method == "POST" and path != self.request.path:
             raise HTTPError(403)
 
+    @property
+    def vms(self):
+        return [] if self.is_stranger else self.colab.vms
+
     def offer_xsrf(self, **more):
         self.reply({"token": self.colab.xsrf_tokens.issue(self.request.path), **more})
 
     def live_vm(self, endpoint):
-        for vm in self.colab.vms:
+        for vm in self.vms:
             if vm.endpoint == endpoint:
                 return vm
         raise HTTPError(404)
@@ -69,7 +74,7 @@ class Assign(Tunnel):
             raise HTTPError(400)
 
     def get(self):
-        for vm in self.colab.vms:
+        for vm in self.vms:
             if vm.notebook_hash == self.nbh:
                 return self.reply(self.describe(vm))
         return self.offer_xsrf(acc=self.accelerator, nbh=self.nbh, p=False, variant=self.variant)
@@ -99,7 +104,7 @@ class Assignments(Tunnel):
     def get(self):
         if self.faults.listing_down:
             raise HTTPError(503)
-        vms = [] if self.faults.occurs("listing_omissions") else self.colab.vms
+        vms = [] if self.faults.occurs("listing_omissions") else self.vms
         self.reply({"assignments": [self.describe(vm) for vm in vms]})
 
 

@@ -33,6 +33,7 @@ class Faults:
     assign_reply_held: bool = False  # The VM exists, and the reply waits.
     assign_reply_lost: bool = False  # The connection drops. See `deliver_late_vms`.
     assign_reply_sparse: bool = False  # The VM exists, and the reply leaves out every field.
+    replies_lost: int = 0  # HTTP requests that take effect, and whose connection then drops.
     listing_down: bool = False
     listing_omissions: int = 0  # Listings that succeed and leave out every VM.
     usage_down: bool = False

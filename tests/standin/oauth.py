@@ -2,6 +2,7 @@
 
 import base64
 import hashlib
+import json
 
 from tornado.httputil import url_concat
 
@@ -63,11 +64,21 @@ class Token(Handler):
 
     def _grant(self, scopes, **more):
         token = self.colab.access_tokens.issue(scopes)
+        if self.get_body_argument("refresh_token", None) in self.colab.strangers:
+            self.colab.strangers.add(token)
+        if "openid" in scopes:
+            more["id_token"] = _id_token("stranger" if token in self.colab.strangers else "owner")
         self.finish({"access_token": token, "expires_in": 3600, "scope": " ".join(scopes), **more})
 
     def _refuse(self, error, status=400):
         self.set_status(status)
         self.finish({"error": error})
+
+
+def _id_token(subject):
+    parts = ({"alg": "none"}, {"sub": subject}, {})
+    encoded = (base64.urlsafe_b64encode(json.dumps(part).encode()).rstrip(b"=") for part in parts)
+    return b".".join(encoded).decode()
 
 
 ROUTES = [("/oauth/authorize", Authorize), ("/oauth/token", Token)]

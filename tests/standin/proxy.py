@@ -17,9 +17,12 @@ _REPLY_HEADERS = ("Accept-Ranges", "Content-Range", "Content-Type", "Last-Modifi
 class Proxy(Handler):
     service = "proxy"
 
+    @property
+    def vm(self):
+        return self.settings["vm"]
+
     async def prepare(self):
         await super().prepare()
-        self.vm = self.settings["vm"]
         in_query = self.get_query_argument("colab-runtime-proxy-token", None)
         token = self.request.headers.get("X-Colab-Runtime-Proxy-Token", in_query)
         if self.vm.fate or self.colab.proxy_tokens.subject(token) != self.vm.endpoint:
@@ -141,6 +144,7 @@ class Channels(Proxy, websocket.WebSocketHandler):
         if message is None:
             self._upstream.close()
         else:
+            await self.announce(message)
             await self._upstream.write_message(message, binary=isinstance(message, bytes))
 
 

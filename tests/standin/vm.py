@@ -13,7 +13,7 @@ from tests.standin.server import Server
 class VM:
     """One assignment. `fate` becomes "released", "self-released" or "reclaimed"."""
 
-    def __init__(self, colab, folder, accelerator, high_mem, notebook_hash):
+    def __init__(self, colab, folder, accelerator, high_mem, notebook_hash, server):
         kind = "m" if accelerator == "NONE" else f"{variant_of(accelerator)}-{accelerator}"
         self.endpoint = f"{kind.lower()}-{'hm' if high_mem else 's'}-{secrets.token_hex(6)}"
         self.accelerator = accelerator
@@ -32,7 +32,7 @@ class VM:
         self._destruction = threading.Lock()
         self.url = "http://" + network.serve(proxy.ROUTES, colab=colab, vm=self)
         self.server = None
-        if colab.servers:
+        if server:
             address = network.serve(runtime_service.ROUTES, colab=colab, vm=self)
             self.server = Server(folder, {"TBE_RUNTIME_ADDR": address, **colab.vm_environment})
 

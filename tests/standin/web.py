@@ -82,19 +82,29 @@ class Handler(web.RequestHandler):
 
     async def prepare(self):
         request = self.request
-        self.colab.requests.append(
-            Request(
-                self.service,
-                request.method,
-                request.path,
-                _decoded(request.query_arguments),
-                {name.lower(): value for name, value in request.headers.items()},
-                _decoded(request.body_arguments),
-                len(request.body),
-            )
+        logged = Request(
+            self.service,
+            request.method,
+            request.path,
+            _decoded(request.query_arguments),
+            {name.lower(): value for name, value in request.headers.items()},
+            _decoded(request.body_arguments),
+            len(request.body),
         )
+        self.colab.requests.append(logged)
+        await self.announce(logged)
         if self.service != "runtime":
             await asyncio.sleep(self.faults.latency)
+
+    async def announce(self, message):
+        if observer := self.colab.on_message:
+            await asyncio.to_thread(observer, message)
+
+    def finish(self, chunk=None):
+        is_lossy = self.service != "runtime" and self.get_status() != 101
+        if is_lossy and self.faults.occurs("replies_lost"):
+            self.request.connection.stream.close()
+        return super().finish(chunk)
 
     def reply(self, body):
         self.set_header("Content-Type", "application/json")

@@ -1,0 +1,50 @@
+"""What really happened, read from Drive, the ledger and the disks rather than from a manager."""
+
+import tempfile
+from contextlib import closing
+from pathlib import Path
+
+from colab_persist_ext.checkpoints import FolderStore, Repository
+from colab_persist_ext.manager.ledger import Allocation, Ledger
+
+
+def repository(colab, project="default"):
+    """A project as Google holds it, without what still waits in a VM's cache."""
+    return Repository(FolderStore(colab.drive.folder / "colab-persist"), project)
+
+
+def on_drive(colab, snapshot="latest", project="default"):
+    """The text of each file in a checkpoint. Empty if the project has no whole one."""
+    stored = repository(colab, project)
+    with colab.drive.lock, tempfile.TemporaryDirectory() as folder:
+        if not stored.listing().checkpoints:
+            return {}
+        stored.restore(snapshot, Path(folder, "copy"))
+        return {f.name: f.read_text() for f in Path(folder, "copy").iterdir() if f.is_file()}
+
+
+def allocations(home):
+    with closing(Ledger(home)) as ledger:
+        return ledger.select(Allocation, provider="colab")
+
+
+def notebook_hash(allocation):
+    return allocation.id.replace("-", "_").ljust(44, ".")
+
+
+def leaks(secrets, *places):
+    """Those of `places` that hold a secret. A `Path` stands for every file below it."""
+    found = []
+    for place in places:
+        files = filter(Path.is_file, place.rglob("*")) if isinstance(place, Path) else ()
+        for name, data in [(place, repr(place).encode()), *((f, _read(f)) for f in files)]:
+            if any(secret.encode() in data for secret in secrets):
+                found.append(name)
+    return found
+
+
+def _read(file):
+    try:
+        return file.read_bytes()
+    except FileNotFoundError:  # A draft, which has since been renamed.
+        return b""

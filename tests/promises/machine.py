@@ -1,0 +1,195 @@
+"""Plays one schedule against the stand-in for Colab, with a referee watching."""
+
+import itertools
+import random
+import threading
+from collections import Counter
+from contextlib import ExitStack
+
+from colab_persist_ext import errors
+from tests.promises.client import Client
+from tests.promises.referee import Referee
+from tests.promises.saboteur import Saboteur
+from tests.promises.schedule import Step, plan
+from tests.standin import ColabStandIn
+from tests.support.sites import Events, Site
+
+_OUTAGE_MESSAGES = 9  # An outage without end would only show that the client is patient.
+_IMPATIENCE = {
+    "lose_assignment": {"provision_seconds": 0.5},
+    "ignore_release": {"release_seconds": 0.2},
+    "break_listing": {"release_seconds": 0.2},
+}
+_NO_RUNTIME = (errors.NoRuntimeError, errors.RuntimeLostError)
+_BUGS = ("Our code failed", "The runtime failed with")
+
+
+def play(seed, folder, steps=None):
+    """Returns how often each call and fault occurred. A broken promise raises, with the story."""
+    with ColabStandIn() as colab, ExitStack() as stack:
+        site = Site(folder / "home", colab)
+        settings = site.settings | {"checkpoint_seconds": 0.5}
+        clients = {name: stack.enter_context(Client(settings)) for name in "AB"}
+        machine = Machine(site, clients, random.Random(seed), folder / "testimony")
+        try:
+            for step in steps or plan(seed):
+                machine.take(step)
+            machine.finish()
+        except Exception as error:
+            error.add_note("\n".join([f"Seed {seed}, with {colab.all_vms}:", *machine.story]))
+            raise
+        return machine.tally + Counter(runtimes=colab.allocations)
+
+
+class Machine:
+    def __init__(self, site, clients, chance, testimony):
+        self.story = []
+        self.tally = Counter()
+        self._colab = site.colab
+        self._clients = clients
+        self._chance = chance
+        self._referee = Referee(site.colab, site.home, testimony)
+        self._saboteur = Saboteur(site.colab, chance)
+        self._orphans = False  # Whether work of a call that was cut short may still be going on.
+
+    def take(self, step):
+        self.story.append(str(step))
+        self._saboteur.victim = self._clients[next(iter(step.calls))]
+        self._calm = step.fault is None and len(step.calls) == 1
+        self._earlier = [run for run in self._referee.runs() if run[1].listed]
+        self._vms = [vm for vm in self._colab.vms if vm.notebook_hash]
+        trap = _Trap(step, self._saboteur, self._referee)
+        self._colab.on_message = trap.observe
+        judges = {}
+        for name, call in step.calls.items():
+            method, arguments, judges[name] = getattr(self, f"_{call}")()
+            self._clients[name].send(method, settings=_IMPATIENCE.get(step.fault, {}), **arguments)
+        outcomes = {name: self._clients[name].receive() for name in step.calls}
+        trap.spring()
+        self._saboteur.mend()
+        if self._chance.random() < 0.5:
+            self._colab.deliver_late_vms()
+        for name, outcome in outcomes.items():
+            told = Events(outcome.events).told
+            self.story.append(
+                f"  {name}: {outcome.error or outcome.result or outcome.crash!r} {told!r}"
+            )
+        for name, outcome in outcomes.items():
+            self._judge(outcome, judges[name])
+        self._orphans |= step.fault in ("kill", "kill_supervisor")
+        self._referee.check(outcomes)
+        self.tally.update([*step.calls.values(), *filter(None, [step.fault]), "steps"])
+
+    def finish(self):
+        """However it went, stopping leaves nothing of ours behind."""
+        self._colab.deliver_late_vms()
+        for _ in range(20):
+            self.take(Step({"A": "stop"}))
+            if not any(vm.notebook_hash for vm in self._colab.vms):
+                return
+            assert self._orphans, "a runtime outlived a stop"
+        raise AssertionError("a runtime cannot be stopped")
+
+    def _judge(self, outcome, judge):
+        if outcome.killed:
+            return
+        assert not outcome.crash, outcome.crash
+        assert not any(bug in str(outcome.error) for bug in _BUGS), outcome.error
+        assert not isinstance(outcome.error, errors.RemoteError), outcome.error
+        excused = judge(outcome) or ()
+        if self._calm and outcome.error:
+            excused += (errors.RuntimeBusyError,) * self._orphans
+            assert isinstance(outcome.error, excused), "a call failed with nothing in its way"
+
+    # Each call below gives the method, its arguments, and a judge of its outcome. The judge
+    # returns the errors that the call may end with even when it is left alone.
+
+    def _run(self, stop=False):
+        number, code = self._referee.new_cell()
+        hardware = self._chance.choice([None, None, None, "L4", "T4"])
+
+        def judge(outcome):
+            ran_on = [vm.accelerator for n, vm, *_ in self._referee.runs() if n == number]
+            assert set(ran_on) <= ({hardware} if hardware else {"L4", "T4"}), "5: other hardware"
+            if outcome.error is None:
+                assert ran_on, "a cell that did not run was reported as done"
+                assert Events(outcome.events).printed == f"cell {number}\n"
+                self._believe(outcome.result.stop)
+            if hardware and any(vm.accelerator != hardware for vm in self._vms):
+                return (errors.InvalidRequestError,)
+            return ()
+
+        return "run_cell", {"code": code, "hardware": hardware, "stop": stop}, judge
+
+    def _run_and_stop(self):
+        return self._run(stop=True)
+
+    def _save(self):
+        def judge(outcome):
+            self._vouch(outcome.result or ())
+            # A runtime that ran no cell may never have started, and one that did may be sealed.
+            return _NO_RUNTIME if self._orphans or not self._earlier else ()
+
+        return "save", {}, judge
+
+    def _stop(self):
+        return "stop", {}, lambda outcome: self._believe(outcome.result)
+
+    def _switch(self):
+        return "switch", {"hardware": self._chance.choice(["L4", "T4"])}, lambda outcome: ()
+
+    def _status(self):
+        return "status", {}, lambda outcome: ()
+
+    def _misuse(self):
+        mistake = self._chance.choice([{"hardware": "L5"}, {"project": "a/b"}, {"timeout": -1}])
+        before = self._colab.allocations
+
+        def judge(outcome):
+            assert isinstance(outcome.error, errors.InvalidRequestError)
+            assert not self._calm or self._colab.allocations <= before + len(late), "6: units spent"
+            return (errors.InvalidRequestError,)
+
+        late = list(self._colab.late_vms)
+        return "run_cell", {"code": "pass", **mistake}, judge
+
+    def _believe(self, stopped):
+        if stopped and stopped.runtime_cleanup == "verified":
+            used = {vm for _, vm, *_ in self._earlier}
+            assert not any(vm.listed for vm in used), "3: a runtime outlived its verified release"
+        if stopped:
+            self._vouch(stopped.checkpoints)
+
+    def _vouch(self, checkpoints):
+        # After a reclaim, the save may be that of the next runtime.
+        cells = {number for number, vm, *_ in self._earlier if vm.fate != "reclaimed"}
+        for checkpoint in checkpoints:
+            self._referee.vouch(checkpoint, cells)
+
+
+class _Trap:
+    """Counts the messages of one step, and springs its fault at the moment that was planned."""
+
+    def __init__(self, step, saboteur, referee):
+        self._step = step
+        self._saboteur = saboteur
+        self._referee = referee
+        self._count = itertools.count(1)
+        self._lock = threading.Lock()
+        self._fault = step.fault
+        if step.moment == 0:
+            self.spring()
+
+    def observe(self, message):
+        self._referee.observe(message)
+        number = next(self._count)
+        if number == self._step.moment:
+            self.spring()
+        if self._step.fault == "break_listing" and number == self._step.moment + _OUTAGE_MESSAGES:
+            self._saboteur.mend()
+
+    def spring(self):
+        with self._lock:
+            fault, self._fault = self._fault, None
+            if fault:
+                getattr(self._saboteur, fault)()

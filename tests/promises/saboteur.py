@@ -1,0 +1,81 @@
+"""Carries out the faults of a schedule. Each public method but `mend` is one of them."""
+
+import json
+import os
+import signal
+from contextlib import suppress
+
+from tests.standin.faults import Faults
+
+
+class Saboteur:
+    def __init__(self, colab, chance):
+        self.victim = None
+        self._colab = colab
+        self._faults = colab.faults
+        self._chance = chance
+
+    def mend(self):
+        for name in Faults.__slots__:
+            setattr(self._faults, name, getattr(Faults(), name))
+        self._colab.drive.full = False
+
+    def kill(self):
+        self.victim.kill()
+
+    def reclaim(self):
+        for vm in self._vms():
+            with self._colab.drive.lock:  # Drive has got some of what was not flushed.
+                vm.mount.upload(only=lambda path: self._chance.random() < 0.8)
+            vm.reclaim()
+
+    def lose_replies(self):
+        self._faults.replies_lost = self._chance.randint(1, 2)
+
+    def drop_websockets(self):
+        for vm in self._vms():
+            vm.drop_websockets(replay=self._chance.random() < 0.5)
+
+    def expire_tokens(self):
+        self._faults.stale_token_status = self._chance.choice([401, 404])
+        self._colab.expire_tokens()
+        self.drop_websockets()  # A socket shows its token only once.
+
+    def fail_flush(self):
+        self._faults.flush_failing = True
+
+    def kill_mount(self):
+        with self._colab.drive.lock:
+            for vm in self._vms():
+                if vm.mount.state == "mounted":
+                    vm.mount.die()
+
+    def fill_drive(self):
+        self._colab.drive.full = True
+
+    def kill_supervisor(self):
+        for vm in self._vms():
+            with suppress(FileNotFoundError, KeyError, ProcessLookupError):
+                os.kill(supervisor_of(vm), signal.SIGKILL)
+
+    def break_listing(self):
+        self._faults.listing_down = True
+
+    def omit_from_listing(self):
+        self._faults.listing_omissions = 1
+
+    def ignore_release(self):
+        self._faults.release_ignored = True
+
+    def lose_assignment(self):
+        self._faults.assign_reply_lost = True
+
+    def grant_other_hardware(self):
+        self._faults.granted_accelerator = "G4"
+
+    def _vms(self):
+        return [vm for vm in self._colab.vms if vm.notebook_hash]
+
+
+def supervisor_of(vm):
+    return json.loads((vm.content / "colab-persist" / "supervisor.json").read_text())["pid"]
