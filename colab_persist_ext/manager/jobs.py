@@ -19,7 +19,7 @@ from colab_persist_ext.manager.runtimes import Runtimes
 from colab_persist_ext.manager.stopping import Stopping
 from colab_persist_ext.manager.stores import Stores, stamped
 from colab_persist_ext.vm import wire
-from colab_persist_ext.vm.job_files import RECLAIMED, read_stored_job
+from colab_persist_ext.vm.job_files import NOT_STOPPED, RECLAIMED, read_stored_job
 from colab_persist_ext.vm.records import ACTIVE, JobRecord
 
 
@@ -198,5 +198,5 @@ class Jobs:
                         context.ledger.update(row, detail=f"{row.detail} {result.spared}".strip())
             except ColabPersistError as error:
                 listener(Notice(str(error), warning=True))
-                context.ledger.update(row, detail=f"{row.detail} {error}".strip())
+                context.ledger.update(row, detail=f"{row.detail} {NOT_STOPPED} {error}".strip())
             context.ledger.update(row, stop_after=False)

@@ -2,8 +2,6 @@
 
 import inspect
 from collections.abc import Callable, Sequence
-from contextlib import suppress
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +10,7 @@ from mcp.server.mcpserver.exceptions import ToolError, UnexpectedToolError
 from mcp.types import CallToolResult, InputRequiredResult, ToolAnnotations
 
 from colab_persist_ext.errors import ColabPersistError
+from colab_persist_ext.manager.doctor import version
 from colab_persist_ext.manager.session import SessionManager
 from colab_persist_ext.mcp_server.job_tools import JobTools
 from colab_persist_ext.mcp_server.operations import Call, Operations
@@ -42,7 +41,7 @@ class Server(MCPServer[Any]):
         allowed = Roots(roots, manager._home)
         super().__init__(
             "colab-persist",
-            version=_version(),
+            version=version(),
             instructions=f"{INSTRUCTIONS}\n\nAllowed roots: {', '.join(map(str, allowed.folders))}",
             log_level=None,  # Logging is the host's business, and the host may be a notebook.
         )
@@ -95,9 +94,3 @@ class Server(MCPServer[Any]):
 def serve_stdio(manager: SessionManager, roots: Sequence[Path]) -> None:
     """Serve until stdin closes. Work in progress stays in the ledger, for the next start."""
     Server(manager, roots).run("stdio")
-
-
-def _version() -> str:
-    with suppress(metadata.PackageNotFoundError):
-        return metadata.version("colab-persist-ext")
-    return "unknown"

@@ -15,6 +15,8 @@ from colab_persist_ext.vm.masking import Secrets, StreamMask
 from colab_persist_ext.vm.records import ACTIVE, JobRecord
 
 RECLAIMED = "Its runtime went away while it ran."
+NOT_SAVED = "The checkpoint after job"
+NOT_STOPPED = "Its runtime was not stopped."
 _KEPT_RECORDS = 50
 _TAIL_BYTES = 8192
 _PAGE_BYTES = 1 << 20

@@ -7,7 +7,7 @@ from typing import Any
 
 from colab_persist_ext.errors import ColabPersistError, InvalidRequestError, RuntimeBusyError
 from colab_persist_ext.events import format_bytes, ignore
-from colab_persist_ext.vm.job_files import JobLog, read_log, store_job, stored_jobs
+from colab_persist_ext.vm.job_files import NOT_SAVED, JobLog, read_log, store_job, stored_jobs
 from colab_persist_ext.vm.processes import end_marked
 from colab_persist_ext.vm.records import Activity, JobRecord, JobRequest, JobStatus, StopCause
 from colab_persist_ext.vm.supervisor import runners
@@ -170,7 +170,7 @@ class Jobs:
             except RuntimeBusyError:  # Other work still needs Drive, so there is no flush yet.
                 self._saver.save_one(run.project, "final", message, ignore)
         except (ColabPersistError, OSError) as error:
-            problem = f"The checkpoint after job {record.id} failed: {error}"
+            problem = f"{NOT_SAVED} {record.id} failed: {error}"
             self._context.warnings[run.project.name] = problem
             return replace(record, detail=f"{record.detail} {problem}".strip())
         return replace(record, checkpoint=run.project.head)

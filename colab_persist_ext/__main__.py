@@ -1,0 +1,3 @@
+from colab_persist_ext.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,49 @@
+"""The `colab-persist` command."""
+
+import json
+import os
+import sys
+from argparse import Namespace
+from collections.abc import Sequence
+from dataclasses import asdict
+
+from colab_persist_ext.cli.parser import parse
+from colab_persist_ext.cli.terminal import Answer, Terminal
+from colab_persist_ext.errors import ColabPersistError, InvalidRequestError
+from colab_persist_ext.manager.session import SessionManager
+
+__all__ = ["main"]
+
+_FAILED, _MISUSED, _INTERRUPTED, _PIPE_CLOSED = 1, 2, 130, 141
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run one command, and return its exit code."""
+    options = parse(sys.argv[1:] if arguments is None else arguments)
+    terminal = Terminal(stdout_is_data=options.json)
+    try:
+        answer = _answer(options, terminal)
+        terminal.clear()
+        if options.json:
+            print(json.dumps(answer.data, default=asdict, indent=2), flush=True)
+        elif answer.text:
+            terminal.write(sys.stdout, f"{answer.text}\n")
+    except BrokenPipeError:
+        # Else Python would fail on the same pipe once more, as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return _PIPE_CLOSED
+    return answer.exit_code
+
+
+def _answer(options: Namespace, terminal: Terminal) -> Answer:
+    settings = {"provider": options.provider} if options.provider else {}
+    try:
+        with SessionManager(**settings) as manager:
+            answer: Answer = options.command(options, manager, terminal)
+            return answer
+    except ColabPersistError as error:
+        code = _MISUSED if isinstance(error, InvalidRequestError) else _FAILED
+        return terminal.fail(type(error).__name__, str(error), code)
+    except KeyboardInterrupt:
+        message = "Interrupted. A job that has begun goes on: %colab_job lists it."
+        return terminal.fail("KeyboardInterrupt", message, _INTERRUPTED)

@@ -1,0 +1,74 @@
+"""The commands that run scripts and look after jobs."""
+
+from argparse import Namespace
+
+from colab_persist_ext.cli.runtimes import chosen_hardware
+from colab_persist_ext.cli.terminal import Answer, Terminal, for_terminals
+from colab_persist_ext.errors import InvalidRequestError
+from colab_persist_ext.manager.results import Job
+from colab_persist_ext.manager.session import SessionManager
+from colab_persist_ext.manager.text import job_text, jobs_text
+from colab_persist_ext.vm.job_files import NOT_SAVED, NOT_STOPPED
+
+_EXIT_CODES = {"timed_out": 124, "cancelled": 130}  # As `timeout` and a shell have them.
+_TAIL_LINES = 20
+
+
+def run(options: Namespace, manager: SessionManager, terminal: Terminal) -> Answer:
+    """Run a script as a job, then save and release the runtime."""
+    started = manager.run_script(
+        options.script,
+        options.arguments,
+        project=options.project,
+        runtime=options.runtime,
+        hardware=chosen_hardware(options, manager),
+        source=options.source,
+        secrets=options.secret,
+        timeout=options.timeout,
+        stop=not options.keep,
+        checkpoint_seconds=options.checkpoint_seconds,
+        follow=not options.detach,
+        retries=options.retries,
+        listener=terminal.hear,
+    )
+    if options.detach:
+        terminal.say(f"Follow it with %colab_job {started.id} --follow.")
+        return Answer(started, started.id)
+    return _ending(started, terminal)
+
+
+def job(options: Namespace, manager: SessionManager, terminal: Terminal) -> Answer:
+    """List jobs, or show, follow or cancel one."""
+    if options.id is None:
+        if options.follow or options.cancel:
+            raise InvalidRequestError("Give the job's id. %colab_job lists them.")
+        listed = manager.jobs()
+        return Answer({"jobs": listed}, for_terminals(jobs_text(listed)))
+    if options.follow:
+        return _ending(manager.job(options.id, follow=True, listener=terminal.hear), terminal)
+    if not options.cancel:
+        found = manager.job(options.id, listener=terminal.hear)
+        tail = found.log_tail.splitlines()[-_TAIL_LINES:]
+        return Answer(found, "\n".join([*tail, for_terminals(job_text(found))]))
+    if cancelled := manager.cancel(options.id, listener=terminal.hear):
+        return Answer(cancelled, for_terminals(job_text(cancelled)), _loose_ends(cancelled))
+    return Answer({"id": options.id, "status": "cancelled"}, f"Cell {options.id} was ended.")
+
+
+def _ending(job: Job, terminal: Terminal) -> Answer:
+    terminal.say(job_text(job))  # Not on stdout, which is the script's.
+    return Answer(job, exit_code=_exit_code(job))
+
+
+def _exit_code(job: Job) -> int:
+    if job.status == "completed":
+        return _loose_ends(job)
+    if job.status == "failed" and job.exit_code:
+        return job.exit_code if job.exit_code > 0 else 128 - job.exit_code
+    return _EXIT_CODES.get(job.status, 1)
+
+
+def _loose_ends(job: Job) -> int:
+    """1 if the job has left its work unsaved, or a runtime that should be gone may still bill."""
+    troubles = (NOT_SAVED, NOT_STOPPED)
+    return int(job.runtime_cleanup == "unverified" or any(t in job.detail for t in troubles))

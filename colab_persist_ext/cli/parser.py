@@ -1,0 +1,151 @@
+"""Every command and option."""
+
+from argparse import ArgumentParser, Namespace
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from colab_persist_ext.cli import datasets, jobs, runtimes, setup
+from colab_persist_ext.cli.terminal import Answer, Terminal
+from colab_persist_ext.datasets.planning import CACHE_GIB, RESERVE_GIB
+from colab_persist_ext.manager.doctor import version
+from colab_persist_ext.manager.session import SessionManager
+from colab_persist_ext.providers.hardware import GPUS, TPUS
+
+Command = Callable[[Namespace, SessionManager, Terminal], Answer]
+
+
+def parse(arguments: Sequence[str]) -> Namespace:
+    ours, theirs = list(arguments), []
+    if ours[:1] == ["run"] and "--" in ours:  # argparse would drop a second "--", a script's own.
+        cut = ours.index("--")
+        ours, theirs = ours[:cut], ours[cut + 1 :]
+    commands = _Commands()
+    for add in (_add_jobs, _add_runtimes, _add_checkpoints, _add_setup, _add_datasets):
+        add(commands)
+    options, unknown = commands.parser.parse_known_args(ours)
+    if unknown:
+        hint = " Put the script's own arguments after --." if options.command is jobs.run else ""
+        commands.parser.error(f"unknown arguments: {' '.join(unknown)}.{hint}")
+    options.arguments = theirs
+    return options
+
+
+class _Commands:
+    def __init__(self) -> None:
+        self.parser = ArgumentParser(
+            prog="colab-persist",
+            description="Run work on Colab, keep it in checkpoints, and release the runtime.",
+        )
+        self.parser.add_argument("--version", action="version", version=version())
+        self._commands = self.parser.add_subparsers(metavar="COMMAND", required=True)
+
+    def add(
+        self, command: Command, *, project: bool = False, runtime: bool = False, json: bool = True
+    ) -> ArgumentParser:
+        """A command takes its name and its help from its function."""
+        name, summary = command.__name__.replace("_", "-"), command.__doc__
+        parser = self._commands.add_parser(
+            name, help=summary, description=summary, allow_abbrev=False
+        )
+        parser.set_defaults(command=command, json=False)
+        parser.add_argument("--provider", help="colab, or local to rehearse on this computer")
+        if json:
+            parser.add_argument("--json", action="store_true", help="print the result as JSON")
+        if project:
+            parser.add_argument("-p", "--project", help="the project (default: the configured one)")
+        if runtime:
+            parser.add_argument("-r", "--runtime", default="default", help="the runtime's name")
+        return parser
+
+
+def _add_hardware(parser: ArgumentParser) -> None:
+    kind = parser.add_mutually_exclusive_group()
+    kind.add_argument("--gpu", metavar="|".join(GPUS))
+    kind.add_argument("--tpu", metavar="|".join(TPUS))
+    kind.add_argument("--cpu", action="store_true", help="no accelerator")
+    parser.add_argument("--high-mem", action="store_true", help="the shape with more RAM")
+
+
+def _add_jobs(commands: _Commands) -> None:
+    run = commands.add(jobs.run, project=True, runtime=True)
+    run.usage = "%(prog)s [options] SCRIPT [-- ARGS]"
+    run.add_argument("script", metavar="SCRIPT", type=Path, help="a Python file on this computer")
+    _add_hardware(run)
+    run.add_argument("--source", metavar="DIR", type=Path, help="send this folder first")
+    run.add_argument(
+        "--secret", metavar="NAME", action="append", default=[], help="pass on a variable, masked"
+    )
+    run.add_argument("--timeout", metavar="S", type=float, help="end the job after this long")
+    run.add_argument("--checkpoint-seconds", metavar="S", type=float, help="time between saves")
+    run.add_argument(
+        "--retries", metavar="N", type=int, default=0, help="start again if the runtime is lost"
+    )
+    run.add_argument("--keep", action="store_true", help="leave the runtime up afterwards")
+    run.add_argument("--detach", action="store_true", help="return once the job has begun")
+
+    job = commands.add(jobs.job)
+    job.add_argument("id", metavar="ID", nargs="?")
+    action = job.add_mutually_exclusive_group()
+    action.add_argument("--follow", action="store_true", help="show its log until it ends")
+    action.add_argument("--cancel", action="store_true", help="end it and its child processes")
+
+
+def _add_runtimes(commands: _Commands) -> None:
+    _add_hardware(commands.add(runtimes.start, runtime=True))
+    commands.add(runtimes.status, project=True)
+    commands.add(runtimes.mount, runtime=True)
+    stop = commands.add(runtimes.stop, runtime=True)
+    stop.add_argument("--discard", action="store_true", help="lose what is not yet saved")
+
+
+def _add_checkpoints(commands: _Commands) -> None:
+    save = commands.add(runtimes.save, project=True, runtime=True)
+    save.add_argument("-m", "--message", metavar="TEXT", default="")
+    save.add_argument("--from", dest="folder", metavar="DIR", type=Path, help="a local folder")
+
+    checkpoints = commands.add(runtimes.checkpoints, project=True, runtime=True)
+    checkpoints.add_argument("--verify", action="store_true", help="read every one back")
+    checkpoints.add_argument("--prune", action="store_true", help="thin the older ones")
+
+    restore = commands.add(runtimes.restore, project=True, runtime=True)
+    restore.add_argument("snapshot", metavar="ID", nargs="?", default="latest")
+    where = restore.add_mutually_exclusive_group()
+    where.add_argument("--to", metavar="DIR", type=Path, help="a new or empty local folder")
+    where.add_argument("--replace", action="store_true", help="save the present, then roll back")
+
+    for parser in (save, checkpoints, restore):
+        parser.add_argument("--store", metavar="FOLDER", help="use this store, and no runtime")
+
+
+def _add_setup(commands: _Commands) -> None:
+    login = commands.add(setup.login, json=False)
+    login.add_argument("--client-file", metavar="FILE", type=Path, help="your own OAuth client")
+    doctor = commands.add(setup.doctor)
+    doctor.add_argument("--live", action="store_true", help="also try it all on a CPU runtime")
+    mcp = commands.add(setup.mcp, json=False)
+    mcp.add_argument(
+        "--root",
+        metavar="DIR",
+        type=Path,
+        action="append",
+        default=[],
+        help="a folder that agents may read and write (default: the working directory)",
+    )
+
+
+def _add_datasets(commands: _Commands) -> None:
+    plan = commands.add(datasets.dataset_plan)
+    plan.add_argument("manifest", metavar="MANIFEST", type=Path)
+    plan.add_argument("--cache-gib", metavar="N", type=float, default=CACHE_GIB)
+    plan.add_argument("--reserve-gib", metavar="N", type=float, default=RESERVE_GIB)
+
+    manifest = commands.add(datasets.dataset_manifest)
+    manifest.add_argument("folder", metavar="DIR", type=Path)
+    manifest.add_argument("-o", "--output", metavar="FILE", type=Path, help="default: NAME.json")
+    manifest.add_argument("--name", help="default: the folder's")
+    manifest.add_argument("--version", default="1")
+
+    upload = commands.add(datasets.dataset_upload)
+    upload.add_argument("manifest", metavar="MANIFEST", type=Path)
+    upload.add_argument("folder", metavar="DIR", type=Path)
+    upload.add_argument("--name", help="default: the manifest's")

@@ -1,0 +1,94 @@
+"""Shows events as they come. Results go to stdout, and all talk about them to stderr."""
+
+import shutil
+import sys
+import threading
+from dataclasses import dataclass
+from typing import TextIO
+
+from colab_persist_ext.events import ConsentNeeded, Event, Notice, Output, Progress, Receipt
+from colab_persist_ext.manager.text import progress_text, reword
+
+_COMMANDS = {
+    "%colab_start, or over MCP with start_runtime": "colab-persist start",
+    "%colab_switch": "colab-persist stop and then start",
+    "%colab_put": "the notebook's %colab_put",
+    "%colab_get": "the notebook's %colab_get",
+    "%colab_": "colab-persist ",
+}
+
+
+@dataclass(frozen=True)
+class Answer:
+    """How a command ends: `data` is printed under --json, and `text` otherwise."""
+
+    data: object
+    text: str = ""
+    exit_code: int = 0
+
+
+def for_terminals(text: str) -> str:
+    return reword(text, _COMMANDS)
+
+
+class Terminal:
+    def __init__(self, stdout_is_data: bool) -> None:
+        self._results = sys.stderr if stdout_is_data else sys.stdout
+        self._lock = threading.RLock()
+        self._progress_width = 0
+        self._mid_line = False
+
+    def hear(self, event: Event) -> None:
+        match event:
+            case Progress():
+                self._draw(progress_text(event))
+            case Receipt(text=""):
+                self.clear()
+            case Receipt(ok=False, text=text) | Notice(warning=True, text=text):
+                self.say(f"Warning: {text}")
+            case Receipt(text=text) | Notice(text=text):
+                self.say(text)
+            case ConsentNeeded(url):
+                self.say(f"Open this link and allow Drive. The work then goes on by itself.\n{url}")
+            case Output("stream", content):
+                self.write(self._results, content["text"])
+
+    def report(self, event: Event) -> None:
+        """The listener of a command whose receipts are its result."""
+        if isinstance(event, Receipt) and event.text and event.ok:
+            self.write(self._results, f"{for_terminals(event.text)}\n")
+        else:
+            self.hear(event)
+
+    def hush(self, event: Event) -> None:
+        """The listener of a command that tells its own result."""
+        self.hear(event if isinstance(event, Progress | ConsentNeeded) else Receipt("verify", ""))
+
+    def say(self, text: str) -> None:
+        self.write(sys.stderr, "\n" * self._mid_line + f"{for_terminals(text)}\n")
+
+    def fail(self, kind: str, message: str, exit_code: int) -> Answer:
+        self.say(f"Error: {message}")
+        return Answer({"error": {"type": kind, "message": for_terminals(message)}}, "", exit_code)
+
+    def write(self, stream: TextIO, text: str) -> None:
+        encoding = stream.encoding or "utf-8"
+        with self._lock:
+            self.clear()
+            stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
+            stream.flush()
+            self._mid_line = not text.endswith("\n")
+
+    def clear(self) -> None:
+        self._draw("")
+
+    def _draw(self, text: str) -> None:
+        with self._lock:
+            if not (sys.stderr.isatty() and (text or self._progress_width)):
+                return
+            text = text[: shutil.get_terminal_size().columns - 1]
+            # Spaces and no escape codes, which an older Windows console would print.
+            blank = f"\r{' ' * self._progress_width}\r"
+            sys.stderr.write("\n" * self._mid_line + blank + text)
+            sys.stderr.flush()
+            self._progress_width, self._mid_line = len(text), False

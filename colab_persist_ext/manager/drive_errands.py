@@ -1,0 +1,29 @@
+"""What the command line does with Drive, apart from any cell or job."""
+
+from pathlib import Path
+
+from colab_persist_ext import datasets
+from colab_persist_ext.events import Listener
+from colab_persist_ext.manager.runtime import Runtime
+from colab_persist_ext.manager.runtimes import Target
+from colab_persist_ext.manager.session import SessionManager
+from colab_persist_ext.manager.settings import check_name
+
+
+def mount(manager: SessionManager, runtime: str, listener: Listener) -> str | None:
+    """Make a running runtime's store ready, with consent if need be. Returns that store."""
+    parts = manager._parts
+
+    def ready(running: Runtime) -> str | None:
+        running.control.call("check_ready", client=parts.context.client)
+        return running.allocation.store
+
+    return parts.runtimes.perform(Target(check_name("runtime", runtime)), ready, listener)
+
+
+def upload_dataset(
+    manager: SessionManager, manifest: Path, folder: Path, name: str | None, listener: Listener
+) -> str:
+    """Upload shards under the manager's sign-in. Returns the `dataset_root` that reads them."""
+    access = manager._parts.stores.drive_access
+    return datasets.upload_dataset(manifest, folder, access, name, listener)

@@ -1,0 +1,95 @@
+"""Checkpoints of a folder on this computer, in a folder store. No runtime or sign-in is needed."""
+
+import hashlib
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from filelock import FileLock
+
+from colab_persist_ext.checkpoints import (
+    Checkpoint,
+    FolderStore,
+    Repository,
+    SaveOptions,
+    Workspace,
+)
+from colab_persist_ext.errors import CheckpointError, InvalidRequestError
+from colab_persist_ext.events import Listener, Notice
+from colab_persist_ext.manager import receipts
+from colab_persist_ext.manager.results import History, WorkspaceResult
+from colab_persist_ext.manager.settings import Settings, check_name, check_positive
+from colab_persist_ext.manager.stores import kind_of, stamped
+from colab_persist_ext.vm.history import survey
+from colab_persist_ext.vm.records import Preparation, ProjectSave
+
+
+class FolderProject:
+    """One project in a store that is a folder, such as a synced `MyDrive/colab-persist`."""
+
+    def __init__(self, settings: Settings, store: str, project: str | None) -> None:
+        if not store or kind_of(store) != "folder":
+            raise InvalidRequestError(
+                f"--store takes a folder's path, such as ./{store or 'store'}."
+            )
+        check_positive("max_workspace_gib", settings.max_workspace_gib)
+        self._settings = settings
+        self._store = Path(store).expanduser().resolve()
+        self._name = check_name("project", settings.project if project is None else project)
+        self._repository = Repository(FolderStore(self._store), self._name)
+
+    def save(self, folder: Path, message: str, listener: Listener) -> Checkpoint:
+        with self._workspace(folder) as workspace:
+            saved = workspace.save("manual", message, listener)
+        checkpoint = self._stamp(saved.checkpoint)
+        for event in receipts.saved([ProjectSave(checkpoint)]):
+            listener(event)
+        if not saved.created:
+            listener(Notice("Nothing has changed since that checkpoint."))
+        return checkpoint
+
+    def restore(self, snapshot: str, folder: Path, listener: Listener) -> WorkspaceResult:
+        """A later `save` of the same folder continues the history, and stores only the changes."""
+        self._require_store()
+        with self._workspace(folder) as workspace:
+            restored = workspace.restore(snapshot, listener=listener)
+        if restored is None:
+            raise CheckpointError(
+                f"{self._store} has no checkpoint of project {self._name!r}. Check --store, and "
+                "name the project with -p."
+            )
+        checkpoint = self._stamp(restored.checkpoint)
+        warnings = tuple(f"Passed over checkpoint {reason}" for reason in restored.passed_over)
+        for event in receipts.restored(Preparation("", "", False, warnings=warnings), checkpoint):
+            listener(event)
+        return WorkspaceResult(self._name, str(workspace.root), checkpoint, warnings)
+
+    def history(self, verify: bool, prune: bool, listener: Listener) -> History:
+        self._require_store()
+        return survey(self._repository, self._stamp, verify, prune, listener)
+
+    @contextmanager
+    def _workspace(self, folder: Path) -> Iterator[Workspace]:
+        settings, root = self._settings, folder.expanduser().resolve()
+        pair = hashlib.sha256(os.fsencode(f"{self._store}\0{root}")).hexdigest()[:16]
+        cache = settings._home / "folders" / pair
+        try:
+            settings._home.mkdir(mode=0o700, parents=True, exist_ok=True)
+            cache.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise InvalidRequestError(
+                f"Cannot write to {settings._home}: {error.strerror}. Set another home."
+            ) from None
+        options = SaveOptions(tuple(settings.exclude), int(settings.max_workspace_gib * 2**30))
+        with FileLock(cache / f"{self._name}.lock"):
+            yield Workspace(self._repository, root, None, cache, options)
+
+    def _require_store(self) -> None:
+        if not self._store.is_dir():
+            raise InvalidRequestError(
+                f"{self._store} is not a folder. Give --store the one that holds the projects."
+            )
+
+    def _stamp(self, checkpoint: Checkpoint) -> Checkpoint:
+        return stamped(str(self._store), checkpoint)
