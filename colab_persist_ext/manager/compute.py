@@ -4,15 +4,21 @@ import threading
 from contextlib import suppress
 from dataclasses import replace
 
-from colab_persist_ext.errors import ColabPersistError, InvalidRequestError, RuntimeBusyError
+from colab_persist_ext.errors import (
+    ColabPersistError,
+    InvalidRequestError,
+    ReleaseUnverifiedError,
+    RuntimeBusyError,
+)
 from colab_persist_ext.events import ignore
 from colab_persist_ext.manager import job_logs
+from colab_persist_ext.manager.allocation import reconcile
 from colab_persist_ext.manager.context import Context
 from colab_persist_ext.manager.job_starts import JobStarts, Script
 from colab_persist_ext.manager.jobs import Jobs
-from colab_persist_ext.manager.ledger import JobRow
+from colab_persist_ext.manager.ledger import Allocation, JobRow
+from colab_persist_ext.manager.release import cleanup_of
 from colab_persist_ext.manager.runtimes import Target
-from colab_persist_ext.manager.stopping import Stopping
 from colab_persist_ext.manager.work import Work, new_id
 from colab_persist_ext.providers.hardware import Hardware
 from colab_persist_ext.vm.records import ACTIVE
@@ -23,11 +29,10 @@ MAX_OUTPUT_BYTES = 10 << 20
 
 
 class Compute:
-    def __init__(self, context: Context, starts: JobStarts, jobs: Jobs, stopping: Stopping) -> None:
+    def __init__(self, context: Context, starts: JobStarts, jobs: Jobs) -> None:
         self._context = context
         self._starts = starts
         self._jobs = jobs
-        self._stopping = stopping
 
     def start(
         self, code: str, hardware: Hardware, timeout: float, request_id: str | None
@@ -40,6 +45,10 @@ class Compute:
         for row in self._active():
             if not row.owner.is_alive():
                 self._jobs.refresh(row)
+        if earlier := self._starts.repeated(request_id):
+            return earlier
+        context.provider.check(hardware)
+        self._refuse_while_unverified()
         with context.ledger.transaction():
             if earlier := self._starts.repeated(request_id):
                 return earlier
@@ -57,6 +66,21 @@ class Compute:
         threading.Thread(target=self._see_through, args=(row, script, work), daemon=True).start()
         return row
 
+    def _refuse_while_unverified(self) -> None:
+        """The allocation would refuse too, but only after the caller had been given a job."""
+
+        def unverified() -> list[Allocation]:
+            return [row for row in self._context.allocations() if cleanup_of(row) == "unverified"]
+
+        if unverified():
+            reconcile(self._context, ignore)
+        if stuck := unverified():
+            raise ReleaseUnverifiedError(
+                f"Runtime {stuck[0].name!r} has not been seen to be gone, so no other is started. "
+                "Try again in a few minutes, or end it on Colab's site under Runtime > Manage "
+                "sessions."
+            )
+
     def _active(self) -> list[JobRow]:
         provider = self._context.provider_name
         return self._context.ledger.select(JobRow, kind="compute", status=ACTIVE, provider=provider)
@@ -64,10 +88,12 @@ class Compute:
     def _see_through(self, row: JobRow, script: Script, work: Work) -> None:
         with suppress(ColabPersistError):  # The ledger has it, and the job's status tells it.
             try:
-                self._starts.submit(row, script, work, ignore)
-            except ColabPersistError:
-                self._stopping.stop(row.runtime, True, ignore)
-            self._jobs.follow(row, ignore, show=False)
+                # Whoever cancels takes this lock to clean up, and so cannot miss an allocation.
+                with self._context.lock(f"job.{row.id}"):
+                    if self._context.ledger.reread(row).status == "queued":
+                        self._starts.submit(row, script, work, ignore)
+            finally:
+                self._jobs.follow(row, ignore, show=False)
 
 
 def _check(code: str, timeout: float) -> None:

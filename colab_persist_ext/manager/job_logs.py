@@ -6,7 +6,7 @@ from pathlib import Path
 from colab_persist_ext.manager.context import Context
 from colab_persist_ext.manager.ledger import Allocation, JobRow
 from colab_persist_ext.manager.release import cleanup_of
-from colab_persist_ext.manager.results import Job
+from colab_persist_ext.manager.results import Cleanup, Job
 from colab_persist_ext.vm.job_files import read_log
 from colab_persist_ext.vm.records import JobRecord
 
@@ -75,12 +75,16 @@ def settle(context: Context, row: JobRow, record: JobRecord) -> JobRow:
     )
 
 
-def describe(context: Context, row: JobRow) -> Job:
-    log = log_file(context, row.id)
+def cleanup(context: Context, row: JobRow) -> Cleanup:
     allocation = context.ledger.get(Allocation, row.allocation)
     if row.kind == "compute":  # Its runtime's name is on record before the runtime is.
         allocation = next(iter(context.ledger.select(Allocation, name=row.runtime)), None)
     may_yet_allocate = row.status == "queued" or (row.stop_after and allocation is None)
+    return "pending" if may_yet_allocate else cleanup_of(allocation)
+
+
+def describe(context: Context, row: JobRow) -> Job:
+    log = log_file(context, row.id)
     return Job(
         id=row.id,
         runtime=row.runtime,
@@ -92,5 +96,5 @@ def describe(context: Context, row: JobRow) -> Job:
         log_tail=page(log).text,
         log_path=str(log),
         checkpoint=row.checkpoint,
-        runtime_cleanup="pending" if may_yet_allocate else cleanup_of(allocation),
+        runtime_cleanup=cleanup(context, row),
     )

@@ -34,6 +34,11 @@ class Script:
             raise InvalidRequestError(
                 f"There is no script at {self.path}. Give a Python file here."
             )
+        words = self.arguments
+        if isinstance(words, str) or not all(isinstance(w, str) and "\0" not in w for w in words):
+            raise InvalidRequestError(
+                "A script's arguments are a list of strings without NUL, such as ['--steps', '3']."
+            )
 
 
 class JobStarts:
@@ -54,7 +59,10 @@ class JobStarts:
         return self.submit(row, task, work, listener)
 
     def repeated(self, request_id: str | None) -> JobRow | None:
-        rows = self._context.ledger.select(JobRow, request_id=request_id) if request_id else []
+        if not request_id:
+            return None
+        provider = self._context.provider_name
+        rows = self._context.ledger.select(JobRow, request_id=request_id, provider=provider)
         return next(iter(rows), None)
 
     def describe(self, task: Script | str, work: Work, request_id: str | None) -> JobRow:
@@ -89,13 +97,15 @@ class JobStarts:
             ):
                 ledger.update(row, submitted=True)  # It may have arrived. The runtime knows.
             elif ledger.reread(row).status == "queued":
-                # A job that never began must not answer for its request id.
-                detail = str(error) or "It was interrupted before it began."
-                ledger.update(
-                    row, status="failed", detail=detail, stop_after=False, request_id=None
-                )
+                self._record_failure(row, str(error) or "It was interrupted before it began.")
             raise
         return ledger.update(row, submitted=True)
+
+    def _record_failure(self, row: JobRow, detail: str) -> None:
+        # The caller gets an error, not this job, so a repeat must be free to try again. An
+        # ephemeral job's caller already has its id, and its runtime is of no use to anyone.
+        undone = {} if row.kind == "compute" else {"stop_after": False, "request_id": None}
+        self._context.ledger.update(row, status="failed", detail=detail, **undone)
 
     def _hand_over(
         self, runtime: Runtime, row: JobRow, task: Script | str, work: Work, listener: Listener

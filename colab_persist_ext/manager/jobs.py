@@ -1,5 +1,6 @@
 """Learns how jobs stand, follows them and cancels them, from any process."""
 
+import math
 import time
 from contextlib import suppress
 from dataclasses import replace
@@ -8,10 +9,13 @@ from colab_persist_ext.checkpoints import Repository
 from colab_persist_ext.errors import (
     ColabPersistError,
     InvalidRequestError,
+    ProviderError,
     RuntimeLostError,
+    RuntimeUnreachableError,
 )
 from colab_persist_ext.events import Listener, Notice, Output, ignore
 from colab_persist_ext.manager import job_logs
+from colab_persist_ext.manager.allocation import reconcile
 from colab_persist_ext.manager.context import Context
 from colab_persist_ext.manager.ledger import Allocation, JobRow
 from colab_persist_ext.manager.runtime import Runtime
@@ -19,8 +23,10 @@ from colab_persist_ext.manager.runtimes import Runtimes
 from colab_persist_ext.manager.stopping import Stopping
 from colab_persist_ext.manager.stores import Stores, stamped
 from colab_persist_ext.vm import wire
-from colab_persist_ext.vm.job_files import NOT_STOPPED, RECLAIMED, read_stored_job
+from colab_persist_ext.vm.job_files import FOLLOWER_SECONDS, NOT_STOPPED, RECLAIMED, read_stored_job
 from colab_persist_ext.vm.records import ACTIVE, JobRecord
+
+_OUTAGE_SECONDS = 600
 
 
 class Jobs:
@@ -59,18 +65,18 @@ class Jobs:
 
     def follow(self, row: JobRow, listener: Listener, show: bool = True) -> JobRow:
         """Wait for a job's end. Its log is shown from where the last follower left off."""
-        pause, watched, position = 0.05, False, row.shown
+        pause, seen_at, position = 0.05, -math.inf, row.shown
         while True:
             before = job_logs.log_file(self._context, row.id).stat().st_size
-            row = self._learn(row, listener)
-            if watched and row.status == "unknown":
+            row = self._learn_patiently(row, listener)
+            if row.status == "unknown" and time.time() - seen_at < self._time_to_vanish(row):
                 row = self._context.ledger.update(row, status="interrupted", detail=RECLAIMED)
             if show:
                 position = self._show(row, position, listener)
             if row.status not in ACTIVE:
                 return self.refresh(row, listener)
             grew = job_logs.log_file(self._context, row.id).stat().st_size > before
-            pause, watched = 0.1 if grew else min(pause * 1.5, 1), True
+            pause, seen_at = 0.1 if grew else min(pause * 1.5, 1), time.time()
             time.sleep(pause)
 
     def cancel(self, id: str, listener: Listener) -> JobRow | None:
@@ -82,6 +88,8 @@ class Jobs:
             row = self.find(id)
             if row.status == "queued" and row.allocation is None:
                 row = context.ledger.update(row, status="cancelled")
+        if job_logs.cleanup(context, row) == "unverified":
+            reconcile(context, listener)
         while (row := self.refresh(row, listener)).status in ACTIVE:
             if row.submitted and (runtime := self._reach(row)):
                 with suppress(RuntimeLostError):
@@ -115,6 +123,25 @@ class Jobs:
         runtime = self._runtimes.connect(allocation)
         runtime.boot()
         return runtime
+
+    def _time_to_vanish(self, row: JobRow) -> float:
+        """The least in which a job can end and its runtime release itself, as we sleep."""
+        idle = self._context.settings.idle_seconds
+        return min(FOLLOWER_SECONDS, idle) if row.stop_after else idle
+
+    def _learn_patiently(self, row: JobRow, listener: Listener) -> JobRow:
+        """A job outlives an outage, so its follower does too."""
+        deadline, told = time.monotonic() + _OUTAGE_SECONDS, False
+        while True:
+            try:
+                return self._learn(row, listener)
+            except (RuntimeUnreachableError, ProviderError) as error:
+                if time.monotonic() > deadline:
+                    raise
+                if not told:
+                    listener(Notice(f"{error} Still following job {row.id}.", warning=True))
+                told = True
+            time.sleep(1)
 
     def _learn(self, row: JobRow, listener: Listener) -> JobRow:
         row = self._context.ledger.reread(row)

@@ -25,7 +25,7 @@ class Parts:
         self.restoring = Restoring(context, runtimes, workspaces, stores)
         self.job_starts = starts = JobStarts(context, runtimes, workspaces)
         self.jobs = jobs = Jobs(context, runtimes, stores, stopping)
-        self.compute = Compute(context, starts, jobs, stopping)
+        self.compute = Compute(context, starts, jobs)
         self.overview = Overview(context, runtimes, jobs)
 
     def close(self) -> None:

@@ -9,12 +9,13 @@ from typing import Any, Self
 
 from colab_persist_ext.checkpoints import Checkpoint
 from colab_persist_ext.errors import InvalidRequestError
-from colab_persist_ext.events import Listener, Notice, ignore
+from colab_persist_ext.events import Listener, ignore
 from colab_persist_ext.manager import files, job_logs
 from colab_persist_ext.manager.cell_run import Ask
 from colab_persist_ext.manager.context import Context
 from colab_persist_ext.manager.courier import Courier
 from colab_persist_ext.manager.files import Overwrite
+from colab_persist_ext.manager.job_retries import follow_and_retry
 from colab_persist_ext.manager.job_starts import Script
 from colab_persist_ext.manager.parts import Parts
 from colab_persist_ext.manager.results import (
@@ -34,7 +35,6 @@ from colab_persist_ext.manager.work import Work
 from colab_persist_ext.providers.base import SignIn, Usage
 from colab_persist_ext.providers.hardware import Hardware
 from colab_persist_ext.vm.history import History
-from colab_persist_ext.vm.job_files import RECLAIMED
 
 StrPath = str | os.PathLike[str]
 
@@ -167,14 +167,12 @@ class SessionManager(Settings):
             raise InvalidRequestError(
                 "Retries need a job that is followed, and a count of 0 or more."
             )
-        parts, task = self._parts, Script(_local(script), tuple(arguments), checkpoint_seconds)
+        parts, task = self._parts, Script(_local(script), arguments, checkpoint_seconds)
         target = self._target(runtime, project, hardware, start)
         work = Work(parts.context, target, timeout, stop, source, secrets)
         row = parts.job_starts.start(task, work, request_id, listener)
-        while follow and (row := parts.jobs.follow(row, listener)).detail == RECLAIMED and retries:
-            retries -= 1
-            listener(Notice(f"Job {row.id} lost its runtime. Starting it again on a new one."))
-            row = parts.job_starts.start(task, work, None, listener)
+        if follow:
+            row = follow_and_retry(parts, row, task, work, retries, listener)
         return job_logs.describe(parts.context, row)
 
     def start_compute(

@@ -154,6 +154,9 @@ class JobTools(Toolbox):
 
         seen = await self.operations.run(call, ("cancel", job_id), cancel)
         job, evidence = seen.value or (None, None)
+        if not seen.done:
+            with suppress(InvalidRequestError):  # A cell is not in the ledger.
+                job = watching.last_known(self.manager, job_id)
         if job is None:
             return Cancelled(
                 job_id=job_id, status="cancelled" if seen.done else "running", **seen.state()

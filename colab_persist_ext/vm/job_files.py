@@ -17,6 +17,7 @@ from colab_persist_ext.vm.records import ACTIVE, JobRecord
 RECLAIMED = "Its runtime went away while it ran."
 NOT_SAVED = "The checkpoint after job"
 NOT_STOPPED = "Its runtime was not stopped."
+FOLLOWER_SECONDS = 8  # A follower that has not asked for this long is gone.
 _KEPT_RECORDS = 50
 _TAIL_BYTES = 8192
 _PAGE_BYTES = 1 << 20

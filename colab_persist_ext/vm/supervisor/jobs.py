@@ -1,5 +1,6 @@
 """Jobs from admission to their last checkpoint, with or without a client watching."""
 
+import signal
 import threading
 import time
 from dataclasses import dataclass, field, replace
@@ -7,7 +8,14 @@ from typing import Any
 
 from colab_persist_ext.errors import ColabPersistError, InvalidRequestError, RuntimeBusyError
 from colab_persist_ext.events import format_bytes, ignore
-from colab_persist_ext.vm.job_files import NOT_SAVED, JobLog, read_log, store_job, stored_jobs
+from colab_persist_ext.vm.job_files import (
+    FOLLOWER_SECONDS,
+    NOT_SAVED,
+    JobLog,
+    read_log,
+    store_job,
+    stored_jobs,
+)
 from colab_persist_ext.vm.processes import end_marked
 from colab_persist_ext.vm.records import Activity, JobRecord, JobRequest, JobStatus, StopCause
 from colab_persist_ext.vm.supervisor import runners
@@ -16,8 +24,6 @@ from colab_persist_ext.vm.supervisor.context import Context
 from colab_persist_ext.vm.supervisor.projects import Projects
 from colab_persist_ext.vm.supervisor.saving import Saver
 from colab_persist_ext.vm.wire import UnpreparedError
-
-_FOLLOWER_SECONDS = 8  # A follower that has not asked for this long is gone.
 
 
 @dataclass
@@ -105,7 +111,7 @@ class Jobs:
         """Whether a job that was to stop the runtime has ended with no client left to do it."""
         for job in list(self._jobs.values()):
             if job.run and job.ended_at and self._still_stops(job):
-                due = job.watched_at + _FOLLOWER_SECONDS
+                due = job.watched_at + FOLLOWER_SECONDS
                 if self._context.storage is None:  # Its result is nowhere else, so it waits.
                     due = max(due, job.admitted_at + (job.run.request.timeout or 0))
                 if time.monotonic() > due:
@@ -154,7 +160,16 @@ class Jobs:
         run.log.close()
         status: JobStatus = run.stopped or ("completed" if code == 0 else "failed")
         if run.log.is_full:
-            status, detail = "failed", f"Its output passed {format_bytes(run.log.size)}."
+            status, detail = (
+                "failed",
+                f"Its output passed {format_bytes(run.log.size)}. Print less.",
+            )
+        elif status == "timed_out":
+            detail = f"It ran past its timeout of {request.timeout:g} s."
+        elif status == "interrupted":
+            detail = "Its runtime reached max_seconds or max_units."
+        elif status == "failed" and code == -signal.SIGKILL:
+            detail = "It was killed, most often for lack of memory."
         detail = self._context.secrets.mask(detail)
         return JobRecord(
             request.id, request.project, status, code, detail, run.log.size, run.log.tail()

@@ -141,6 +141,6 @@ def run_cell(run: Run, cells: Cells) -> tuple[int | None, str]:
         watch()
     if outcome.status == "ok":
         return 0, ""
-    return 1, outcome.failure[
-        "message"
-    ] if outcome.failure else f"{outcome.ename}: {outcome.evalue}"
+    if outcome.failure:
+        return 1, outcome.failure["message"]
+    return 1, f"{outcome.ename}: {outcome.evalue}"
