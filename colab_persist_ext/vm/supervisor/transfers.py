@@ -33,7 +33,10 @@ class Transfers:
     def write(
         self, lease: Activity, path: str, slices: tuple[files.Slice, ...], blob: Blob
     ) -> None:
-        written = files.write_batch(self._locate(lease, path), slices, self._take(blob))
+        target = self._locate(lease, path)
+        if self._context.storage:  # Files that cannot be saved would keep the runtime up for good.
+            self._context.storage.require()
+        written = files.write_batch(target, slices, self._take(blob))
         for file in written:
             if file.suffix == ".py":  # Python would miss a same-size edit within one second.
                 for compiled in file.parent.glob(f"__pycache__/{file.stem}.*.pyc"):
