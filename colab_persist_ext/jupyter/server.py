@@ -95,7 +95,7 @@ class JupyterServer:
             except AttemptError as error:
                 failure = error
             # An expired token, a missing file and a dead machine can all look like this.
-            if failure.status == 404 and renewed:
+            if failure.status == 404 and renewed and self._is_answering():
                 raise NotFoundError("The runtime lacks a file or kernel. Try again.")
             refused = failure.status not in (None, 401, 403, 404, 408, 429, 500, 502, 503, 504)
             if refused or (renewed and time.monotonic() > deadline):
@@ -111,6 +111,14 @@ class JupyterServer:
 
     def close(self) -> None:
         self._http.close()
+
+    def _is_answering(self) -> bool:
+        """A machine that is starting or dying is listed, and yet has nothing behind its proxy."""
+        try:
+            self._send(self.access.current(), "GET", "api").close()
+        except (requests.RequestException, AttemptError):
+            return False
+        return True
 
     def _request(
         self, method: str, route: str, patience: float = PATIENCE_SECONDS, **options: Any

@@ -61,6 +61,8 @@ class CellRun:
                 f"Runtime {self._runtime.allocation.name!r} went away during this cell, which was "
                 "not run again. The next cell resumes from the newest checkpoint."
             ) from None
+        except (RuntimeUnreachableError, SignInError) as error:
+            raise type(error)(f"{error} The cell may still be running there.") from None
 
     def _interrupt(self, inbox: Inbox) -> None:
         if self._runtime.control.call("interrupt_cell", id=self._request.id, cause="cancelled"):

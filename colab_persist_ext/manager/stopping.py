@@ -20,6 +20,7 @@ from colab_persist_ext.manager.results import StopResult
 from colab_persist_ext.manager.runtime import Runtime
 from colab_persist_ext.manager.runtimes import Runtimes, Target
 from colab_persist_ext.vm import wire
+from colab_persist_ext.vm.layout import RUNNING_CELLS
 from colab_persist_ext.vm.records import ProjectSave
 
 _DISCARD_PATIENCE_SECONDS = 5
@@ -94,7 +95,9 @@ class Stopping:
         """A runtime that cannot be asked can still be discarded: that is the way out."""
         with suppress(RuntimeUnreachableError, ProviderError):
             runtime = self._runtimes.connect(allocation)
-            if runtime.control.report(_DISCARD_PATIENCE_SECONDS).activities:
+            report = runtime.control.report(_DISCARD_PATIENCE_SECONDS)
+            # The report lags by up to a second behind a cell that begins.
+            if report.activities or runtime.server.file_sizes(f"content/{RUNNING_CELLS}"):
                 runtime.boot()
                 runtime.control.call("check_idle", action="stop")
 

@@ -5,6 +5,7 @@ from pathlib import Path
 
 HOME = "colab-persist"
 STATUS = f"{HOME}/status.json"
+RUNNING_CELLS = f"{HOME}/running-cells"
 BLOBS = f"{HOME}/blobs"
 
 

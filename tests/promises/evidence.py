@@ -1,11 +1,14 @@
 """What really happened, read from Drive, the ledger and the disks rather than from a manager."""
 
+import json
 import tempfile
 from contextlib import closing
 from pathlib import Path
 
 from colab_persist_ext.checkpoints import FolderStore, Repository
 from colab_persist_ext.manager.ledger import Allocation, Ledger
+from colab_persist_ext.vm import layout, wire
+from colab_persist_ext.vm.records import Report
 
 
 def repository(colab, project="default"):
@@ -21,6 +24,15 @@ def on_drive(colab, snapshot="latest", project="default"):
             return {}
         stored.restore(snapshot, Path(folder, "copy"))
         return {f.name: f.read_text() for f in Path(folder, "copy").iterdir() if f.is_file()}
+
+
+def report(vm):
+    """The supervisor's own view."""
+    return wire.decode(Report, json.loads((vm.content / layout.STATUS).read_bytes()))
+
+
+def supervisor_pid(vm):
+    return json.loads(layout.Layout(vm.content).address.read_bytes())["pid"]
 
 
 def allocations(home):

@@ -21,6 +21,21 @@ _IMPATIENCE = {
     "break_listing": {"release_seconds": 0.2},
 }
 _NO_RUNTIME = (errors.NoRuntimeError, errors.RuntimeLostError)
+_NOT_SAVED = (errors.StoreError, errors.CheckpointError)
+# The errors that a call may end with under each fault. All other faults must go unnoticed.
+_EXCUSES = {
+    "reclaim": _NO_RUNTIME,
+    "fail_flush": _NOT_SAVED,
+    "kill_mount": _NOT_SAVED,
+    "fill_drive": _NOT_SAVED,
+    "kill_supervisor": (errors.CellError,),
+    "break_listing": (errors.ProviderError, errors.ReleaseUnverifiedError),
+    "ignore_release": (errors.ReleaseUnverifiedError,),
+    "lose_assignment": (errors.ProviderError,),
+    "grant_other_hardware": (errors.AllocationRefusedError,),
+}
+# Another call may occupy, stop or switch the runtime.
+_RIVALRY = (errors.RuntimeBusyError, errors.InvalidRequestError, *_NO_RUNTIME)
 _BUGS = ("Our code failed", "The runtime failed with")
 
 
@@ -55,7 +70,10 @@ class Machine:
     def take(self, step):
         self.story.append(str(step))
         self._saboteur.victim = self._clients[next(iter(step.calls))]
-        self._calm = step.fault is None and len(step.calls) == 1
+        self._alone = len(step.calls) == 1
+        self._excused = _EXCUSES.get(step.fault, ())
+        self._excused += () if self._alone else _RIVALRY
+        self._excused += (errors.RuntimeBusyError,) if self._orphans else ()
         self._earlier = [run for run in self._referee.runs() if run[1].listed]
         self._vms = [vm for vm in self._colab.vms if vm.notebook_hash]
         trap = _Trap(step, self._saboteur, self._referee)
@@ -76,7 +94,8 @@ class Machine:
             )
         for name, outcome in outcomes.items():
             self._judge(outcome, judges[name])
-        self._orphans |= step.fault in ("kill", "kill_supervisor")
+        self._orphans |= any(outcome.killed for outcome in outcomes.values())
+        self._orphans |= step.fault == "kill_supervisor"
         self._referee.check(outcomes)
         self.tally.update([*step.calls.values(), *filter(None, [step.fault]), "steps"])
 
@@ -96,10 +115,8 @@ class Machine:
         assert not outcome.crash, outcome.crash
         assert not any(bug in str(outcome.error) for bug in _BUGS), outcome.error
         assert not isinstance(outcome.error, errors.RemoteError), outcome.error
-        excused = judge(outcome) or ()
-        if self._calm and outcome.error:
-            excused += (errors.RuntimeBusyError,) * self._orphans
-            assert isinstance(outcome.error, excused), "a call failed with nothing in its way"
+        excused = self._excused + (judge(outcome) or ())
+        assert outcome.error is None or isinstance(outcome.error, excused), "an error without cause"
 
     # Each call below gives the method, its arguments, and a judge of its outcome. The judge
     # returns the errors that the call may end with even when it is left alone.
@@ -125,10 +142,11 @@ class Machine:
         return self._run(stop=True)
 
     def _save(self):
+        sealed = any((vm.content / "colab-persist" / "sealed").exists() for vm in self._vms)
+
         def judge(outcome):
             self._vouch(outcome.result or ())
-            # A runtime that ran no cell may never have started, and one that did may be sealed.
-            return _NO_RUNTIME if self._orphans or not self._earlier else ()
+            return () if self._earlier and not sealed else _NO_RUNTIME
 
         return "save", {}, judge
 
@@ -147,7 +165,9 @@ class Machine:
 
         def judge(outcome):
             assert isinstance(outcome.error, errors.InvalidRequestError)
-            assert not self._calm or self._colab.allocations <= before + len(late), "6: units spent"
+            assert not self._alone or self._colab.allocations <= before + len(late), (
+                "6: units spent"
+            )
             return (errors.InvalidRequestError,)
 
         late = list(self._colab.late_vms)

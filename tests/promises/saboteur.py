@@ -1,10 +1,10 @@
 """Carries out the faults of a schedule. Each public method but `mend` is one of them."""
 
-import json
 import os
 import signal
 from contextlib import suppress
 
+from tests.promises.evidence import supervisor_pid
 from tests.standin.faults import Faults
 
 
@@ -56,7 +56,7 @@ class Saboteur:
     def kill_supervisor(self):
         for vm in self._vms():
             with suppress(FileNotFoundError, KeyError, ProcessLookupError):
-                os.kill(supervisor_of(vm), signal.SIGKILL)
+                os.kill(supervisor_pid(vm), signal.SIGKILL)
 
     def break_listing(self):
         self._faults.listing_down = True
@@ -75,7 +75,3 @@ class Saboteur:
 
     def _vms(self):
         return [vm for vm in self._colab.vms if vm.notebook_hash]
-
-
-def supervisor_of(vm):
-    return json.loads((vm.content / "colab-persist" / "supervisor.json").read_text())["pid"]

@@ -30,6 +30,7 @@ class ColabStandIn:
         self.on_message = None
 
         self.requests = []
+        self.exchanges = []
         self.all_vms = []
         self.late_vms = {}
         self.opened_links = set()

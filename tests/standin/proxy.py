@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import json
 import time
 
 import psutil
@@ -90,6 +91,7 @@ class Channels(Proxy, websocket.WebSocketHandler):
     async def get(self):
         if "Sec-WebSocket-Protocol" in self.request.headers:
             raise HTTPError(404)
+        self._unanswered = []
         server = self.vm.server
         # Jupyter replays only to the id that it last saw, so another suffix gets nothing.
         session = f"{self.get_query_argument('session_id', '')}-{self.vm.replay_epoch}"
@@ -122,6 +124,10 @@ class Channels(Proxy, websocket.WebSocketHandler):
         self._to_client.start()
 
     def on_message(self, message):
+        if isinstance(message, str):
+            kind = json.loads(message)["header"]["msg_type"]
+            if kind.endswith(("_reply", "_request")):
+                self._unanswered.append((kind, time.monotonic()))
         self._to_kernel.put(message)
 
     def on_close(self):
@@ -134,10 +140,18 @@ class Channels(Proxy, websocket.WebSocketHandler):
         if self.ws_connection:
             self.ws_connection.stream.close()
 
+    def _note_answer(self, message):
+        """A kernel answers in order, with a reply or with a question of its own."""
+        if self._unanswered and isinstance(message, str):
+            kind = json.loads(message)["header"]["msg_type"]
+            if kind.endswith(("_reply", "_request")):
+                self.note_exchange(*self._unanswered.pop(0))
+
     async def _send_to_client(self, message):
         if message is None:
             self.close()
         else:
+            self._note_answer(message)
             await self.write_message(message, binary=isinstance(message, bytes))
 
     async def _send_to_kernel(self, message):

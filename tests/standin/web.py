@@ -3,6 +3,7 @@
 import asyncio
 import json
 import threading
+import time
 from dataclasses import dataclass, field
 
 from tornado import httpclient, httpserver, netutil, web
@@ -22,6 +23,15 @@ class Request:
     headers: dict = field(repr=False)  # With names in lower case.
     form: dict = field(repr=False)
     size: int
+
+
+@dataclass(frozen=True)
+class Exchange:
+    """One round trip of a client's, from its arrival to its answer, on `time.monotonic`."""
+
+    label: str
+    began: float
+    ended: float
 
 
 class Network:
@@ -79,6 +89,7 @@ class Handler(web.RequestHandler):
     def initialize(self):
         self.colab = self.settings["colab"]
         self.faults = self.colab.faults
+        self._began = time.monotonic()
 
     async def prepare(self):
         request = self.request
@@ -105,6 +116,13 @@ class Handler(web.RequestHandler):
         if is_lossy and self.faults.occurs("replies_lost"):
             self.request.connection.stream.close()
         return super().finish(chunk)
+
+    def on_finish(self):
+        if self.service != "runtime":
+            self.note_exchange(f"{self.request.method} {self.request.path}", self._began)
+
+    def note_exchange(self, label, began):
+        self.colab.exchanges.append(Exchange(label, began, time.monotonic()))
 
     def reply(self, body):
         self.set_header("Content-Type", "application/json")

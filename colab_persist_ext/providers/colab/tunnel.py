@@ -66,7 +66,13 @@ class Tunnel:
         pauses, renewed = list(RETRY_PAUSES), False
         while True:
             timeout = min(_READ_TIMEOUT, max(deadline - time.monotonic(), _LAST_CHANCE))
-            reply = self.call_once(route, query, xsrf=xsrf, form=form, timeout=timeout)
+            try:
+                reply = self.call_once(route, query, xsrf=xsrf, form=form, timeout=timeout)
+            except ProviderError:  # From the token service, so nothing has been sent.
+                if not pauses or time.monotonic() > deadline:
+                    raise
+                time.sleep(pauses.pop(0))
+                continue
             if reply.status == 401:
                 if renewed:
                     raise self.rejection()

@@ -10,6 +10,7 @@ from typing import Any
 from colab_persist_ext.errors import CellError, ColabPersistError
 from colab_persist_ext.vm import wire
 from colab_persist_ext.vm.kernels import KernelAddress
+from colab_persist_ext.vm.layout import RUNNING_CELLS
 from colab_persist_ext.vm.records import Activity, CellOutcome, CellRequest, StopCause
 from colab_persist_ext.vm.supervisor.context import Context
 from colab_persist_ext.vm.supervisor.projects import Projects
@@ -37,7 +38,7 @@ class Cells:
         self._cells: dict[str, _Cell] = {}
         self._begun: set[str] = set()  # For good, unlike their outcomes.
         self._withdrawn: set[str] = set()
-        self._running = context.layout.home / "running-cells"  # For a successor, if we are killed.
+        self._running = context.layout.content / RUNNING_CELLS  # For a successor, if we are killed.
         self._running.mkdir(exist_ok=True)
         for file in self._running.iterdir():
             with suppress(ValueError):  # Cut short, so its cell was never let in.

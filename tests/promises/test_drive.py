@@ -1,0 +1,112 @@
+"""The Drive mount: consent, its traps, and its failures."""
+
+import pytest
+import requests
+
+from colab_persist_ext.errors import ConsentError, NoRuntimeError, RemoteError, StoreError
+from colab_persist_ext.events import ConsentNeeded, ignore
+from tests.promises import evidence
+from tests.standin import Consent
+from tests.support.waiting import until
+
+
+def test_a_mount_from_consent_to_the_last_known_list(cloud, events, tmp_path):
+    def consent(event):
+        events(event)
+        if isinstance(event, ConsentNeeded):
+            requests.get(event.url, timeout=60).raise_for_status()
+
+    colab, manager = cloud.colab, cloud.manager()
+    colab.faults.consent, colab.faults.mount_failures = Consent.BY_LINK, 1
+    manager.run_cell("open('model', 'w').write('v1')", listener=consent)
+    assert (colab.vm.mount.state, colab.faults.mount_failures) == ("mounted", 0)
+
+    (first,) = manager.save(listener=consent)
+    assert colab.vm.mount.state == "unmounted"
+    assert evidence.on_drive(colab) == {"model": "v1"}
+
+    # A stray write leaves a plain folder that Colab's own module would take for a mount.
+    for name in ("MyDrive", "My Drive"):
+        (colab.vm.content / "drive" / name).mkdir()
+    (colab.vm.content / "drive" / "MyDrive" / "stray").write_text("not on Drive")
+    assert not manager.status().runtimes[0].drive_mounted
+    manager.run_cell("open('model', 'w').write('v2')", listener=consent)
+    assert colab.vm.mount.state == "mounted"
+    assert len(list(colab.vm.content.glob("drive-not-mounted-*/MyDrive/stray"))) == 1
+    assert len(events.of(ConsentNeeded)) == 1
+
+    for request in ("{'key': 'HF_TOKEN'}", "'a plain string'"):
+        code = f"from google.colab import _message\n_message.exchange('x', {request}, None)"
+        with pytest.raises(RemoteError, match="MessageError: This needs Colab's own web page"):
+            manager.run_cell(code, ask=lambda prompt, is_password: "")
+
+    manager.save()
+    manager.restore(first.snapshot, to=tmp_path / "copy", listener=consent)
+    assert (tmp_path / "copy" / "model").read_text() == "v1"
+    assert not manager.checkpoints().last_known
+    places = (events, cloud.home, colab.vm.disk, colab.drive.folder, colab.vm.log)
+    assert evidence.leaks(colab.secrets, *places) == []
+    assert evidence.leaks(["not on Drive"], colab.vm.disk)
+
+    (last,) = manager.stop().checkpoints
+    history = manager.checkpoints()
+    assert (history.last_known, history.checkpoints[0]) == (True, last)
+    assert first.snapshot in [found.snapshot for found in history.checkpoints]
+    with pytest.raises(NoRuntimeError, match="Only a runtime can read the Drive mount"):
+        manager.restore(to=tmp_path / "other")
+    assert (colab.allocations, cloud.machines()) == (1, [])
+
+
+def test_a_runtime_without_consent_is_released(cloud, events):
+    cloud.colab.faults.consent = Consent.WITHHELD
+    with pytest.raises(ConsentError, match="open the link"):
+        cloud.manager(consent_seconds=0.5).run_cell("pass", listener=events)
+    assert "Cleanup verified" in events.told
+    assert [vm.fate for vm in cloud.colab.all_vms] == ["released"]
+
+
+def test_a_full_drive_and_a_dead_mount_warn_during_the_cell(cloud, events, held, background):
+    colab, manager = cloud.colab, cloud.manager(checkpoint_seconds=0.3)
+    manager.start()
+    colab.drive.full = True
+    cell = held(before="open('model', 'w').write('trained')")
+    running = background(manager.run_cell, cell.code, listener=events)
+    until(lambda: "Timed checkpoints of 'default' are failing" in events.told)
+    assert "Free some space" in events.told
+    colab.drive.full = False
+    until(lambda: evidence.report(colab.vm).checkpoints)
+
+    colab.vm.mount.die()  # It takes that checkpoint along, and no file changes afterwards.
+    until(lambda: "Drive is back" in events.told)
+    assert "Checkpoints are not being saved" in events.told
+
+    def uploaded():
+        colab.vm.mount.upload()
+        return evidence.on_drive(colab)
+
+    assert until(uploaded) == {"model": "trained"}
+    cell.finish()
+    running.result(60)
+    assert manager.stop().runtime_cleanup == "verified"
+    assert (cell.runs, cloud.machines()) == (1, [])
+
+
+def test_only_the_flush_of_the_mount_that_took_the_save_permits_release(cloud, background):
+    colab, manager = cloud.colab, cloud.manager()
+    manager.run_cell("open('model', 'w').write('trained')")
+    colab.faults.flush_failing = True
+    with pytest.raises(StoreError, match=r"did not flush.*stays up.*%colab_get") as failure:
+        manager.stop()
+    assert evidence.leaks(colab.secrets, failure.value) == []
+    assert evidence.on_drive(colab) == {}
+
+    colab.faults.flush_failing, colab.faults.flush_held = False, True
+    colab.requests.clear()
+    stopping = background(manager.stop)
+    until(lambda: any(request.path == "/drivefs/flush" for request in colab.requests))
+    colab.vm.mount.die()
+    parts = cloud.manager()._parts  # Another client mends the mount, as it would for a listing.
+    parts.runtimes.connect(parts.context.running("default")).drive.open(ignore)
+    colab.faults.flush_held = False
+    assert stopping.result(120).runtime_cleanup == "verified"
+    assert evidence.on_drive(colab) == {"model": "trained"}

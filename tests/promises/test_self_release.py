@@ -1,0 +1,113 @@
+"""A runtime that nobody needs, or that is at a limit, saves and releases itself."""
+
+from contextlib import suppress
+
+import pytest
+
+from colab_persist_ext.errors import CellError, NoRuntimeError, RuntimeLostError
+from tests.promises import evidence
+from tests.support.waiting import until
+
+TRAIN = "open('model', 'w').write('trained'); epoch = 3"
+
+
+def limit(manager, **settings):
+    """Set once the runtime is at work, so that a slow start cannot use a limit up."""
+    for name, value in settings.items():
+        setattr(manager, name, value)
+    with suppress(NoRuntimeError, RuntimeLostError):  # It may act on them at once.
+        manager.prepare()
+
+
+def test_an_idle_runtime_rests_quietly_and_then_releases_itself(cloud, events):
+    colab, manager = cloud.colab, cloud.manager(checkpoint_seconds=0.2)
+    manager.run_cell(TRAIN, hardware="T4")
+    vm = colab.vm
+    limit(manager, idle_seconds=9)
+    manager.close()
+    until(lambda: vm.mount.flushes or vm.fate)
+    assert evidence.on_drive(colab) == {"model": "trained"}
+
+    until(lambda: not vm.listed)
+    assert (vm.fate, vm.mount.flushes) == ("self-released", 1)
+    cloud.manager().run_cell("print(epoch)", listener=events)
+    assert "Runtime 'default' released itself" in events.told
+    assert "Resuming from a checkpoint saved" in events.told
+    assert (events.printed, colab.vm.accelerator) == ("3\n", "T4")
+
+
+def test_a_kernel_is_busy_for_a_save_and_not_for_waiting(cloud, background):
+    def activity():
+        return {kernel["id"]: kernel["last_activity"] for kernel in colab.vm.kernels()}
+
+    def a_later_report():
+        return until(lambda: (now := evidence.report(colab.vm).release_in) < earlier - 1.5 and now)
+
+    colab, manager = cloud.colab, cloud.manager(checkpoint_seconds=0.2)
+    manager.run_cell(TRAIN)
+    colab.faults.flush_held = True
+    stranded = cloud.manager()
+    background(stranded.save)
+    until(lambda: any(request.path == "/drivefs/flush" for request in colab.requests))
+    until((colab.vm.content / "colab-persist" / "keeper.json").exists)
+    stranded.close()
+    earlier = evidence.report(colab.vm).release_in
+    earlier = a_later_report()
+    until(colab.vm.busy)
+
+    colab.faults.flush_held = False
+    until(lambda: not colab.vm.busy())
+    earlier = a_later_report()
+    before = activity()
+    assert manager.status().runtimes[0].state == "running"
+    a_later_report()
+    assert activity() == before
+
+
+def test_a_failing_save_keeps_it_up_and_a_cell_waits_out_the_last_one(cloud, events, background):
+    colab, manager = cloud.colab, cloud.manager(checkpoint_seconds=0.2)
+    manager.run_cell(TRAIN)
+    vm, colab.faults.flush_failing = colab.vm, True
+    limit(manager, idle_seconds=0.01)
+    (warning,) = until(lambda: evidence.report(vm).warnings)
+    assert "cannot save and release itself, so it stays up" in warning
+    assert warning in manager.status().runtimes[0].warnings
+
+    colab.faults.flush_held = True
+    colab.requests.clear()
+    until(lambda: any(request.path == "/drivefs/flush" for request in colab.requests))
+    colab.faults.flush_failing = False
+    call = background(cloud.manager().run_cell, "epoch += 1; print(epoch)", listener=events)
+    until(lambda: any("Waiting for the runtime" in getattr(e, "text", "") for e in events))
+    colab.faults.flush_held = False
+    call.result(120)
+    assert (events.printed, vm.listed, colab.allocations) == ("4\n", False, 2)
+
+
+@pytest.mark.parametrize("setting", [{"max_seconds": 0.1}, {"max_units": 1e-5}], ids=str)
+def test_a_limit_interrupts_work_and_saves_what_it_leaves(cloud, held, background, setting):
+    cell = held()
+    code = "try:\n" + cell.code.replace("\n", "\n    ") + f"\nfinally:\n    {TRAIN}"
+    call = background(cloud.manager().run_cell, code)
+    cell.wait_until_held()
+    vm = cloud.colab.vm
+    cloud.colab.faults.flush_held = True
+    limit(cloud.manager(), **setting)
+    with pytest.raises(CellError, match="reached max_seconds or max_units"):
+        call.result(120)
+    cloud.colab.faults.flush_held = False
+    until(lambda: not vm.listed)
+    assert (vm.fate, evidence.on_drive(cloud.colab)) == ("self-released", {"model": "trained"})
+    assert cloud.manager().stop().runtime_cleanup == "verified"
+
+
+def test_files_that_are_put_after_a_save_do_not_keep_a_runtime_up(cloud, tmp_path):
+    manager = cloud.manager()
+    manager.run_cell(TRAIN)
+    manager.save()
+    (tmp_path / "data").write_text("late")
+    manager.put(tmp_path / "data")
+    vm = cloud.colab.vm
+    limit(manager, idle_seconds=1)
+    until(lambda: not vm.listed)
+    assert evidence.on_drive(cloud.colab) == {"model": "trained", "data": "late"}
