@@ -46,7 +46,9 @@ class RuntimeTools(Toolbox):
 
         If Drive needs consent, this returns drive_mounted false and a consent_url for the person.
         """
-        wanted = Hardware(gpu or self.manager.accelerator, high_mem) if gpu or high_mem else None
+        wanted = None
+        if gpu is not None or high_mem:
+            wanted = Hardware.parse(self.manager.accelerator if gpu is None else gpu, high_mem)
         seen = await self.operations.run(
             call,
             ("start", runtime, wanted),
