@@ -66,6 +66,11 @@ class Allocation:
     was_ready: bool = False  # Whether it ever became active.
     fate: str = ""  # How it was lost, where that is known.
 
+    @property
+    def is_unclaimed(self) -> bool:
+        """Granted and never used, with nobody left who is waiting for it."""
+        return self.state == "granted" and not any(map(ProcessId.is_alive, self.clients.values()))
+
 
 @dataclass(frozen=True)
 class JobRow:

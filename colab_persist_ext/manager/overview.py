@@ -87,6 +87,9 @@ class Overview:
         match allocation.state:
             case "requested" | "abandoned":
                 return replace(status, state="requested")
+            case "granted" if allocation.is_unclaimed:
+                text = "Nobody is setting it up, and it bills. Use it, or run %colab_stop."
+                return replace(status, state="starting", warnings=(text,))
             case "granted":
                 return replace(status, state="starting")
             case "releasing" | "unverified":

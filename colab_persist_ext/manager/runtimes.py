@@ -151,7 +151,7 @@ class Runtimes:
             with suppress(ProviderError):
                 reclaim_strays(context, context.provider.machines())
         allocation = context.running(name)
-        if allocation and not _suits(allocation, target.hardware) and _is_unclaimed(allocation):
+        if allocation and not _suits(allocation, target.hardware) and allocation.is_unclaimed:
             release(context, allocation, listener)
             allocation = None
         if allocation is None and not target.start:
@@ -226,13 +226,6 @@ class Runtimes:
 
 def _suits(allocation: Allocation, wanted: Hardware | None) -> bool:
     return wanted is None or allocation.hardware.satisfies(wanted)
-
-
-def _is_unclaimed(allocation: Allocation) -> bool:
-    """Asked for earlier and never used, with nobody left who is waiting for it."""
-    return allocation.state == "granted" and not any(
-        client.is_alive() for client in allocation.clients.values()
-    )
 
 
 def _not_running(name: str) -> NoRuntimeError:

@@ -33,7 +33,9 @@ def lose_the_reply(site, hardware="L4"):
 def obtain_unused_runtime(site):
     lose_the_reply(site)
     site.colab.deliver_late_vms()
-    assert [runtime.state for runtime in site.manager().status().runtimes] == ["starting"]
+    (found,) = site.manager().status().runtimes
+    assert found.state == "starting"
+    assert "Nobody is setting it up" in found.warnings[0]
     return site.colab.vms[-1]
 
 

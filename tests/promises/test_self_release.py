@@ -19,20 +19,22 @@ def limit(manager, **settings):
         manager.prepare()
 
 
-def test_an_idle_runtime_rests_quietly_and_then_releases_itself(cloud, events):
-    colab, manager = cloud.colab, cloud.manager(checkpoint_seconds=0.2)
-    manager.run_cell(TRAIN, hardware="T4")
+def test_an_idle_runtime_rests_and_then_releases_itself_with_no_client(cloud, events):
+    colab, manager = cloud.colab, cloud.manager()
+    manager.run_cell("pass", hardware="T4")
+    manager.idle_seconds = 12  # It rests after a third of that.
+    manager.run_cell(TRAIN)
     vm = colab.vm
-    limit(manager, idle_seconds=9)
-    manager.close()
-    until(lambda: vm.mount.flushes or vm.fate)
+    until(lambda: vm.mount.state == "unmounted")
+    assert evidence.repository(colab).listing().checkpoints[0].message == "at rest"
     assert evidence.on_drive(colab) == {"model": "trained"}
 
+    limit(manager, idle_seconds=1)
+    manager.close()
     until(lambda: not vm.listed)
-    assert (vm.fate, vm.mount.flushes) == ("self-released", 1)
+    assert vm.fate == "self-released"
     cloud.manager().run_cell("print(epoch)", listener=events)
-    assert "Runtime 'default' released itself" in events.told
-    assert "Resuming from a checkpoint saved" in events.told
+    assert "'default' released itself or was reclaimed. Resuming from a checkpoint" in events.told
     assert (events.printed, colab.vm.accelerator) == ("3\n", "T4")
 
 
@@ -40,27 +42,27 @@ def test_a_kernel_is_busy_for_a_save_and_not_for_waiting(cloud, background):
     def activity():
         return {kernel["id"]: kernel["last_activity"] for kernel in colab.vm.kernels()}
 
-    def a_later_report():
-        return until(lambda: (now := evidence.report(colab.vm).release_in) < earlier - 1.5 and now)
+    def let_the_supervisor_tick():
+        for _ in range(2):
+            last = evidence.report(colab.vm).release_in
+            until(lambda: evidence.report(colab.vm).release_in != last)  # noqa: B023
 
     colab, manager = cloud.colab, cloud.manager(checkpoint_seconds=0.2)
     manager.run_cell(TRAIN)
-    colab.faults.flush_held = True
-    stranded = cloud.manager()
-    background(stranded.save)
-    until(lambda: any(request.path == "/drivefs/flush" for request in colab.requests))
     until((colab.vm.content / "colab-persist" / "keeper.json").exists)
-    stranded.close()
-    earlier = evidence.report(colab.vm).release_in
-    earlier = a_later_report()
+    colab.faults.flush_held = True
+    background(manager.save)
+    until(lambda: any(request.path == "/drivefs/flush" for request in colab.requests))
+    manager.close()
+    let_the_supervisor_tick()
     until(colab.vm.busy)
 
     colab.faults.flush_held = False
     until(lambda: not colab.vm.busy())
-    earlier = a_later_report()
+    let_the_supervisor_tick()
     before = activity()
-    assert manager.status().runtimes[0].state == "running"
-    a_later_report()
+    assert cloud.manager().status().runtimes[0].state == "running"
+    let_the_supervisor_tick()
     assert activity() == before
 
 
@@ -81,6 +83,7 @@ def test_a_failing_save_keeps_it_up_and_a_cell_waits_out_the_last_one(cloud, eve
     until(lambda: any("Waiting for the runtime" in getattr(e, "text", "") for e in events))
     colab.faults.flush_held = False
     call.result(120)
+    assert "'default' released itself (idle). Resuming from a checkpoint" in events.told
     assert (events.printed, vm.listed, colab.allocations) == ("4\n", False, 2)
 
 
