@@ -11,6 +11,7 @@ from colab_persist_ext.manager.text import progress_text, reword
 
 _COMMANDS = {
     "%colab_start, or over MCP with start_runtime": "colab-persist start",
+    "%colab_login (in a terminal: colab-persist login)": "colab-persist login",
     "%colab_switch": "colab-persist stop and then start",
     "%colab_put": "the notebook's %colab_put",
     "%colab_get": "the notebook's %colab_get",

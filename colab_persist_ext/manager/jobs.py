@@ -66,17 +66,17 @@ class Jobs:
     def follow(self, row: JobRow, listener: Listener, show: bool = True) -> JobRow:
         """Wait for a job's end. Its log is shown from where the last follower left off."""
         pause, seen_at, position = 0.05, -math.inf, row.shown
+        log, was_to_stop = job_logs.log_file(self._context, row.id), row.stop_after
         while True:
-            before = job_logs.log_file(self._context, row.id).stat().st_size
+            before, asked_at = log.stat().st_size, time.time()
             row = self._learn_patiently(row, listener)
-            if row.status == "unknown" and time.time() - seen_at < self._time_to_vanish(row):
+            if row.status == "unknown" and self._was_reclaimed(row, seen_at, was_to_stop):
                 row = self._context.ledger.update(row, status="interrupted", detail=RECLAIMED)
             if show:
                 position = self._show(row, position, listener)
             if row.status not in ACTIVE:
                 return self.refresh(row, listener)
-            grew = job_logs.log_file(self._context, row.id).stat().st_size > before
-            pause, seen_at = 0.1 if grew else min(pause * 1.5, 1), time.time()
+            pause, seen_at = 0.1 if log.stat().st_size > before else min(pause * 1.5, 1), asked_at
             time.sleep(pause)
 
     def cancel(self, id: str, listener: Listener) -> JobRow | None:
@@ -110,10 +110,10 @@ class Jobs:
         """Each follower keeps its own position, or two at once would take lines from each other."""
         ledger, log = self._context.ledger, job_logs.log_file(self._context, row.id)
         while (page := job_logs.page(log, position)).text:
-            listener(Output("stream", {"name": "stdout", "text": page.text}))
             position = page.end
-            with ledger.transaction():
+            with ledger.transaction():  # First, since a reader interrupts at what it has just seen.
                 ledger.update(row, shown=max(position, ledger.reread(row).shown))
+            listener(Output("stream", {"name": "stdout", "text": page.text}))
         return position
 
     def _reach(self, row: JobRow) -> Runtime | None:
@@ -124,10 +124,15 @@ class Jobs:
         runtime.boot()
         return runtime
 
-    def _time_to_vanish(self, row: JobRow) -> float:
-        """The least in which a job can end and its runtime release itself, as we sleep."""
+    def _was_reclaimed(self, row: JobRow, seen_at: float, was_to_stop: bool) -> bool:
+        """Whether its runtime went too soon after we saw it run for the job to have ended first.
+
+        A follower on a sleeping laptop misses a good end, and the release that comes after it.
+        """
+        allocation = self._context.ledger.get(Allocation, row.allocation)
         idle = self._context.settings.idle_seconds
-        return min(FOLLOWER_SECONDS, idle) if row.stop_after else idle
+        soonest = min(FOLLOWER_SECONDS, idle) if was_to_stop else idle
+        return bool(allocation and allocation.state == "lost" and time.time() < seen_at + soonest)
 
     def _learn_patiently(self, row: JobRow, listener: Listener) -> JobRow:
         """A job outlives an outage, so its follower does too."""

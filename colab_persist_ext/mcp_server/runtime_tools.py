@@ -56,7 +56,7 @@ class RuntimeTools(Toolbox):
         )
         granted = seen.value or watching.granted(self.manager, runtime)
         return RuntimeState(
-            active=granted is not None,
+            active=True if granted else None,  # A request that is on its way may already bill.
             accelerator=granted.accelerator if granted else None,
             drive_mounted=seen.done,
             **seen.state(),

@@ -1,9 +1,13 @@
 """A person who has yet to consent, a server that dies, and a Colab that misbehaves."""
 
+import threading
+
 import pytest
 import requests
 
-from tests.mcp_server.agent import serve, server_in
+from colab_persist_ext.mcp_server import operations
+from colab_persist_ext.mcp_server.server import Server
+from tests.mcp_server.agent import connect, serve, server_in
 from tests.standin.faults import Consent
 from tests.support.sites import Site
 from tests.support.waiting import until
@@ -47,6 +51,18 @@ def test_consent_goes_to_the_person_and_a_killed_server_loses_no_job(cloud, tmp_
     assert (ended["status"], ended["output_tail"]) == ("completed", "begun\n")
     assert ended["checkpoint"]["durability"] == "drive_flush_confirmed"
     assert (ended["runtime_cleanup"], cloud.colab.allocations) == ("verified", 1)
+
+
+def test_a_call_returns_its_state_when_colab_outlasts_the_limit(listing, tmp_path, monkeypatch):
+    monkeypatch.setattr(operations, "_LIMIT_SECONDS", 0.1)
+    answering = threading.Event()
+    listing.colab.on_message = lambda request: answering.wait(60)
+    with connect(Server(listing.manager(), [tmp_path])) as agent:
+        first, second = agent.colab_compute_usage(), agent.colab_compute_usage()
+        answering.set()
+        assert (first["in_progress"], first["balance"], first["notes"]) == (True, None, [])
+        assert "joined an earlier one" in second["notes"][0]
+        assert agent.finish("colab_compute_usage")["balance"] == 100
 
 
 def test_the_next_server_releases_what_a_closed_one_had_asked_for(listing, tmp_path):

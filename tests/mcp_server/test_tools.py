@@ -170,7 +170,7 @@ def test_a_long_script_is_joined_followed_and_read_in_pages(running, site, root)
     assert running.run_script(**call)["job_id"] == job_id
     assert running.runtime_status()["jobs"][0]["job_id"] == job_id
     for tool in ("safe_stop", "save_workspaces"):
-        assert f"job {job_id}" in running.refusal(tool)
+        assert f"end it with colab_compute_cancel on {job_id}." in running.refusal(tool)
 
     (site.workspace("long") / "go").touch()
     ended = running.finish("colab_compute_job", job_id=job_id, wait_seconds=45)

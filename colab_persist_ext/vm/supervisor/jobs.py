@@ -160,10 +160,8 @@ class Jobs:
         run.log.close()
         status: JobStatus = run.stopped or ("completed" if code == 0 else "failed")
         if run.log.is_full:
-            status, detail = (
-                "failed",
-                f"Its output passed {format_bytes(run.log.size)}. Print less.",
-            )
+            status = "failed"
+            detail = f"Its output passed {format_bytes(run.log.size)}. Print less."
         elif status == "timed_out":
             detail = f"It ran past its timeout of {request.timeout:g} s."
         elif status == "interrupted":

@@ -1,0 +1,83 @@
+"""Signing in, and the doctor."""
+
+import subprocess
+import sys
+
+import pytest
+import requests
+
+from tests.standin.faults import Refusal
+from tests.support.sites import Site
+
+
+@pytest.fixture
+def account(control_plane, tmp_path):
+    with Site(tmp_path / "home", control_plane) as site:
+        yield site
+
+
+def outcomes(ran):
+    return {check["name"]: check["outcome"] for check in ran.json["checks"]}
+
+
+def test_login_relays_the_link_and_the_doctor_sees_the_result(command, account, tmp_path):
+    nobody = command(account, "doctor --json", credentials="")
+    assert (nobody.code, outcomes(nobody)["Sign-in file"]) == (1, "failed")
+    assert "colab-persist login" in nobody.out
+
+    client = account.colab.write_client_file(tmp_path / "client.json")
+    with subprocess.Popen(
+        [sys.executable, "-m", "colab_persist_ext", "login", "--client-file", client],
+        env=account.environment(credentials=""),
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        text=True,
+    ) as login:
+        requests.get(next(w for line in login.stdout for w in line.split() if "://" in w))
+        assert "Signed in" in login.communicate("\n")[0]
+    assert command(account, "doctor", credentials="").code == 0
+
+
+def test_the_doctor_tells_a_file_from_an_accepted_sign_in(command, account):
+    account.colab.add_unmanaged_vm()
+    healthy = command(account, "doctor")
+    assert healthy.code == 0
+    for finding in ("A file exists", "Google accepted it", "100.00 compute units", "1 unmanaged"):
+        assert finding in healthy.out
+
+    account.colab.faults.sign_in_revoked = True
+    revoked = command(account, "doctor --live --json")
+    found = outcomes(revoked)
+    assert (revoked.code, found["Sign-in file"], found["Sign-in accepted"]) == (1, "ok", "failed")
+    assert account.colab.allocations == 0
+
+
+def test_the_doctor_names_a_bad_setting(command, local):
+    ran = command(local, "doctor", accelerator="V100")
+    assert ran.code == 1
+    assert "Unknown hardware 'V100'" in ran.out
+
+
+def test_a_live_check_runs_the_cycle_and_reports_nothing_private(command, cloud, tmp_path):
+    theirs = cloud.colab.add_unmanaged_vm(server=False)
+    ran = command(cloud, "doctor --live --json")
+    steps = dict(list(outcomes(ran).items())[-6:])
+    assert steps == dict.fromkeys(["Start", "Cell", "Job", "Save", "Restore", "Release"], "ok")
+    assert "A CPU runtime" in ran.out
+    assert "drive_flush_confirmed" in ran.out
+    assert (ran.code, cloud.colab.allocations, cloud.colab.vms) == (0, 1, [theirs])
+    endpoints = [vm.endpoint for vm in cloud.colab.all_vms]
+    private = [*cloud.colab.secrets, *endpoints, str(tmp_path), str(cloud.colab.credentials)]
+    assert [text for text in private if text in ran.out + ran.err] == []
+
+
+def test_a_live_check_that_fails_says_where(command, account):
+    account.colab.faults.refusal = Refusal.NO_QUOTA
+    ran = command(account, "doctor --live --json")
+    found = outcomes(ran)
+    assert (ran.code, found["Start"], found["Cell"], found["Release"]) == (
+        1,
+        "failed",
+        "skipped",
+        "ok",
+    )
