@@ -1,5 +1,6 @@
 """Runs cells in a project's kernel, each with the supervisor's leave and at most once."""
 
+import asyncio
 import functools
 import os
 import signal
@@ -26,7 +27,7 @@ class Agent:
         self._layout = layout.current()
         self._link = Link(self._layout)
         self._secrets = Secrets()
-        self._surroundings = Surroundings(self._layout.workspace(project))
+        self._surroundings = Surroundings(self._layout.workspace(project), shell.user_ns)
         self._tap = OutputTap(self._kernel, self._secrets)
         self._interrupts = _Interrupts()
         self.namespace = Namespace(shell, self._layout, project)
@@ -58,6 +59,9 @@ class Agent:
 
         self._kernel.do_execute, self._kernel.getpass = do_execute, getpass
         self._tap.install()
+        # ipykernel cancels an `await` on SIGINT, but does not wake the event loop to do so. Once
+        # the loop handles any one signal, every signal wakes it.
+        asyncio.get_running_loop().add_signal_handler(signal.SIGURG, lambda: None)
 
     async def _supervise(self, cell: CellRequest, execute: Any) -> dict[str, Any]:
         self._interrupts.defer()

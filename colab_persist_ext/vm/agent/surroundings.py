@@ -4,11 +4,14 @@ import importlib
 import os
 import sys
 from pathlib import Path
-from types import ModuleType
+from typing import Any
+
+from colab_persist_ext.vm.agent.reloading import reload_modules
 
 
 class Surroundings:
-    def __init__(self, workspace: Path) -> None:
+    def __init__(self, workspace: Path, namespace: dict[str, Any]) -> None:
+        self._namespace = namespace
         self._workspace = workspace
         self._generation: str | None = None
         self._uploads: str | None = None
@@ -27,24 +30,6 @@ class Surroundings:
                 if folder.is_dir() and str(folder) not in sys.path:
                     sys.path.insert(0, str(folder))
             importlib.invalidate_caches()
-            self._reload(None if restored else set(changed))
-
-    def _reload(self, changed: set[str] | None) -> None:
-        for module in reversed(list(sys.modules.values())):  # Imported later, so needed earlier.
-            file = vars(module).get("__file__") if type(module) is ModuleType else None
-            if not isinstance(file, str) or not file.startswith(f"{self._workspace}{os.sep}"):
-                continue
-            if file.endswith(".py") and (changed is None or file in changed):
-                _reload_in_place(module)
-
-
-def _reload_in_place(module: ModuleType) -> None:
-    """Also updates the functions, classes and instances that cells already hold."""
-    from IPython.extensions.autoreload import superreload
-
-    try:
-        superreload(module)
-    except Exception as error:
-        # Dropping it makes the next import fail in the open, instead of running the old code.
-        sys.modules.pop(module.__name__, None)
-        print(f"The edited module {module.__name__} did not reload: {error!r}", file=sys.stderr)
+            reload_modules(
+                self._workspace, lambda file: restored or file in changed, self._namespace
+            )
