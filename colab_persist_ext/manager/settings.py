@@ -12,6 +12,7 @@ import platformdirs
 from traitlets import Bool, Float, List, TraitError, Unicode, observe
 from traitlets.config import Configurable
 
+from colab_persist_ext.checkpoints import Exclusions
 from colab_persist_ext.errors import InvalidRequestError, NewerFormatError
 from colab_persist_ext.jupyter.server import is_loopback
 from colab_persist_ext.providers.hardware import Hardware
@@ -117,6 +118,8 @@ class Settings(Configurable):
             )
         Hardware.parse(self.accelerator)
         check_name("project", self.project)
+        if self.exclude:
+            Exclusions(self._home, self.exclude)
         for name, trait in self.traits(config=True).items():
             if isinstance(trait, Float):
                 check_positive(name, getattr(self, name))
@@ -157,7 +160,9 @@ class Settings(Configurable):
         trait, variable = self.traits()[name], f"COLAB_PERSIST_{name.upper()}"
         text = os.environ.get(variable)
         try:
-            value = trait.from_string(text) if text else stored.get(name, trait.default())
+            value = stored.get(name, trait.default())
+            if text:
+                value = json.loads(text) if isinstance(trait, List) else trait.from_string(text)
             self.set_trait(name, value)
         except (TraitError, ValueError):
             origin = variable if text else f"{name} in {self._home / 'config.json'}"

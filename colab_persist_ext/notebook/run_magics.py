@@ -141,7 +141,7 @@ class RunMagics(ManagerMagics):
             raise InvalidRequestError("Name a script, or use %%colab_run above a cell of code.")
         if options.inputs or options.outputs:
             raise InvalidRequestError(
-                "A script is a process of its own, so it takes no -i or -o. Pass arguments after --."
+                "A script is its own process, so it takes no -i or -o. Pass arguments after --."
             )
 
         def run() -> Job:

@@ -123,7 +123,8 @@ class StorageMagics(ManagerMagics):
             f"{found.name} {found.version}: {format_count(found.shard_count, 'shard')}, "
             f"{format_bytes(found.total_bytes)} ({format_bytes(found.unique_bytes)} unique), "
             f"the largest {format_bytes(found.largest_shard_bytes)}\n"
-            f"Cache {format_bytes(found.cache_bytes)}, reserve {format_bytes(found.reserve_bytes)}\n"
+            f"Cache {format_bytes(found.cache_bytes)}, "
+            f"reserve {format_bytes(found.reserve_bytes)}\n"
             f"Manifest SHA-256: {found.manifest_sha256}\n"
             f"Not checked: {'; '.join(found.not_checked)}"
         )

@@ -1,0 +1,95 @@
+"""What a new runtime gets back besides files: variables and packages."""
+
+import importlib.metadata
+import importlib.util
+import os
+import zipfile
+
+import pytest
+
+from tests.support.environments import unavailable
+from tests.support.waiting import until
+
+
+def build_wheel(folder, name):
+    with zipfile.ZipFile(folder / f"{name}-1.0-py3-none-any.whl", "w") as wheel:
+        info = f"{name}-1.0.dist-info"
+        wheel.writestr(f"{name}.py", "class Thing:\n    pass\n")
+        wheel.writestr(f"{info}/METADATA", f"Metadata-Version: 2.1\nName: {name}\nVersion: 1.0\n")
+        wheel.writestr(
+            f"{info}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
+        )
+        wheel.writestr(f"{info}/RECORD", "")
+
+
+def test_packages_come_back_before_the_variables_that_need_them(
+    site, tmp_path, monkeypatch, events
+):
+    for name in ("staying", "vanishing"):
+        build_wheel(tmp_path, name)
+    index = {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": str(tmp_path), "PIP_CONFIG_FILE": os.devnull}
+    for name, value in index.items():
+        monkeypatch.setenv(name, value)
+    if site.colab:
+        site.colab.vm_environment = index
+    manager = site.manager()
+    manager.run_cell("%pip install -q staying vanishing")
+    manager.run_cell("import staying, vanishing; kept, lost = staying.Thing(), vanishing.Thing()")
+    code = "file = open('f', 'w')"
+    manager.run_cell(code, stop=True, listener=events)
+    assert "Variables not saved: file (" in events.told
+    with pytest.raises(importlib.metadata.PackageNotFoundError):
+        importlib.metadata.version("staying")
+
+    (tmp_path / "vanishing-1.0-py3-none-any.whl").unlink()
+    manager.run_cell("print(type(kept))", listener=events)
+    assert events.printed == "<class 'staying.Thing'>\n"
+    assert "Installed again: staying." in events.told
+    assert "Package vanishing was not installed again" in events.told
+    assert "lost (" in events.told.partition("Variables not restored")[2]
+
+
+def test_a_model_and_its_optimizer_still_train_together(local):
+    if not importlib.util.find_spec("torch"):
+        unavailable("needs PyTorch")
+    manager = local.manager()
+    begin = """
+import torch
+class Net(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = torch.nn.Linear(4, 1)
+    def forward(self, x):
+        return self.layer(x)
+def step():
+    optimizer.zero_grad()
+    model(torch.randn(8, 4)).square().mean().backward()
+    optimizer.step()
+    return model.layer.weight.tolist()
+model = Net()
+optimizer = torch.optim.Adam(model.parameters(), lr=0.1)
+before = step()
+"""
+    before = manager.run_cell(begin, outputs=["before"]).variables["before"]
+    manager.save()
+    unbroken = manager.run_cell("after = step()", outputs=["after"]).variables["after"]
+    local.reclaim()
+    assert manager.run_cell("after = step()", outputs=["after"]).variables["after"] == unbroken
+    assert unbroken != before
+
+
+def test_a_timed_save_runs_beside_a_busy_cell_and_says_how_old_the_variables_are(local, events):
+    manager = local.manager(checkpoint_seconds=0.3)
+    manager.run_cell("n = 1")
+    manager.save()
+    busy = "n = 2; open('progress', 'w').write('half')\nwhile True: __import__('time').sleep(0.1)"
+    manager.detach_cell(busy)
+    until(lambda: [c for c in manager.checkpoints().checkpoints if c.kind == "timed" and c.files])
+    local.reclaim()
+    manager.run_cell("print(n, open('progress').read())", listener=events)
+    assert events.printed == "1 half\n"
+    assert "older than the files" in events.told
+
+    manager.save_variables = False
+    manager.run_cell("n = 3", stop=True)
+    assert manager.run_cell("has = 'n' in dir()", outputs=["has"]).variables == {"has": False}

@@ -1,0 +1,13 @@
+"""The guard that keeps the suite on loopback. No packet is sent: it is asked, not evaded."""
+
+import subprocess
+import sys
+
+
+def test_a_child_process_is_refused_and_recorded(sandbox):
+    code = "import sys; sys.audit('socket.connect', None, ('example.invalid', 443))"
+    child = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert "tests may reach only loopback" in child.stderr
+    record = sandbox / "attempts.txt"
+    assert "example.invalid" in record.read_text()
+    record.unlink()
