@@ -1,0 +1,87 @@
+"""Remote cells on the local provider beside ipyparallel's %%px, from one notebook kernel.
+
+Run it as `python -m tests.benchmarks.cells`.
+"""
+
+import statistics
+import tempfile
+import time
+from pathlib import Path
+
+import psutil
+
+from tests.support.notebook import open_notebook
+from tests.support.sites import Site
+
+SET_UP = """
+import ipyparallel, numpy
+cluster = ipyparallel.Cluster(n=1, log_level=40)
+view = cluster.start_and_connect_sync()[0]
+view.block = True
+view.activate()
+array = numpy.random.default_rng(0).random(100_000_000 // 8)
+"""
+PEAK = """
+import tracemalloc
+tracemalloc.start()
+get_ipython().run_cell_magic("colab_run", {!r}, "pass")
+print(tracemalloc.get_traced_memory()[1] / array.nbytes)
+tracemalloc.stop()
+"""
+
+
+def compare(notebook, title, ours, theirs, runs):
+    """The two take turns, so that both meet the same load."""
+    times = {ours: [], theirs: []}
+    for _ in range(runs + 1):
+        for code, samples in times.items():
+            notebook.check("array[0] += 1")  # An unchanged input would not be sent again.
+            began = time.perf_counter()
+            notebook.check(code)
+            samples.append(time.perf_counter() - began)
+    mine, peer = (statistics.median(samples[1:]) for samples in times.values())
+    print(
+        f"{title}: {mine * 1000:.1f} ms, ipyparallel {peer * 1000:.1f} ms, ratio {mine / peer:.2f}"
+    )
+
+
+def cpu_while_waiting(notebook, site, seconds=10):
+    sides = {
+        "notebook": [psutil.Process(notebook.kernel.provisioner.pid)],
+        "runtime": site.processes(),
+    }
+
+    def spent():
+        return {side: sum(sum(p.cpu_times()[:2]) for p in group) for side, group in sides.items()}
+
+    before = spent()
+    notebook.check(f"%%colab_run\n__import__('time').sleep({seconds})")
+    for side, after in spent().items():
+        print(f"Waiting, {side}: {(after - before[side]) / seconds:.1%} of a core")
+
+
+def main():
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        Site(Path(scratch, "home")) as site,
+        open_notebook(site, scratch, {"IPYTHONDIR": scratch}, save_variables=False) as notebook,
+    ):
+        notebook.check("%%colab_run --cpu\npass")
+        cpu_while_waiting(notebook, site)
+        notebook.check(SET_UP)
+        try:
+            compare(notebook, "Empty cell", "%%colab_run\npass", "%%px\npass", 200)
+            compare(notebook, "100 MB there", "%%colab_run -i array\npass", "view['a'] = array", 7)
+            compare(notebook, "100 MB back", "%%colab_run -o array\npass", "back = view['a']", 7)
+            for options in ("-i array", "-o array"):
+                notebook.check("array[0] += 1")
+                copies = float(notebook.check(PEAK.format(options)).outputs[-1].text)
+                print(
+                    f"Peak of new memory in the notebook, {options}: {copies:.2f} times the array"
+                )
+        finally:
+            notebook.check("cluster.stop_cluster_sync()")
+
+
+if __name__ == "__main__":
+    main()
