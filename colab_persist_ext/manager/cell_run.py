@@ -40,7 +40,8 @@ class CellRun:
         self._outcome: CellOutcome | None = None
         self._begun = False
         self._idle = False
-        self._unsure = False  # Whether its reply may have been lost.
+        self._unsure = False  # Whether to ask the runtime, rather than only wait for the reply.
+        self._reply_lost = False
         self._told_of_wait = False
         self._give_up_at = float("inf")
 
@@ -108,6 +109,7 @@ class CellRun:
             if CELL_KEY in message.content:
                 self._outcome = wire.decode(CellOutcome, wire.unwrap(message.content[CELL_KEY]))
             else:
+                self._reply_lost = True
                 self._settle()
         elif message.kind == "input_request":
             self._answer(message)
@@ -128,7 +130,7 @@ class CellRun:
 
     def _recover(self) -> None:
         if self._outcome is None:
-            self._unsure = True
+            self._unsure = self._reply_lost = True
             self._channel.connect()
             self._settle()
 
@@ -139,6 +141,8 @@ class CellRun:
         )
         if news["state"] == "withdrawn":
             raise wire.UnpreparedError("The project's kernel did not take the cell.")
+        if news["state"] == "unknown" and not self._reply_lost:
+            return  # The supervisor is a new one, but the kernel has yet to have its say.
         if news["state"] == "unknown":
             raise CellError(
                 "The connection broke, and the runtime no longer knows how this cell ended. It was "

@@ -11,7 +11,7 @@ from colab_persist_ext.manager.runtime import Runtime
 from colab_persist_ext.manager.runtimes import Runtimes
 from colab_persist_ext.manager.stores import Stores
 from colab_persist_ext.vm import wire
-from colab_persist_ext.vm.records import SELF_RELEASES, Preparation, Variables
+from colab_persist_ext.vm.records import PENDING, SELF_RELEASES, Preparation, Variables
 
 _VARIABLES_SECONDS = 900
 
@@ -30,8 +30,13 @@ class Workspaces:
         if known and (known.has_kernel or not kernel):
             return known
         self.claim(runtime, project)
+        stored = self._context.ledger.checkpoints(runtime.allocation.store or "", project)
         reply = runtime.control.call(
-            "prepare", listener, project=project, client=self._context.client
+            "prepare",
+            listener,
+            project=project,
+            client=self._context.client,
+            was_durable=any(found.durability != PENDING for found in stored),
         )
         return self.adopt(runtime, project, wire.decode(Preparation, reply), listener, kernel)
 
@@ -71,6 +76,8 @@ class Workspaces:
             events = receipts.restored(fresh, fresh.restored)
         else:
             listener(Receipt("restore", ""))
+            for warning in fresh.warnings:
+                listener(Notice(warning, warning=True))
             events = receipts.reloaded(fresh.variables or Variables())
         for event in events:
             listener(event)

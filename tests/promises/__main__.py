@@ -27,10 +27,11 @@ def main():
     parser = argparse.ArgumentParser(prog="python -m tests.promises", description=__doc__)
     parser.add_argument("count", type=int, help="how many schedules to play")
     parser.add_argument("--first", type=int, default=0, help="the first seed")
+    parser.add_argument("--also", type=int, nargs="+", default=[], help="seeds to play before")
     parser.add_argument("--jobs", type=int, default=1, help="how many to play at once")
     options = parser.parse_args()
     with secluded(), ThreadPoolExecutor(options.jobs) as pool:
-        seeds = range(options.first, options.first + options.count)
+        seeds = [*options.also, *range(options.first, options.first + options.count)]
         total = sum(pool.map(attempt, seeds), Counter())
     print(", ".join(f"{name} {count}" for name, count in total.most_common()))
     return bool(total["failed"])

@@ -14,11 +14,13 @@ class Saboteur:
         self._colab = colab
         self._faults = colab.faults
         self._chance = chance
+        self._from_earlier_steps = []
 
     def mend(self):
         for name in Faults.__slots__:
             setattr(self._faults, name, getattr(Faults(), name))
         self._colab.drive.full = False
+        self._from_earlier_steps = list(self._colab.access_tokens.issued)
 
     def kill(self):
         self.victim.kill()
@@ -38,7 +40,9 @@ class Saboteur:
 
     def expire_tokens(self):
         self._faults.stale_token_status = self._chance.choice([401, 404])
-        self._colab.expire_tokens()
+        self._colab.proxy_tokens.expire_all()
+        # Google's refusal of an access token that is moments old would mean a bad sign-in.
+        self._colab.access_tokens.expire(self._from_earlier_steps)
         self.drop_websockets()  # A socket shows its token only once.
 
     def fail_flush(self):

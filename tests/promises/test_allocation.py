@@ -124,6 +124,12 @@ def test_other_hardware_is_given_back(paper):
     assert [vm.fate for vm in paper.colab.all_vms] == ["released"]
 
 
+def test_a_lost_reply_of_the_token_service_is_asked_for_again(paper):
+    paper.colab.faults.replies_lost = 1
+    assert paper.manager().sessions() == ()
+    assert [request.service for request in paper.colab.requests] == ["oauth", "oauth", "control"]
+
+
 def test_a_refusal_leaves_nothing_to_clean_up(paper):
     paper.colab.faults.refusal = Refusal.NO_QUOTA
     with pytest.raises(AllocationRefusedError, match="no quota"):

@@ -152,10 +152,12 @@ def test_a_reclaim_fails_the_cell_and_the_next_one_resumes(cloud, events, held, 
     manager.save()
     call = background(manager.run_cell, cell.code)
     cell.wait_until_held()
+    colab.faults.listing_lags = 5  # Meanwhile its proxy answers as it would for a missing kernel.
     cloud.reclaim()
     with pytest.raises(RuntimeLostError, match="was not run again"):
         call.result(120)
 
+    colab.faults.listing_lags = 0
     colab.faults.granted_accelerator = "T4"  # A start that fails must not forget the hardware.
     with pytest.raises(AllocationRefusedError, match="T4 instead of A100"):
         manager.run_cell("pass")

@@ -3,7 +3,13 @@
 import pytest
 import requests
 
-from colab_persist_ext.errors import ConsentError, NoRuntimeError, RemoteError, StoreError
+from colab_persist_ext.errors import (
+    CheckpointError,
+    ConsentError,
+    NoRuntimeError,
+    RemoteError,
+    StoreError,
+)
 from colab_persist_ext.events import ConsentNeeded, ignore
 from tests.promises import evidence
 from tests.standin import Consent
@@ -89,6 +95,25 @@ def test_a_full_drive_and_a_dead_mount_warn_during_the_cell(cloud, events, held,
     running.result(60)
     assert manager.stop().runtime_cleanup == "verified"
     assert (cell.runs, cloud.machines()) == (1, [])
+
+
+def test_a_project_whose_first_checkpoint_was_torn_starts_over(cloud, events):
+    colab, manager = cloud.colab, cloud.manager(checkpoint_seconds=0.3)
+    manager.run_cell("open('model', 'w').write('lost')")
+    until(lambda: evidence.report(colab.vm).checkpoints)
+    colab.vm.mount.upload(only=lambda path: path.suffix != ".pack")
+    cloud.reclaim()
+    assert evidence.repository(colab).listing().passed_over
+
+    manager.run_cell("open('model', 'w').write('again')", listener=events)
+    assert "No checkpoint of this project reached Drive whole" in events.told
+    manager.stop()
+    assert evidence.on_drive(colab) == {"model": "again"}
+
+    for pack in colab.drive.folder.rglob("*.pack"):  # Confirmed work is never given up unasked.
+        pack.unlink()
+    with pytest.raises(CheckpointError, match="look in its bin"):
+        manager.run_cell("pass")
 
 
 def test_only_the_flush_of_the_mount_that_took_the_save_permits_release(cloud, background):

@@ -105,6 +105,8 @@ class Assignments(Tunnel):
         if self.faults.listing_down:
             raise HTTPError(503)
         vms = [] if self.faults.occurs("listing_omissions") else self.vms
+        if self.faults.occurs("listing_lags"):
+            vms = self.colab.all_vms
         self.reply({"assignments": [self.describe(vm) for vm in vms]})
 
 

@@ -36,6 +36,7 @@ class Faults:
     replies_lost: int = 0  # HTTP requests that take effect, and whose connection then drops.
     listing_down: bool = False
     listing_omissions: int = 0  # Listings that succeed and leave out every VM.
+    listing_lags: int = 0  # Listings that still show the VMs that have gone.
     usage_down: bool = False
     release_ignored: bool = False  # Also when a VM asks for its own release.
     sign_in_revoked: bool = False

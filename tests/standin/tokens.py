@@ -21,5 +21,9 @@ class Tokens:
         subject, expiry = self._valid.get(token, (None, 0))
         return subject if time.monotonic() < expiry else None
 
+    def expire(self, tokens):
+        for token in tokens:
+            self._valid.pop(token, None)
+
     def expire_all(self):
         self._valid.clear()

@@ -94,9 +94,10 @@ class Cells:
             self.tick()
             if cell := self._cells.get(id):
                 return {"state": "ended" if cell.outcome else "running", "outcome": cell.outcome}
+            if id in self._begun or not self._projects.remembers(generation):
+                return {"state": "unknown"}  # Either reason also keeps it from beginning.
             self._withdrawn.add(id)
-            never_ran = id not in self._begun and self._projects.remembers(generation)
-            return {"state": "withdrawn" if never_ran else "unknown"}
+            return {"state": "withdrawn"}
 
     def interrupt(self, id: str, cause: StopCause) -> bool:
         """Returns whether the cell had begun. If not, it never will."""

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
 
-from colab_persist_ext.errors import InvalidRequestError
+from colab_persist_ext.errors import CheckpointError, InvalidRequestError
 from colab_persist_ext.events import Listener, Progress
 from colab_persist_ext.vm.job_files import stored_jobs
 from colab_persist_ext.vm.kernels import KernelAddress
@@ -15,6 +15,11 @@ from colab_persist_ext.vm.supervisor.context import Context
 from colab_persist_ext.vm.supervisor.installs import Installs
 from colab_persist_ext.vm.supervisor.project import Project
 from colab_persist_ext.vm.wire import UnpreparedError
+
+_STARTING_OVER = (
+    "No checkpoint of this project reached Drive whole, so its workspace starts empty. "
+    "%colab_checkpoints names the torn ones, and %colab_save makes one that Drive confirms."
+)
 
 
 class Projects:
@@ -55,8 +60,13 @@ class Projects:
         wanted = self._context.policy.save_variables
         return {"surroundings": target.surroundings(), "save_variables": wanted}
 
-    def prepare(self, project: str, client: str, listener: Listener) -> Preparation:
-        """On a project's first use, restore its newest checkpoint."""
+    def prepare(
+        self, project: str, client: str, listener: Listener, was_durable: bool = True
+    ) -> Preparation:
+        """On a project's first use, restore its newest checkpoint.
+
+        `was_durable` says whether the client knows of one that the store has confirmed.
+        """
         target = self.get(project)
         if not target.generation:
             activity = Activity(f"restore-{os.urandom(3).hex()}", "transfer", project, client)
@@ -64,7 +74,13 @@ class Projects:
                 if self._context.storage is None:
                     target.open()
                 elif not target.generation:
-                    return self.restore(target, "latest", False, listener)
+                    try:
+                        return self.restore(target, "latest", False, listener)
+                    except CheckpointError:
+                        if was_durable or not _has_only_torn_checkpoints(target):
+                            raise
+                    target.open()
+                    return replace(self._describe(target), warnings=(_STARTING_OVER,))
         return self._describe(target)
 
     def restore(
@@ -114,3 +130,8 @@ class Projects:
 
 def _holds_files(project: Project) -> bool:
     return any(path.is_symlink() or not path.is_dir() for path in project.root.rglob("*"))
+
+
+def _has_only_torn_checkpoints(project: Project) -> bool:
+    """As when a runtime is reclaimed before its first flush. The rest of them will never come."""
+    return project.storage.writes_back and not project.repository.listing().checkpoints
