@@ -186,8 +186,7 @@ def _read_config(path: Path) -> dict[str, Any]:
 
     try:
         # From bytes, json detects a byte-order mark and UTF-16, as Windows tools write them.
-        data = path.read_bytes()
-        stored = json.loads(data, object_pairs_hook=without_twins) if data.strip() else {}
+        stored = json.loads(path.read_bytes(), object_pairs_hook=without_twins)
     except FileNotFoundError:
         return {}
     except (OSError, ValueError) as error:

@@ -45,6 +45,7 @@ def test_a_file_saved_on_windows_reads_the_same(tmp_path, encoding):
         ('{"provdier": "local"}', "Unknown setting 'provdier' in .* Choose from .* provider"),
         ('{"idle_seconds": "soon"}', "idle_seconds in .* must be a float"),
         ('{"project": "a", "project": "b"}', "'project' is set twice"),
+        ("", "Correct or remove it"),  # A failed write must not quietly lift the limits.
         ("[]", "must hold an object"),
     ],
 )
