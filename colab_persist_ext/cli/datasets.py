@@ -10,22 +10,13 @@ from colab_persist_ext.errors import ColabPersistError, InvalidRequestError
 from colab_persist_ext.events import format_bytes, format_count
 from colab_persist_ext.manager import drive_errands
 from colab_persist_ext.manager.session import SessionManager
+from colab_persist_ext.manager.text import plan_text
 
 
 def dataset_plan(options: Namespace, manager: SessionManager, terminal: Terminal) -> Answer:
     """Size up a dataset from its manifest alone."""
     found = plan(options.manifest, options.cache_gib, options.reserve_gib)
-    lines = [
-        f"Dataset {found.name!r}, version {found.version}: "
-        f"{format_count(found.shard_count, 'shard')}, {format_bytes(found.total_bytes)} "
-        f"({format_bytes(found.unique_bytes)} unique).",
-        f"The largest shard, of {format_bytes(found.largest_shard_bytes)}, fits the cache of "
-        f"{format_bytes(found.cache_bytes)}. Disk to leave free: "
-        f"{format_bytes(found.reserve_bytes)}.",
-        f"Manifest SHA-256: {found.manifest_sha256}",
-        f"Not checked: {'; '.join(found.not_checked)}.",
-    ]
-    return Answer(found, "\n".join(lines))
+    return Answer(found, plan_text(found))
 
 
 def dataset_manifest(options: Namespace, manager: SessionManager, terminal: Terminal) -> Answer:

@@ -76,7 +76,10 @@ def _stale(checkpoint: Checkpoint) -> Iterator[Notice]:
 
 def _skipped(variables: Variables | None, verb: str) -> Iterator[Notice]:
     if variables and variables.skipped:
-        reasons = "; ".join(f"{name} ({why})" for name, why in variables.skipped.items())
+        names: dict[str, list[str]] = {}
+        for name, why in variables.skipped.items():
+            names.setdefault(why, []).append(name)
+        reasons = "; ".join(f"{', '.join(group)} ({why})" for why, group in names.items())
         yield Notice(f"Variables not {verb}: {reasons}.", warning=True)
 
 

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Mapping, Sequence
 
+from colab_persist_ext.datasets import Plan
 from colab_persist_ext.events import Progress, format_bytes, format_count, format_duration
 from colab_persist_ext.manager.receipts import age
 from colab_persist_ext.manager.results import Checkpoint, History, Job, RuntimeStatus, Status
@@ -65,6 +66,20 @@ def job_text(job: Job) -> str:
     saved = job.checkpoint
     checkpoint = f"{saved.snapshot} ({_durability(saved)})" if saved else "none known"
     return f"{headline}\n  Checkpoint: {checkpoint}. Runtime cleanup: {job.runtime_cleanup}."
+
+
+def plan_text(found: Plan) -> str:
+    lines = [
+        f"Dataset {found.name!r}, version {found.version}: "
+        f"{format_count(found.shard_count, 'shard')}, {format_bytes(found.total_bytes)} "
+        f"({format_bytes(found.unique_bytes)} unique).",
+        f"The largest shard, of {format_bytes(found.largest_shard_bytes)}, fits the cache of "
+        f"{format_bytes(found.cache_bytes)}. Disk to leave free: "
+        f"{format_bytes(found.reserve_bytes)}.",
+        f"Manifest SHA-256: {found.manifest_sha256}",
+        f"Not checked: {'; '.join(found.not_checked)}.",
+    ]
+    return "\n".join(lines)
 
 
 def checkpoint_text(checkpoint: Checkpoint) -> str:

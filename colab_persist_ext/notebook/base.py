@@ -44,7 +44,7 @@ def magic(parser: Parser) -> Callable[[Callable[..., None]], Callable[..., None]
 
         run.__doc__ = f"{inspect.getdoc(method)}\n\n{parser.format_help()}"
         del run.__wrapped__
-        return no_var_expand(run)  # type: ignore[no-any-return]
+        return no_var_expand(run)
 
     return decorate
 

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import ipywidgets
 
@@ -41,7 +42,7 @@ class Dashboard:
         self._cards.children = [*map(self._card, status.runtimes), footer]
 
     def _card(self, runtime: RuntimeStatus) -> ipywidgets.Widget:
-        call = {"runtime": runtime.name, "listener": self._listen}
+        call: dict[str, Any] = {"runtime": runtime.name, "listener": self._listen}
         save = self._button("Save", "save", functools.partial(self._manager.save, **call))
         stop = self._button("Stop", "stop", functools.partial(self._manager.stop, **call))
         save.disabled = runtime.state != "running"

@@ -6,9 +6,10 @@ from typing import Any
 
 from IPython.core.magic import line_magic, magics_class
 
+from colab_persist_ext.datasets import plan
 from colab_persist_ext.errors import CheckpointError
-from colab_persist_ext.events import format_bytes, format_count
-from colab_persist_ext.manager.text import history_text
+from colab_persist_ext.events import format_count
+from colab_persist_ext.manager.text import history_text, plan_text
 from colab_persist_ext.notebook.arguments import Parser
 from colab_persist_ext.notebook.base import ManagerMagics, magic
 from colab_persist_ext.notebook.view import CellView
@@ -116,18 +117,8 @@ class StorageMagics(ManagerMagics):
     )
     def colab_plan(self, options: Namespace, view: CellView) -> None:
         """Check a dataset's manifest and size it up, with no sign-in, runtime or Drive."""
-        from colab_persist_ext.datasets import plan
-
         found = plan(Path(options.manifest).expanduser(), options.cache_gib, options.reserve_gib)
-        print(
-            f"{found.name} {found.version}: {format_count(found.shard_count, 'shard')}, "
-            f"{format_bytes(found.total_bytes)} ({format_bytes(found.unique_bytes)} unique), "
-            f"the largest {format_bytes(found.largest_shard_bytes)}\n"
-            f"Cache {format_bytes(found.cache_bytes)}, "
-            f"reserve {format_bytes(found.reserve_bytes)}\n"
-            f"Manifest SHA-256: {found.manifest_sha256}\n"
-            f"Not checked: {'; '.join(found.not_checked)}"
-        )
+        print(plan_text(found))
 
 
 def _copying(options: Namespace) -> dict[str, Any]:

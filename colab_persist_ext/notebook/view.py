@@ -1,6 +1,5 @@
 """Shows a call's events in the cell that made it."""
 
-import sys
 import threading
 import time
 import uuid
@@ -16,7 +15,8 @@ from colab_persist_ext.events import (
     Receipt,
     Stage,
 )
-from colab_persist_ext.notebook import outputs, style
+from colab_persist_ext.notebook import style
+from colab_persist_ext.notebook.outputs import Replay
 from colab_persist_ext.notebook.progress import StageBar
 
 _QUIET_TRANSFER_SECONDS = 0.5  # A warm cell that sends a few small things shows nothing of it.
@@ -35,6 +35,7 @@ class CellView:
 
     def __init__(self, shell: Any) -> None:
         self._shell = shell
+        self._replay = Replay(shell)
         self.has_widgets = getattr(shell, "kernel", None) is not None
         self._stages: dict[Stage, _Stage] = {}
         self._lock = threading.RLock()
@@ -43,7 +44,7 @@ class CellView:
         with self._lock:
             match event:
                 case Output():
-                    outputs.show(self._shell, event)
+                    self._replay.show(event)
                 case Progress():
                     self._advance(event)
                 case ConsentNeeded():
@@ -60,6 +61,7 @@ class CellView:
         return self
 
     def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
+        self._replay.flush()
         for name, stage in list(self._stages.items()):
             self._end(
                 name, f"{stage.text}: not finished." if error and stage.bar else "", style.BAD
@@ -100,7 +102,6 @@ class CellView:
         self, data: dict[str, Any], stage: _Stage | None = None, update: bool = False
     ) -> None:
         transient = {"display_id": stage.display_id} if stage else None
-        sys.stdout.flush()
         self._shell.display_pub.publish(data, {}, transient=transient, update=update)
 
 

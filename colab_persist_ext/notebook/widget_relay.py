@@ -1,6 +1,7 @@
 """Joins a remote kernel's widgets to the notebook's page, in both directions."""
 
 import functools
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -59,6 +60,11 @@ class WidgetRelay:
                 state[f"{side}_module_version"] = version
         if "description_tooltip" in state:
             state["tooltip"] = state.pop("description_tooltip")
-        if state.get("msg_id"):  # An Output widget captures by request, and the page knows ours.
-            state["msg_id"] = self._shell.kernel.get_parent()["header"]["msg_id"]
+        if "msg_id" in state:  # An Output widget starts or stops capturing a request's output.
+            for stream in (sys.stdout, sys.stderr):
+                stream.flush()
+            # The page knows only the requests that it made, which are to this kernel.
+            state["msg_id"] = (
+                state["msg_id"] and self._shell.kernel.get_parent()["header"]["msg_id"]
+            )
         return state

@@ -40,7 +40,7 @@ new MutationObserver(() => {
 """
 MOVED_BARS = "[...bars.values()].filter(b => b.widths.size > 1).flatMap(b => [...b.labels]).join()"
 # ipywidgets 7 on the runtime, drawn by the notebook's 8.
-REMOTE_WIDGET = """%%colab_run
+REMOTE_WIDGET = """%%colab_run --gpu L4 -p quickstart
 import ipywidgets
 button, out = ipywidgets.Button(description="Ask the runtime"), ipywidgets.Output()
 button.on_click(out.capture()(lambda _: print("Answered by", ipywidgets.__version__)))
@@ -56,7 +56,7 @@ def page(cloud, tmp_path):
 
     notebook = nbformat.read(QUICKSTART, 4)
     notebook.cells[1].source = "%load_ext colab_persist_ext"
-    last = [REMOTE_WIDGET, "%colab_save", "%colab_status"]
+    last = [REMOTE_WIDGET, '%colab_save -m "30 epochs"', "%colab_status"]
     notebook.cells += map(nbformat.v4.new_code_cell, last)
     nbformat.write(notebook, tmp_path / "quickstart.ipynb")
     for name, values in SETTINGS.items():
@@ -78,6 +78,7 @@ def page(cloud, tmp_path):
                 opened.set_default_timeout(180_000)
                 opened.goto(f"{server['url']}doc/tree/quickstart.ipynb?token={server['token']}")
                 yield opened
+                opened.screenshot(path=tmp_path / "end.png")
         finally:
             lab.terminate()
 
@@ -94,19 +95,20 @@ def test_the_bars_move_remote_widgets_answer_and_stop_releases(page, cloud, tmp_
     )
     page.evaluate(f"() => {{ {WATCH_BARS} }}")
     command(page, "notebook:run-all-cells")
-    page.get_by_text("Setting up L4").first.wait_for()
+    page.get_by_text("Setting up L4").first.evaluate("bar => bar.scrollIntoView({block: 'center'})")
     page.screenshot(path=tmp_path / "provisioning.png")
 
+    stop = page.locator(".jp-CodeCell").last.get_by_role("button", name="Stop")
+    stop.wait_for()
     page.get_by_role("button", name="Ask the runtime").click()
     page.get_by_text("Answered by 7.7.1").wait_for()
-    stop = page.locator(".jp-CodeCell").last.get_by_role("button", name="Stop")
-    stop.scroll_into_view_if_needed()
+    page.locator(".jp-CodeCell").last.evaluate("cell => cell.scrollIntoView({block: 'end'})")
     moved = page.evaluate(MOVED_BARS)
     for label in ("Setting up L4", "Waiting for Drive", "Checking that it is gone"):
         assert label in moved
     page.screenshot(path=tmp_path / "light.png")
     command(page, "apputils:change-theme", theme="JupyterLab Dark")
-    page.locator("body[data-jp-theme-light=false]").wait_for()
+    page.locator("body[data-jp-theme-light=false]").wait_for(state="attached")
     page.locator("#jupyterlab-splash").wait_for(state="detached")
     page.screenshot(path=tmp_path / "dark.png")
 

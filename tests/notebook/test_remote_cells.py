@@ -192,7 +192,7 @@ def test_secrets_work_there_and_are_seen_nowhere(notebook, place):
 
     receipt = notebook.check("%colab_save").text
     assert "Left out: leak.txt" in receipt
-    assert re.search(r"Variables not saved: .*token \(.*typed \(", receipt)
+    assert re.search(r"Variables not saved: .*token.*typed", receipt)
     notebook.check("%colab_restore --to checked")
     (place.workspace() / "leak.txt").unlink()
     folders = [place.home.parent, place.content()]
@@ -219,6 +219,7 @@ def test_remote_widgets_work_in_both_directions(notebook):
     caused = notebook.send_to_widget(slider["comm_id"], {"method": "update", "state": {"value": 7}})
     assert {"value": "now 7"} in [c["data"].get("state") for c in caused.contents("comm_msg")]
     assert notebook.check(remote("slider.value")).text == "7\n"
+    assert "a widget belongs to its kernel" in notebook.run(remote("pass", "-o slider")).text
 
 
 def test_a_remote_tqdm_bar_fills(notebook):

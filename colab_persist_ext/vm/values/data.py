@@ -9,11 +9,18 @@ import cloudpickle
 
 from colab_persist_ext.vm.values.arrays import reduce_array
 from colab_persist_ext.vm.values.frames import reduce_pandas
-from colab_persist_ext.vm.values.reduction import Call, Reduction
+from colab_persist_ext.vm.values.reduction import Call, Reduction, UnfitError
 from colab_persist_ext.vm.values.standard import reduce_standard, singletons
 from colab_persist_ext.vm.values.tensors import reduce_torch
 
+
+def _refuse_widget(value: Any) -> None:
+    if isinstance(value, sys.modules["ipywidgets"].Widget):
+        raise UnfitError("a widget belongs to its kernel")
+
+
 _LIBRARIES: dict[str, Callable[[Any], Reduction | None]] = {
+    "ipywidgets": _refuse_widget,
     "numpy": reduce_array,
     "pandas": reduce_pandas,
     "torch": reduce_torch,
