@@ -1,12 +1,12 @@
 """The REST API. Every request here can safely be repeated, and is, while the server is away."""
 
-import base64
 import ipaddress
 import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Protocol, TypeVar
 from urllib.parse import quote, urlsplit
 
+import pybase64
 import requests
 
 from colab_persist_ext.errors import RuntimeUnreachableError
@@ -69,7 +69,7 @@ class JupyterServer:
         return {item["name"]: item["size"] for item in listing}
 
     def upload(self, path: str, data: bytes | memoryview) -> None:
-        body = b'{"type":"file","format":"base64","content":"%s"}' % base64.b64encode(data)
+        body = b'{"type":"file","format":"base64","content":"%s"}' % pybase64.b64encode(data)
         self._request("PUT", f"api/contents/{quote(path)}", data=body)
 
     def read(self, path: str, patience: float = PATIENCE_SECONDS) -> bytes:

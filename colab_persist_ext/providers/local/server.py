@@ -6,9 +6,12 @@ import secrets
 import socket
 import sys
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
+import pybase64
 from jupyter_server.serverapp import ServerApp
+from jupyter_server.services.contents.largefilemanager import AsyncLargeFileManager
 from jupyter_server.services.kernels.connection.channels import ZMQChannelsWebsocketConnection
 from tornado.web import RequestHandler
 from traitlets.config import Config
@@ -25,6 +28,17 @@ class PromptConnection(ZMQChannelsWebsocketConnection):
     def connect(self) -> Any:
         self.websocket_handler.set_nodelay(True)
         return super().connect()
+
+
+class PromptContents(AsyncLargeFileManager):
+    """The stock upload spends most of its time on base64 and on syncing a disposable disk."""
+
+    async def _save_file(self, os_path: str, content: str, format: str) -> None:
+        data = (
+            pybase64.b64decode(content, validate=True) if format == "base64" else content.encode()
+        )
+        with self.perm_to_403(os_path):
+            Path(os_path).write_bytes(data)
 
 
 class UnassignHandler(RequestHandler):
@@ -60,6 +74,7 @@ def serve(disk: Disk) -> None:
         allow_root=True,
         terminals_enabled=False,
         log_level="WARN",
+        contents_manager_class=PromptContents,
         kernel_websocket_connection_class=PromptConnection,
     )
     app = ServerApp.instance(config=config)
