@@ -2,6 +2,7 @@
 
 from colab_persist_ext.events import Listener
 from colab_persist_ext.manager import job_logs
+from colab_persist_ext.manager.release import release
 from colab_persist_ext.manager.results import Hardware, Job
 from colab_persist_ext.manager.session import SessionManager
 
@@ -22,6 +23,15 @@ def await_end(manager: SessionManager, id: str, listener: Listener) -> Job:
 def owing_a_stop(manager: SessionManager) -> list[str]:
     """The ids of the jobs that have yet to stop their runtime."""
     return [row.id for row in manager._parts.jobs.recent() if row.stop_after]
+
+
+def release_unclaimed(manager: SessionManager, listener: Listener) -> None:
+    """Give back the empty runtimes whose clients died while starting them."""
+    context = manager._parts.context
+    for allocation in context.allocations(("granted",)):
+        with context.lock(allocation.name):
+            if context.ledger.reread(allocation).is_unclaimed:
+                release(context, allocation, listener)
 
 
 def granted(manager: SessionManager, runtime: str) -> Hardware | None:

@@ -171,6 +171,7 @@ class JobTools(Toolbox):
             self.manager.status()
             for id in watching.owing_a_stop(self.manager):
                 self.operations.begin(("follow", id), partial(self._await_end, id))
+            watching.release_unclaimed(self.manager, operation.hear)
 
         self.operations.begin("reconcile", catch_up)
 

@@ -109,3 +109,13 @@ def test_an_allocation_that_cannot_be_identified_blocks_others_until_it_is_gone(
         sign_in = agent.colab_compute_status()
         assert (sign_in["credentials_found"], sign_in["verified"]) == (True, False)
         assert "colab-persist login" in agent.refusal("colab_compute_start", code="pass")
+
+
+def test_the_next_server_releases_a_runtime_that_a_killed_one_was_starting(cloud, tmp_path):
+    cloud.colab.faults.consent = Consent.WITHHELD
+    with serve(cloud, tmp_path) as agent:
+        assert agent.start_runtime()["drive_mounted"] is False
+        server_in(tmp_path).kill()
+    assert cloud.machines()
+    with serve(cloud, tmp_path):
+        until(lambda: not cloud.machines())
