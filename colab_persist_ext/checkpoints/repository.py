@@ -16,7 +16,7 @@ from .layout import DamageError, Inventory, ManifestName, pack_key
 from .manifest import Manifest, snapshot_id
 from .pack_reader import PackReader
 from .progress import Meter
-from .records import Listing, Pruned, Restored, Verification
+from .records import Checkpoint, Listing, Pruned, Restored, Verification
 from .staging import Stage, require_vacant
 from .store import MissingObjectError, Store
 from .tree import FILES, STATE, Tree, from_pages
@@ -46,6 +46,10 @@ class Repository:
             passed_over=_explain(faults),
             heads=tuple(manifest.checkpoint.snapshot for manifest in retention.tips(whole)),
         )
+
+    def find(self, snapshot: str) -> Checkpoint:
+        """The whole checkpoint that `snapshot` names. Raises as a restore of it would."""
+        return self.first_usable(snapshot, self.inventory(), lambda found: found)[0].checkpoint
 
     def restore(self, snapshot: str, target: Path, listener: Listener = ignore) -> Restored:
         """Put the files of `snapshot` (an id, the start of one, or `latest`) into a new folder."""

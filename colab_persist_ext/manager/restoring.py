@@ -18,7 +18,7 @@ from colab_persist_ext.manager.runtimes import Runtimes, Target
 from colab_persist_ext.manager.stores import Stores, stamped
 from colab_persist_ext.manager.workspaces import Workspaces
 from colab_persist_ext.vm import wire
-from colab_persist_ext.vm.history import History, find, survey
+from colab_persist_ext.vm.history import History, survey
 from colab_persist_ext.vm.records import Blob, Preparation
 
 
@@ -64,7 +64,7 @@ class Restoring:
     ) -> WorkspaceResult:
         would_start = target.start and self._context.running(target.runtime) is None
         if would_start and (direct := self._stores.direct(self._store_of(target.runtime, project))):
-            find(Repository(direct, project), snapshot)
+            Repository(direct, project).find(snapshot)
 
         def restore(runtime: Runtime) -> Preparation:
             self._workspaces.claim(runtime, project)

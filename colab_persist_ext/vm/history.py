@@ -50,10 +50,6 @@ def survey(
     )
 
 
-def find(repository: Repository, snapshot: str) -> Checkpoint:
-    return repository.first_usable(snapshot, repository.inventory(), lambda m: m)[0].checkpoint
-
-
 def wrong_store(project: str, other: str) -> InvalidRequestError:
     return InvalidRequestError(
         f"Project {project!r} has its checkpoints in the {other} store, and the two Drive stores "

@@ -93,3 +93,21 @@ def test_a_timed_save_runs_beside_a_busy_cell_and_says_how_old_the_variables_are
     manager.save_variables = False
     manager.run_cell("n = 3", stop=True)
     assert manager.run_cell("has = 'n' in dir()", outputs=["has"]).variables == {"has": False}
+
+
+def test_a_save_heals_the_damage_that_a_check_found_and_names_new_omissions(local, events):
+    manager = local.manager(save_variables=False)
+    manager.run_cell("open('data', 'wb').write(__import__('os').urandom(100_000))")
+    manager.save()
+    (local.workspace() / ".env").touch()
+    manager.save(listener=events)
+    assert "Left out: .env." in events.told
+
+    pack = max(local.home.glob("store/**/*.pack"), key=lambda file: file.stat().st_size)
+    content = bytearray(pack.read_bytes())
+    content[50_000] ^= 1
+    pack.write_bytes(content)
+    assert manager.checkpoints(verify=True).verification.damaged
+    (healed,) = manager.save()
+    manager.restore(healed.snapshot, to=local.home / "copy")
+    assert (local.home / "copy" / "data").read_bytes() == (local.workspace() / "data").read_bytes()

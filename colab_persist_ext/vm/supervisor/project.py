@@ -1,5 +1,6 @@
 """One project on this runtime: its workspace, its kernel, and what of them is safely stored."""
 
+import functools
 import json
 import os
 import time
@@ -39,9 +40,8 @@ class Project:
         self.cells_ran = self._kernel is not None  # Since the variables were last saved.
         self.unflushed = set(self._read("unflushed").split())
         if (self._own / "unflushed").exists() and self.workspace.head:
-            self.unflushed.add(
-                self.workspace.head.snapshot
-            )  # A kill may have kept it off the list.
+            # A kill may have kept it off the list.
+            self.unflushed.add(self.workspace.head.snapshot)
         self._saved_on: str | None = None  # The mount that took the last save.
         self.anchor: str | None = None  # Known to be durable, so that pruning behind it is safe.
 
@@ -51,8 +51,9 @@ class Project:
             raise StoreError("An ephemeral runtime has no store. Use a runtime of your own.")
         return self._context.storage
 
-    @property
+    @functools.cached_property
     def repository(self) -> Repository:
+        """Always the same one, so that a save stores again what a check has found damaged."""
         return Repository(self.storage.store, self.name)
 
     @property
@@ -129,7 +130,9 @@ class Project:
         elif saved.created:
             self.unflushed.add(saved.checkpoint.snapshot)
             write_atomically(self._own / "unflushed", " ".join(self.unflushed))
-        return ProjectSave(self.stamp(saved.checkpoint), saved.bytes_written, self._variables)
+        # With no change it is an earlier checkpoint, which may name less as left out.
+        checkpoint = replace(self.stamp(saved.checkpoint), left_out=saved.left_out)
+        return ProjectSave(checkpoint, saved.bytes_written, self._variables)
 
     def note_flush(self) -> None:
         if self.unflushed and self.workspace.head:

@@ -9,7 +9,6 @@ from dataclasses import replace
 from colab_persist_ext.checkpoints import Pacer
 from colab_persist_ext.errors import CheckpointError, ColabPersistError
 from colab_persist_ext.events import Listener, Progress, ignore
-from colab_persist_ext.vm.history import find
 from colab_persist_ext.vm.records import Preparation, ProjectSave
 from colab_persist_ext.vm.supervisor.context import Context
 from colab_persist_ext.vm.supervisor.installs import Installs
@@ -61,7 +60,7 @@ class Saver:
         with self._context.gate.exclusive("restore"), self._context.store_lock:
             self._context.gate.touch()
             target.storage.require()
-            found = find(target.repository, snapshot)
+            found = target.repository.find(snapshot)
             if overwrite and target.generation:
                 snapshot = found.snapshot  # The save below becomes "latest".
                 self._capture(target, listener)
