@@ -60,6 +60,17 @@ def cpu_while_waiting(notebook, site, seconds=10):
         print(f"Waiting, {side}: {(after - before[side]) / seconds:.1%} of a core")
 
 
+def unchanged_source(notebook, folder):
+    for number in range(5000):
+        file = folder / f"package{number // 100}" / f"module{number}.py"
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(f"value = {number}")
+    for title in ("First", "Unchanged"):
+        began = time.perf_counter()
+        notebook.check(f'%%colab_run --source "{folder}"\npass')
+        print(f"{title} --source of 5,000 files: {time.perf_counter() - began:.2f} s")
+
+
 def main():
     with (
         tempfile.TemporaryDirectory() as scratch,
@@ -79,6 +90,7 @@ def main():
                 print(
                     f"Peak of new memory in the notebook, {options}: {copies:.2f} times the array"
                 )
+            unchanged_source(notebook, Path(scratch, "source"))
         finally:
             notebook.check("cluster.stop_cluster_sync()")
 
