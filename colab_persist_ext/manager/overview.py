@@ -18,6 +18,7 @@ from colab_persist_ext.manager.ledger import OPEN, Allocation, JobRow
 from colab_persist_ext.manager.release import locate
 from colab_persist_ext.manager.results import RuntimeStatus, Session, Status
 from colab_persist_ext.manager.runtimes import Runtimes
+from colab_persist_ext.providers.base import as_tried
 from colab_persist_ext.vm.records import PENDING
 
 _PATIENCE_SECONDS = 3
@@ -37,7 +38,7 @@ class Overview:
         return tuple(Session(m.endpoint, m.hardware, names.get(m.endpoint)) for m in machines)
 
     def status(self, project: str, listener: Listener) -> Status:
-        context, warnings, balance = self._context, [], None
+        context, balance, failure = self._context, None, None
         try:
             listed = {session.endpoint for session in self.sessions(listener)}
             for allocation in context.allocations(("granted", "active")):
@@ -45,7 +46,8 @@ class Overview:
                     locate(context, allocation)
             balance = context.provider.usage().balance
         except (ProviderError, SignInError) as error:
-            warnings.append(str(error))
+            failure = error
+        warnings = [str(failure)] if failure else []
         runtimes = [self._look_at(allocation) for allocation in context.allocations()]
         self._runtimes.forget_closed()
         for other in context.ledger.select(Allocation, state=OPEN):
@@ -62,6 +64,7 @@ class Overview:
             ),
             last_checkpoint=known[0] if known else None,
             balance=balance,
+            sign_in=as_tried(context.provider.sign_in(verify=False), failure),
             warnings=tuple(warnings),
         )
 

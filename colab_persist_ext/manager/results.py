@@ -56,6 +56,7 @@ class Status:
     jobs: tuple[Job, ...]
     last_checkpoint: Checkpoint | None
     balance: float | None
+    sign_in: SignIn
     warnings: tuple[str, ...]
 
 

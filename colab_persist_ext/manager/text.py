@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from colab_persist_ext.datasets import Plan
 from colab_persist_ext.events import Progress, format_bytes, format_count, format_duration
 from colab_persist_ext.manager.receipts import age
-from colab_persist_ext.manager.results import Checkpoint, History, Job, RuntimeStatus, Status
+from colab_persist_ext.manager.results import Checkpoint, History, Job, RuntimeStatus, SignIn, Status
 from colab_persist_ext.vm.records import Resources
 
 _UNKNOWN = "unknown"
@@ -15,7 +15,7 @@ _UNKNOWN = "unknown"
 def status_text(status: Status) -> str:
     heading = f"Provider: {status.provider}"
     if status.provider != "local":
-        heading += f". Balance: {_units(status.balance)}"
+        heading += f". Sign-in: {sign_in_text(status.sign_in)}. Balance: {_units(status.balance)}"
     lines = [heading]
     for runtime in status.runtimes:
         lines.append(
@@ -30,6 +30,12 @@ def status_text(status: Status) -> str:
     if status.jobs:
         lines.append(jobs_text(status.jobs))
     return "\n".join([*lines, *(f"Warning: {warning}" for warning in status.warnings)])
+
+
+def sign_in_text(sign_in: SignIn) -> str:
+    if sign_in.verified:
+        return "accepted by Google"
+    return "a file exists, but Google has not accepted it" if sign_in.found else "none"
 
 
 def history_text(history: History) -> str:

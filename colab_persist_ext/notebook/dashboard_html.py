@@ -6,6 +6,7 @@ from colab_persist_ext.checkpoints import Checkpoint
 from colab_persist_ext.events import format_bytes, format_duration
 from colab_persist_ext.manager.receipts import age
 from colab_persist_ext.manager.results import RuntimeStatus, Status
+from colab_persist_ext.manager.text import sign_in_text
 from colab_persist_ext.notebook import style
 
 _STATE_COLOURS = {"running": style.GOOD, "unreachable": style.BAD}
@@ -41,6 +42,7 @@ def account(status: Status) -> str:
     if status.provider == "local":
         rows.append(("Provider", "local: a free rehearsal on this computer"))
     else:
+        rows.append(("Sign-in", sign_in_text(status.sign_in)))
         rows.append(
             ("Units left", "unknown" if status.balance is None else f"{status.balance:.1f}")
         )

@@ -1,7 +1,7 @@
 """The seam between the manager and whoever rents out machines."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 from colab_persist_ext.providers.hardware import Hardware
@@ -39,6 +39,13 @@ class SignIn:
     detail: str
 
 
+def as_tried(sign_in: SignIn, failure: Exception | None) -> SignIn:
+    """What a call that needed these credentials has shown of them."""
+    if not sign_in.found:
+        return sign_in
+    return replace(sign_in, verified=not failure, detail=str(failure or "Google accepted it."))
+
+
 class Provider(Protocol):
     """Thread-safe. Every call has a timeout, and raises only our own errors."""
 
@@ -73,5 +80,5 @@ class Provider(Protocol):
     def usage(self) -> Usage:
         """Report the balance and the rate at which all machines spend it."""
 
-    def sign_in(self) -> SignIn:
-        """Ask the provider whether it accepts our credentials. Never raises."""
+    def sign_in(self, verify: bool = True) -> SignIn:
+        """Look for credentials, and with `verify`, ask whether they are accepted. Never raises."""

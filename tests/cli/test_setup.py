@@ -52,6 +52,15 @@ def test_the_doctor_tells_a_file_from_an_accepted_sign_in(command, account):
     assert account.colab.allocations == 0
 
 
+def test_status_tells_a_file_from_an_accepted_sign_in(command, account):
+    assert "Sign-in: accepted by Google. Balance: 100" in command(account, "status").out
+    assert "Sign-in: none." in command(account, "status", credentials="").out
+    account.colab.faults.sign_in_revoked = True
+    revoked = command(account, "status").out
+    assert "Sign-in: a file exists, but Google has not accepted it. Balance: unknown" in revoked
+    assert "expired or was revoked" in revoked
+
+
 def test_the_doctor_names_a_bad_setting(command, local):
     ran = command(local, "doctor", accelerator="V100")
     assert ran.code == 1

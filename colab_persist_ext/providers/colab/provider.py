@@ -9,7 +9,7 @@ from colab_persist_ext.errors import (
     ProviderError,
     SignInError,
 )
-from colab_persist_ext.providers.base import Machine, SignIn, Usage
+from colab_persist_ext.providers.base import Machine, SignIn, Usage, as_tried
 from colab_persist_ext.providers.colab.allocation import Allocation
 from colab_persist_ext.providers.colab.assignments import (
     hardware_named,
@@ -112,16 +112,19 @@ class ColabProvider:
         info = reply.body if reply.ok else {}
         return Usage(number(info.get("currentBalance")), number(info.get("consumptionRateHourly")))
 
-    def sign_in(self) -> SignIn:
+    def sign_in(self, verify: bool = True) -> SignIn:
         try:
             source = str(self.account.source())
         except SignInError as error:
             return SignIn(found=False, verified=False, source=None, detail=str(error))
+        found = SignIn(found=True, verified=False, source=source, detail="Google was not asked.")
+        if not verify:
+            return found
         try:
             self.machines()
         except ColabPersistError as error:
-            return SignIn(found=True, verified=False, source=source, detail=str(error))
-        return SignIn(found=True, verified=True, source=source, detail="Google accepted it.")
+            return as_tried(found, error)
+        return as_tried(found, None)
 
     def _machine_in(self, reply: Reply) -> Machine:
         machine = machine_from(reply.body) if reply.ok else None

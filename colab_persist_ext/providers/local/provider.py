@@ -56,7 +56,7 @@ class LocalProvider:
     def usage(self) -> Usage:
         return Usage(balance=None, hourly_rate=0.0)
 
-    def sign_in(self) -> SignIn:
+    def sign_in(self, verify: bool = True) -> SignIn:
         return SignIn(False, False, None, "The local provider needs no sign-in.")
 
     def _disk(self, key: str) -> Disk:
