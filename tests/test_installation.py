@@ -14,6 +14,11 @@ ROOT = Path(__file__).parents[1]
 MAIN_JOB = """
 import sys
 from jupyter_client.manager import start_new_kernel
+
+def show(message):
+    content = message["content"]
+    print(content.get("text") or content.get("data", {}).get("text/plain", ""))
+
 manager, client = start_new_kernel()
 try:
     for cell in [
@@ -22,7 +27,8 @@ try:
         "%%colab_run --stop\\nprint(open('file').read())",
         "import colab_persist_ext; print(colab_persist_ext.__file__)",
     ]:
-        if client.execute_interactive(cell, timeout=120)["content"]["status"] != "ok":
+        reply = client.execute_interactive(cell, timeout=120, output_hook=show)
+        if reply["content"]["status"] != "ok":
             sys.exit(cell)
 finally:
     manager.shutdown_kernel(now=True)
@@ -58,6 +64,6 @@ def test_an_installed_copy_runs_the_main_job(package, local, tmp_path):
     shown = subprocess.check_output([venv / "bin" / "python", "-c", MAIN_JOB], **options)
     assert shown.count("Cleanup verified") == 2
     assert "\nkept\n" in shown
-    assert shown.splitlines()[-1].startswith(str(venv))
+    assert shown.strip().splitlines()[-1].startswith(str(venv))
     listed = subprocess.check_output([venv / "bin" / "colab-persist", "checkpoints"], **options)
     assert "local_synced" in listed

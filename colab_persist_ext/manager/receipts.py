@@ -53,7 +53,7 @@ def reloaded(variables: Variables) -> Iterator[Event]:
     if variables.names and variables.saved_at:
         then = format_duration(time.time() - variables.saved_at)
         count = format_count(len(variables.names), "variable")
-        yield Notice(f"This is a new kernel. It has the {count} that were saved {then} ago.")
+        yield Notice(f"This is a new kernel. It has the {count} saved {then} ago.")
     yield from _skipped(variables, "restored")
 
 

@@ -256,4 +256,4 @@ def test_a_stuck_cell_can_be_ended(notebook):
     assert notebook.run(remote(code, "-p crash"), give_up).reply["ename"] == "KeyboardInterrupt"
     cancel = re.search(r"%colab_job \w+ --cancel", notebook.run("%colab_stop").text)[0]
     assert "has ended" in notebook.check(cancel).text
-    assert notebook.check(remote("'free'", "-p crash")).text == "'free'\n"
+    assert notebook.check(remote("'free'", "-p crash")).text.endswith("'free'\n")

@@ -13,7 +13,7 @@ from colab_persist_ext.events import Listener, ignore
 from colab_persist_ext.vm import wire
 from colab_persist_ext.vm.layout import Layout, archive, write_atomically
 from colab_persist_ext.vm.link import LinkServer
-from colab_persist_ext.vm.records import Activity, Report
+from colab_persist_ext.vm.records import Activity, CellOutcome, Report
 from colab_persist_ext.vm.supervisor import resources
 from colab_persist_ext.vm.supervisor.catalog import Catalog
 from colab_persist_ext.vm.supervisor.cells import Cells
@@ -45,6 +45,7 @@ class Supervisor:
         self._operations = Operations()
         self._resources = resources.measure(layout.content)
         self._report_lock = threading.Lock()
+        self._reported_work: tuple[Activity, ...] = ()
         self._methods: dict[str, Callable[..., object]] = {
             # For kernels.
             "hello": self._hello,
@@ -54,7 +55,7 @@ class Supervisor:
             "wait_for_rest": context.keeper.wait_for_rest,
             "register_kernel": projects.register_kernel,
             "begin_cell": cells.begin,
-            "end_cell": cells.end,
+            "end_cell": self._end_cell,
             "add_secrets": context.secrets.add,
             # For clients, through "operate".
             "configure": context.configure,
@@ -123,6 +124,12 @@ class Supervisor:
     def _hello(self) -> dict[str, object]:
         return {"archive": str(archive()), "has_keeper": self._context.keeper.is_alive()}
 
+    def _end_cell(self, id: str, outcome: CellOutcome) -> CellOutcome:
+        outcome = self._cells.end(id, outcome)
+        if any(work.id == id for work in self._reported_work):
+            self._write_report()  # Else a status that follows at once would show it running.
+        return outcome
+
     def _check_ready(self, client: str) -> None:
         with self._context.gate.working(Activity("start", "transfer", "", client)):
             if self._context.storage:
@@ -142,9 +149,10 @@ class Supervisor:
         else:
             context.warnings.pop("store", None)
         heads = [project.head for project in self._projects.opened()] if storage else []
+        self._reported_work = context.gate.activities()
         return Report(
             store=state,
-            activities=context.gate.activities(),
+            activities=self._reported_work,
             checkpoints=tuple(filter(None, heads)),
             checkpoint_seconds=self._saver.interval,
             release_in=self._watchdog.release_in(),
