@@ -6,7 +6,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from colab_persist_ext.datasets import Plan
 from colab_persist_ext.events import Progress, format_bytes, format_count, format_duration
 from colab_persist_ext.manager.receipts import age
-from colab_persist_ext.manager.results import Checkpoint, History, Job, RuntimeStatus, SignIn, Status
+from colab_persist_ext.manager.results import (
+    Checkpoint,
+    History,
+    Job,
+    RuntimeStatus,
+    SignIn,
+    Status,
+)
 from colab_persist_ext.vm.records import Resources
 
 _UNKNOWN = "unknown"

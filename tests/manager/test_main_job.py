@@ -1,6 +1,9 @@
 """Run, checkpoint, release with proof, resume: the same on both providers."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 from colab_persist_ext.events import Output, Progress
+from tests.support.waiting import until
 
 
 def test_work_survives_a_release_and_resumes_on_a_new_runtime(site, events):
@@ -32,3 +35,16 @@ def test_work_survives_a_release_and_resumes_on_a_new_runtime(site, events):
     events.clear()
     manager.run_cell("print('warm')", listener=events)
     assert events == [Output("stream", {"name": "stdout", "text": "warm\n"})]
+
+
+def test_a_status_right_after_a_cell_shows_it_ended(local):
+    manager = local.manager()
+    manager.run_cell("import os, time")
+    with ThreadPoolExecutor() as pool:
+        cell = pool.submit(manager.run_cell, "while not os.path.exists('go'): time.sleep(0.01)")
+        until(lambda: manager.status().runtimes[0].work)
+        (local.workspace() / "go").touch()
+        cell.result()
+    (runtime,) = manager.status().runtimes
+    assert runtime.work == ()
+    assert runtime.release_in is not None
