@@ -3,6 +3,7 @@
 import hashlib
 import os
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from colab_persist_ext.errors import TransferError
@@ -56,9 +57,15 @@ class Namespace:
         from colab_persist_ext.vm.values import pack
 
         parcel = pack(name, self._shell.user_ns[name], python)
-        path, digest = self._blobs / f"out-{os.urandom(8).hex()}", hashlib.sha256()
-        with path.open("wb") as file:
-            for part in parcel.parts:
-                file.write(part)
-                digest.update(part)
-        return Blob(path.name, parcel.size, digest.hexdigest())
+        path = self._blobs / f"out-{os.urandom(8).hex()}"
+        with ThreadPoolExecutor(1) as pool, path.open("wb") as file:
+            sha256 = pool.submit(_sha256, parcel.parts)  # It takes as long as the writing.
+            file.writelines(parcel.parts)
+        return Blob(path.name, parcel.size, sha256.result())
+
+
+def _sha256(parts: Sequence[memoryview | bytes]) -> str:
+    digest = hashlib.sha256()
+    for part in parts:
+        digest.update(part)
+    return digest.hexdigest()

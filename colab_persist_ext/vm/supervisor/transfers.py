@@ -3,6 +3,8 @@
 import hashlib
 import os
 import time
+from concurrent.futures import ThreadPoolExecutor
+from itertools import accumulate
 from pathlib import Path
 
 from colab_persist_ext.errors import TransferError
@@ -12,6 +14,7 @@ from colab_persist_ext.vm.supervisor.context import Context
 from colab_persist_ext.vm.supervisor.projects import Projects
 
 _LEASE_SECONDS = 60  # A transfer whose client has died stops counting as work after this long.
+_PARALLEL_PARTS = 3
 
 
 class Transfers:
@@ -62,9 +65,15 @@ class Transfers:
         """Make one input of its parts, in place of that variable's earlier value."""
         self.renew(lease)
         draft = self._blobs / f"{lease.id}-joined"
-        with draft.open("wb") as file:
-            for part in parts:
+
+        def place(part: Blob, offset: int) -> None:
+            with draft.open("r+b") as file:
+                file.seek(offset)
                 file.write(self._take(part))
+
+        draft.write_bytes(b"")
+        with ThreadPoolExecutor(_PARALLEL_PARTS) as pool:
+            list(pool.map(place, parts, accumulate((part.size for part in parts), initial=0)))
         self._drop(f"{name.rpartition('-')[0]}-*")
         draft.replace(self._blobs / name)
 
