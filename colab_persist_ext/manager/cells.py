@@ -108,10 +108,10 @@ class Cells:
 def _raise_failure(outcome: CellOutcome, work: Work) -> None:
     if outcome.status == "ok":
         return
-    if outcome.status == "crashed":
+    if outcome.status in ("crashed", "killed"):
         raise KernelCrashedError(
-            "The remote kernel died, most often for lack of memory. The workspace is intact, and "
-            "the next cell gets a new kernel with the variables that were last saved."
+            f"{_cause_of_death(outcome)} The workspace is intact, and the next cell gets a new "
+            "kernel with the variables that were last saved."
         )
     if outcome.stopped == "timed_out":
         raise CellTimeoutError(
@@ -126,3 +126,11 @@ def _raise_failure(outcome: CellOutcome, work: Work) -> None:
     if outcome.failure:
         raise wire.decode_error(outcome.failure)
     raise RemoteError(outcome.ename, outcome.evalue, outcome.traceback)
+
+
+def _cause_of_death(outcome: CellOutcome) -> str:
+    if outcome.status == "crashed":
+        return "The remote kernel died, most often for lack of memory."
+    at_limit = outcome.stopped == "interrupted"
+    why = "The runtime reached max_seconds or max_units" if at_limit else "The cell was cancelled"
+    return f"{why}. An interrupt did not stop the code, so its kernel was ended."

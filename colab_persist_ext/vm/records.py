@@ -93,7 +93,7 @@ class Blob:
 
 @dataclass(frozen=True)
 class CellOutcome:
-    status: Literal["ok", "error", "crashed"]
+    status: Literal["ok", "error", "crashed", "killed"]
     ename: str = ""
     evalue: str = ""
     traceback: tuple[str, ...] = ()

@@ -2,6 +2,8 @@
 
 from tests.support.waiting import until
 
+IGNORE_INTERRUPTS = "import signal; signal.signal(signal.SIGINT, signal.SIG_IGN)"
+
 
 class HeldCell:
     def __init__(self, folder, before, after):

@@ -6,6 +6,7 @@ import pytest
 
 from colab_persist_ext.errors import CellError, NoRuntimeError, RuntimeLostError
 from tests.promises import evidence
+from tests.promises.held_cell import IGNORE_INTERRUPTS
 from tests.support.waiting import until
 
 TRAIN = "open('model', 'w').write('trained'); epoch = 3"
@@ -102,6 +103,20 @@ def test_a_limit_interrupts_work_and_saves_what_it_leaves(cloud, held, backgroun
     until(lambda: not vm.listed)
     assert (vm.fate, evidence.on_drive(cloud.colab)) == ("self-released", {"model": "trained"})
     assert cloud.manager().stop().runtime_cleanup == "verified"
+
+
+def test_a_limit_ends_a_cell_that_ignores_the_interrupt(cloud, held, background):
+    cell = held(before=f"{IGNORE_INTERRUPTS}; {TRAIN}")
+    call = background(cloud.manager().run_cell, cell.code)
+    cell.wait_until_held()
+    vm = cloud.colab.vm
+    cloud.colab.faults.flush_held = True
+    limit(cloud.manager(), max_seconds=0.1)
+    with pytest.raises(CellError, match=r"reached max_seconds or max_units.* kernel was ended"):
+        call.result(120)
+    cloud.colab.faults.flush_held = False
+    until(lambda: not vm.listed)
+    assert (vm.fate, evidence.on_drive(cloud.colab)) == ("self-released", {"model": "trained"})
 
 
 def test_files_that_are_put_after_a_save_do_not_keep_a_runtime_up(cloud, tmp_path):

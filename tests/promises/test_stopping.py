@@ -6,10 +6,12 @@ from contextlib import closing
 
 import pytest
 
-from colab_persist_ext.errors import CheckpointError, RuntimeBusyError
+from colab_persist_ext.errors import CheckpointError, KernelCrashedError, RuntimeBusyError
 from colab_persist_ext.manager.ledger import Ledger
 from tests.promises import evidence
 from tests.promises.client import Client
+from tests.promises.held_cell import IGNORE_INTERRUPTS
+from tests.support.waiting import until
 
 RESTLESS = """
 import os, threading, time
@@ -76,3 +78,14 @@ def test_no_work_is_admitted_between_the_last_save_and_the_release(cloud, events
 
     manager.run_cell("print(step + 1)", listener=events)
     assert (events.printed, first.listed, colab.allocations) == ("2\n", False, 2)
+
+
+def test_a_cancel_that_has_to_end_the_kernel_does_not_pass_for_a_crash(cloud, held, background):
+    manager, cell = cloud.manager(), held(before=IGNORE_INTERRUPTS)
+    call = background(manager.run_cell, cell.code)
+    cell.wait_until_held()
+    (work,) = until(lambda: evidence.report(cloud.colab.vm).activities)
+    cloud.manager().cancel(work.id)
+    with pytest.raises(KernelCrashedError, match=r"was cancelled.* kernel was ended"):
+        call.result(120)
+    assert manager.run_cell("x = 1", outputs=["x"]).variables == {"x": 1}

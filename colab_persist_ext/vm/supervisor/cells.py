@@ -27,6 +27,7 @@ class _Cell:
     is_job: bool
     deadline: float | None = None
     stopped: StopCause | None = None
+    killed: bool = False
     outcome: CellOutcome | None = None
 
 
@@ -115,6 +116,7 @@ class Cells:
         deadline = time.monotonic() + grace
         while (cell := self._cells.get(id)) and cell.outcome is None:
             if time.monotonic() > deadline:
+                cell.stopped, cell.killed = cause, True
                 cell.kernel.kill()
             time.sleep(0.05)
             self.tick()
@@ -138,7 +140,8 @@ class Cells:
                 if cell.outcome is None and not cell.kernel.is_alive():
                     journal = self._context.layout.journals / id
                     size = journal.stat().st_size if journal.exists() else 0
-                    self.end(id, CellOutcome("crashed", journal_size=size))
+                    outcome = CellOutcome("killed" if cell.killed else "crashed", journal_size=size)
+                    self.end(id, outcome)
                 elif cell.deadline is not None and time.monotonic() > cell.deadline:
                     self.interrupt(id, "timed_out")
 
