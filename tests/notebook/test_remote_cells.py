@@ -128,6 +128,13 @@ def test_a_crashed_kernel_fails_its_cell_and_the_next_one_works(notebook):
     assert "True" in notebook.check(remote("import os; os.path.exists('left')", "-p crash")).text
 
 
+@pytest.mark.parametrize("stream", ["closed", "object()", "None"])
+def test_a_cell_that_breaks_its_streams_still_ends(notebook, stream):
+    code = f"import sys\nwith open('/dev/null', 'w') as closed: sys.stdout = sys.stderr = {stream}"
+    notebook.run(remote(code))
+    assert notebook.check(remote("print('heard')")).text == "heard\n"
+
+
 def test_cells_run_in_the_workspace_and_know_their_places(notebook, place):
     names = "COLAB_WORKSPACE COLAB_OUTPUT_DIR COLAB_DATASET_CACHE HF_HOME COLAB_DATASET_ROOT"
     code = f"import os; print(os.getcwd(), *map(os.environ.get, {names.split()}))"

@@ -30,6 +30,7 @@ class Agent:
         self._surroundings = Surroundings(self._layout.workspace(project), shell.user_ns)
         self._tap = OutputTap(self._kernel, self._secrets)
         self._interrupts = _Interrupts()
+        self._streams = {"stdout": sys.stdout, "stderr": sys.stderr}
         self.namespace = Namespace(shell, self._layout, project)
 
     def register(self) -> bool:
@@ -79,8 +80,9 @@ class Agent:
             outcome = CellOutcome("error", "KeyboardInterrupt")
         except Exception as error:
             outcome = CellOutcome("error", failure=wire.encode_error(error))
-        for stream in (sys.stdout, sys.stderr):
-            stream.flush()
+        except BaseException as error:  # Such as SystemExit from an input that is being loaded.
+            outcome = CellOutcome("error", type(error).__name__, str(error))
+        self._flush_streams()
         masked = self._secrets.mask(asdict(replace(outcome, journal_size=self._tap.end())))
         return self._reply({"result": self._link.call("end_cell", id=cell.id, outcome=masked)})
 
@@ -96,6 +98,15 @@ class Agent:
             return CellOutcome("ok", outputs=outputs, pages=tuple(pages))
         finally:
             self._interrupts.defer()
+
+    def _flush_streams(self) -> None:
+        """ipykernel never replies if a flush fails, so a stream that the cell broke must go."""
+        for name, own in self._streams.items():
+            try:
+                getattr(sys, name).flush()
+            except Exception:
+                setattr(sys, name, own)
+            own.flush()
 
     def _reply(self, ours: dict[str, Any]) -> dict[str, Any]:
         return {"status": "ok", "execution_count": self._kernel.execution_count, CELL_KEY: ours}
