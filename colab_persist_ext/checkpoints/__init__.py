@@ -6,7 +6,17 @@ A `Workspace` saves one folder into a `Repository`, which is one project's part 
 from .exclusions import Exclusions
 from .folder_store import FolderStore
 from .pacer import Pacer
-from .records import Checkpoint, Kind, Listing, Pruned, Restored, Saved, SaveOptions, Verification
+from .records import (
+    Checkpoint,
+    Kind,
+    Listing,
+    Pruned,
+    Restored,
+    Saved,
+    SaveOptions,
+    Unsaved,
+    Verification,
+)
 from .repository import Repository
 from .store import MissingObjectError, Store
 from .workspace import Workspace
@@ -25,6 +35,7 @@ __all__ = [
     "SaveOptions",
     "Saved",
     "Store",
+    "Unsaved",
     "Verification",
     "Workspace",
 ]

@@ -9,6 +9,7 @@ from .cache import View
 from .capture import FileCapture, UnstableError, open_file
 from .chunker import MAX_CHUNK
 from .progress import Meter
+from .records import Unsaved
 from .scan import Scan, has_settled
 from .secrecy import SecretFoundError, Secrets
 from .stability import starts_with
@@ -93,6 +94,12 @@ class Draft:
             or not all(self._is_unchanged(path, secrets) for path in self.unread)
         )
 
+    def unsaved(self, secrets: Secrets) -> Unsaved:
+        gains = {p: self._gain(p) for p in self.unread if not self._is_unchanged(p, secrets)}
+        written = [path for path, gain in gains.items() if gain is None]
+        appended = {path: gain for path, gain in gains.items() if gain}
+        return Unsaved((*written, *self.found.unreadable), appended)
+
     def holding_secrets(self, secrets: Secrets) -> list[str]:
         return self.withheld + [path for path in self.unread if self._holds_secret(path, secrets)]
 
@@ -108,6 +115,14 @@ class Draft:
                 and starts_with(file, entry.chunks)
             )
         return False
+
+    def _gain(self, path: str) -> int | None:
+        """The bytes that a file has beyond its saved version, or None if it does not begin so."""
+        if (entry := self._base.entries.get(path)) and entry.kind == "file":
+            with suppress(OSError), open_file(self._location(path)) as file:
+                if starts_with(file, entry.chunks):
+                    return os.fstat(file.fileno()).st_size - entry.size
+        return None
 
     def _ends_anew(self, path: str) -> bool:
         entry = self._base.entries.get(path)

@@ -66,6 +66,16 @@ class Saved:
 
 
 @dataclass(frozen=True)
+class Unsaved:
+    """The files whose content the head lacks."""
+
+    written: tuple[str, ...]
+    """New, rewritten or unreadable."""
+    appended: dict[str, int]
+    """The bytes gained by each that has only grown."""
+
+
+@dataclass(frozen=True)
 class Restored:
     checkpoint: Checkpoint
     passed_over: tuple[str, ...]

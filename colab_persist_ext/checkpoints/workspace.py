@@ -16,7 +16,7 @@ from .folder_store import FolderStore
 from .layout import Inventory
 from .manifest import Manifest, merge
 from .progress import Meter
-from .records import Checkpoint, Kind, Restored, Saved, SaveOptions
+from .records import Checkpoint, Kind, Restored, Saved, SaveOptions, Unsaved
 from .repository import Repository, local_errors
 from .save import PacksLostError, Save
 from .scan import TICK_NS, Scan, has_settled, scan
@@ -69,6 +69,18 @@ class Workspace:
             return not all(found.is_empty for found in scans.values())
         secrets = Secrets(self.options.secrets)
         return any(Draft(found, base.views[tree]).differs(secrets) for tree, found in scans.items())
+
+    def unsaved(self) -> Unsaved:
+        """What would be lost with `root`. Unlike `has_changes`, it counts only content."""
+        with local_errors(f"read {self.root}"):
+            draft = Draft(self._scan(self.options)[FILES], self._cache.load().views[FILES])
+        return draft.unsaved(Secrets(self.options.secrets))
+
+    def written_at(self) -> float:
+        """When a file that saves take in last changed, in Unix time."""
+        with local_errors(f"read {self.root}"):
+            stamps = self._scan(self.options)[FILES].files.values()
+        return max((stamp[3] for stamp in stamps), default=0) / 1e9
 
     def save(self, kind: Kind, message: str = "", listener: Listener = ignore) -> Saved:
         """Make a checkpoint, unless the head already is one. A listener that raises cancels it."""

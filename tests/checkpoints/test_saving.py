@@ -32,6 +32,16 @@ def test_the_receipt_counts_what_reached_the_store(site, workspace):
     assert site.repository().listing().checkpoints == (checkpoint,) == (workspace.head,)
 
 
+def test_unsaved_content_tells_growth_from_other_writes(workspace):
+    write(workspace.root, dict.fromkeys(["log", "model", "touched", "gone", "same"], "one"))
+    workspace.save("manual")
+    late = {"log": "one two", "model": "two one", "touched": "one", "new": "", "x.partial": "1"}
+    write(workspace.root, late)
+    (workspace.root / "gone").unlink()
+    unsaved = workspace.unsaved()
+    assert (unsaved.written, unsaved.appended) == (("model", "new"), {"log": 4})
+
+
 def test_a_new_process_reads_and_writes_nothing_if_nothing_changed(site, workspace):
     write(workspace.root, {"a.txt": "a", "big.bin": noise(2 * MIB)})
     settle(workspace.root)
