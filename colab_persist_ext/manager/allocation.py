@@ -22,6 +22,7 @@ from colab_persist_ext.providers.hardware import Hardware
 
 _INTENT_SECONDS = 15 * 60  # A machine has appeared ten minutes after a request without an answer.
 _UNANSWERED: tuple[State, ...] = ("requested", "abandoned")
+_UNSETTLED: tuple[State, ...] = (*_UNANSWERED, "releasing", "unverified")
 
 
 def allocate(
@@ -29,7 +30,8 @@ def allocate(
 ) -> tuple[Allocation, Machine]:
     """The caller holds the lock of `name`, under which nothing is running."""
     context.provider.check(hardware)
-    intent, is_retry = _record_intent(context, name, hardware, store)
+    rate = context.provider.usage().hourly_rate
+    intent, is_retry = _record_intent(context, name, hardware, store, rate)
     try:
         listener(Progress("provision", f"Asking for {hardware}"))
         machine = context.provider.allocate(intent.id, hardware, context.settings.provision_seconds)
@@ -56,9 +58,23 @@ def allocate(
     return allocation, machine
 
 
-def reconcile(context: Context, listener: Listener, held: str | None = None) -> None:
+def note_rate(context: Context, allocation: Allocation) -> Allocation:
+    """Colab gives only the account's rate, so a runtime's is the rise in it."""
+    with suppress(ColabPersistError):
+        rise = (context.provider.usage().hourly_rate or 0) - (allocation.rate_before or 0)
+        if rise > 0:
+            return context.ledger.update(allocation, hourly_rate=rise)
+    return allocation
+
+
+def reconcile(
+    context: Context,
+    listener: Listener,
+    held: str | None = None,
+    states: tuple[State, ...] = _UNSETTLED,
+) -> None:
     """Finish what crashes and outages left open. `held` names a lock that the caller holds."""
-    for allocation in context.allocations((*_UNANSWERED, "releasing", "unverified")):
+    for allocation in context.allocations(states):
         with suppress(Timeout, ProviderError, SignInError):
             if allocation.name == held:
                 _resolve(context, allocation, listener)
@@ -96,7 +112,7 @@ def _resolve(context: Context, allocation: Allocation, listener: Listener) -> No
 
 
 def _record_intent(
-    context: Context, name: str, hardware: Hardware, store: str | None
+    context: Context, name: str, hardware: Hardware, store: str | None, rate: float | None
 ) -> tuple[Allocation, bool]:
     ledger, owner = context.ledger, context.provider.owner()
     with ledger.transaction():
@@ -114,7 +130,9 @@ def _record_intent(
                 changes = {"state": "requested", "requested_at": time.time(), "store": store}
                 return ledger.update(intent, **changes), True
         key = str(uuid.uuid4())
-        intent = Allocation(key, context.provider_name, name, hardware, store, owner=owner)
+        intent = Allocation(
+            key, context.provider_name, name, hardware, store, owner=owner, rate_before=rate
+        )
         return ledger.add(intent), False
 
 

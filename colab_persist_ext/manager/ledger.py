@@ -60,6 +60,7 @@ class Allocation:
     requested_at: float = field(default_factory=time.time)
     endpoint: str | None = None
     hourly_rate: float | None = None
+    rate_before: float | None = None  # The account's, when this one was asked for.
     projects: tuple[str, ...] = ()
     clients: dict[str, ProcessId] = field(default_factory=dict)
     owner: str | None = None  # The provider's word for the account that asked for it.

@@ -8,14 +8,13 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from colab_persist_ext.errors import (
-    ColabPersistError,
     InvalidRequestError,
     NoRuntimeError,
     ProviderError,
     RuntimeLostError,
 )
-from colab_persist_ext.events import Listener, Notice, Progress, Receipt, format_duration
-from colab_persist_ext.manager.allocation import allocate, reclaim_strays, reconcile
+from colab_persist_ext.events import Listener, Progress, Receipt, format_duration
+from colab_persist_ext.manager.allocation import allocate, note_rate, reclaim_strays, reconcile
 from colab_persist_ext.manager.context import Context
 from colab_persist_ext.manager.ledger import Allocation, closed_error
 from colab_persist_ext.manager.release import locate, release
@@ -111,6 +110,8 @@ class Runtimes:
         allocation = self._context.running(target.runtime)
         if allocation is None or allocation.state == "granted":
             return self._start(target, listener)
+        # A machine that nobody waits for any more has no supervisor to release it.
+        reconcile(self._context, listener, states=("abandoned",))
         self._refuse_other_hardware(allocation, target.hardware)
         runtime = self.connect(allocation)
         runtime.boot(target.project if target.kernel else None)
@@ -125,6 +126,8 @@ class Runtimes:
             with context.lock(name):
                 allocation, machine = self._obtain(target, listener)
                 context.join(allocation)
+                if allocation.state == "granted" and allocation.hourly_rate is None:
+                    allocation = note_rate(context, allocation)
                 runtime = self.connect(allocation, machine)
                 if allocation.state == "granted":
                     runtime.predecessor = context.predecessor(name)
@@ -172,24 +175,7 @@ class Runtimes:
             self._stores.refuse_foreign(store, target.project)
             self.refuse_second_writer(target.runtime, store, target.project)
         self._stores.check(store)
-        before = context.provider.usage().hourly_rate
-        allocation, machine = allocate(context, target.runtime, hardware, store, listener)
-        try:
-            return self._note_rate(allocation, before or 0, listener), machine
-        except BaseException:
-            self._release_if_empty(allocation, listener)
-            raise
-
-    def _note_rate(self, allocation: Allocation, before: float, listener: Listener) -> Allocation:
-        """Colab gives only the account's rate, so this runtime's is the rise in it."""
-        context = self._context
-        with suppress(ColabPersistError):
-            if (after := context.provider.usage().hourly_rate or 0) > before:
-                return context.ledger.update(allocation, hourly_rate=after - before)
-        if context.settings.max_units and context.provider_name == "colab":
-            text = "Colab gave no rate for this runtime, so max_units cannot hold. Set max_seconds."
-            listener(Notice(text, warning=True))
-        return allocation
+        return allocate(context, target.runtime, hardware, store, listener)
 
     def _release_if_empty(self, allocation: Allocation, listener: Listener) -> None:
         allocation = self._context.ledger.move(allocation, ("granted",), state="releasing")

@@ -55,6 +55,7 @@ def test_the_runtime_of_a_client_killed_before_the_reply_is_found_and_used(cloud
     manager = cloud.manager()
     manager.run_cell("open('work', 'w').write('kept')")
     assert [session.name for session in manager.sessions()] == [None, "default"]
+    assert [row.hourly_rate for row in evidence.allocations(cloud.home)] == [colab.hourly_rate]
     assert manager.stop().runtime_cleanup == "verified"
     assert (colab.allocations, colab.vms) == (1, [unmanaged])
     assert evidence.on_drive(colab) == {"work": "kept"}
@@ -79,6 +80,18 @@ def test_a_runtime_that_appears_after_its_stop_is_released_by_the_next_call(pape
     paper.colab.deliver_late_vms()
     assert paper.manager().status().runtimes == ()
     assert [vm.fate for vm in paper.colab.all_vms] == ["released"]
+
+
+def test_a_late_runtime_is_released_by_a_cell_on_the_one_that_replaced_it(cloud):
+    lose_the_reply(cloud, "A100")
+    manager = cloud.manager()
+    manager.run_cell("pass", hardware="T4")
+    cloud.colab.deliver_late_vms()
+    manager.run_cell("pass")
+    assert {vm.accelerator: vm.fate for vm in cloud.colab.all_vms} == {
+        "T4": None,
+        "A100": "released",
+    }
 
 
 def test_a_retry_reuses_the_hash_and_the_intent_lapses_after_15_minutes(paper):
