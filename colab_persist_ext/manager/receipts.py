@@ -31,6 +31,9 @@ def saved(saves: Sequence[ProjectSave]) -> Iterator[Event]:
     for save in saves:
         yield from _stale(save.checkpoint)
         yield from _skipped(save.variables, "saved")
+        if save.growing:
+            text = f"Still being appended to, so saved without the very end: {some(save.growing)}."
+            yield Notice(text, warning=True)
 
 
 def restored(preparation: Preparation, checkpoint: Checkpoint) -> Iterator[Event]:

@@ -98,8 +98,12 @@ class Runtime:
                     self.sources.clear()
 
     def watch(self, listener: Listener, patience: float = PATIENCE_SECONDS) -> Report:
-        """During long work: pass on the supervisor's warnings, and mend a mount that has died."""
+        """During long work: pass on the supervisor's warnings, and mend what has died."""
         report = self.control.report(patience)
+        if report.lacks_keeper:
+            self.control.ensure_keeper()
+            self.control.call("write_report")
+            report = self.control.report(patience)
         self.warn(report.warnings, listener)
         if report.store == "broken":
             with suppress(StoreError, ConsentError, ProviderError, SignInError):
@@ -125,10 +129,11 @@ class Runtime:
 
     def _first_boot(self, wanted: Policy, kernel_for: str | None) -> None:
         allocation, store = self.allocation, kind_of(self.allocation.store)
+        rate = 0 if allocation.provider == "local" else allocation.hourly_rate
         setup = Setup(
             store=store,
             folder=allocation.store if store == "folder" else None,
-            policy=replace(wanted, hourly_rate=allocation.hourly_rate),
+            policy=replace(wanted, hourly_rate=rate),
             age=time.time() - allocation.requested_at,
         )
         is_new = allocation.state == "granted"

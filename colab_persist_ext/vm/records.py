@@ -42,7 +42,7 @@ class Policy:
     idle_seconds: float = 900
     max_seconds: float | None = None
     max_units: float | None = None
-    hourly_rate: float | None = None
+    hourly_rate: float | None = None  # None if unknown.
 
 
 @dataclass(frozen=True)
@@ -159,6 +159,7 @@ class ProjectSave:
     checkpoint: Checkpoint
     bytes_written: int = 0
     variables: Variables | None = None
+    growing: tuple[str, ...] = ()  # Logs that gained a little after the last save.
 
 
 @dataclass(frozen=True)
@@ -185,3 +186,4 @@ class Report:
     release_in: float | None
     warnings: tuple[str, ...]
     resources: Resources
+    lacks_keeper: bool = False

@@ -9,6 +9,7 @@ from colab_persist_ext.checkpoints import FolderStore, Repository
 from colab_persist_ext.manager.ledger import Allocation, Ledger
 from colab_persist_ext.vm import layout, wire
 from colab_persist_ext.vm.records import Report
+from tests.support.waiting import until
 
 
 def repository(colab, project="default"):
@@ -29,6 +30,22 @@ def on_drive(colab, snapshot="latest", project="default"):
 def report(vm):
     """The supervisor's own view."""
     return wire.decode(Report, json.loads((vm.content / layout.STATUS).read_bytes()))
+
+
+def await_reports(vm, count):
+    """Wait until the supervisor has written `count` more of them, at one a second."""
+    status = vm.content / layout.STATUS
+    for _ in range(count):
+        last = status.stat().st_mtime_ns
+        until(lambda: status.stat().st_mtime_ns != last)  # noqa: B023
+
+
+def await_flush(colab):
+    until(lambda: any(request.path == "/drivefs/flush" for request in colab.requests))
+
+
+def kernel_activity(vm):
+    return {kernel["id"]: kernel["last_activity"] for kernel in vm.kernels()}
 
 
 def supervisor_pid(vm):

@@ -135,3 +135,16 @@ def test_only_the_flush_of_the_mount_that_took_the_save_permits_release(cloud, b
     colab.faults.flush_held = False
     assert stopping.result(120).runtime_cleanup == "verified"
     assert evidence.on_drive(colab) == {"model": "trained"}
+
+
+def test_a_stalled_flush_warns_and_lets_files_be_fetched(cloud, background, tmp_path):
+    colab, manager = cloud.colab, cloud.manager(checkpoint_seconds=0.1)
+    manager.run_cell("open('model', 'w').write('v1')")
+    colab.faults.flush_held = True
+    stop = background(manager.stop)
+    (warning,) = until(lambda: evidence.report(colab.vm).warnings)
+    assert "Drive is slow to take the last save" in warning
+    background(cloud.manager().get, "model", tmp_path / "rescued").result(60)
+    assert (tmp_path / "rescued").read_text() == "v1"
+    colab.faults.flush_held = False
+    assert stop.result(120).runtime_cleanup == "verified"

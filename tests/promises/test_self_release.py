@@ -1,5 +1,8 @@
 """A runtime that nobody needs, or that is at a limit, saves and releases itself."""
 
+import json
+import os
+import signal
 from contextlib import suppress
 
 import pytest
@@ -40,31 +43,48 @@ def test_an_idle_runtime_rests_and_then_releases_itself_with_no_client(cloud, ev
 
 
 def test_a_kernel_is_busy_for_a_save_and_not_for_waiting(cloud, background):
-    def activity():
-        return {kernel["id"]: kernel["last_activity"] for kernel in colab.vm.kernels()}
-
-    def let_the_supervisor_tick():
-        for _ in range(2):
-            last = evidence.report(colab.vm).release_in
-            until(lambda: evidence.report(colab.vm).release_in != last)  # noqa: B023
-
     colab, manager = cloud.colab, cloud.manager(checkpoint_seconds=0.2)
     manager.run_cell(TRAIN)
     until((colab.vm.content / "colab-persist" / "keeper.json").exists)
     colab.faults.flush_held = True
     background(manager.save)
-    until(lambda: any(request.path == "/drivefs/flush" for request in colab.requests))
+    evidence.await_flush(colab)
     manager.close()
-    let_the_supervisor_tick()
+    evidence.await_reports(colab.vm, 2)
     until(colab.vm.busy)
 
     colab.faults.flush_held = False
     until(lambda: not colab.vm.busy())
-    let_the_supervisor_tick()
-    before = activity()
+    evidence.await_reports(colab.vm, 2)
+    before = evidence.kernel_activity(colab.vm)
     assert cloud.manager().status().runtimes[0].state == "running"
-    let_the_supervisor_tick()
-    assert activity() == before
+    evidence.await_reports(colab.vm, 2)
+    assert evidence.kernel_activity(colab.vm) == before
+
+
+def test_a_follower_replaces_the_kernel_that_shows_a_job_to_colab(cloud, background, tmp_path):
+    (tmp_path / "wait.py").write_text("import time; time.sleep(600)")
+    manager = cloud.manager()
+    job = manager.run_script(tmp_path / "wait.py", follow=False)
+    vm = cloud.colab.vm
+    keeper = json.loads((vm.content / "colab-persist" / "keeper.json").read_bytes())
+    os.kill(keeper["process"]["pid"], signal.SIGKILL)
+    (warning,) = until(lambda: evidence.report(vm).warnings)
+    assert "Colab may reclaim the runtime as idle" in warning
+
+    follower = background(cloud.manager().job, job.id, follow=True)
+    until(lambda: not evidence.report(vm).warnings)
+    manager.cancel(job.id)
+    assert follower.result(120).status == "cancelled"
+
+
+def test_max_units_says_when_it_cannot_hold(cloud, events):
+    cloud.colab.faults.usage_down = True
+    manager = cloud.manager()
+    manager.start()
+    manager.max_units = 5
+    manager.run_cell("pass", listener=events)
+    assert "max_units cannot hold. Set max_seconds." in events.told
 
 
 def test_a_failing_save_keeps_it_up_and_a_cell_waits_out_the_last_one(cloud, events, background):
@@ -78,7 +98,7 @@ def test_a_failing_save_keeps_it_up_and_a_cell_waits_out_the_last_one(cloud, eve
 
     colab.faults.flush_held = True
     colab.requests.clear()
-    until(lambda: any(request.path == "/drivefs/flush" for request in colab.requests))
+    evidence.await_flush(colab)
     colab.faults.flush_failing = False
     call = background(cloud.manager().run_cell, "epoch += 1; print(epoch)", listener=events)
     until(lambda: any("Waiting for the runtime" in getattr(e, "text", "") for e in events))

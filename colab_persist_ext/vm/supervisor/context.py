@@ -4,6 +4,7 @@ import json
 import mmap
 import threading
 import time
+from collections.abc import Iterator
 from dataclasses import replace
 
 from colab_persist_ext.vm import wire
@@ -13,6 +14,8 @@ from colab_persist_ext.vm.supervisor.gate import Gate
 from colab_persist_ext.vm.supervisor.keeper import Keeper
 from colab_persist_ext.vm.supervisor.lasting_secrets import LastingSecrets
 from colab_persist_ext.vm.supervisor.storage import open_storage
+
+_SLOW_FLUSH_INTERVALS = 10
 
 
 class Context:
@@ -36,10 +39,30 @@ class Context:
     def uptime(self) -> float:
         return time.time() - self._born
 
+    @property
+    def lacks_keeper(self) -> bool:
+        has_job = any(work.kind == "job" for work in self.gate.activities())
+        return has_job and not self.keeper.is_alive()
+
     def configure(self, changes: dict[str, object]) -> None:
         policy = wire.decode(Policy, vars(self.policy) | changes)
         self._setup = replace(self._setup, policy=policy)
         write_atomically(self.layout.setup, wire.dumps({"setup": self._setup, "born": self._born}))
 
     def current_warnings(self) -> tuple[str, ...]:
-        return tuple(self.secrets.mask(list(self.warnings.values())))
+        return tuple(self.secrets.mask([*self.warnings.values(), *self._risks()]))
+
+    def _risks(self) -> Iterator[str]:
+        policy, since = self.policy, self.gate.flushing_since
+        if policy.max_units and policy.hourly_rate is None and not policy.max_seconds:
+            yield "Colab gave no rate for this runtime, so max_units cannot hold. Set max_seconds."
+        if since and time.monotonic() > since + _SLOW_FLUSH_INTERVALS * policy.checkpoint_seconds:
+            yield (
+                "Drive is slow to take the last save, and the runtime stays up until it has. "
+                "Check that Drive has room. %colab_get fetches files meanwhile."
+            )
+        if self.lacks_keeper:
+            yield (
+                "The kernel that shows Colab that a job runs is gone, so Colab may reclaim the "
+                "runtime as idle. %colab_job ID --follow starts another."
+            )

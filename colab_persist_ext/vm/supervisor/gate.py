@@ -17,15 +17,16 @@ class Gate:
         self._changed = threading.Condition()
         self._activities: dict[str, Activity] = {}
         self._exclusive = False
+        self.flushing_since: float | None = None
         self._last_work = time.monotonic()
         self.last_client: dict[str, float] = {}  # When each client last started work.
         self.sealed_at = time.monotonic() if seal.exists() else None
 
-    def admit(self, activity: Activity) -> None:
+    def admit(self, activity: Activity, only_reads: bool = False) -> None:
         with self._changed:
             if activity.id not in self._activities:
                 self._refuse_if_sealed()
-                if self._exclusive:
+                if self._exclusive and not (only_reads and self.flushing_since):
                     raise SavingError("The runtime is saving. Try again in a moment.")
             self._activities[activity.id] = activity
             self.last_client[activity.client] = time.monotonic()
@@ -34,6 +35,7 @@ class Gate:
         with self._changed:
             if self._activities.pop(id, None):
                 self.touch()
+                self._changed.notify_all()
 
     @contextmanager
     def working(self, activity: Activity) -> Iterator[None]:
@@ -56,6 +58,19 @@ class Gate:
             with self._changed:
                 self._exclusive = False
                 self._changed.notify_all()
+
+    @contextmanager
+    def flushing(self) -> Iterator[None]:
+        """Inside `exclusive`. A flush can stall for hours, so files may be fetched meanwhile."""
+        with self._changed:
+            owners = set(self._activities)
+            self.flushing_since = time.monotonic()
+        try:
+            yield
+        finally:
+            with self._changed:
+                self.flushing_since = None
+                self._changed.wait_for(lambda: self._activities.keys() <= owners)
 
     def wait_for_save(self) -> None:
         """Raises if it was the last one, so that no work is sent to a machine about to go."""

@@ -23,6 +23,7 @@ from colab_persist_ext.vm.supervisor.cells import Cells
 from colab_persist_ext.vm.supervisor.context import Context
 from colab_persist_ext.vm.supervisor.projects import Projects
 from colab_persist_ext.vm.supervisor.saving import Saver
+from colab_persist_ext.vm.supervisor.timer import Timer
 from colab_persist_ext.vm.wire import UnpreparedError
 
 
@@ -38,11 +39,14 @@ class _Job:
 
 
 class Jobs:
-    def __init__(self, context: Context, projects: Projects, cells: Cells, saver: Saver) -> None:
+    def __init__(
+        self, context: Context, projects: Projects, cells: Cells, saver: Saver, timer: Timer
+    ) -> None:
         self._context = context
         self._projects = projects
         self._cells = cells
         self._saver = saver
+        self._timer = timer
         self._jobs: dict[str, _Job] = {}
         self._lock = threading.Lock()
         for project in projects.opened():  # Left by a supervisor that died.
@@ -139,7 +143,7 @@ class Jobs:
         request, record = run.request, replace(job.record, status="unknown")
         try:
             with self._context.keeper.busy():
-                with self._saver.pace_for_job(request.id, request.checkpoint_seconds):
+                with self._timer.pace_for_job(request.id, request.checkpoint_seconds):
                     record = self._execute(run)
                 store_job(run.project.state, record)
                 record = self._checkpoint(run, record)

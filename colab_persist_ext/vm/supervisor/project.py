@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
-from colab_persist_ext.checkpoints import Checkpoint, Repository, SaveOptions, Workspace
+from colab_persist_ext.checkpoints import Checkpoint, Repository, SaveOptions, Unsaved, Workspace
 from colab_persist_ext.errors import ColabPersistError, KernelCrashedError, StoreError
 from colab_persist_ext.events import Listener, Progress
 from colab_persist_ext.vm import wire
@@ -116,6 +116,10 @@ class Project:
             return True
         self.workspace.options = self._options(low_priority=False)
         return self.workspace.has_changes()
+
+    def unsaved(self) -> Unsaved:
+        self.workspace.options = self._options(low_priority=False)
+        return self.workspace.unsaved()
 
     def save(self, kind: SaveKind, message: str, listener: Listener) -> ProjectSave:
         self.workspace.options = self._options(low_priority=kind == "timed")

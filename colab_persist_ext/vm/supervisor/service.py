@@ -23,6 +23,7 @@ from colab_persist_ext.vm.supervisor.jobs import Jobs
 from colab_persist_ext.vm.supervisor.operations import Operations
 from colab_persist_ext.vm.supervisor.projects import Projects
 from colab_persist_ext.vm.supervisor.saving import Saver
+from colab_persist_ext.vm.supervisor.timer import Timer
 from colab_persist_ext.vm.supervisor.transfers import Transfers
 from colab_persist_ext.vm.supervisor.watchdog import Watchdog
 
@@ -36,10 +37,11 @@ class Supervisor:
         self._context = context = Context(layout, memory)
         self._installs = installs = Installs(layout)
         self._projects = projects = Projects(context, installs)
-        self._saver = saver = Saver(context, projects, installs)
+        saver = Saver(context, projects, installs)
+        self._timer = timer = Timer(context, projects, installs, saver)
         self._cells = cells = Cells(context, projects)
         self._transfers = transfers = Transfers(context, projects)
-        jobs = Jobs(context, projects, cells, saver)
+        jobs = Jobs(context, projects, cells, saver, timer)
         catalog = Catalog(context, projects, transfers)
         self._watchdog = Watchdog(context, saver, jobs)
         self._operations = Operations()
@@ -93,7 +95,7 @@ class Supervisor:
         for task in (
             self._installs.install_libraries,
             self._context.keeper.run,
-            self._saver.run_timer,
+            self._timer.run,
             self._watchdog.run,
             lambda: _every(_TICK_SECONDS, self._cells.tick, self._transfers.tick),
             lambda: _every(_REPORT_SECONDS, self._write_report),
@@ -154,10 +156,11 @@ class Supervisor:
             store=state,
             activities=self._reported_work,
             checkpoints=tuple(filter(None, heads)),
-            checkpoint_seconds=self._saver.interval,
+            checkpoint_seconds=self._timer.interval,
             release_in=self._watchdog.release_in(),
             warnings=context.current_warnings(),
             resources=self._resources,
+            lacks_keeper=context.lacks_keeper,
         )
 
     def _write_report(self) -> None:

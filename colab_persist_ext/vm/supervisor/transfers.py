@@ -25,13 +25,14 @@ class Transfers:
         self._leases: dict[str, float] = {}
 
     def scan(self, lease: Activity, path: str) -> files.Tree:
-        return files.scan(self._locate(lease, path))
+        return files.scan(self._locate(lease, path, only_reads=True))
 
     def look_up(self, lease: Activity, path: str, names: list[str]) -> dict[str, files.Entry]:
         return files.look_up(self._locate(lease, path), names)
 
     def read(self, lease: Activity, path: str, slices: tuple[files.Slice, ...]) -> Blob:
-        return self.offer(lease, files.read_batch(self._locate(lease, path), slices))
+        source = self._locate(lease, path, only_reads=True)
+        return self.offer(lease, files.read_batch(source, slices))
 
     def write(
         self, lease: Activity, path: str, slices: tuple[files.Slice, ...], blob: Blob
@@ -77,8 +78,8 @@ class Transfers:
         self._drop(f"{name.rpartition('-')[0]}-*")
         draft.replace(self._blobs / name)
 
-    def renew(self, lease: Activity) -> None:
-        self._context.gate.admit(lease)
+    def renew(self, lease: Activity, only_reads: bool = False) -> None:
+        self._context.gate.admit(lease, only_reads)
         self._leases[lease.id] = time.monotonic() + _LEASE_SECONDS
 
     def end(self, id: str) -> None:
@@ -92,9 +93,9 @@ class Transfers:
                 del self._leases[id]
                 self._context.gate.finish(id)
 
-    def _locate(self, lease: Activity, path: str) -> Path:
+    def _locate(self, lease: Activity, path: str, only_reads: bool = False) -> Path:
         # Drive need not be mounted: this is also how files are rescued when it cannot be.
-        self.renew(lease)
+        self.renew(lease, only_reads)
         return files.inside(self._projects.get(lease.project).root, path)
 
     def _take(self, blob: Blob) -> bytes:

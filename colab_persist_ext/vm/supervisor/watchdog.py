@@ -24,6 +24,7 @@ class Watchdog:
         self._saver = saver
         self._jobs = jobs
         self._rested_since: float | None = None
+        self._rest_put_off_until = 0.0
 
     def release_in(self) -> float | None:
         waits = [self._limit() - self._context.uptime]
@@ -58,9 +59,17 @@ class Watchdog:
             self._release(IDLE)
         elif since is not None and self._jobs.want_release():
             self._release(JOB_DONE)
-        elif idle >= min(_REST_SECONDS, policy.idle_seconds / 3) and since != self._rested_since:
-            self._saver.save_at_rest("at rest")
+        elif since is not None and since != self._rested_since:
+            self._rest_if_due(since)
+
+    def _rest_if_due(self, since: float) -> None:
+        wait = min(_REST_SECONDS, self._context.policy.idle_seconds / 3)
+        if time.monotonic() < max(since + wait, self._rest_put_off_until):
+            return
+        if self._saver.rest(still_seconds=wait / 2):
             self._rested_since = since
+        else:
+            self._rest_put_off_until = time.monotonic() + wait / 2
 
     def _limit(self) -> float:
         policy = self._context.policy
