@@ -18,6 +18,7 @@ _FOLDER = f"content/{layout.BLOBS}"
 
 class Courier:
     def __init__(self, runtime: Runtime, project: str, client: str) -> None:
+        self.project = project
         self._runtime = runtime
         self._lease = Activity(f"copy-{uuid.uuid4().hex[:8]}", "transfer", project, client)
         self._numbers = itertools.count()

@@ -1,5 +1,6 @@
 """Copies files and folders between this computer and a workspace."""
 
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path, PurePosixPath, PureWindowsPath
@@ -25,27 +26,35 @@ def workspace_path(path: str) -> str:
     return "/".join(parts.parts)
 
 
+def names_folder(path: str | os.PathLike[str] | None) -> bool:
+    """A closing slash asks for a folder, also one that does not exist yet."""
+    return isinstance(path, str) and path.endswith(("/", "\\"))
+
+
 def put(
-    courier: Courier, local: Path, remote: str, overwrite: Overwrite, listener: Listener
+    courier: Courier, local: Path, remote: str, into: bool, overwrite: Overwrite, listener: Listener
 ) -> TransferResult:
     tree = files.scan(local)
     there = look_up(courier, remote, [entry.path for entry in tree.entries])
-    if local.is_file() and "" in there and there[""].is_folder:
-        return put(
-            courier, local, workspace_path(f"{remote or '.'}/{local.name}"), overwrite, listener
-        )
+    if local.is_file() and (into or ("" in there and there[""].is_folder)):
+        remote = workspace_path(f"{remote or '.'}/{local.name}")
+        there = look_up(courier, remote, [""])
     needed = _needed(tree, there, overwrite, remote)
     upload(courier, local, remote, needed, listener)
     return _conclude("Sent", tree, needed, listener)
 
 
 def get(
-    courier: Courier, remote: str, local: Path, overwrite: Overwrite, listener: Listener
+    courier: Courier, remote: str, local: Path, into: bool, overwrite: Overwrite, listener: Listener
 ) -> TransferResult:
     tree = wire.decode(Tree, courier.call("scan_files", path=remote))
     if not (tree.entries or tree.left_out):
-        raise TransferError(f"The workspace has no {remote!r}. List it with !ls in a remote cell.")
-    if local.is_dir() and any(not entry.path and not entry.is_folder for entry in tree.entries):
+        raise TransferError(
+            f"Project {courier.project!r} has no {remote!r}. Check the project's name, or list its "
+            "files with !ls in a remote cell."
+        )
+    is_file = any(not entry.path and not entry.is_folder for entry in tree.entries)
+    if is_file and (into or local.is_dir()):
         local = files.inside(local, PurePosixPath(remote).name)
     for entry in tree.entries:
         files.inside(local, entry.path)

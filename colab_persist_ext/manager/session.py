@@ -271,8 +271,12 @@ class SessionManager(Settings):
         there = files.workspace_path(
             Path(os.path.abspath(local)).name if remote is None else remote
         )
+        into = files.names_folder(remote)
         return self._copy(
-            runtime, project, listener, lambda by: files.put(by, path, there, overwrite, listener)
+            runtime,
+            project,
+            listener,
+            lambda by: files.put(by, path, there, into, overwrite, listener),
         )
 
     def get(
@@ -288,8 +292,12 @@ class SessionManager(Settings):
         """Copy a file or folder out of the workspace of a running runtime."""
         there = files.workspace_path(remote)
         path = _local(there.rpartition("/")[2] if local is None else local)
+        into = files.names_folder(local)
         return self._copy(
-            runtime, project, listener, lambda by: files.get(by, there, path, overwrite, listener)
+            runtime,
+            project,
+            listener,
+            lambda by: files.get(by, there, path, into, overwrite, listener),
         )
 
     def status(self, *, project: str | None = None, listener: Listener = ignore) -> Status:

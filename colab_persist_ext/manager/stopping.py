@@ -47,7 +47,9 @@ class Stopping:
         if allocation := context.running(name):
             return self._stop(allocation, discard, listener)
         if not unsettled:
-            listener(Receipt("cleanup", f"Runtime {name!r} is not running."))
+            others = [repr(row.name) for row in context.allocations(("granted", "active"))]
+            still_up = f" Still up: {', '.join(others)}." if others else ""
+            listener(Receipt("cleanup", f"Runtime {name!r} is not running.{still_up}"))
             return StopResult(name, cleanup_of(context.latest(name)))
         cleanups = {cleanup_of(context.ledger.reread(row)) for row in unsettled}
         if "pending" in cleanups:

@@ -8,7 +8,7 @@ from pydantic import Field
 
 from colab_persist_ext import datasets
 from colab_persist_ext.errors import CellError, RemoteError
-from colab_persist_ext.manager.files import Overwrite, workspace_path
+from colab_persist_ext.manager.files import Overwrite, names_folder, workspace_path
 from colab_persist_ext.mcp_server.operations import PATIENCE_SECONDS, Call, Operation
 from colab_persist_ext.mcp_server.results import (
     CellRun,
@@ -161,7 +161,8 @@ class WorkspaceTools(Toolbox):
     ) -> Transfer:
         """Copy a file or folder out of the workspace, by default into the first allowed root."""
         name = PurePosixPath(workspace_path(remote_path)).name
-        local = self.roots.resolve_tree(name if local_path is None else local_path)
+        allowed = self.roots.resolve_tree(name if local_path is None else local_path)
+        local = f"{allowed}/" if names_folder(local_path) else allowed
         seen = await self.operations.run(
             call,
             ("download", runtime, project, remote_path, local, overwrite),

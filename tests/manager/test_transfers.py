@@ -154,3 +154,21 @@ def test_an_unchanged_input_is_not_sent_again_and_arrives_fresh(manager, place):
     data[0] = 1
     assert manager.run_cell(code, inputs={"data": data}, outputs=["first"]).variables["first"] == 1
     assert len(list((place.content() / "colab-persist" / "blobs").glob("in-*"))) == 1
+
+
+def test_a_closing_slash_names_a_folder_that_need_not_exist(manager, place, tmp_path):
+    write(tmp_path / "here", {"a": "1", "b": "2"})
+    for name in "ab":
+        manager.put(tmp_path / "here" / name, "made/")
+        manager.get(f"made/{name}", f"{tmp_path}/back/")
+    assert read(tmp_path / "here") == read(place.workspace() / "made") == read(tmp_path / "back")
+    with pytest.raises(TransferError):
+        manager.get("made/b", f"{tmp_path}/back/a/")
+    assert (tmp_path / "back" / "a").read_text() == "1"
+
+
+def test_a_slip_in_a_name_is_answered_with_what_there_is(manager, events):
+    with pytest.raises(TransferError, match="Project 'default' has no 'absent'"):
+        manager.get("absent")
+    manager.stop(runtime="defualt", listener=events)
+    assert events.told == "Runtime 'defualt' is not running. Still up: 'default'."

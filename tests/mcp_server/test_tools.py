@@ -152,6 +152,8 @@ def test_files_travel_both_ways_and_overwrite_only_when_asked(running, site, roo
     running.upload_files(local_path="data", project="files", overwrite=True)
     running.download_files(remote_path="data/a.txt", project="files", overwrite=True)
     assert (root / "a.txt").read_text() == "newer"
+    running.download_files(remote_path="data/a.txt", local_path="new/", project="files")
+    assert (root / "new" / "a.txt").read_text() == "newer"
 
     (root / "trap").mkdir()
     (root / "trap" / "a.txt").symlink_to(root.parent / "outside.txt")
