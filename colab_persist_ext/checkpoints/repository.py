@@ -78,6 +78,12 @@ class Repository:
 
         return self.first_usable(snapshot, self.inventory(), attempt)[1]
 
+    def has_state(self, snapshot: str) -> bool:
+        def attempt(manifest: Manifest) -> bool:
+            return any(entry.kind == "file" for entry in self.tree(manifest, STATE).values())
+
+        return self.first_usable(snapshot, self.inventory(), attempt)[1]
+
     def verify(self, listener: Listener = ignore) -> Verification:
         """Read every chunk of every checkpoint back, and name what is damaged."""
         inventory = self.inventory()

@@ -1,7 +1,6 @@
 """The commands for datasets that are larger than a runtime's disk."""
 
 from argparse import Namespace
-from contextlib import suppress
 from pathlib import Path
 
 from colab_persist_ext.cli.terminal import Answer, Terminal
@@ -23,8 +22,8 @@ def dataset_manifest(options: Namespace, manager: SessionManager, terminal: Term
     """Hash the files in a folder into a manifest."""
     name = options.folder.expanduser().resolve().name if options.name is None else options.name
     output = options.output or Path(f"{name}.json")
-    if not options.output and output.exists() and not _is_manifest(output):
-        raise InvalidRequestError(f"{output} exists, and is no manifest. Name a file with -o.")
+    if _holds_something_else(output.expanduser()):
+        raise InvalidRequestError(f"{output} exists, and is no manifest. Name another with -o.")
     manifest = write_manifest(
         options.folder, output, name=name, version=options.version, listener=terminal.hear
     )
@@ -43,7 +42,9 @@ def dataset_upload(options: Namespace, manager: SessionManager, terminal: Termin
     return Answer({"dataset_root": root}, f'Read the shards with dataset_root="{root}".')
 
 
-def _is_manifest(path: Path) -> bool:
-    with suppress(ColabPersistError):
-        return bool(load_manifest(path))
+def _holds_something_else(path: Path) -> bool:
+    try:
+        load_manifest(path)
+    except ColabPersistError:
+        return path.is_file() and path.stat().st_size > 0
     return False

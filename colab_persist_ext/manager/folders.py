@@ -3,7 +3,7 @@
 import hashlib
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock
@@ -15,7 +15,7 @@ from colab_persist_ext.checkpoints import (
     SaveOptions,
     Workspace,
 )
-from colab_persist_ext.errors import CheckpointError, InvalidRequestError
+from colab_persist_ext.errors import CheckpointError, ColabPersistError, InvalidRequestError
 from colab_persist_ext.events import Listener, Notice
 from colab_persist_ext.manager import receipts
 from colab_persist_ext.manager.results import History, WorkspaceResult
@@ -40,6 +40,7 @@ class FolderProject:
         self._repository = Repository(FolderStore(self._store), self._name)
 
     def save(self, folder: Path, message: str, listener: Listener) -> Checkpoint:
+        is_new_store = not self._store.exists()
         with self._workspace(folder) as workspace:
             saved = workspace.save("manual", message, listener)
         checkpoint = self._stamp(saved.checkpoint)
@@ -47,6 +48,13 @@ class FolderProject:
             listener(event)
         if not saved.created:
             listener(Notice("Nothing has changed since that checkpoint."))
+        elif is_new_store:
+            listener(Notice(f"There was no store at {self._store}, so one was made.", warning=True))
+        elif checkpoint.parent and self._has_state(checkpoint.parent):
+            text = (
+                f"It holds files only. The variables and packages are still in {checkpoint.parent}."
+            )
+            listener(Notice(text, warning=True))
         return checkpoint
 
     def restore(self, snapshot: str, folder: Path, listener: Listener) -> WorkspaceResult:
@@ -84,6 +92,11 @@ class FolderProject:
         options = SaveOptions(tuple(settings.exclude), int(settings.max_workspace_gib * 2**30))
         with FileLock(cache / f"{self._name}.lock"):
             yield Workspace(self._repository, root, None, cache, options)
+
+    def _has_state(self, snapshot: str) -> bool:
+        with suppress(ColabPersistError):  # It may have been pruned.
+            return self._repository.has_state(snapshot)
+        return False
 
     def _require_store(self) -> None:
         if not self._store.is_dir():

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from colab_persist_ext.checkpoints import FolderStore, Repository, Workspace
 from tests.drive_standin.fixtures import drive_api  # noqa: F401
 from tests.support.sites import Site
 
@@ -41,6 +42,20 @@ def test_a_folder_is_saved_restored_and_continued_elsewhere(alone):
 
     alone(f"restore {first['snapshot']} --to old --store store")
     assert Path("old/notes").read_text() == "one"
+
+
+def test_a_save_says_when_it_starts_a_store_or_leaves_variables_behind(alone, tmp_path):
+    assert "There was no store at" in alone("save --from work --store store").err
+
+    Path("state").mkdir()
+    Path("state/packages.json").write_text("{}")
+    repository = Repository(FolderStore(Path("store")), "trained")
+    runtime = Workspace(repository, Path("work"), Path("state"), tmp_path / "cache")
+    snapshot = runtime.save("final").checkpoint.snapshot
+    alone("restore --to copy --store store -p trained")
+    Path("copy/notes").write_text("two")
+    ran = alone("save --from copy --store store -p trained")
+    assert f"The variables and packages are still in {snapshot}." in ran.err
 
 
 def test_damage_fails_a_verification(alone):
@@ -86,6 +101,7 @@ def test_a_manifest_is_written_and_planned(alone):
     assert json.loads(Path("work.json").read_text())["version"] == "2"
     Path("work.json").write_text('{"mine": true}')
     assert "is no manifest" in alone("dataset-manifest work").err
+    assert "is no manifest" in alone("dataset-manifest work -o work.json").err
     assert Path("work.json").read_text() == '{"mine": true}'
 
 
