@@ -22,6 +22,8 @@ def parse(arguments: Sequence[str]) -> Namespace:
     commands = _Commands()
     for add in (_add_jobs, _add_runtimes, _add_checkpoints, _add_setup, _add_datasets):
         add(commands)
+    if ours and ours[0].startswith(("--provider", "--json")):
+        commands.parser.error(f"{ours[0]} goes after the command, as in: status --json")
     options, unknown = commands.parser.parse_known_args(ours)
     if unknown:
         hint = " Put the script's own arguments after --." if options.command is jobs.run else ""

@@ -34,6 +34,11 @@ class Script:
             raise InvalidRequestError(
                 f"There is no script at {self.path}. Give a Python file here."
             )
+        if self.path.suffix == ".ipynb":
+            raise InvalidRequestError(
+                f"{self.path.name} is a notebook, and a job runs a script. Export it with "
+                "jupyter nbconvert --to script."
+            )
         words = self.arguments
         if isinstance(words, str) or not all(isinstance(w, str) and "\0" not in w for w in words):
             raise InvalidRequestError(

@@ -116,7 +116,10 @@ class Settings(Configurable):
             raise InvalidRequestError(
                 f"The {self.provider} provider has no store {self.store!r}. Choose {choices}."
             )
-        Hardware.parse(self.accelerator)
+        try:
+            Hardware.parse(self.accelerator)
+        except InvalidRequestError as error:
+            raise InvalidRequestError(f"The accelerator setting is wrong. {error}") from None
         check_name("project", self.project)
         if self.exclude:
             Exclusions(self._home, self.exclude)
@@ -166,7 +169,8 @@ class Settings(Configurable):
             self.set_trait(name, value)
         except (TraitError, ValueError):
             origin = variable if text else f"{name} in {self._home / 'config.json'}"
-            raise InvalidRequestError(f"{origin} must be {trait.info()}. Correct it.") from None
+            kind = 'a list in JSON, such as ["*.bin"]' if isinstance(trait, List) else trait.info()
+            raise InvalidRequestError(f"{origin} must be {kind}. Correct it.") from None
         finally:
             self._chosen.discard(name)
 

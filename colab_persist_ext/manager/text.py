@@ -14,7 +14,7 @@ from colab_persist_ext.manager.results import (
     SignIn,
     Status,
 )
-from colab_persist_ext.vm.records import Resources
+from colab_persist_ext.vm.records import ACTIVE, Resources
 
 _UNKNOWN = "unknown"
 
@@ -32,8 +32,8 @@ def status_text(status: Status) -> str:
         lines += [f"  {fact}" for fact in _facts(runtime, billed=status.provider != "local")]
     if not status.runtimes:
         lines.append("No runtime is running.")
-    last = status.last_checkpoint
-    lines.append(f"Last checkpoint: {checkpoint_text(last) if last else 'none known'}")
+    if status.last_checkpoint:
+        lines.append(f"Last checkpoint: {checkpoint_text(status.last_checkpoint)}")
     if status.jobs:
         lines.append(jobs_text(status.jobs))
     return "\n".join([*lines, *(f"Warning: {warning}" for warning in status.warnings)])
@@ -77,7 +77,8 @@ def job_text(job: Job) -> str:
     exit_code = "" if job.exit_code is None else f", exit code {job.exit_code}"
     headline = f"Job {job.id} ({job.label}): {job.status}{exit_code}. {job.detail}".rstrip()
     saved = job.checkpoint
-    checkpoint = f"{saved.snapshot} ({_durability(saved)})" if saved else "none known"
+    missing = "when it ends" if job.status in ACTIVE else "none known"
+    checkpoint = f"{saved.snapshot} ({_durability(saved)})" if saved else missing
     return f"{headline}\n  Checkpoint: {checkpoint}. Runtime cleanup: {job.runtime_cleanup}."
 
 

@@ -59,9 +59,13 @@ def require_proof(cleanup: Cleanup) -> None:
 
 def _parse(parser: Parser, words: list[str]) -> argparse.Namespace:
     """Whatever follows `--` belongs to a script, and arrives as `arguments`."""
-    end = (
-        words.index("--") if "--" in words and parser.get_default("arguments") == () else len(words)
-    )
-    options = parser.parse_args(words[:end])
+    takes_script = parser.get_default("arguments") == ()
+    end = words.index("--") if takes_script and "--" in words else len(words)
+    options, unknown = parser.parse_known_args(words[:end])
+    if unknown:
+        problem = f"Unrecognized arguments: {' '.join(unknown)}"
+        if takes_script and options.script:
+            problem += ". A script's own go after --, and lists of names take no spaces"
+        parser.error(problem)
     options.arguments = words[end + 1 :]
     return options

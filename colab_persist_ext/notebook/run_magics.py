@@ -78,6 +78,10 @@ class RunMagics(ManagerMagics):
         if cell is None:
             self._run_script(options, view, common)
             return
+        if options.script and (options.inputs or options.outputs or options.secret):
+            raise InvalidRequestError(
+                f"{options.script!r} belongs to no option. Join names without spaces, as in -i a,b."
+            )
         if options.script or options.arguments or options.retries:
             raise InvalidRequestError(
                 "A script, its arguments and --retries go with %colab_run. Use one % and no cell."

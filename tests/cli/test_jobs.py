@@ -129,6 +129,8 @@ def test_on_colab_consent_is_relayed_and_an_unverified_cleanup_is_a_failure(comm
         ("run job.py --epochs 3", 2, "own arguments after --"),
         ("run job.py --detach --retries 1", 2, "Retries need a job that is followed"),
         ("run job.py --provider locl", 2, "Choose colab or local"),
+        ("run job.ipynb", 2, "is a notebook, and a job runs a script"),
+        ("--provider local status", 2, "--provider goes after the command"),
         ("job --cancel", 2, "Give the job's id"),
         ("job nobody", 2, "colab-persist job lists them"),
         ("save", 1, "Start it with colab-persist start."),
@@ -139,6 +141,7 @@ def test_on_colab_consent_is_relayed_and_an_unverified_cleanup_is_a_failure(comm
 )
 def test_a_refusal_names_the_next_step_and_rents_nothing(command, local, line, code, words):
     Path("job.py").touch()
+    Path("job.ipynb").touch()
     ran = command(local, line)
     assert (ran.code, ran.out, local.machines()) == (code, "", [])
     assert words in ran.err

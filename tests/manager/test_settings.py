@@ -44,6 +44,7 @@ def test_a_file_saved_on_windows_reads_the_same(tmp_path, encoding):
         ('{"project": }', "line 1 column 13"),
         ('{"provdier": "local"}', "Unknown setting 'provdier' in .* Choose from .* provider"),
         ('{"idle_seconds": "soon"}', "idle_seconds in .* must be a float"),
+        ('{"exclude": 5}', "exclude in .* must be a list in JSON"),
         ('{"project": "a", "project": "b"}', "'project' is set twice"),
         ("", "Correct or remove it"),  # A failed write must not quietly lift the limits.
         ("[]", "must hold an object"),
@@ -66,7 +67,7 @@ def test_a_newer_file_is_refused(tmp_path):
         ({"drive_url": "http://127.0.0.1.example.com"}, "HTTPS or a loopback"),
         ({"store": "/some/folder"}, "Choose drive or drive-api"),
         ({"provider": "local", "store": "drive"}, "Choose a folder"),
-        ({"accelerator": "V100"}, "Choose from CPU, T4"),
+        ({"accelerator": "V100"}, "accelerator setting.* Choose from CPU, T4"),
         ({"checkpoint_seconds": 0}, "checkpoint_seconds must be a number above zero"),
         ({"exclude": ["[z-a]"]}, "pattern"),
         ({"idle": 5}, "Unknown setting 'idle'"),

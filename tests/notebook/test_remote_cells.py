@@ -176,7 +176,10 @@ def test_variables_travel_with_their_types(notebook):
     check = "print(*same.dtypes, same.to_dict() == frame.to_dict(), (twice == 2 * grid).all())"
     assert notebook.check(check).text == "datetime64[us, Asia/Tokyo] category True True\n"
     assert notebook.check("there(1)").text == "2\n"
-    assert "defined no absent" in notebook.run(remote("pass", "-o absent")).text
+    assert (
+        "defined no 'absent', so nothing was fetched"
+        in notebook.run(remote("pass", "-o absent")).text
+    )
     unsendable = notebook.run(remote("g = (n for n in [])", "-o g"))
     assert unsendable.reply["ename"] == "TransferError"
     assert "generator" in unsendable.text

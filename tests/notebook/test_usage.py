@@ -40,6 +40,8 @@ def notebook(shared_local, tmp_path_factory):
         ("%%colab_run -o a.b\n1", "'a.b' is not a variable's name"),
         ("%%colab_run --detach -o x\n1", "takes no -o"),
         ("%%colab_run --retries 2\n1", "go with %colab_run"),
+        ("%%colab_run -i a, b\n1", "'b' belongs to no option. Join names without spaces"),
+        ("%colab_run train.py --epochs 3", "--epochs 3. A script's own go after --"),
         ("%%colab_run --source nowhere\n1", "is not a folder"),
         ("%%colab_run --secret NOT_SET\n1", "no environment variable NOT_SET"),
         ("%%colab_run --secret hf_abc123\n1", "no environment variable by that name"),

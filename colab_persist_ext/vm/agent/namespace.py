@@ -27,8 +27,8 @@ class Namespace:
     def send(self, names: Sequence[str], python: Sequence[int]) -> dict[str, Blob]:
         if missing := [name for name in names if name not in self._shell.user_ns]:
             raise TransferError(
-                f"The cell ran, but defined no {', '.join(missing)} to fetch. Check the names "
-                "after -o; a cell that only says pass can fetch them."
+                f"The cell ran, but defined no {', '.join(map(repr, missing))}, so nothing was "
+                "fetched. Correct the names after -o; a cell that only says pass can fetch them."
             )
         return {name: self._write(name, (python[0], python[1])) for name in names}
 
