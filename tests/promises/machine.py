@@ -36,6 +36,7 @@ _EXCUSES = {
 }
 # Another call may occupy, stop or switch the runtime.
 _RIVALRY = (errors.RuntimeBusyError, errors.InvalidRequestError, *_NO_RUNTIME)
+_STOPS = ("stop", "switch", "run_and_stop")
 _BUGS = ("Our code failed", "The runtime failed with")
 
 
@@ -66,6 +67,7 @@ class Machine:
         self._referee = Referee(site.colab, site.home, testimony)
         self._saboteur = Saboteur(site.colab, chance)
         self._orphans = False  # Whether work of a call that was cut short may still be going on.
+        self._half_stopped = set()  # VMs whose last save may go on after its client was killed.
 
     def take(self, step):
         self.story.append(str(step))
@@ -96,6 +98,8 @@ class Machine:
             self._judge(outcome, judges[name])
         self._orphans |= any(outcome.killed for outcome in outcomes.values())
         self._orphans |= step.fault == "kill_supervisor"
+        if any(outcomes[name].killed and call in _STOPS for name, call in step.calls.items()):
+            self._half_stopped.update(self._vms)
         self._referee.check(outcomes)
         self.tally.update([*step.calls.values(), *filter(None, [step.fault]), "steps"])
 
@@ -146,7 +150,8 @@ class Machine:
 
         def judge(outcome):
             self._vouch(outcome.result or ())
-            return () if self._earlier and not sealed else _NO_RUNTIME
+            stop_ended = any(vm in self._half_stopped and vm.fate for vm in self._vms)
+            return () if self._earlier and not (sealed or stop_ended) else _NO_RUNTIME
 
         return "save", {}, judge
 
