@@ -145,8 +145,9 @@ class Jobs:
             with self._context.keeper.busy():
                 with self._timer.pace_for_job(request.id, request.checkpoint_seconds):
                     record = self._execute(run)
-                store_job(run.project.state, record)
-                record = self._checkpoint(run, record)
+                with self._context.store_lock:  # Else a timed save could pass for the job's last.
+                    store_job(run.project.state, record)
+                    record = self._checkpoint(run, record)
         finally:
             # In this order, so that whoever sees the job end can also stop the runtime.
             self._context.gate.finish(request.id)
