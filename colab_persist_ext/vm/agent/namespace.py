@@ -1,6 +1,5 @@
 """Moves variables in and out of a project's kernel: to the client, and to the checkpoint."""
 
-import hashlib
 import os
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -59,13 +58,6 @@ class Namespace:
         parcel = pack(name, self._shell.user_ns[name], python)
         path = self._blobs / f"out-{os.urandom(8).hex()}"
         with ThreadPoolExecutor(1) as pool, path.open("wb") as file:
-            sha256 = pool.submit(_sha256, parcel.parts)  # It takes as long as the writing.
+            sha256 = pool.submit(parcel.digest)  # It takes as long as the writing.
             file.writelines(parcel.parts)
         return Blob(path.name, parcel.size, sha256.result())
-
-
-def _sha256(parts: Sequence[memoryview | bytes]) -> str:
-    digest = hashlib.sha256()
-    for part in parts:
-        digest.update(part)
-    return digest.hexdigest()

@@ -15,7 +15,7 @@ from typing import Any, TypedDict
 
 from colab_persist_ext.errors import TransferError
 from colab_persist_ext.vm.values.arrivals import belongs_to_ipython, note_arrival, welcome
-from colab_persist_ext.vm.values.records import Layout, record_size
+from colab_persist_ext.vm.values.records import Layout, record_size, sha256_of
 from colab_persist_ext.vm.values.reduction import Sender, UnfitError, explain
 from colab_persist_ext.vm.values.sharing import Loader, Survey, cut, survey
 
@@ -30,6 +30,9 @@ class Parcel:
     @property
     def size(self) -> int:
         return sum(map(len, self.parts))
+
+    def digest(self) -> str:
+        return sha256_of(self.parts)
 
 
 class _Header(TypedDict):

@@ -2,7 +2,7 @@
 
 import hashlib
 import pickle
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from io import BufferedReader
 from types import CellType, CodeType, FunctionType
@@ -58,10 +58,7 @@ class Record:
         yield from self.chunks
 
     def digest(self) -> str:
-        digest = hashlib.sha256()
-        for part in self.parts():
-            digest.update(part)
-        return digest.hexdigest()
+        return sha256_of(self.parts())
 
     def layout(self) -> Layout:
         blobs = [blob.size for blob in self.blobs]
@@ -169,3 +166,10 @@ class _Unpickler(pickle.Unpickler):
             if not is_private:
                 raise
             return super().find_class(public, name)
+
+
+def sha256_of(parts: Iterable[memoryview | bytes]) -> str:
+    digest = hashlib.sha256()
+    for part in parts:
+        digest.update(part)
+    return digest.hexdigest()
