@@ -103,7 +103,8 @@ class Agent:
         """ipykernel never replies if a flush fails, so a stream that the cell broke must go."""
         for name, own in self._streams.items():
             try:
-                getattr(sys, name).flush()
+                if (stream := getattr(sys, name)) is not own:
+                    stream.flush()
             except Exception:
                 setattr(sys, name, own)
             own.flush()
