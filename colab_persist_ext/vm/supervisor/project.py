@@ -114,19 +114,17 @@ class Project:
     def has_changes(self) -> bool:
         if self.unflushed and self._saved_on != self.storage.mount_id():
             return True
-        self.workspace.options = self._options(low_priority=False)
-        return self.workspace.has_changes()
+        return self._configured().has_changes()
 
     def unsaved(self) -> Unsaved:
-        self.workspace.options = self._options(low_priority=False)
-        return self.workspace.unsaved()
+        return self._configured().unsaved()
 
     def save(self, kind: SaveKind, message: str, listener: Listener) -> ProjectSave:
-        self.workspace.options = self._options(low_priority=kind == "timed")
+        workspace = self._configured(low_priority=kind == "timed")
         mount = self.storage.mount_id()
         if self.storage.writes_back:
             (self._own / "unflushed").touch()
-        saved = self.workspace.save(kind, message, listener)
+        saved = workspace.save(kind, message, listener)
         self._saved_on = mount
         self.storage.settle()
         if not self.storage.writes_back:
@@ -174,14 +172,16 @@ class Project:
         self._variables = report and wire.decode(Variables, report)
         return self._variables
 
-    def _options(self, low_priority: bool) -> SaveOptions:
+    def _configured(self, low_priority: bool = False) -> Workspace:
+        """The workspace, under the settings and secrets as they now stand."""
         policy = self._context.policy
-        return SaveOptions(
+        self.workspace.options = SaveOptions(
             exclude=policy.exclude,
             max_bytes=int(policy.max_workspace_gib * 2**30),
             secrets=tuple(secret.encode() for secret in self._context.secrets.searched()),
             low_priority=low_priority,
         )
+        return self.workspace
 
     def _read(self, name: str) -> str:
         file = self._own / name
