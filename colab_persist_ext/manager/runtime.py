@@ -102,7 +102,6 @@ class Runtime:
         report = self.control.report(patience)
         if report.lacks_keeper:
             self.control.ensure_keeper()
-            self.control.call("write_report")
             report = self.control.report(patience)
         self.warn(report.warnings, listener)
         if report.store == "broken":

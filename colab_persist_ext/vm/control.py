@@ -40,6 +40,7 @@ def mount(seconds: float = 120) -> None:
 def enlist() -> None:
     """Become the kernel that shows Colab when the supervisor is at work."""
     _link().call("enlist_keeper", kernel=KernelAddress.of_this_kernel())
+    _link().call("write_report")
 
 
 def hold() -> None:
