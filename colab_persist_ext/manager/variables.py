@@ -25,14 +25,14 @@ def pack_all(values: Mapping[str, object], python: tuple[int, int] | None) -> li
     return [pack(name, value, python) for name, value in values.items()]
 
 
-def send(
-    courier: Courier, project: str, parcels: list["Parcel"], listener: Listener
-) -> dict[str, str]:
+def send(courier: Courier, parcels: list["Parcel"], listener: Listener) -> dict[str, str]:
     """Upload those that the runtime does not already hold. Returns each variable's blob."""
     with ThreadPoolExecutor(_PARALLEL_PARTS) as pool:
         parts = {parcel.name: list(_split(parcel)) for parcel in parcels}
         hashes = {name: list(pool.map(_sha256, pieces)) for name, pieces in parts.items()}
-        blobs = {name: _blob_name(project, name, digests) for name, digests in hashes.items()}
+        blobs = {
+            name: _blob_name(courier.project, name, digests) for name, digests in hashes.items()
+        }
         missing = courier.call("missing_blobs", names=list(blobs.values()))
         for parcel in (parcel for parcel in parcels if blobs[parcel.name] in missing):
             sent: list[Blob] = []

@@ -64,7 +64,7 @@ class Work:
         if self._inputs:
             parcels = variables.pack_all(self._inputs, runtime.control.python)
             with Courier(runtime, self.project, self._client) as courier:
-                blobs = variables.send(courier, self.project, parcels, listener)
+                blobs = variables.send(courier, parcels, listener)
         return CellRequest(
             id=id,
             client=self._client,

@@ -33,7 +33,6 @@ _TOOLS = {
     "%colab_start": "start_runtime",
     "%colab_stop --discard": "`colab-persist stop --discard` (the person's decision)",
     "%colab_stop": "safe_stop",
-    "%colab_switch": _SWITCH,
     "%colab_switch --gpu": _SWITCH,
     "%colab_switch --tpu": _SWITCH,
     "%colab_switch --cpu": f"{_SWITCH} cpu",

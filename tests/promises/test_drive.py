@@ -128,7 +128,7 @@ def test_only_the_flush_of_the_mount_that_took_the_save_permits_release(cloud, b
     colab.faults.flush_failing, colab.faults.flush_held = False, True
     colab.requests.clear()
     stopping = background(manager.stop)
-    until(lambda: any(request.path == "/drivefs/flush" for request in colab.requests))
+    evidence.await_flush(colab)
     colab.vm.mount.die()
     parts = cloud.manager()._parts  # Another client mends the mount, as it would for a listing.
     parts.runtimes.connect(parts.context.running("default")).drive.open(ignore)
