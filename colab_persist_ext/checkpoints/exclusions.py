@@ -1,6 +1,7 @@
 """Which paths stay behind: caches, environments and credentials, unless the user says so."""
 
 import codecs
+import glob
 import os
 import re
 from collections.abc import Iterable
@@ -63,6 +64,16 @@ class Exclusions:
             return bool(_GIT_CREDENTIAL.search(file.read_bytes()))
         except OSError:
             return True
+
+
+def check_patterns(patterns: Iterable[str]) -> None:
+    for pattern in patterns:
+        _Rule(pattern)
+
+
+def pattern_for(path: str) -> str:
+    """The pattern that matches this one path."""
+    return "/" + glob.escape(path).replace("\\", "\\\\").replace(" ", "\\ ")
 
 
 class _Rule:

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from colab_persist_ext import datasets
 from colab_persist_ext.events import Listener
+from colab_persist_ext.manager.private_files import PrivateFiles
 from colab_persist_ext.manager.runtime import Runtime
 from colab_persist_ext.manager.runtimes import Target
 from colab_persist_ext.manager.session import SessionManager
@@ -12,7 +13,7 @@ from colab_persist_ext.manager.settings import check_name
 
 def mount(manager: SessionManager, runtime: str, listener: Listener) -> str | None:
     """Make a running runtime's store ready, with consent if need be. Returns that store."""
-    parts = manager._parts
+    parts = manager._for_rescue(listener)
 
     def ready(running: Runtime) -> str | None:
         running.control.call("check_ready", client=parts.context.client)
@@ -25,5 +26,8 @@ def upload_dataset(
     manager: SessionManager, manifest: Path, folder: Path, name: str | None, listener: Listener
 ) -> str:
     """Upload shards under the manager's sign-in. Returns the `dataset_root` that reads them."""
-    access = manager._parts.stores.drive_access
-    return datasets.upload_dataset(manifest, folder, access, name, listener)
+    access, private = manager._for_work(listener).stores.drive_access, PrivateFiles(manager)
+    loaded = datasets.load_manifest(manifest)
+    for shard in loaded.shards:
+        private.refuse(folder.expanduser() / shard.path)
+    return datasets.upload_dataset(loaded, folder, access, name, listener)

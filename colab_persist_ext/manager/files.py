@@ -3,12 +3,14 @@
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Literal
 
 from colab_persist_ext.errors import InvalidRequestError, TransferError
 from colab_persist_ext.events import Listener, Progress, Receipt, format_bytes, format_count
 from colab_persist_ext.manager.courier import Courier
+from colab_persist_ext.manager.private_files import PrivateFiles
 from colab_persist_ext.manager.receipts import some
 from colab_persist_ext.manager.results import TransferResult
 from colab_persist_ext.vm import files, wire
@@ -32,9 +34,15 @@ def names_folder(path: str | os.PathLike[str] | None) -> bool:
 
 
 def put(
-    courier: Courier, local: Path, remote: str, into: bool, overwrite: Overwrite, listener: Listener
+    courier: Courier,
+    local: Path,
+    private: PrivateFiles,
+    remote: str,
+    into: bool,
+    overwrite: Overwrite,
+    listener: Listener,
 ) -> TransferResult:
-    tree = files.scan(local)
+    tree = files.scan(local, partial(private.includes, local))
     there = look_up(courier, remote, [entry.path for entry in tree.entries])
     if local.is_file() and (into or ("" in there and there[""].is_folder)):
         remote = workspace_path(f"{remote or '.'}/{local.name}")
@@ -135,6 +143,6 @@ def _conclude(verb: str, tree: Tree, copied: Sequence[Entry], listener: Listener
     if result.unchanged:
         text += f" {result.unchanged:,} already up to date."
     if result.left_out:
-        text += f" Left out, as links or special files: {some(result.left_out)}."
+        text += f" Left out, as links, or special or private files: {some(result.left_out)}."
     listener(Receipt("transfer", text))
     return result

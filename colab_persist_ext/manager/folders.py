@@ -15,11 +15,13 @@ from colab_persist_ext.checkpoints import (
     SaveOptions,
     Workspace,
 )
+from colab_persist_ext.checkpoints.exclusions import Exclusions, pattern_for
 from colab_persist_ext.errors import CheckpointError, ColabPersistError, InvalidRequestError
 from colab_persist_ext.events import Listener, Notice
 from colab_persist_ext.manager import receipts
+from colab_persist_ext.manager.private_files import PrivateFiles
 from colab_persist_ext.manager.results import History, WorkspaceResult
-from colab_persist_ext.manager.settings import Settings, check_name, check_positive
+from colab_persist_ext.manager.settings import Settings, check_store
 from colab_persist_ext.manager.stores import kind_of, stamped
 from colab_persist_ext.vm.history import survey
 from colab_persist_ext.vm.records import Preparation, ProjectSave
@@ -33,15 +35,18 @@ class FolderProject:
             raise InvalidRequestError(
                 f"--store takes a folder's path, such as ./{store or 'store'}."
             )
-        check_positive("max_workspace_gib", settings.max_workspace_gib)
+        check_store(store)
+        settings._require("home")
         self._settings = settings
         self._store = Path(store).expanduser().resolve()
-        self._name = check_name("project", settings.project if project is None else project)
+        self._name = settings._project(project)
         self._repository = Repository(FolderStore(self._store), self._name)
 
     def save(self, folder: Path, message: str, listener: Listener) -> Checkpoint:
+        self._settings._require("exclude", "max_workspace_gib")
         is_new_store = not self._store.exists()
         with self._workspace(folder) as workspace:
+            workspace.options = self._save_options(workspace.root)
             saved = workspace.save("manual", message, listener)
         checkpoint = self._stamp(saved.checkpoint)
         for event in receipts.saved([ProjectSave(checkpoint)]):
@@ -89,9 +94,16 @@ class FolderProject:
             raise InvalidRequestError(
                 f"Cannot write to {settings._home}: {error.strerror}. Set another home."
             ) from None
-        options = SaveOptions(tuple(settings.exclude), int(settings.max_workspace_gib * 2**30))
         with FileLock(cache / f"{self._name}.lock"):
-            yield Workspace(self._repository, root, None, cache, options)
+            yield Workspace(self._repository, root, None, cache)
+
+    def _save_options(self, root: Path) -> SaveOptions:
+        settings, private = self._settings, PrivateFiles(self._settings)
+        private.refuse(root)
+        withheld = map(
+            pattern_for, private.under(root, Exclusions(root, settings.exclude).excludes)
+        )
+        return SaveOptions((*settings.exclude, *withheld), int(settings.max_workspace_gib * 2**30))
 
     def _has_state(self, snapshot: str) -> bool:
         with suppress(ColabPersistError):  # It may have been pruned.

@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from colab_persist_ext.checkpoints import Checkpoint
 from colab_persist_ext.errors import InvalidRequestError
-from colab_persist_ext.events import Listener, ignore
+from colab_persist_ext.events import Listener, Notice, ignore
 from colab_persist_ext.manager import files, job_logs
 from colab_persist_ext.manager.cell_run import Ask
 from colab_persist_ext.manager.context import Context
@@ -18,6 +18,7 @@ from colab_persist_ext.manager.files import Overwrite
 from colab_persist_ext.manager.job_retries import follow_and_retry
 from colab_persist_ext.manager.job_starts import Script
 from colab_persist_ext.manager.parts import Parts
+from colab_persist_ext.manager.private_files import PrivateFiles
 from colab_persist_ext.manager.results import (
     CellResult,
     Job,
@@ -29,7 +30,8 @@ from colab_persist_ext.manager.results import (
 )
 from colab_persist_ext.manager.runtime import Runtime
 from colab_persist_ext.manager.runtimes import Target
-from colab_persist_ext.manager.settings import Settings, check_name
+from colab_persist_ext.manager.setting_sources import stray_variables
+from colab_persist_ext.manager.settings import LOCATING, Settings, check_name
 from colab_persist_ext.manager.switching import switch
 from colab_persist_ext.manager.work import Work
 from colab_persist_ext.providers.base import SignIn, Usage
@@ -50,7 +52,8 @@ class SessionManager(Settings):
     def __init__(self, **settings: Any) -> None:
         super().__init__(**settings)
         self._current: Parts | None = None
-        self._wiring = threading.Lock()
+        self._wiring = threading.RLock()
+        self._strays = stray_variables(self.trait_names(config=True))
 
     def start(
         self,
@@ -60,7 +63,7 @@ class SessionManager(Settings):
         listener: Listener = ignore,
     ) -> Hardware:
         """Start or reuse a runtime, with its store ready. Returns the hardware that it has."""
-        parts = self._parts
+        parts = self._for_work(listener)
 
         def ready(started: Runtime) -> Hardware:
             parts.context.join(started.allocation)
@@ -74,13 +77,14 @@ class SessionManager(Settings):
         self, hardware: Hardware | str, *, runtime: str = "default", listener: Listener = ignore
     ) -> None:
         """Save, release, start other hardware, and restore the same projects there."""
-        switch(self._parts, check_name("runtime", runtime), _hardware(hardware), listener)
+        parts = self._for_work(listener)
+        switch(parts, check_name("runtime", runtime), _hardware(hardware), listener)
 
     def prepare(
         self, *, project: str | None = None, runtime: str = "default", listener: Listener = ignore
     ) -> WorkspaceResult:
         """Create a project's workspace on a running runtime, or restore its newest checkpoint."""
-        parts, name = self._parts, self._project(project)
+        parts, name = self._for_work(listener), self._project(project)
 
         def prepare(running: Runtime) -> WorkspaceResult:
             running.prepared.pop(name, None)
@@ -114,7 +118,7 @@ class SessionManager(Settings):
         `secrets` names environment variables. `ask(prompt, is_password)` answers `input()`.
         `comms` hears from the kernel's widgets, also after the cell has ended.
         """
-        parts = self._parts
+        parts = self._for_work(listener)
         target = self._target(runtime, project, hardware, start, kernel=True)
         work = Work(parts.context, target, timeout, stop, source, secrets, inputs, outputs)
         scope = {"__name__": "__main__"} if namespace is None else namespace
@@ -135,7 +139,7 @@ class SessionManager(Settings):
         listener: Listener = ignore,
     ) -> Job:
         """Start code in the project's kernel as a job, which needs no client."""
-        parts = self._parts
+        parts = self._for_work(listener)
         target = self._target(runtime, project, hardware, True, kernel=True)
         work = Work(parts.context, target, timeout, stop, source, secrets, inputs)
         return job_logs.describe(parts.context, parts.job_starts.start(code, work, None, listener))
@@ -167,7 +171,9 @@ class SessionManager(Settings):
             raise InvalidRequestError(
                 "Retries need a job that is followed, and a count of 0 or more."
             )
-        parts, task = self._parts, Script(_local(script), arguments, checkpoint_seconds)
+        parts = self._for_work(listener)
+        task = Script(_local(script), arguments, checkpoint_seconds)
+        PrivateFiles(self).refuse(task.path)
         target = self._target(runtime, project, hardware, start)
         work = Work(parts.context, target, timeout, stop, source, secrets)
         row = parts.job_starts.start(task, work, request_id, listener)
@@ -184,26 +190,26 @@ class SessionManager(Settings):
         request_id: str | None = None,
     ) -> Job:
         """Queue code for a runtime of its own, which saves nothing and is then released."""
-        parts = self._parts
+        parts = self._for_work(ignore)
         row = parts.compute.start(code, _hardware(hardware), timeout, request_id)
         return job_logs.describe(parts.context, row)
 
-    def jobs(self) -> tuple[Job, ...]:
+    def jobs(self, *, listener: Listener = ignore) -> tuple[Job, ...]:
         """Active and recent jobs, newest first."""
-        parts = self._parts
+        parts = self._for_rescue(listener)
         return tuple(
             job_logs.describe(parts.context, parts.jobs.peek(r)) for r in parts.jobs.recent()
         )
 
     def job(self, id: str, *, follow: bool = False, listener: Listener = ignore) -> Job:
         """How a job stands. `follow` shows the log that no follower has shown, until its end."""
-        parts = self._parts
+        parts = self._for_rescue(listener)
         look = parts.jobs.follow if follow else parts.jobs.refresh
         return job_logs.describe(parts.context, look(parts.jobs.find(id), listener))
 
     def cancel(self, id: str, *, listener: Listener = ignore) -> Job | None:
         """End a job and its children, or a stuck cell, for which it returns `None`."""
-        parts = self._parts
+        parts = self._for_rescue(listener)
         row = parts.jobs.cancel(id, listener)
         return job_logs.describe(parts.context, row) if row else None
 
@@ -211,13 +217,15 @@ class SessionManager(Settings):
         self, message: str = "", *, runtime: str = "default", listener: Listener = ignore
     ) -> tuple[Checkpoint, ...]:
         """Make a durable checkpoint of every project on a runtime."""
-        return self._parts.stopping.save(check_name("runtime", runtime), message, listener)
+        stopping = self._for_rescue(listener).stopping
+        return stopping.save(check_name("runtime", runtime), message, listener)
 
     def stop(
         self, *, runtime: str = "default", discard: bool = False, listener: Listener = ignore
     ) -> StopResult:
         """Save, release, and look for proof. A failed save raises, and leaves the runtime up."""
-        return self._parts.stopping.stop(check_name("runtime", runtime), discard, listener)
+        stopping = self._for_rescue(listener).stopping
+        return stopping.stop(check_name("runtime", runtime), discard, listener)
 
     def checkpoints(
         self,
@@ -229,7 +237,8 @@ class SessionManager(Settings):
         listener: Listener = ignore,
     ) -> History:
         """List a project's checkpoints. `verify` reads them back, and `prune` thins them."""
-        restoring, name = self._parts.restoring, check_name("runtime", runtime)
+        restoring = self._for_rescue(listener, "store").restoring
+        name = check_name("runtime", runtime)
         return restoring.history(name, self._project(project), verify, prune, listener)
 
     def restore(
@@ -244,7 +253,8 @@ class SessionManager(Settings):
         listener: Listener = ignore,
     ) -> WorkspaceResult:
         """Restore into an empty workspace, or a local folder. `replace` saves, then rolls back."""
-        restoring, name = self._parts.restoring, self._project(project)
+        parts = self._for_work(listener) if to is None else self._for_rescue(listener, "store")
+        restoring, name = parts.restoring, self._project(project)
         target = self._target(runtime, name, start=start)
         if to is None:
             return restoring.restore(target, name, snapshot, replace, listener)
@@ -265,18 +275,19 @@ class SessionManager(Settings):
         listener: Listener = ignore,
     ) -> TransferResult:
         """Copy a file or folder into the workspace of a running runtime."""
-        path = _local(local)
+        parts, path, private = self._for_work(listener), _local(local), PrivateFiles(self)
+        private.refuse(path)
         if not path.exists():
             raise InvalidRequestError(f"There is nothing at {path}. Give a file or a folder.")
         there = files.workspace_path(
             Path(os.path.abspath(local)).name if remote is None else remote
         )
         into = files.names_folder(remote)
-        return self._copy(
-            runtime,
-            project,
+        return _copy(
+            parts,
+            self._target(runtime, project),
             listener,
-            lambda by: files.put(by, path, there, into, overwrite, listener),
+            lambda by: files.put(by, path, private, there, into, overwrite, listener),
         )
 
     def get(
@@ -293,20 +304,23 @@ class SessionManager(Settings):
         there = files.workspace_path(remote)
         path = _local(there.rpartition("/")[2] if local is None else local)
         into = files.names_folder(local)
-        return self._copy(
-            runtime,
-            project,
+        return _copy(
+            self._for_rescue(listener),
+            self._target(runtime, project),
             listener,
             lambda by: files.get(by, there, path, into, overwrite, listener),
         )
 
     def status(self, *, project: str | None = None, listener: Listener = ignore) -> Status:
         """Our runtimes and jobs. It also finishes any release that a crash left open."""
-        return self._parts.overview.status(self._project(project), listener)
+        overview = self._parts.overview
+        name = check_name("project", self.project if project is None else project)
+        status = overview.status(name, listener)
+        return replace(status, warnings=(*status.warnings, *self._strays, *self._fault_warnings()))
 
-    def sessions(self) -> tuple[Session, ...]:
+    def sessions(self, *, listener: Listener = ignore) -> tuple[Session, ...]:
         """All the account's machines, ours or not."""
-        return self._parts.overview.sessions(ignore)
+        return self._for_rescue(listener).overview.sessions(listener)
 
     def usage(self) -> Usage:
         return self._parts.context.provider.usage()
@@ -341,19 +355,40 @@ class SessionManager(Settings):
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _for_work(self, listener: Listener) -> Parts:
+        """For a call that starts something, which needs every setting to be right."""
+        with self._wiring:
+            self._require()
+        return self._for_rescue(listener)
+
+    def _for_rescue(self, listener: Listener, *needed: str) -> Parts:
+        """For a call that saves, fetches, looks or stops, which needs few settings to be right."""
+        with self._wiring:
+            self._require(*LOCATING, *needed)
+            warnings = [*self._strays, *self._fault_warnings()]
+            if listener is not ignore:
+                self._strays = []  # They block nothing, so once is enough.
+        for text in warnings:
+            listener(Notice(text, warning=True))
+        return self._parts
+
+    def _fault_warnings(self) -> list[str]:
+        with self._wiring:
+            return [
+                f"{fault} No new work starts until it is right."
+                for fault in self._faults().values()
+            ]
+
     @property
     def _parts(self) -> Parts:
         with self._wiring:
-            self._check()
+            self._require(*LOCATING)
             if self._current is None or self._current.context.identity != Context.identify(self):
                 if self._current:
                     self._current.close()
                     self._current = None
                 self._current = Parts(self)
             return self._current
-
-    def _project(self, project: str | None) -> str:
-        return check_name("project", self.project if project is None else project)
 
     def _target(
         self,
@@ -366,21 +401,17 @@ class SessionManager(Settings):
         wanted = None if hardware is None else _hardware(hardware)
         return Target(check_name("runtime", runtime), self._project(project), wanted, start, kernel)
 
-    def _copy(
-        self,
-        runtime: str,
-        project: str | None,
-        listener: Listener,
-        copy: Callable[[Courier], TransferResult],
-    ) -> TransferResult:
-        parts, name = self._parts, self._project(project)
 
-        def transfer(running: Runtime) -> TransferResult:
-            parts.workspaces.prepare(running, name, listener)
-            with Courier(running, name, parts.context.client) as courier:
-                return copy(courier)
+def _copy(
+    parts: Parts, target: Target, listener: Listener, copy: Callable[[Courier], TransferResult]
+) -> TransferResult:
+    def transfer(running: Runtime) -> TransferResult:
+        assert target.project is not None
+        parts.workspaces.prepare(running, target.project, listener)
+        with Courier(running, target.project, parts.context.client) as courier:
+            return copy(courier)
 
-        return parts.runtimes.perform(self._target(runtime, name), transfer, listener)
+    return parts.runtimes.perform(target, transfer, listener)
 
 
 def _hardware(hardware: Hardware | str) -> Hardware:

@@ -4,7 +4,9 @@ import json
 import math
 import os
 import re
+from collections.abc import Callable
 from dataclasses import fields
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,17 +14,21 @@ import platformdirs
 from traitlets import Bool, Float, List, TraitError, Unicode, observe
 from traitlets.config import Configurable
 
-from colab_persist_ext.checkpoints import Exclusions
-from colab_persist_ext.errors import InvalidRequestError, NewerFormatError
+from colab_persist_ext.checkpoints.exclusions import check_patterns
+from colab_persist_ext.errors import InvalidRequestError
 from colab_persist_ext.jupyter.server import is_loopback
+from colab_persist_ext.manager.setting_sources import read_config, suggest, variable_of
 from colab_persist_ext.providers.hardware import Hardware
 from colab_persist_ext.vm import wire
 from colab_persist_ext.vm.records import Policy
 
-_CONFIG_VERSION = 1
+LOCATING = ("provider", "home", "credentials", "colab_url", "drive_url")
+"""The settings without which no runtime can be found."""
+
 _PROVIDERS = ("colab", "local")
 _DRIVE_STORES = ("drive", "drive-api")
 _NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
+_URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
 
 
 def check_name(what: str, name: str) -> str:
@@ -38,6 +44,41 @@ def check_positive(what: str, value: float | None) -> None:
         raise InvalidRequestError(f"{what} must be a number above zero, not {value:g}.")
 
 
+def check_store(store: str | None) -> None:
+    if store and _URL.match(store):
+        raise InvalidRequestError(
+            f"The store {store!r} is a URL. Choose drive, drive-api, or a folder's path."
+        )
+
+
+def _check_provider(provider: str) -> None:
+    if provider not in _PROVIDERS:
+        raise InvalidRequestError(f"Unknown provider {provider!r}. Choose colab or local.")
+
+
+def _check_accelerator(accelerator: str) -> None:
+    try:
+        Hardware.parse(accelerator)
+    except InvalidRequestError as error:
+        raise InvalidRequestError(f"The accelerator setting is wrong. {error}") from None
+
+
+def _check_url(name: str, url: str) -> None:
+    if not (url.startswith("https://") or (url.startswith("http://") and is_loopback(url))):
+        raise InvalidRequestError(f"{name} must be HTTPS or a loopback address.")
+
+
+_CHECKS: dict[str, Callable[[Any], object]] = {
+    "provider": _check_provider,
+    "store": check_store,
+    "accelerator": _check_accelerator,
+    "project": partial(check_name, "project"),
+    "exclude": check_patterns,
+    "colab_url": partial(_check_url, "colab_url"),
+    "drive_url": partial(_check_url, "drive_url"),
+}
+
+
 class _Location(Unicode[Any, Any]):
     """A string that may be given as a `Path`."""
 
@@ -45,16 +86,33 @@ class _Location(Unicode[Any, Any]):
         return super().validate(obj, os.fspath(value) if isinstance(value, Path) else value)
 
 
+class _Amount(Float[Any, Any]):
+    """A number above zero. To Python, but to nobody else, `true` is one."""
+
+    info_text = "a number"
+
+    def validate(self, obj: Any, value: Any) -> Any:
+        if isinstance(value, bool):
+            self.error(obj, value)
+        amount = super().validate(obj, value)
+        check_positive(str(self.name), amount)
+        return amount
+
+
 def _number(default: float | None, help: str) -> Any:
     trait = (
-        Float(None, allow_none=True, help=help) if default is None else Float(default, help=help)
+        _Amount(None, allow_none=True, help=help)
+        if default is None
+        else _Amount(default, help=help)
     )
     return trait.tag(config=True)
 
 
 class Settings(Configurable):
-    # Values are checked when they are used. %config only logs an error and keeps the old value,
-    # so a mistyped "local" would otherwise go on to rent a GPU.
+    # A value that cannot work is set aside as a fault, so a trait always holds one that can. Each
+    # call decides which faults stop it. Raising at once would not do: %config only logs the error,
+    # so a mistyped "local" would go on to rent a GPU, and a manager that cannot be made cannot
+    # stop a runtime.
     provider = Unicode("colab", help="colab, or local to rehearse for free.").tag(config=True)
     home = _Location(
         platformdirs.user_data_dir("colab-persist-ext", appauthor=False),
@@ -86,50 +144,54 @@ class Settings(Configurable):
 
     def __init__(self, **settings: Any) -> None:
         self._chosen: set[str] = set()
+        self._refused: dict[str, str] = {}
+        self._file_faults: dict[str, str] = {}
         self._loaded = False
-        unknown = settings.keys() - {"parent", "config", *self.class_trait_names(config=True)}
-        if unknown:
-            raise self._unknown(min(unknown), "")
-        try:
-            super().__init__(**settings)
-        except TraitError as error:
-            raise InvalidRequestError(str(error)) from None
+        names = self.class_trait_names(config=True)
+        if unknown := min(settings.keys() - {"parent", "config", *names}, default=None):
+            raise InvalidRequestError(f"Unknown setting {unknown!r}. {suggest(unknown, names)}")
+        super().__init__(**{key: settings[key] for key in settings.keys() - names})
+        for name in settings.keys() & names:
+            setattr(self, name, settings[name])
         self._load()
 
     def __setattr__(self, name: str, value: Any) -> None:
-        super().__setattr__(name, value)
-        if self.has_trait(name):
+        if self.has_trait(name) and self.trait_metadata(name, "config"):
             self._chosen.add(name)
+            self._take(name, lambda: value)
+        else:
+            super().__setattr__(name, value)
 
     @observe("home")
     def _follow_home(self, change: Any) -> None:
         self._loaded = False
 
-    def _check(self) -> None:
-        """Raise for any setting that cannot work."""
-        if not self._loaded:
+    def _faults(self) -> dict[str, str]:
+        """What is wrong, by the setting's name. A mended file or variable counts at once."""
+        if not self._loaded or self._file_faults or self._refused.keys() - self._chosen:
             self._load()
-        if self.provider not in _PROVIDERS:
-            raise InvalidRequestError(f"Unknown provider {self.provider!r}. Choose colab or local.")
-        if self.store and (self.store in _DRIVE_STORES) != (self.provider == "colab"):
+        faults = self._file_faults | self._refused
+        if not self._has_suitable_store:
             choices = "drive or drive-api" if self.provider == "colab" else "a folder"
-            raise InvalidRequestError(
-                f"The {self.provider} provider has no store {self.store!r}. Choose {choices}."
-            )
-        try:
-            Hardware.parse(self.accelerator)
-        except InvalidRequestError as error:
-            raise InvalidRequestError(f"The accelerator setting is wrong. {error}") from None
-        check_name("project", self.project)
-        if self.exclude:
-            Exclusions(self._home, self.exclude)
-        for name, trait in self.traits(config=True).items():
-            if isinstance(trait, Float):
-                check_positive(name, getattr(self, name))
-        for name in ("colab_url", "drive_url"):
-            url = getattr(self, name)
-            if not (url.startswith("https://") or (url.startswith("http://") and is_loopback(url))):
-                raise InvalidRequestError(f"{name} must be HTTPS or a loopback address.")
+            text = f"The {self.provider} provider has no store {self.store!r}. Choose {choices}."
+            faults.setdefault("store", text)
+        return faults
+
+    def _require(self, *names: str) -> None:
+        """Raise if one of these settings is wrong. With no names, if any is."""
+        faults = self._faults()
+        for name in names or (*LOCATING, *sorted(faults)):
+            if name in faults:
+                raise InvalidRequestError(faults[name])
+
+    def _project(self, project: str | None) -> str:
+        if project is None:
+            self._require("project")
+        return check_name("project", self.project if project is None else project)
+
+    @property
+    def _has_suitable_store(self) -> bool:
+        return not self.store or (self.store in _DRIVE_STORES) == (self.provider == "colab")
 
     @property
     def _home(self) -> Path:
@@ -138,9 +200,10 @@ class Settings(Configurable):
     @property
     def _store(self) -> str:
         """`drive`, `drive-api`, or the full path of a folder."""
+        store = self.store if self._has_suitable_store else None
         if self.provider == "colab":
-            return str(self.store or "drive")
-        return str(Path(self.store or self._home / "store").expanduser().absolute())
+            return str(store or "drive")
+        return str(Path(store or self._home / "store").expanduser().absolute())
 
     @property
     def _policy(self) -> Policy:
@@ -148,55 +211,37 @@ class Settings(Configurable):
         return wire.decode(Policy, {name: getattr(self, name) for name in names})
 
     def _load(self) -> None:
-        traits = self.traits(config=True)
+        names = set(self.trait_names(config=True)) - {"home"}
         self._fill("home", {})
-        stored = _read_config(self._home / "config.json")
-        if unknown := stored.keys() - (traits.keys() - {"home"}):
-            raise self._unknown(min(unknown), f" in {self._home / 'config.json'}")
-        for name in traits.keys() - {"home"}:
+        stored, self._file_faults = read_config(self._home / "config.json", names)
+        for name in names:
             self._fill(name, stored)
         self._loaded = True
 
     def _fill(self, name: str, stored: dict[str, Any]) -> None:
         if name in self._chosen:
             return
-        trait, variable = self.traits()[name], f"COLAB_PERSIST_{name.upper()}"
-        text = os.environ.get(variable)
+        trait, variable = self.traits()[name], variable_of(name)
+        if text := os.environ.get(variable):
+            parse = json.loads if isinstance(trait, List) else trait.from_string
+            self._take(name, lambda: parse(text), variable)
+        else:
+            origin = f"{name} in {self._home / 'config.json'}"
+            self._take(name, lambda: stored.get(name, trait.default()), origin)
+
+    def _take(self, name: str, read: Callable[[], Any], origin: str | None = None) -> None:
+        """Set a trait, or else keep its value and note why."""
+        trait: Any = self.traits()[name]
         try:
-            value = stored.get(name, trait.default())
-            if text:
-                value = json.loads(text) if isinstance(trait, List) else trait.from_string(text)
-            self.set_trait(name, value)
+            if (value := read()) is not None or not trait.allow_none:
+                value = trait.validate(self, value)
+            if name in _CHECKS:
+                _CHECKS[name](value)
+        except InvalidRequestError as error:
+            self._refused[name] = f"{error} See {origin}." if origin else str(error)
         except (TraitError, ValueError):
-            origin = variable if text else f"{name} in {self._home / 'config.json'}"
             kind = 'a list in JSON, such as ["*.bin"]' if isinstance(trait, List) else trait.info()
-            raise InvalidRequestError(f"{origin} must be {kind}. Correct it.") from None
-        finally:
-            self._chosen.discard(name)
-
-    def _unknown(self, name: str, where: str) -> InvalidRequestError:
-        names = set(self.class_trait_names(config=True)) - ({"home"} if where else set())
-        return InvalidRequestError(
-            f"Unknown setting {name!r}{where}. Choose from {', '.join(sorted(names))}."
-        )
-
-
-def _read_config(path: Path) -> dict[str, Any]:
-    def without_twins(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        names = [name for name, _ in pairs]
-        if twins := [name for name in names if names.count(name) > 1]:
-            raise ValueError(f"{twins[0]!r} is set twice")
-        return dict(pairs)
-
-    try:
-        # From bytes, json detects a byte-order mark and UTF-16, as Windows tools write them.
-        stored = json.loads(path.read_bytes(), object_pairs_hook=without_twins)
-    except FileNotFoundError:
-        return {}
-    except (OSError, ValueError) as error:
-        raise InvalidRequestError(f"Cannot read {path}: {error}. Correct or remove it.") from None
-    if not isinstance(stored, dict):
-        raise InvalidRequestError(f'{path} must hold an object, such as {{"accelerator": "T4"}}.')
-    if stored.pop("version", _CONFIG_VERSION) != _CONFIG_VERSION:
-        raise NewerFormatError(f"{path} is from a newer release. Upgrade colab-persist-ext.")
-    return stored
+            self._refused[name] = f"{origin or name} must be {kind}. Correct it."
+        else:
+            self._refused.pop(name, None)
+            self.set_trait(name, value)

@@ -9,6 +9,7 @@ from colab_persist_ext.errors import InvalidRequestError
 from colab_persist_ext.events import Listener, Notice, Receipt, format_bytes, format_count
 from colab_persist_ext.manager.courier import Courier
 from colab_persist_ext.manager.files import look_up, upload
+from colab_persist_ext.manager.private_files import PrivateFiles
 from colab_persist_ext.manager.receipts import some
 from colab_persist_ext.manager.runtime import Runtime
 from colab_persist_ext.vm import files
@@ -17,10 +18,12 @@ from colab_persist_ext.vm import files
 class Source:
     """A folder as it is now."""
 
-    def __init__(self, root: Path, max_bytes: float) -> None:
+    def __init__(self, root: Path, private: PrivateFiles, max_bytes: float) -> None:
         if not root.is_dir():
             raise InvalidRequestError(f"{root} is not a folder. Give --source a project's folder.")
+        private.refuse(root)
         self.root = root
+        self._private = private
         self._defaults = Exclusions(root)
         self._ignores: dict[str, list[tuple[int, GitIgnoreSpec]]] = {}
         self._tree = files.scan(root, self._skips)
@@ -62,6 +65,8 @@ class Source:
     def _skips(self, path: str, is_folder: bool) -> bool:
         folder, _, name = path.rpartition("/")
         if name == ".git" or self._defaults.excludes(path, is_folder):
+            return True
+        if self._private.includes(self.root, path, is_folder):
             return True
         for start, spec in self._ignores_in(folder):
             verdict = spec.check_file(path[start:] + ("/" if is_folder else "")).include

@@ -12,6 +12,7 @@ from colab_persist_ext.events import Listener
 from colab_persist_ext.manager import variables
 from colab_persist_ext.manager.context import Context
 from colab_persist_ext.manager.courier import Courier
+from colab_persist_ext.manager.private_files import PrivateFiles
 from colab_persist_ext.manager.runtime import Runtime
 from colab_persist_ext.manager.runtimes import Target
 from colab_persist_ext.manager.settings import check_positive
@@ -46,8 +47,10 @@ class Work:
                     f"{name!r} is not a variable's name. Give names, as in a,b."
                 )
         self.secrets = _read_secrets(secrets)
-        limit = context.settings.max_workspace_gib * 2**30
-        self.source = Source(Path(source).expanduser().resolve(), limit) if source else None
+        self.source = None
+        if source:
+            root, limit = Path(source).expanduser().resolve(), context.settings.max_workspace_gib
+            self.source = Source(root, PrivateFiles(context.settings), limit * 2**30)
         if self._inputs and context.running(target.runtime) is None:
             same_python = context.provider_name == "local"
             variables.pack_all(self._inputs, sys.version_info[:2] if same_python else None)

@@ -42,8 +42,13 @@ def test_a_file_saved_on_windows_reads_the_same(tmp_path, encoding):
     ("text", "message"),
     [
         ('{"project": }', "line 1 column 13"),
-        ('{"provdier": "local"}', "Unknown setting 'provdier' in .* Choose from .* provider"),
-        ('{"idle_seconds": "soon"}', "idle_seconds in .* must be a float"),
+        ('{"provdier": "local"}', "Unknown setting 'provdier' in .* Did you mean provider"),
+        ('{"idle_seconds": "soon"}', "idle_seconds in .* must be a number"),
+        ('{"idle_seconds": true}', "idle_seconds in .* must be a number"),
+        ('{"max_units": -1}', "above zero, not -1. See max_units in .*config.json"),
+        ('{"version": "1"}', "Write the number 1, without quotes"),
+        ('{"version": true}', "Write the number 1"),
+        ('{"zzz": 1}', "Choose from accelerator, "),
         ('{"exclude": 5}', "exclude in .* must be a list in JSON"),
         ('{"project": "a", "project": "b"}', "'project' is set twice"),
         ("", "Correct or remove it"),  # A failed write must not quietly lift the limits.
@@ -52,7 +57,7 @@ def test_a_file_saved_on_windows_reads_the_same(tmp_path, encoding):
 )
 def test_a_bad_file_is_explained(tmp_path, text, message):
     with pytest.raises(InvalidRequestError, match=message):
-        configured(tmp_path, text)
+        configured(tmp_path, text, provider="local").start()
 
 
 def test_a_newer_file_is_refused(tmp_path):
@@ -67,6 +72,9 @@ def test_a_newer_file_is_refused(tmp_path):
         ({"drive_url": "http://127.0.0.1.example.com"}, "HTTPS or a loopback"),
         ({"store": "/some/folder"}, "Choose drive or drive-api"),
         ({"provider": "local", "store": "drive"}, "Choose a folder"),
+        ({"provider": "local", "store": "s3://b/x"}, "is a URL"),
+        ({"store": "gs://b/x"}, "is a URL"),
+        ({"idle_seconds": True}, "idle_seconds must be a number"),
         ({"accelerator": "V100"}, "accelerator setting.* Choose from CPU, T4"),
         ({"checkpoint_seconds": 0}, "checkpoint_seconds must be a number above zero"),
         ({"exclude": ["[z-a]"]}, "pattern"),
