@@ -42,7 +42,7 @@ def test_a_mount_from_consent_to_the_last_known_list(cloud, events, tmp_path):
     assert len(events.of(ConsentNeeded)) == 1
 
     for request in ("{'key': 'HF_TOKEN'}", "'a plain string'"):
-        code = f"from google.colab import _message\n_message.exchange('x', {request}, None)"
+        code = f"from google.colab import _message\n_message.blocking_request('x', {request}, None)"
         with pytest.raises(RemoteError, match="MessageError: This needs Colab's own web page"):
             manager.run_cell(code, ask=lambda prompt, is_password: "")
 

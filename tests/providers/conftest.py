@@ -1,6 +1,9 @@
 import pytest
 
 from colab_persist_ext.providers.colab import ColabProvider
+from tests.providers.rental import Rental
+from tests.standin import ColabStandIn
+from tests.standin.faults import Faults
 
 
 @pytest.fixture
@@ -21,3 +24,18 @@ def user_home(tmp_path, monkeypatch):
     folder.mkdir()
     monkeypatch.setenv("HOME", str(folder))
     return folder
+
+
+@pytest.fixture(scope="package")
+def shared_rental(tmp_path_factory):
+    with ColabStandIn() as colab:
+        yield Rental(colab, tmp_path_factory.mktemp("home"))
+
+
+@pytest.fixture
+def rental(shared_rental):
+    yield shared_rental
+    Faults.__init__(shared_rental.colab.faults)
+    shared_rental.colab.drive.full = False
+    shared_rental.vm.mount.detach()
+    shared_rental.run(f"os.chdir('{shared_rental.vm.content}')")

@@ -43,17 +43,25 @@ class Kernel:
 
     def collect(self, request, answer=True):
         output = ""
-        while True:
-            message = json.loads(self.socket.recv())
+        for message in self.messages(request, answer):
             kind, content = message["msg_type"], message["content"]
-            if kind == "colab_request" and answer:
-                value = {"type": "colab_reply", "colab_msg_id": message["metadata"]["colab_msg_id"]}
-                self.send("stdin", "input_reply", {"value": value})
-            elif message["parent_header"].get("msg_id") != request:
-                continue
-            elif kind == "stream":
+            if kind == "stream":
                 output += content["text"]
             elif kind == "error":
                 output += f"{content['ename']}: {content['evalue']}"
-            elif content.get("execution_state") == "idle":
-                return output.strip()
+        return output.strip()
+
+    def messages(self, request, answer=True):
+        """A request's messages, and every `colab_request`. A dict in `answer` joins the replies."""
+        while True:
+            message = json.loads(self.socket.recv())
+            if answer and (number := message["metadata"].get("colab_msg_id")):
+                value = {"type": "colab_reply", "colab_msg_id": number}
+                value |= {} if answer is True else answer
+                self.send("stdin", "input_reply", {"value": value})
+            if message["msg_type"] == "colab_request":
+                yield message
+            elif message["parent_header"].get("msg_id") == request:
+                if message["content"].get("execution_state") == "idle":
+                    return
+                yield message

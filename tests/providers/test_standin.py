@@ -2,70 +2,20 @@
 
 import errno
 import json
-import uuid
-import zipfile
+import os
+import subprocess
+import time
+from pathlib import Path
 
 import pytest
 import requests
 import websocket
 
-from colab_persist_ext.providers.colab import ColabProvider
-from colab_persist_ext.providers.hardware import Hardware
-from tests.providers.kernel import Kernel
+from tests.providers.rental import FLUSH, Rental, write_wheel
 from tests.standin import ColabStandIn
-from tests.standin.faults import Faults
 from tests.support.waiting import until
 
-PRELUDE = """
-import os, subprocess, sys, time
-from pathlib import Path
-from google.colab import drive
-
-root = os.getcwd() + "/drive"
-mine = Path(root, "MyDrive")
-
-def mounted():
-    in_table = f"{root} fuse.drive" in open("/proc/mounts").read()
-    return os.path.ismount(root), in_table, os.path.isdir(mine)
-
-def in_child(code):
-    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
-    print((done.stdout + done.stderr).strip().rpartition("\\n")[2])
-"""
-FLUSH = "in_child('from google.colab import drive; drive.flush_and_unmount()')"
-
-
-class Rental:
-    def __init__(self, colab, home):
-        self.colab = colab
-        self.provider = ColabProvider(home, colab.credentials, colab.url)
-        self.machine = self.provider.allocate(str(uuid.uuid4()), Hardware("L4"), 30)
-        self.vm = colab.vms[-1]
-        self.kernel = Kernel(self.machine)
-        self.run = self.kernel.run
-        assert self.run(PRELUDE) == ""
-
-    def mount(self):
-        self.provider.authorize_drive(self.machine.endpoint)
-        return self.run("drive.mount(root)")
-
-    def request(self, method, path, **options):
-        headers = {**self.machine.headers, **options.pop("headers", {})}
-        return requests.request(method, self.machine.url + path, headers=headers, **options)
-
-
-@pytest.fixture(scope="module")
-def shared_rental(tmp_path_factory):
-    with ColabStandIn() as colab:
-        yield Rental(colab, tmp_path_factory.mktemp("home"))
-
-
-@pytest.fixture
-def rental(shared_rental):
-    yield shared_rental
-    Faults.__init__(shared_rental.colab.faults)
-    shared_rental.colab.drive.full = False
-    shared_rental.vm.mount.detach()
+NOT_CONNECTED = f"[Errno {errno.ENOTCONN}]"
 
 
 def test_a_vm_has_colabs_packages_and_the_guard_but_not_this_package(rental, sandbox):
@@ -178,12 +128,7 @@ def test_a_full_drive_can_be_read_but_not_written(rental):
 
 
 def test_the_next_vm_has_what_was_flushed_and_nothing_else(colab, tmp_path):
-    wheel = tmp_path / "extra-1-py3-none-any.whl"
-    with zipfile.ZipFile(wheel, "w") as archive:
-        archive.writestr("extra.py", "")
-        archive.writestr("extra-1.dist-info/METADATA", "Name: extra\nVersion: 1")
-        archive.writestr("extra-1.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true")
-        archive.writestr("extra-1.dist-info/RECORD", "")
+    wheel = write_wheel(tmp_path, "extra", "1")
     first = Rental(colab, tmp_path)
     first.run(f"subprocess.run(['pip', 'install', '{wheel}'])")
     assert first.run("import extra; print(extra.__file__)").startswith(str(first.vm.disk))
@@ -198,3 +143,105 @@ def test_the_next_vm_has_what_was_flushed_and_nothing_else(colab, tmp_path):
     second.mount()
     assert second.run("print(os.listdir(mine))") == "['flushed']"
     assert second.run("import extra").startswith("ModuleNotFoundError")
+
+
+def test_a_second_mount_kills_the_first_also_for_those_who_come_by_a_link(rental):
+    rental.mount()
+    rental.run("(mine / 'pending').touch(); os.symlink(mine, 'shortcut')")
+    assert rental.run("drive.mount('gdrive')") == "Mounted at gdrive"
+    assert rental.run("print(*mounted(), os.path.exists('gdrive/MyDrive/pending'))") == (
+        "False True False False"
+    )
+    assert NOT_CONNECTED in rental.run("os.listdir('shortcut')")
+    assert rental.run("os.remove('shortcut'); drive.mount(root)").startswith("Mounted at")
+    assert NOT_CONNECTED in rental.run("os.listdir('gdrive')")
+
+
+@pytest.mark.parametrize("end", ["drive.flush_and_unmount()", "pass"])
+def test_a_directory_or_file_that_was_open_on_a_mount_never_recovers(rental, end):
+    rental.mount()
+    rental.run("os.chdir(mine); log = open('log', 'w')")
+    assert rental.run(f"{end}; drive.mount(root, force_remount=True)").startswith("Mounted at")
+    for call in ("os.getcwd()", "os.listdir()", "open('new', 'w')", "os.chdir('..')"):
+        assert NOT_CONNECTED in rental.run(f"try: {call}\nexcept OSError as error: print(error)")
+    assert os.strerror(errno.ENOTCONN) in rental.run("!ls")
+    assert rental.run("os.chdir(mine); open('new', 'w').close()\n!ls new") == "new"
+    assert NOT_CONNECTED in rental.run("log.write('late'); log.close()")
+
+
+def test_the_flush_is_a_program_and_the_mount_may_outlast_it(rental):
+    flags = ["--push_changes_and_quit", "--single_process", "--timeout_sec=60"]
+    flush = [rental.vm.disk / "opt/google/drive/drive", *flags]
+    rental.mount()
+    rental.colab.faults.unmount_lag = 1
+    assert subprocess.run(flush, env={}).returncode == 0
+    assert rental.run("print(*mounted())") == "False True False"
+    until(lambda: rental.run("print(*mounted())") == "False False False")
+    assert subprocess.run(flush, env={}).returncode == 1
+
+
+def test_the_file_routes_can_be_as_narrow_as_the_official_clients_use(rental):
+    rental.colab.faults.files_route = 403
+    rental.colab.faults.strict_uploads = True
+    route, model = "/api/contents/content/up", {"type": "file", "format": "text", "content": "x"}
+    assert rental.request("PUT", route, json=model).status_code == 400
+    model |= {"name": "up", "path": "content/up", "chunk": 1}
+    assert rental.request("PUT", route, json=model).ok
+    assert rental.request("GET", "/files/content/up").status_code == 403
+    assert rental.request("GET", route).json()["content"] == "x"
+
+
+def test_the_proxy_can_merge_output_and_strip_metadata(rental):
+    code = """
+kernel = get_ipython().kernel
+for n in range(50):
+    content, parent = {"name": "stdout", "text": f"{n} "}, kernel.get_parent()
+    kernel.session.send(kernel.iopub_socket, "stream", content, parent, metadata={"n": n})
+"""
+    rental.colab.faults.merge_output = True
+    merged = rental.sent(code, "stream")
+    numbers = [[*map(int, message["content"]["text"].split())] for message in merged]
+    assert len(merged) < 50
+    assert [n for group in numbers for n in group] == list(range(50))
+    assert [message["metadata"] for message in merged] == [{"n": group[0]} for group in numbers]
+    rental.colab.faults.strip_metadata = True
+    assert not any(message["metadata"] for message in rental.sent(code, "stream"))
+    assert rental.mount().startswith("Mounted at")
+
+
+def test_a_held_grant_makes_its_vm_after_the_client_has_gone(provider, control_plane):
+    control_plane.faults.grant_held = True
+    query = f"authuser=0&nbh={'n' * 44}&variant=DEFAULT&accelerator=NONE"
+    url = f"{control_plane.url}/tun/m/assign?{query}"
+    headers = {"Authorization": f"Bearer {provider.account.token()}"}
+    offer = json.loads(requests.get(url, headers=headers).text.partition("\n")[2])
+    with pytest.raises(requests.ReadTimeout):
+        requests.post(url, headers=headers | {"X-Goog-Colab-Token": offer["token"]}, timeout=0.2)
+    assert control_plane.vms == []
+    control_plane.faults.grant_held = False
+    until(lambda: control_plane.vms)
+
+
+def test_a_line_can_be_slow_go_dead_and_be_down():
+    with ColabStandIn(servers=False, line=True) as colab, requests.Session() as session:
+        url = f"{colab.url}/tun/m/assignments"
+        colab.line.rate, began = 1_000_000, time.monotonic()
+        assert session.get(url, data=bytes(500_000)).status_code == 401
+        assert time.monotonic() - began > 0.45
+        colab.line.go_dead()
+        with pytest.raises(requests.ReadTimeout):
+            session.get(url, timeout=0.3)
+        assert session.get(url).status_code == 401
+        colab.line.down = True
+        with pytest.raises(requests.ConnectionError, match="refused"):
+            requests.get(url)
+        colab.line.down = False
+        assert requests.get(url).status_code == 401
+
+
+def test_a_small_disk_fills_up_and_goes_with_its_vm(tmp_path):
+    with ColabStandIn(line=True) as colab:
+        colab.disk_bytes = 8 * 2**20
+        rental = Rental(colab, tmp_path)
+        assert f"[Errno {errno.ENOSPC}]" in rental.run("Path('big').write_bytes(bytes(2**24))")
+    assert str(rental.vm.disk) not in Path("/proc/mounts").read_text()

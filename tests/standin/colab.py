@@ -5,19 +5,23 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from tests.standin import control_plane, oauth
+from tests.standin import control_plane, oauth, ramdisk
 from tests.standin.drive import Drive
 from tests.standin.faults import Faults
 from tests.standin.image import image
+from tests.standin.line import Line
 from tests.standin.tokens import Tokens
 from tests.standin.vm import VM
 from tests.standin.web import Network
 
 
 class ColabStandIn:
-    """One Google account. Without `servers`, its VMs are only entries in the listing."""
+    """One Google account. Without `servers`, its VMs are only entries in the listing.
 
-    def __init__(self, servers=True):
+    With `line`, clients reach it over a `Line`, which can be slow or go dead.
+    """
+
+    def __init__(self, servers=True, line=False):
         if servers:
             image()
         self.servers = servers
@@ -42,10 +46,12 @@ class ColabStandIn:
         self.xsrf_tokens = Tokens("xsrf")
 
         self._root = Path(tempfile.mkdtemp(prefix="colab-")).resolve()
+        self._disk_bytes = None
         self._numbers = itertools.count(1)
         self.drive = Drive(self._root)
         self.network = Network()
-        self.url = "http://" + self.network.serve(control_plane.ROUTES + oauth.ROUTES, colab=self)
+        self.line = Line(self.network) if line else None
+        self.url = self.publish(self.network.serve(control_plane.ROUTES + oauth.ROUTES, colab=self))
         self.credentials = self.write_credentials(self._root / "credentials.json")
 
     def __enter__(self):
@@ -75,6 +81,21 @@ class ColabStandIn:
         """Every credential handed out so far, for tests that look for leaks."""
         kinds = (self.access_tokens, self.proxy_tokens, self.refresh_tokens, self.xsrf_tokens)
         return [oauth.CLIENT["client_secret"], *(token for kind in kinds for token in kind.issued)]
+
+    @property
+    def disk_bytes(self):
+        """The size of the disks of the VMs that start from now on. They can really be filled."""
+        return self._disk_bytes
+
+    @disk_bytes.setter
+    def disk_bytes(self, size):
+        if size:
+            ramdisk.require(self._root / "trial-disk")
+        self._disk_bytes = size
+
+    def publish(self, address):
+        """The URL by which clients reach one of our ports."""
+        return f"http://{self.line.lead_to(address) if self.line else address}"
 
     def write_credentials(self, path, scopes=oauth.SCOPES, stranger=False):
         """Sign in once more, and leave an authorized-user file at `path`."""
@@ -122,5 +143,9 @@ class ColabStandIn:
         self.network.call(lambda: None)
         for vm in self.all_vms:
             vm.reclaim()
+        if self.line:
+            self.line.close()
         self.network.close()
+        for disk in self._root.glob("vm*/disk"):  # Of a VM that failed to start.
+            ramdisk.unmount(disk)
         shutil.rmtree(self._root, ignore_errors=True)

@@ -88,6 +88,7 @@ class Assign(Tunnel):
             raise HTTPError(400)
         accelerator = self.faults.granted_accelerator or self.accelerator
         high_mem = self.get_query_argument("shape", None) == "hm"
+        await self.wait_while("grant_held")
         if self.faults.assign_reply_lost:
             self.colab.late_vms[self.nbh] = (accelerator, high_mem)
             return self.detach().close()
@@ -145,13 +146,15 @@ class Propagation(Tunnel):
 
     def post(self, endpoint):
         vm = self.live_vm(endpoint)
-        if self.get_query_argument("authtype") != "dfs_ephemeral":
+        kind = self.get_query_argument("authtype")
+        if kind not in ("dfs_ephemeral", "auth_user_ephemeral"):
             raise HTTPError(400)
         for_real = self.get_query_argument("dryrun") == "false"
         link = f"/consent/{endpoint}/{self.colab.xsrf_tokens.issued.index(self.xsrf)}"
-        consented = vm.has_drive_credentials or link in self.colab.opened_links
+        consented = kind in vm.credentials or link in self.colab.opened_links
         if self.faults.consent is Consent.AUTOMATIC or (for_real and consented):
-            vm.has_drive_credentials |= for_real
+            if for_real:
+                vm.credentials.add(kind)
             self.reply({"success": True})
         else:
             self.reply({"success": False, "unauthorized_redirect_uri": self.colab.url + link})

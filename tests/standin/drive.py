@@ -3,8 +3,10 @@
 Marker files tell a VM's processes the state of its mount: see guest/standin_filesystem.py.
 """
 
+import math
 import shutil
 import threading
+import time
 
 
 class Drive:
@@ -31,33 +33,45 @@ class Drive:
 
 
 class Mount:
-    """One VM's view of the Drive."""
+    """One VM's view of the Drive, through its one DriveFS process."""
 
     def __init__(self, drive, vm_folder):
         self._drive = drive
-        self._pointer = vm_folder / "mountpoint"
-        self._dead = vm_folder / "mount-dead"
+        self._table = vm_folder / "mounts"
+        self._abandoned = {}  # Paths that no process serves, and until when each is in the table.
         self._in_sync = {}
+        self._running = False
+        self.path = None  # Of the latest mount.
         self.flushes = 0
 
     @property
     def state(self):
-        if not self._pointer.is_symlink():
-            return "unmounted"
-        return "dead" if self._dead.exists() else "mounted"
+        if self._running:
+            return "mounted"
+        return "dead" if self._abandoned.get(self.path) == math.inf else "unmounted"
 
     @property
     def folder(self):
         """My Drive as the VM sees it."""
-        return self._pointer.readlink() / "MyDrive"
+        return self.path / "MyDrive"
 
     def attach(self, mountpoint):
         with self._drive.lock:
+            self.make_way(mountpoint)
             shutil.copytree(self._drive.folder, mountpoint / "MyDrive")
             (mountpoint / "My Drive").symlink_to("MyDrive")
             self._in_sync = _scan(mountpoint / "MyDrive")
-            self._pointer.symlink_to(mountpoint)
+            self.path, self._running = mountpoint, True
             self._drive.mounts.add(self)
+            self._publish()
+
+    def make_way(self, mountpoint):
+        """Kill DriveFS, wherever it is mounted, and unmount this one path."""
+        with self._drive.lock:
+            if self._running:
+                self.die()
+            self._abandoned.pop(mountpoint, None)
+            self._publish()
 
     def pending(self):
         """The relative paths whose changes would be lost with the VM."""
@@ -78,13 +92,13 @@ class Mount:
                     _mirror(self._drive.folder / path, other.folder / path)
                     other._in_sync[path] = _version(other.folder / path)
 
-    def flush(self):
-        """Send everything and unmount. Returns whether that was possible."""
+    def flush(self, lag=0):
+        """Send everything, and leave the table `lag` seconds later. Returns whether it could."""
         with self._drive.lock:
             if self.state != "mounted" or (self._drive.full and self.pending()):
                 return False
             self.upload()
-            self.detach()
+            self._quit(listed_for=lag)
             self.flushes += 1
             return True
 
@@ -92,20 +106,36 @@ class Mount:
         """Crash DriveFS: pending changes are lost, and the path gives errno 107 until remounted."""
         with self._drive.lock:
             assert self.state == "mounted", f"a mount that is {self.state} cannot die"
-            self._dead.touch()
-            self._discard_cache()
+            self._quit(listed_for=math.inf)
 
     def detach(self):
+        """Unmount every path, and lose what is pending."""
         with self._drive.lock:
-            if self.state != "unmounted":
-                self._discard_cache()
-                self._pointer.unlink()
-                self._dead.unlink(missing_ok=True)
+            if self._running:
+                self.die()
+            if self._abandoned:
+                self._abandoned.clear()
+                self._publish()
 
-    def _discard_cache(self):
+    def _quit(self, listed_for):
         self._drive.mounts.discard(self)
-        shutil.rmtree(self.folder, ignore_errors=True)
-        self.folder.with_name("My Drive").unlink(missing_ok=True)
+        self._running = False
+        self._abandoned[self.path] = math.inf
+        self._publish()
+        # Working directories and open files follow the rename, which marks them for good.
+        cache = self.path.rename(self.path.with_name(f".stale-mount-{time.time_ns()}"))
+        self.path.mkdir(exist_ok=True)
+        shutil.rmtree(cache, ignore_errors=True)
+        self._abandoned[self.path] = time.time() + listed_for
+        self._publish()
+
+    def _publish(self):
+        """The table is a link's target, which a guest reads whole and without opening a file."""
+        lines = [f"down {until} {path}" for path, until in self._abandoned.items()]
+        lines += [f"up inf {self.path}"] if self._running else []
+        draft = self._table.with_suffix(".draft")
+        draft.symlink_to("\n".join(["state until path", *lines]))
+        draft.replace(self._table)
 
 
 def _scan(folder):

@@ -30,6 +30,7 @@ class Faults:
 
     refusal: Refusal | None = None
     granted_accelerator: str | None = None  # Colab's name for it, such as "T4" or "NONE".
+    grant_held: bool = False  # The VM appears once this is cleared, even if the client has gone.
     assign_reply_held: bool = False  # The VM exists, and the reply waits.
     assign_reply_lost: bool = False  # The connection drops. See `deliver_late_vms`.
     assign_reply_sparse: bool = False  # The VM exists, and the reply leaves out every field.
@@ -44,10 +45,15 @@ class Faults:
     stale_token_status: int = 404  # Colab answers with 404 or 401.
     proxy_down: bool = False  # 502 for new requests. Open websockets stay.
     body_limit: int = 100 * 2**20
+    files_route: int | None = None  # The status that /files answers with, instead of the file.
+    strict_uploads: bool = False  # 400 for an upload without the fields that Google's CLI sends.
+    merge_output: bool = False  # Stream messages close in time become one, with the first metadata.
+    strip_metadata: bool = False  # A kernel's messages keep only the metadata that is Colab's.
     consent: Consent = Consent.AUTOMATIC
     mount_failures: int = 0
     flush_failing: bool = False
     flush_held: bool = False
+    unmount_lag: float = 0  # Seconds that a flushed mount stays in the table, giving errno 107.
     latency: float = 0  # Seconds added to each round trip between a client and the stand-in.
 
     def occurs(self, counter):

@@ -38,6 +38,7 @@ def install_layer(prefix):
     own = prefix / shared.relative_to(image())
     own.mkdir(parents=True)
     (own / "image.pth").write_text(f"{shared}\n{GUEST}\nimport standin_filesystem\n")
+    _install_colabdep(own)
     (prefix / "pyvenv.cfg").write_text((image() / "pyvenv.cfg").read_text())
     python, pip = prefix / "bin" / "python", prefix / "bin" / "pip"
     python.parent.mkdir()
@@ -52,3 +53,28 @@ def install_layer(prefix):
         json.dumps({"argv": command, "display_name": "Python 3", "language": "python"})
     )
     return python
+
+
+def install_drivefs(root, service):
+    """Put in place the program that flushes. Like the real one, it needs no Python package."""
+    program = root / "opt" / "google" / "drive" / "drive"
+    program.parent.mkdir(parents=True)
+    python = (image() / "bin" / "python").resolve()
+    script = GUEST / "standin_drivefs.py"
+    program.write_text(f'#!/bin/sh\nexec "{python}" -I -S "{script}" {service} "$@"\n')
+    program.chmod(0o755)
+
+
+def _install_colabdep(packages):
+    """A package that `google.colab` imports, in the layer where pip can replace or remove it."""
+    files = {
+        "colabdep.py": '__version__ = "1.0"\n',
+        "colabdep-1.0.dist-info/INSTALLER": "pip\n",
+        "colabdep-1.0.dist-info/METADATA": "Metadata-Version: 2.1\nName: colabdep\nVersion: 1.0\n",
+        "colabdep-1.0.dist-info/top_level.txt": "colabdep\n",
+    }
+    record = "colabdep-1.0.dist-info/RECORD"
+    files[record] = "".join(f"{name},,\n" for name in [*files, record])
+    for name, text in files.items():
+        (packages / name).parent.mkdir(exist_ok=True)
+        (packages / name).write_text(text)

@@ -9,6 +9,7 @@ import psutil
 from tornado import httpclient, websocket
 from tornado.web import HTTPError
 
+from tests.standin.rewriting import Rewriter
 from tests.standin.web import MAX_BODY, Handler
 
 _REQUEST_HEADERS = ("Content-Type", "Range")
@@ -64,6 +65,22 @@ class Forward(Proxy):
     head = post = put = patch = delete = get
 
 
+class Files(Forward):
+    async def prepare(self):
+        await super().prepare()
+        if self.faults.files_route:
+            raise HTTPError(self.faults.files_route)
+
+
+class Contents(Forward):
+    async def put(self):
+        if self.faults.strict_uploads:
+            model = json.loads(self.request.body)
+            if model.get("type") != "directory" and not model.keys() >= {"name", "path", "chunk"}:
+                raise HTTPError(400)
+        await super().put()
+
+
 class Resources(Proxy):
     def get(self):
         memory, disk = psutil.virtual_memory(), psutil.disk_usage(self.vm.disk)
@@ -100,7 +117,7 @@ class Channels(Proxy, websocket.WebSocketHandler):
         try:
             self._upstream = await websocket.websocket_connect(
                 httpclient.HTTPRequest(url, headers=server.headers, request_timeout=120),
-                on_message_callback=self._to_client.put,
+                on_message_callback=Rewriter(self.faults, self._to_client.put).put,
                 max_message_size=MAX_BODY,
             )
         except httpclient.HTTPClientError as error:
@@ -189,5 +206,7 @@ class DelayLine:
 ROUTES = [
     ("/api/kernels/[^/]+/channels", Channels),
     ("/api/colab/resources", Resources),
+    ("/api/contents/.*", Contents),
+    ("/files/.*", Files),
     ("/.*", Forward),
 ]

@@ -33,18 +33,26 @@ class Mount(RuntimeService):
 class Flush(RuntimeService):
     async def post(self):
         await self.wait_while("flush_held")
-        if self.faults.flush_failing or not await asyncio.to_thread(self.vm.mount.flush):
+        lag = self.faults.unmount_lag
+        if self.faults.flush_failing or not await asyncio.to_thread(self.vm.mount.flush, lag):
             raise HTTPError(500)
 
 
-class Unmount(RuntimeService):
+class Kill(RuntimeService):
     async def post(self):
-        await asyncio.to_thread(self.vm.mount.detach)
+        await asyncio.to_thread(self.vm.mount.make_way, Path(self.request.body.decode()))
+
+
+class UserCredentials(RuntimeService):
+    def post(self):
+        if "auth_user_ephemeral" not in self.vm.credentials:
+            raise HTTPError(404)
 
 
 ROUTES = [
     ("/unassign", Unassign),
     ("/drivefs/mount", Mount),
     ("/drivefs/flush", Flush),
-    ("/drivefs/unmount", Unmount),
+    ("/drivefs/kill", Kill),
+    ("/user-credentials", UserCredentials),
 ]

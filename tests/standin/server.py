@@ -9,7 +9,7 @@ from pathlib import Path
 import requests
 
 from tests.standin.guest.standin_processes import MARK, end_processes
-from tests.standin.image import image, install_layer
+from tests.standin.image import image, install_drivefs, install_layer
 
 
 class Server:
@@ -19,6 +19,7 @@ class Server:
         for name in ("content", "root", "tmp"):
             (disk / name).mkdir(parents=True)
         python = install_layer(disk / "usr" / "local")
+        install_drivefs(disk, variables["TBE_RUNTIME_ADDR"])
         token = secrets.token_hex()
         self.headers = {"Authorization": f"token {token}"}
         environment = {

@@ -4,7 +4,7 @@ import threading
 
 import requests
 
-from tests.standin import proxy, runtime_service
+from tests.standin import proxy, ramdisk, runtime_service
 from tests.standin.control_plane import variant_of
 from tests.standin.drive import Mount
 from tests.standin.server import Server
@@ -22,7 +22,7 @@ class VM:
         self.disk = folder / "disk"
         self.content = self.disk / "content"
         self.mount = Mount(colab.drive, folder)
-        self.has_drive_credentials = False
+        self.credentials = set()  # The `authtype`s that were propagated to it.
         self.websockets = set()
         self.replay_epoch = 0
         self.fate = None
@@ -30,11 +30,17 @@ class VM:
         self._folder = folder
         self._network = network = colab.network
         self._destruction = threading.Lock()
-        self.url = "http://" + network.serve(proxy.ROUTES, colab=colab, vm=self)
+        self.url = colab.publish(network.serve(proxy.ROUTES, colab=colab, vm=self))
         self.server = None
         if server:
+            if colab.disk_bytes:
+                ramdisk.mount(self.disk, colab.disk_bytes)
             address = network.serve(runtime_service.ROUTES, colab=colab, vm=self)
             self.server = Server(folder, {"TBE_RUNTIME_ADDR": address, **colab.vm_environment})
+
+    @property
+    def has_drive_credentials(self):
+        return "dfs_ephemeral" in self.credentials
 
     def __repr__(self):
         return f"<VM {self.endpoint} {self.fate or 'live'}>"
@@ -81,5 +87,6 @@ class VM:
             if self.server:
                 self.server.power_off()
                 self.mount.detach()
+                ramdisk.unmount(self.disk)
                 shutil.rmtree(self.disk, ignore_errors=True)
             self.listed = False

@@ -68,6 +68,10 @@ class Network:
         self._loop.call_soon_threadsafe(server.add_sockets, sockets)
         return "{}:{}".format(*sockets[0].getsockname())
 
+    def soon(self, function):
+        """Run a function on the event loop, from any thread."""
+        self._loop.call_soon_threadsafe(function)
+
     def call(self, function):
         """Run a function on the event loop and wait for it. For other threads only."""
 

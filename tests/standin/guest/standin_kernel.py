@@ -1,4 +1,4 @@
-"""Starts stock ipykernel, less the debugger and the completer, which are slow to import."""
+"""Starts Colab's kernel class, less the debugger and the completer, which are slow to import."""
 
 import gc
 import sys
@@ -9,7 +9,11 @@ if __name__ == "__main__":
     gc.disable()
     from ipykernel.kernelapp import IPKernelApp
 
-    application = IPKernelApp.instance()
+    application = IPKernelApp.instance(
+        kernel_class="google.colab._kernel.Kernel",
+        extensions=["google.colab"],
+        capture_fd_output=False,
+    )
     application.initialize()
     gc.enable()
     application.start()

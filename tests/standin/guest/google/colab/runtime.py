@@ -1,12 +1,8 @@
 import os
 
-from google.colab import _service
-
-
-class RuntimeManagementError(Exception):
-    """The runtime could not ask for its own release."""
+from google.colab import _service, errors
 
 
 def unassign():
     if "TBE_RUNTIME_ADDR" not in os.environ or not _service.post("/unassign"):
-        raise RuntimeManagementError("The runtime could not be unassigned.")
+        raise errors.RuntimeManagementError("The runtime could not be unassigned.")
