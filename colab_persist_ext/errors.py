@@ -95,5 +95,9 @@ class KernelCrashedError(CellError):
     """The remote kernel died under the cell."""
 
 
+class KernelStartError(ColabPersistError):
+    """No kernel starts on the runtime, most often since a package that it imports is broken."""
+
+
 class DatasetError(ColabPersistError, RuntimeError):
     """A shard is missing, differs from its manifest, or finds no room in the cache."""

@@ -76,11 +76,11 @@ class Workspace:
             draft = Draft(self._scan(self.options)[FILES], self._cache.load().views[FILES])
         return draft.unsaved(Secrets(self.options.secrets))
 
-    def written_at(self) -> float:
-        """When a file that saves take in last changed, in Unix time."""
+    def written_since(self, moment: float) -> list[str]:
+        """The files that saves take in, and that have changed since this Unix time."""
         with local_errors(f"read {self.root}"):
-            stamps = self._scan(self.options)[FILES].files.values()
-        return max((stamp[3] for stamp in stamps), default=0) / 1e9
+            stamps = self._scan(self.options)[FILES].files
+        return sorted(path for path, stamp in stamps.items() if stamp[3] / 1e9 > moment)
 
     def save(self, kind: Kind, message: str = "", listener: Listener = ignore) -> Saved:
         """Make a checkpoint, unless the head already is one. A listener that raises cancels it."""

@@ -96,6 +96,8 @@ def _add_runtimes(commands: _Commands) -> None:
     _add_hardware(commands.add(runtimes.start, runtime=True))
     commands.add(runtimes.status, project=True)
     commands.add(runtimes.mount, runtime=True)
+    restart = commands.add(runtimes.restart, project=True, runtime=True)
+    restart.add_argument("--fresh", action="store_true", help="without its variables")
     stop = commands.add(runtimes.stop, runtime=True)
     stop.add_argument("--discard", action="store_true", help="lose what is not yet saved")
 
@@ -124,6 +126,14 @@ def _add_setup(commands: _Commands) -> None:
     login.add_argument("--client-file", metavar="FILE", type=Path, help="your own OAuth client")
     doctor = commands.add(setup.doctor)
     doctor.add_argument("--live", action="store_true", help="also try it all on a CPU runtime")
+    doctor.add_argument(
+        "--unwatched",
+        metavar="MINUTES",
+        type=float,
+        nargs="?",
+        const=45,
+        help="with --live, see if a job keeps its runtime this long with no client (default: 45)",
+    )
     mcp = commands.add(setup.mcp, json=False)
     mcp.add_argument(
         "--root",

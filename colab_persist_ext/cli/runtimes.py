@@ -34,6 +34,17 @@ def mount(options: Namespace, manager: SessionManager, terminal: Terminal) -> An
     return Answer({"runtime": options.runtime, "store": store, "mounted": mounted}, text)
 
 
+def restart(options: Namespace, manager: SessionManager, terminal: Terminal) -> Answer:
+    """Give a project a new kernel, with its variables."""
+    manager.restart(
+        project=options.project,
+        runtime=options.runtime,
+        fresh=options.fresh,
+        listener=terminal.hear,
+    )
+    return Answer({"runtime": options.runtime, "project": options.project or manager.project})
+
+
 def stop(options: Namespace, manager: SessionManager, terminal: Terminal) -> Answer:
     """Save, release the runtime, and verify that it is gone."""
     done = manager.stop(runtime=options.runtime, discard=options.discard, listener=terminal.report)

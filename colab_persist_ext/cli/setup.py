@@ -6,9 +6,10 @@ from argparse import Namespace
 from dataclasses import replace
 
 from colab_persist_ext.cli.terminal import Answer, Terminal, for_terminals
-from colab_persist_ext.errors import SignInError
+from colab_persist_ext.errors import InvalidRequestError, SignInError
 from colab_persist_ext.manager.doctor import examine, redact
 from colab_persist_ext.manager.session import SessionManager
+from colab_persist_ext.manager.settings import check_positive
 from colab_persist_ext.manager.trial import Trial
 
 
@@ -30,10 +31,13 @@ def login(options: Namespace, manager: SessionManager, terminal: Terminal) -> An
 
 def doctor(options: Namespace, manager: SessionManager, terminal: Terminal) -> Answer:
     """Check the set-up. Only --live spends anything."""
+    check_positive("--unwatched", options.unwatched)
+    if options.unwatched and not options.live:
+        raise InvalidRequestError("--unwatched rents a runtime, so it goes with --live.")
     checks = list(examine(manager))
     if options.live:
         if all(check.outcome != "failed" for check in checks):
-            checks += Trial(manager, terminal.hush).run()
+            checks += Trial(manager, terminal.hush).run(options.unwatched)
         checks = redact(manager, checks)
     checks = [replace(check, detail=for_terminals(check.detail)) for check in checks]
     healthy = all(check.outcome != "failed" for check in checks)

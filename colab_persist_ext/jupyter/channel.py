@@ -1,16 +1,19 @@
 """One kernel's websocket. It never sends anything twice: callers decide that after a break."""
 
 import enum
+import functools
 import queue
 import threading
 import time
 import uuid
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future, wait
 from contextlib import contextmanager, suppress
+from typing import Any, TypeVar, cast
 
 import websocket
 
-from colab_persist_ext.errors import ColabPersistError
+from colab_persist_ext.errors import ColabPersistError, KernelStartError
 from colab_persist_ext.jupyter.messages import Message
 from colab_persist_ext.jupyter.server import (
     Address,
@@ -20,7 +23,12 @@ from colab_persist_ext.jupyter.server import (
     is_loopback,
 )
 
+T = TypeVar("T")
 _PING_SECONDS = 20
+_TRUSTED_SECONDS = 1  # A socket that has been quiet for longer must answer a ping before its use.
+_PONG_SECONDS = 5
+_START_SECONDS = 3
+_CONTROL_FRAME_BYTES = 125
 _HANDSHAKE_SECONDS = 70  # The server first waits up to a minute for a new kernel.
 
 
@@ -32,6 +40,25 @@ class Break(enum.Enum):
 
 
 Inbox = queue.SimpleQueue[Message | Break]
+
+
+class _Socket(websocket.WebSocket):
+    """Knows when data last moved, which tells a long message from no answer."""
+
+    moved_at = 0.0
+
+    def _recv(self, bufsize: int) -> Any:
+        data = super()._recv(bufsize)  # type: ignore[no-untyped-call]
+        self._note(len(data))
+        return data
+
+    def _send(self, data: Any) -> Any:
+        self._note(len(data))
+        return super()._send(data)
+
+    def _note(self, size: int) -> None:
+        if size > _CONTROL_FRAME_BYTES:
+            self.moved_at = time.monotonic()
 
 
 class KernelChannel:
@@ -48,18 +75,30 @@ class KernelChannel:
         self._on_stray = on_stray
         self._session = uuid.uuid4().hex  # Jupyter replays missed output only under the same id.
         self._kernel: str | None = None
-        self._socket: websocket.WebSocket | None = None
+        self._socket: _Socket | None = None
         self._heard_at = 0.0
+        self._heard = threading.Event()
+        self.is_retired = False
         self._inboxes: dict[str, Inbox] = {}
         self._connecting = threading.Lock()
 
+    @property
+    def moved_at(self) -> float:
+        """When a message last made headway in either direction, on `time.monotonic`."""
+        return socket.moved_at if (socket := self._socket) else 0
+
     def connect(self) -> None:
-        """Does nothing while the socket is sound. Starts the kernel if there is none."""
+        """Returns with a socket that has just been heard from. Starts the kernel if need be.
+
+        What is sent on a dead socket may or may not have arrived, so this comes before a request.
+        """
         with self._connecting:
-            # By the wall clock, which goes on while a laptop sleeps and its sockets die.
-            if self._socket and time.time() - self._heard_at < 2.5 * _PING_SECONDS:
-                return
-            self.close()
+            if socket := self._socket:
+                # By the wall clock, which goes on while a laptop sleeps and its sockets die.
+                if 0 <= time.time() - self._heard_at < _TRUSTED_SECONDS or self.ping():
+                    return
+                self._abandon(socket)
+                self._server.close()
             try:
                 socket = self._open()
             except NotFoundError:  # The server has restarted, and lost its kernels.
@@ -72,6 +111,53 @@ class KernelChannel:
             except ColabPersistError:  # Access ended during the handshake.
                 self.close()
                 raise
+
+    def ping(self) -> bool:
+        """Whether the open socket, if there is one, still leads anywhere."""
+        self._heard.clear()
+        with suppress(OSError, websocket.WebSocketException):
+            if socket := self._socket:
+                socket.ping()
+                return self._heard.wait(_PONG_SECONDS) and self._socket is socket
+        return False
+
+    def restart(self) -> None:
+        """Have Jupyter put a new process in the kernel's place."""
+        self.close()
+        self._kernel = self._server.open_kernel(self._path)
+        self._server.restart_kernel(self._kernel)
+
+    def start_for(self, work: Callable[[], T], diagnose: Callable[[], None] = lambda: None) -> T:
+        """Do `work`, which needs the kernel, or raise as soon as none is going to start.
+
+        Jupyter keeps quiet about that for a minute. `diagnose` may know better, and raise. The
+        channel is then retired.
+        """
+        outcome: Future[T] = Future()
+
+        def run() -> None:
+            try:
+                outcome.set_result(work())
+            except BaseException as error:
+                outcome.set_exception(error)
+
+        threading.Thread(target=run, daemon=True).start()
+        diagnose_once, missing = functools.cache(diagnose), None
+        try:
+            while wait([outcome], _START_SECONDS).not_done:
+                diagnose_once()
+                if (kernel := self._kernel) and kernel not in self._server.kernel_states():
+                    if kernel == missing:  # Else the server has restarted, and `work` copes.
+                        raise KernelStartError(
+                            "No kernel starts on the runtime. %colab_status shows how it stands; "
+                            "left idle, it saves and releases itself."
+                        )
+                    missing = kernel
+        except KernelStartError:
+            self.is_retired = True
+            self.close()
+            raise
+        return outcome.result()
 
     @contextmanager
     def request(self, message: Message) -> Iterator[Inbox]:
@@ -104,17 +190,20 @@ class KernelChannel:
         if self._socket:
             self._abandon(self._socket)
 
-    def _open(self) -> websocket.WebSocket:
+    def _open(self) -> _Socket:
         self._kernel = self._kernel or self._server.open_kernel(self._path)
         return self._server.persist(self._handshake)
 
-    def _handshake(self, address: Address) -> websocket.WebSocket:
+    def _handshake(self, address: Address) -> _Socket:
+        if self.is_retired:
+            raise KernelStartError("This kernel did not start.")
         base = "ws" + address.url.rstrip("/").removeprefix("http")
         try:
             socket = websocket.create_connection(
                 f"{base}/api/kernels/{self._kernel}/channels?session_id={self._session}",
                 header=dict(address.headers),
                 timeout=_HANDSHAKE_SECONDS,
+                class_=_Socket,
                 redirect_limit=0,
                 skip_utf8_validation=True,
                 http_no_proxy=["*"] if is_loopback(base) else None,
@@ -124,7 +213,7 @@ class KernelChannel:
         except (OSError, websocket.WebSocketException) as error:
             raise AttemptError(type(error).__name__) from None
         socket.settimeout(_PING_SECONDS)
-        return socket
+        return cast(_Socket, socket)
 
     def _read(self, socket: websocket.WebSocket) -> None:
         try:
@@ -132,6 +221,8 @@ class KernelChannel:
                 for message in self._receive(socket):
                     if message.state in ("restarting", "dead"):
                         self._tell_all(Break.KERNEL_DIED)
+                        if message.state == "dead":  # Jupyter has given it up.
+                            return
                     elif "colab_msg_id" in message.metadata:  # Colab asks any client for these.
                         self._on_stray(self, message)
                     elif inbox := self._inboxes.get(message.parent_id or ""):
@@ -154,6 +245,7 @@ class KernelChannel:
                 pinged = True
                 continue
             pinged, self._heard_at = False, time.time()
+            self._heard.set()
             if opcode == websocket.ABNF.OPCODE_CLOSE:
                 return
             if opcode in (websocket.ABNF.OPCODE_TEXT, websocket.ABNF.OPCODE_BINARY):
@@ -162,9 +254,10 @@ class KernelChannel:
     def _abandon(self, socket: websocket.WebSocket) -> None:
         if self._socket is socket:
             self._socket = None
+            self._heard.set()
             self._tell_all(Break.DROPPED)
             with suppress(OSError):
-                socket.abort()
+                socket.abort()  # type: ignore[no-untyped-call]
 
     def _tell_all(self, cause: Break) -> None:
         for inbox in list(self._inboxes.values()):

@@ -1,19 +1,24 @@
 """The REST API. Every request here can safely be repeated, and is, while the server is away."""
 
 import ipaddress
+import json
 import time
 from collections.abc import Callable, Iterator, Mapping
+from email.utils import parsedate_to_datetime
 from typing import Any, Protocol, TypeVar
 from urllib.parse import quote, urlsplit
 
 import pybase64
 import requests
 
+from colab_persist_ext.connections import Connections
 from colab_persist_ext.errors import RuntimeUnreachableError
 
 T = TypeVar("T")
 PATIENCE_SECONDS = 180  # A new Colab VM can take this long, and may restart its server once.
 _TIMEOUTS = (10, 60)
+_PASSING = (None, 408, 429, 500, 502, 503, 504)
+_STALE_TOKEN = (401, 403, 404)
 
 
 class Address(Protocol):
@@ -57,36 +62,69 @@ def is_loopback(url: str) -> bool:
 class JupyterServer:
     def __init__(self, access: Access) -> None:
         self.access = access
-        self._http = requests.Session()
+        self.serves_raw_files: bool | None = None  # Unknown until a file has been read.
+        self.clock = 0.0  # The time on the server's side, at its last answer.
+        self._http = Connections()
 
     def open_kernel(self, path: str) -> str:
         """The id of the kernel that goes by this path, which is started if there is none."""
         session = {"path": path, "name": path, "type": "console", "kernel": {"name": "python3"}}
         return str(self._request("POST", "api/sessions", json=session).json()["kernel"]["id"])
 
+    def restart_kernel(self, id: str) -> None:
+        self._request("POST", f"api/kernels/{id}/restart")
+
+    def kernel_states(self) -> dict[str, str]:
+        kernels = self._request("GET", "api/kernels").json()
+        return {kernel["id"]: kernel["execution_state"] for kernel in kernels}
+
     def file_sizes(self, folder: str) -> dict[str, int]:
         listing = self._request("GET", f"api/contents/{quote(folder)}").json()["content"]
         return {item["name"]: item["size"] for item in listing}
 
     def upload(self, path: str, data: bytes | memoryview) -> None:
-        body = b'{"type":"file","format":"base64","content":"%s"}' % pybase64.b64encode(data)
+        """With the fields that Colab's own clients send. A first chunk replaces the file."""
+        fields = {"name": path.rpartition("/")[2], "path": path, "chunk": 1}
+        head = json.dumps(fields | {"type": "file", "format": "base64"})[:-1].encode()
+        body = b'%s,"content":"%s"}' % (head, pybase64.b64encode(data))
         self._request("PUT", f"api/contents/{quote(path)}", data=body)
 
     def read(self, path: str, patience: float = PATIENCE_SECONDS) -> bytes:
-        return self._request("GET", f"files/{quote(path)}", patience).content
+        return self.download(path, b"".join, patience)
 
-    def download(self, path: str, consume: Callable[[Iterator[bytes]], T]) -> T:
-        """Stream a file into `consume`, which starts over if the connection breaks."""
+    def download(
+        self, path: str, consume: Callable[[Iterator[bytes]], T], patience: float = PATIENCE_SECONDS
+    ) -> T:
+        """Stream a file into `consume`, which starts over if the connection breaks.
+
+        Colab's own clients never use `/files`, so it may be missing. Their route is the slower.
+        """
 
         def attempt(address: Address) -> T:
-            with self._send(address, "GET", f"files/{quote(path)}", stream=True) as response:
-                return consume(response.iter_content(1 << 20))
+            refusal = None
+            if self.serves_raw_files is not False:
+                try:
+                    response = self._send(address, "GET", f"files/{quote(path)}", stream=True)
+                except AttemptError as error:
+                    refusal = error.status
+                else:
+                    self.serves_raw_files = True
+                    with response:
+                        return consume(response.iter_content(1 << 20))
+            query = {"content": 1, "format": "base64", "type": "file"}
+            model = self._send(address, "GET", f"api/contents/{quote(path)}", params=query).json()
+            if refusal not in _PASSING and self.serves_raw_files is None:
+                self.serves_raw_files = False
+            return consume(iter([pybase64.b64decode(model["content"])]))
 
-        return self.persist(attempt)
+        return self.persist(attempt, patience)
 
     def persist(self, attempt: Callable[[Address], T], patience: float = PATIENCE_SECONDS) -> T:
-        """Repeat `attempt` until it works, the server is known to be gone, or patience ends."""
-        deadline, pause, renewed = time.monotonic() + patience, 0.1, False
+        """Repeat `attempt` until it works, the server is known to be gone, or patience ends.
+
+        Patience counts from the first failure, since a sound attempt may take any time.
+        """
+        deadline, pause, renewed = None, 0.1, False
         while True:
             try:
                 return attempt(self.access.current())
@@ -94,13 +132,14 @@ class JupyterServer:
                 failure = AttemptError(type(error).__name__)
             except AttemptError as error:
                 failure = error
+            deadline = deadline or time.monotonic() + patience
             # An expired token, a missing file and a dead machine can all look like this.
             if failure.status == 404 and renewed and self._is_answering():
                 raise NotFoundError("The runtime lacks a file or kernel. Try again.")
-            refused = failure.status not in (None, 401, 403, 404, 408, 429, 500, 502, 503, 504)
+            refused = failure.status not in (*_PASSING, *_STALE_TOKEN)
             if refused or (renewed and time.monotonic() > deadline):
                 raise _unreachable(failure)
-            if renewed or failure.status not in (401, 403, 404):
+            if renewed or failure.status not in _STALE_TOKEN:
                 self.access.pause(pause)
                 pause = min(pause * 2, 5)
             renewed = self.access.renew()
@@ -110,6 +149,7 @@ class JupyterServer:
                 self.access.pause(pause)
 
     def close(self) -> None:
+        """Drop the open connections. A later request makes a new one."""
         self._http.close()
 
     def _is_answering(self) -> bool:
@@ -138,11 +178,13 @@ class JupyterServer:
         if response.status_code >= 300:
             response.close()
             raise AttemptError(f"HTTP {response.status_code}", response.status_code)
+        if date := response.headers.get("Date"):
+            self.clock = parsedate_to_datetime(date).timestamp()
         return response
 
 
 def _unreachable(failure: AttemptError) -> RuntimeUnreachableError:
     return RuntimeUnreachableError(
         f"The runtime does not answer ({failure}), and may still be running. Check your "
-        "connection and try again; %colab_stop --discard releases it without saving."
+        "connection and try again. Left idle, it saves and releases itself."
     )

@@ -1,5 +1,8 @@
 """Gets machines, and never loses track of one: the ledger hears of each before the provider."""
 
+import json
+import subprocess
+import sys
 import time
 import uuid
 from contextlib import suppress
@@ -20,7 +23,7 @@ from colab_persist_ext.manager.release import cleanup_of, release
 from colab_persist_ext.providers.base import Machine
 from colab_persist_ext.providers.hardware import Hardware
 
-_INTENT_SECONDS = 15 * 60  # A machine has appeared ten minutes after a request without an answer.
+INTENT_SECONDS = 15 * 60  # A machine has appeared ten minutes after a request without an answer.
 _UNANSWERED: tuple[State, ...] = ("requested", "abandoned")
 _UNSETTLED: tuple[State, ...] = (*_UNANSWERED, "releasing", "unverified")
 
@@ -33,22 +36,29 @@ def allocate(
     rate = context.provider.usage().hourly_rate
     intent, is_retry = _record_intent(context, name, hardware, store, rate)
     try:
+        watch_for_late_grants(context, listener)
         listener(Progress("provision", f"Asking for {hardware}"))
         machine = context.provider.allocate(intent.id, hardware, context.settings.provision_seconds)
+        allocation = _record_grant(context, intent, machine, listener)
     except (AllocationRefusedError, SignInError):
         if not is_retry:  # The earlier request may yet bring a machine.
             context.ledger.update(intent, state="not_allocated")
-        raise
-    except KeyboardInterrupt:  # Nobody wants it now, and it has no supervisor to release it.
-        with suppress(ColabPersistError):
-            _resolve(context, context.ledger.update(intent, state="abandoned"), listener)
         raise
     except ProviderError as error:
         raise ProviderError(
             f"{error} A runtime may still appear in the next 15 minutes. The request is on "
             "record, so trying again, %colab_status and %colab_stop all find it."
         ) from None
-    allocation = _record_grant(context, intent, machine, listener)
+    except BaseException:  # Nobody wants it now, and it has no supervisor to release it.
+        intent = context.ledger.move(intent, ("requested",), state="abandoned")
+        try:
+            with suppress(ColabPersistError):
+                _resolve(
+                    context, context.ledger.move(intent, ("granted",), state="releasing"), listener
+                )
+        finally:
+            watch_for_late_grants(context, listener)
+        raise
     if allocation.state != "granted":
         raise AllocationRefusedError(
             f"Colab granted {machine.hardware} instead of {hardware}, so it was given back "
@@ -56,6 +66,41 @@ def allocate(
             f"{machine.hardware.flags}."
         )
     return allocation, machine
+
+
+def watch_for_late_grants(context: Context, listener: Listener) -> None:
+    """Hand the requests that nobody wants any more to a process that outlives this one."""
+    if not (abandoned := context.allocations(("abandoned",))):
+        return
+    names = ("provider", "credentials", "colab_url", "release_seconds")
+    settings = {name: getattr(context.settings, name) for name in names}
+    settings |= {"home": str(context.home), "credentials": context.credentials}
+    try:
+        subprocess.Popen(
+            [
+                sys.executable,
+                "-P",
+                "-m",
+                f"{__package__}.late_grants",
+                json.dumps(settings, default=str),
+            ],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,
+            creationflags=getattr(subprocess, "DETACHED_PROCESS", 0),
+        )
+        remedy = (
+            "This computer watches for it, and releases it; if it sleeps first, run %colab_stop."
+        )
+    except OSError:
+        remedy = "Run %colab_stop again then; any call that finds it releases it."
+    for row in abandoned:
+        text = (
+            f"The request for runtime {row.name!r} ({row.hardware}) got no answer, so one may "
+            f"still appear for 15 minutes. {remedy}"
+        )
+        listener(Notice(text, warning=True))
 
 
 def note_rate(context: Context, allocation: Allocation) -> Allocation:
@@ -106,7 +151,7 @@ def _resolve(context: Context, allocation: Allocation, listener: Listener) -> No
         if machine := context.provider.find(allocation.id, allocation.hardware):
             if _record_grant(context, allocation, machine, listener).state == "granted":
                 listener(Notice(f"Found runtime {allocation.name!r}, from an unanswered request."))
-        elif time.time() > allocation.requested_at + _INTENT_SECONDS:
+        elif time.time() > allocation.requested_at + INTENT_SECONDS:
             context.require_owner(allocation)
             context.ledger.update(allocation, state="not_allocated")
 
@@ -128,10 +173,18 @@ def _record_intent(
         for intent in earlier:
             if (intent.hardware, intent.owner) == (hardware, owner):
                 changes = {"state": "requested", "requested_at": time.time(), "store": store}
+                changes["policy"] = context.settings._policy
                 return ledger.update(intent, **changes), True
         key = str(uuid.uuid4())
         intent = Allocation(
-            key, context.provider_name, name, hardware, store, owner=owner, rate_before=rate
+            key,
+            context.provider_name,
+            name,
+            hardware,
+            store,
+            owner=owner,
+            rate_before=rate,
+            policy=context.settings._policy,
         )
         return ledger.add(intent), False
 

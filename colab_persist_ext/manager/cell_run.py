@@ -13,7 +13,7 @@ from colab_persist_ext.errors import (
     RuntimeUnreachableError,
     SignInError,
 )
-from colab_persist_ext.events import Listener, Notice
+from colab_persist_ext.events import Listener, Notice, ignore
 from colab_persist_ext.jupyter.channel import Break, Inbox
 from colab_persist_ext.jupyter.messages import Message, execute_request
 from colab_persist_ext.manager.cell_output import CellOutput
@@ -36,7 +36,7 @@ class CellRun:
         self._listener = listener
         self._ask = ask
         self._channel = runtime.kernel(request.project)
-        self._output = CellOutput(runtime.control, request.id, listener)
+        self.output = CellOutput(runtime.control, request.id, listener)
         self._outcome: CellOutcome | None = None
         self._begun = False
         self._idle = False
@@ -44,10 +44,15 @@ class CellRun:
         self._reply_lost = False
         self._told_of_wait = False
         self._give_up_at = float("inf")
+        self.seen_at = time.time()  # When it had not yet ended, on the clock that counts sleep.
 
     def run(self) -> CellOutcome:
-        """Raises a `NotReadyError` only where the runtime has sworn that the cell did not run."""
+        """Raises a `NotReadyError` only where the runtime has sworn that the cell did not run.
+
+        A plain `RuntimeLostError` also means that it did not: it was never sent.
+        """
         self._channel.connect()
+        self.seen_at = time.time()
         metadata = {CELL_KEY: json.loads(wire.dumps(self._request))}
         message = execute_request(CELL_PLACEHOLDER, metadata, allow_stdin=self._ask is not None)
         try:
@@ -95,10 +100,11 @@ class CellRun:
                     "The cell was interrupted, but is still running. Wait for it, or end its "
                     f"kernel with %colab_job {self._request.id} --cancel."
                 )
-        self._output.finish(self._outcome)
+        self.output.finish(self._outcome)
         return self._outcome
 
     def _handle(self, message: Message) -> None:
+        self.output.add(message)
         if message.state == "busy":
             self._begun = True
             if self._request.timeout:
@@ -114,14 +120,11 @@ class CellRun:
         elif message.kind == "input_request":
             self._answer(message)
         elif message.kind.startswith("comm_"):
-            if relay := self._runtime.comms.get(self._channel):
-                relay(as_output(message))
-        else:
-            self._output.add(message)
+            self._runtime.comms.get(self._channel, ignore)(as_output(message))
 
     def _answer(self, request: Message) -> None:
         assert self._ask is not None
-        self._output.catch_up()  # What was printed before the prompt travels on another socket.
+        self.output.catch_up()  # What was printed before the prompt travels on another socket.
         value = "\x04"  # The kernel raises EOFError for this.
         with suppress(EOFError, NotImplementedError):
             value = self._ask(request.content["prompt"], request.content["password"])
@@ -149,17 +152,20 @@ class CellRun:
                 "not run again: check its results, and run it yourself if need be."
             )
         self._begun = True
-        self._output.catch_up()
+        self.output.catch_up()
         if news["outcome"]:
             self._outcome, self._idle = wire.decode(CellOutcome, news["outcome"]), True
 
     def _watch(self) -> float:
         """Returns the time until the next look."""
+        asked_at = time.time()
         try:
             report = self._runtime.watch(self._listener, patience=0)
         except (RuntimeUnreachableError, SignInError):  # The socket, and the cell, may be well.
             return _WATCH_SECONDS
         here = [work for work in report.activities if work.project == self._request.project]
+        if any(work.id == self._request.id for work in here):
+            self.seen_at = asked_at
         if self._begun:
             self._unsure |= all(work.id != self._request.id for work in here)
         elif here and not self._told_of_wait:

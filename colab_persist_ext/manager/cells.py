@@ -1,6 +1,7 @@
 """Runs a cell in a project's remote kernel."""
 
 import queue
+import time
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -8,9 +9,10 @@ from typing import Any
 from colab_persist_ext.errors import (
     CellError,
     CellTimeoutError,
-    ColabPersistError,
     KernelCrashedError,
     RemoteError,
+    RuntimeLostError,
+    TransferError,
 )
 from colab_persist_ext.events import Listener, Notice, Output
 from colab_persist_ext.jupyter.channel import Break
@@ -18,6 +20,8 @@ from colab_persist_ext.jupyter.messages import Message
 from colab_persist_ext.manager import variables
 from colab_persist_ext.manager.cell_run import Ask, CellRun
 from colab_persist_ext.manager.context import Context
+from colab_persist_ext.manager.jobs import Jobs
+from colab_persist_ext.manager.ledger import JobRow
 from colab_persist_ext.manager.results import CellResult
 from colab_persist_ext.manager.runtime import Runtime, as_output
 from colab_persist_ext.manager.runtimes import CutOffError, Runtimes
@@ -25,15 +29,22 @@ from colab_persist_ext.manager.stopping import Stopping
 from colab_persist_ext.manager.work import Work, new_id
 from colab_persist_ext.manager.workspaces import Workspaces
 from colab_persist_ext.vm import wire
-from colab_persist_ext.vm.records import OUTPUT_KINDS, CellOutcome
+from colab_persist_ext.vm.records import OUTPUT_KINDS, CellOutcome, CellRequest
 
 _CALLBACK_SECONDS = 30
+_JUST_SEEN_SECONDS = 30
 
 
 class Cells:
     def __init__(
-        self, context: Context, runtimes: Runtimes, workspaces: Workspaces, stopping: Stopping
+        self,
+        context: Context,
+        runtimes: Runtimes,
+        workspaces: Workspaces,
+        stopping: Stopping,
+        jobs: Jobs,
     ) -> None:
+        self._jobs = jobs
         self._context = context
         self._runtimes = runtimes
         self._workspaces = workspaces
@@ -57,24 +68,20 @@ class Cells:
             request = work.cell(runtime, new_id(), code, ready.generation, listener)
             if comms:
                 runtime.comms[runtime.kernel(work.project)] = comms
-            return CellRun(runtime, request, listener, ask).run()
+            run = CellRun(runtime, request, listener, ask)
+            try:
+                return run.run()
+            except CutOffError as error:
+                return self._look_up(runtime, request, run, error, listener)
 
         try:
             outcome = self._runtimes.perform(work.target, attempt, listener)
             used[-1].warn(outcome.warnings, listener)
             _raise_failure(outcome, work)
-            values = (
-                variables.receive(used[-1], outcome.outputs, namespace) if outcome.outputs else {}
-            )
-        except CutOffError:
-            self._context.ledger.update(used[-1].allocation, fate="went away during a cell")
-            raise
-        except BaseException:
-            if work.stop and used:
-                try:
-                    self._stopping.stop_implicitly(used[-1].allocation, listener)
-                except ColabPersistError as error:  # The cell's own failure comes first.
-                    listener(Notice(str(error), warning=True))
+            values = _fetch_outputs(used[-1], outcome, namespace) if outcome.outputs else {}
+        except BaseException as error:
+            if work.stop and used and not isinstance(error, CutOffError):
+                self._stopping.stop_after_failure(used[-1].allocation, listener)
             raise
         result = CellResult(values)
         if work.stop:
@@ -104,9 +111,63 @@ class Cells:
                     listener(as_output(reply))
         return True
 
+    def _look_up(
+        self,
+        runtime: Runtime,
+        request: CellRequest,
+        run: CellRun,
+        cut_off: CutOffError,
+        listener: Listener,
+    ) -> CellOutcome:
+        """The runtime is gone. While this client slept, it may have finished the cell and saved."""
+        context, allocation = self._context, runtime.allocation
+        record = self._jobs.stored_record(allocation, request.project, request.id)
+        if record and record.outcome:
+            run.output.read_from(record)
+            run.output.finish(record.outcome)
+            listener(
+                Notice(f"Runtime {allocation.name!r} has since saved this cell's work and gone.")
+            )
+            return record.outcome
+        if time.time() < run.seen_at + min(_JUST_SEEN_SECONDS, context.settings.idle_seconds):
+            context.ledger.update(allocation, fate="went away during a cell")
+            raise cut_off
+        context.ledger.add(
+            JobRow(
+                request.id,
+                context.provider_name,
+                allocation.name,
+                request.project,
+                kind="cell",
+                label="cell",
+                client=context.client,
+                stop_after=False,
+                allocation=allocation.id,
+                submitted=True,
+                status="unknown",
+            )
+        )
+        raise CutOffError(
+            f"How this cell ended is unknown: runtime {allocation.name!r} went away while this "
+            "computer was out of touch. It may have completed, so it was not run again. The next "
+            "cell reads the checkpoint, and says what became of it."
+        ) from None
+
+
+def _fetch_outputs(
+    runtime: Runtime, outcome: CellOutcome, namespace: dict[str, Any]
+) -> dict[str, Any]:
+    try:
+        return variables.receive(runtime, outcome, namespace)
+    except RuntimeLostError:
+        raise TransferError(
+            f"The cell completed, but its runtime went away before {', '.join(outcome.outputs)} "
+            "could be fetched. A cell that only says pass, with -o, fetches what was saved."
+        ) from None
+
 
 def _raise_failure(outcome: CellOutcome, work: Work) -> None:
-    if outcome.status == "ok":
+    if outcome.status == "ok" and not outcome.stopped:  # The code may swallow an interrupt.
         return
     if outcome.status in ("crashed", "killed"):
         raise KernelCrashedError(
@@ -125,7 +186,7 @@ def _raise_failure(outcome: CellOutcome, work: Work) -> None:
         )
     if outcome.failure:
         raise wire.decode_error(outcome.failure)
-    raise RemoteError(outcome.ename, outcome.evalue, outcome.traceback)
+    raise RemoteError(outcome.ename or "KeyboardInterrupt", outcome.evalue, outcome.traceback)
 
 
 def _cause_of_death(outcome: CellOutcome) -> str:

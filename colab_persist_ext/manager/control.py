@@ -5,13 +5,13 @@ import queue
 import threading
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from colab_persist_ext.errors import ColabPersistError, RuntimeUnreachableError
-from colab_persist_ext.events import Listener, Progress, ignore
+from colab_persist_ext.events import Listener, Notice, Progress, ignore
 from colab_persist_ext.jupyter.channel import Break, KernelChannel
 from colab_persist_ext.jupyter.messages import Message, execute_request
 from colab_persist_ext.jupyter.server import PATIENCE_SECONDS, JupyterServer
@@ -33,19 +33,40 @@ class Control:
         self._keeper = KernelChannel(server, "content/colab-persist-keeper", on_stray)
         self._archive, _ = shipping.archive()
         self._enlisting: threading.Thread | None = None
+        self._kernel_module = ""
         self.python = (0, 0)
+        self.is_first_release = False  # A runtime keeps the code that it started with.
 
-    def boot(self, setup: Setup) -> None:
-        """Ship our code and start the supervisor, unless an earlier client has."""
+    def boot(self, setup: Setup) -> bool:
+        """Ship our code and start the supervisor. False if an earlier client's setup stands."""
         with ThreadPoolExecutor(1) as pool:
             shipped = pool.submit(self._ship)
-            self.channel.connect()
+            self.channel.start_for(self.channel.connect)
             shipped.result()
         hello = self.evaluate(self.channel, "control", "boot", setup=setup)
         self._archive, self.python = hello["archive"], tuple(hello["python"])
+        self.is_first_release = "protocol" not in hello
+        self._kernel_module = hello.get("kernel_module", "")
         if not hello["has_keeper"]:
             self._enlisting = threading.Thread(target=self._enlist_keeper, daemon=True)
             self._enlisting.start()  # In the background, since no cell waits for it.
+        return bool(hello.get("is_first"))
+
+    def check_kernels_start(self) -> None:
+        if not self.is_first_release:
+            self.call("check_kernel", module=self._kernel_module)
+
+    @contextmanager
+    def interrupting_variables(self, listener: Listener) -> Iterator[None]:
+        """Around a wait for variables to be saved or loaded, which one of them can drag out."""
+        try:
+            yield
+        except KeyboardInterrupt:
+            if not self.is_first_release:
+                with suppress(ColabPersistError):
+                    for step in self.call("interrupt_variables"):
+                        listener(Notice(f"Interrupted {step}.", warning=True))
+            raise
 
     def ensure_keeper(self) -> None:
         """Before a job, which Colab would take for idleness without a busy kernel."""
@@ -92,7 +113,7 @@ class Control:
             if answer["status"] == "error":
                 raise RuntimeUnreachableError(
                     f"Our code failed on the runtime ({answer['ename']}: {answer['evalue']}). "
-                    "Try again, or release the runtime with %colab_stop --discard."
+                    "Try again. Left idle, the runtime saves and releases itself."
                 )
         raise RuntimeUnreachableError(
             "The connection to the runtime keeps breaking. Check your network and try again."
@@ -120,9 +141,9 @@ class Control:
 def _await_reply(
     channel: KernelChannel, request: Message, patience: float
 ) -> dict[str, Any] | None:
-    deadline = time.monotonic() + patience
+    asked_at = time.monotonic()
     with channel.request(request) as inbox:
-        while time.monotonic() < deadline:
+        while time.monotonic() < max(asked_at, channel.moved_at) + patience:
             with suppress(queue.Empty):
                 message = inbox.get(timeout=1)  # On Windows, only a timed wait sees Ctrl-C.
                 if isinstance(message, Break):

@@ -13,6 +13,7 @@ from colab_persist_ext.manager.control import Control
 from colab_persist_ext.manager.ledger import Allocation
 from colab_persist_ext.manager.release import locate
 from colab_persist_ext.manager.stores import Stores
+from colab_persist_ext.vm.records import NEEDS_COLABS_PAGE
 
 _CONSENT_POLL_SECONDS = 3
 # A mount whose client dies blocks the control kernel for this long, so the first is the shortest.
@@ -55,7 +56,7 @@ class Drive:
         reply = {"type": "colab_reply", "colab_msg_id": request.metadata["colab_msg_id"]}
         asked = request.content.get("request")
         if not isinstance(asked, dict) or asked.get("authType") != "dfs_ephemeral":
-            reply["error"] = "This needs Colab's own web page. For a secret, use --secret NAME."
+            reply["error"] = NEEDS_COLABS_PAGE
         elif not self._mounting.locked():
             try:
                 if self._authorize():

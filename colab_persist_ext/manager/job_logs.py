@@ -66,7 +66,7 @@ def settle(context: Context, row: JobRow, record: JobRecord) -> JobRow:
         write_at(log, have, gap + record.log_tail)
     elif missing > 0:
         write_at(log, have, tail[-missing:].decode(errors="ignore"))
-    return context.ledger.update(
+    return context.ledger.advance(
         row,
         status=record.status,
         exit_code=record.exit_code,

@@ -27,10 +27,17 @@ def _look_up(parts: Parts, row: JobRow, work: Work, listener: Listener) -> JobRo
     """It may have ended well while we were cut off. Its record is in the project's checkpoint."""
 
     def restore(runtime: Runtime) -> Runtime:
+        used.append(runtime)
         parts.workspaces.prepare(runtime, work.project, listener)
         return runtime
 
-    runtime = parts.runtimes.perform(work.target, restore, listener)
+    used: list[Runtime] = []
+    try:
+        runtime = parts.runtimes.perform(work.target, restore, listener)
+    except BaseException:
+        if work.stop and used:
+            parts.stopping.stop_after_failure(used[-1].allocation, listener)
+        raise
     row = parts.context.ledger.reread(row)
     if work.stop and not _was_cut_off(row):
         parts.stopping.stop_implicitly(runtime.allocation, listener)

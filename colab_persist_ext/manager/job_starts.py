@@ -13,6 +13,7 @@ from colab_persist_ext.manager.ledger import JobRow
 from colab_persist_ext.manager.runtime import Runtime
 from colab_persist_ext.manager.runtimes import CutOffError, Runtimes
 from colab_persist_ext.manager.settings import check_positive
+from colab_persist_ext.manager.stopping import Stopping
 from colab_persist_ext.manager.work import Work, new_id
 from colab_persist_ext.manager.workspaces import Workspaces
 from colab_persist_ext.vm.files import scan
@@ -47,7 +48,10 @@ class Script:
 
 
 class JobStarts:
-    def __init__(self, context: Context, runtimes: Runtimes, workspaces: Workspaces) -> None:
+    def __init__(
+        self, context: Context, runtimes: Runtimes, workspaces: Workspaces, stopping: Stopping
+    ) -> None:
+        self._stopping = stopping
         self._context = context
         self._runtimes = runtimes
         self._workspaces = workspaces
@@ -85,13 +89,14 @@ class JobStarts:
         )
 
     def submit(self, row: JobRow, task: Script | str, work: Work, listener: Listener) -> JobRow:
-        ledger = self._context.ledger
+        ledger, used = self._context.ledger, list[Runtime]()
+
+        def hand_over(runtime: Runtime) -> None:
+            used.append(runtime)
+            self._hand_over(runtime, row, task, work, listener)
+
         try:
-            self._runtimes.perform(
-                work.target,
-                lambda runtime: self._hand_over(runtime, row, task, work, listener),
-                listener,
-            )
+            self._runtimes.perform(work.target, hand_over, listener)
         except CutOffError:
             ledger.update(row, submitted=True)
             raise
@@ -101,8 +106,10 @@ class JobStarts:
                 and ledger.reread(row).allocation
             ):
                 ledger.update(row, submitted=True)  # It may have arrived. The runtime knows.
-            elif ledger.reread(row).status == "queued":
-                self._record_failure(row, str(error) or "It was interrupted before it began.")
+                raise
+            self._record_failure(row, str(error) or "It was interrupted before it began.")
+            if work.stop and used and row.kind != "compute":
+                self._stopping.stop_after_failure(used[-1].allocation, listener)
             raise
         return ledger.update(row, submitted=True)
 
@@ -110,7 +117,7 @@ class JobStarts:
         # The caller gets an error, not this job, so a repeat must be free to try again. An
         # ephemeral job's caller already has its id, and its runtime is of no use to anyone.
         undone = {} if row.kind == "compute" else {"stop_after": False, "request_id": None}
-        self._context.ledger.update(row, status="failed", detail=detail, **undone)
+        self._context.ledger.advance(row, status="failed", detail=detail, **undone)
 
     def _hand_over(
         self, runtime: Runtime, row: JobRow, task: Script | str, work: Work, listener: Listener

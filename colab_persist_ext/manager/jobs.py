@@ -71,7 +71,7 @@ class Jobs:
             before, asked_at = log.stat().st_size, time.time()
             row = self._learn_patiently(row, listener)
             if row.status == "unknown" and self._was_reclaimed(row, seen_at, was_to_stop):
-                row = self._context.ledger.update(row, status="interrupted", detail=RECLAIMED)
+                row = self._context.ledger.advance(row, status="interrupted", detail=RECLAIMED)
             if show:
                 position = self._show(row, position, listener)
             if row.status not in ACTIVE:
@@ -96,6 +96,22 @@ class Jobs:
                     runtime.control.call("stop_job", id=id, cause="cancelled")
             time.sleep(0.05)
         return row
+
+    def stored_record(self, allocation: Allocation, project: str, id: str) -> JobRecord | None:
+        """How a job or a cell ended on a runtime that is gone, if its store can be read now."""
+        if allocation.store is None:
+            return None
+        with suppress(ColabPersistError):
+            if store := self._stores.direct(allocation.store):
+                record = read_stored_job(Repository(store, project), id)
+                if record and record.checkpoint:
+                    return replace(record, checkpoint=stamped(allocation.store, record.checkpoint))
+            for other in self._context.allocations(("active",), store=allocation.store):
+                runtime = self._runtimes.connect(other)
+                runtime.boot()
+                reply = runtime.control.call("stored_job", project=project, id=id)
+                return wire.decode(JobRecord, reply) if reply else None
+        return None
 
     def _cancel_cell(self, id: str) -> bool:
         for allocation in self._context.allocations(("active",)):
@@ -160,13 +176,13 @@ class Jobs:
                 return self._read_from_runtime(runtime, row, listener)
         except RuntimeLostError:
             self._runtimes.forget_closed()
-        with suppress(ColabPersistError):
-            if record := self._stored_record(row):
-                return job_logs.settle(self._context, row, record)
+        allocation = self._context.ledger.get(Allocation, row.allocation)
+        if allocation and (record := self.stored_record(allocation, row.project, row.id)):
+            return job_logs.settle(self._context, row, record)
         detail = "Its runtime is gone. The project's next use reads its record from the checkpoint."
         if row.kind == "compute":
             detail = "Its runtime went away before its result was read."
-        return self._context.ledger.update(row, status="unknown", detail=detail)
+        return self._context.ledger.advance(row, status="unknown", detail=detail)
 
     def _read_from_runtime(self, runtime: Runtime, row: JobRow, listener: Listener) -> JobRow:
         ledger, log = self._context.ledger, job_logs.log_file(self._context, row.id)
@@ -183,9 +199,7 @@ class Jobs:
             if news["warnings"]:
                 runtime.watch(listener)
             if record.status != row.status:
-                with ledger.transaction():  # Another follower may already have seen its end.
-                    if ledger.reread(row).status in ACTIVE:
-                        ledger.update(row, status=record.status, submitted=True)
+                return ledger.advance(row, status=record.status, submitted=True)
             return ledger.reread(row)
         runtime.warn(tuple(news["warnings"]), listener)
         if record.checkpoint and runtime.allocation.store:
@@ -195,24 +209,9 @@ class Jobs:
             row = ledger.update(row, stop_after=False)
         return job_logs.settle(self._context, row, record)
 
-    def _stored_record(self, row: JobRow) -> JobRecord | None:
-        allocation = self._context.ledger.get(Allocation, row.allocation)
-        if allocation is None or allocation.store is None:
-            return None
-        if store := self._stores.direct(allocation.store):
-            record = read_stored_job(Repository(store, row.project), row.id)
-            if record and record.checkpoint:
-                return replace(record, checkpoint=stamped(allocation.store, record.checkpoint))
-        for other in self._context.allocations(("active",), store=allocation.store):
-            runtime = self._runtimes.connect(other)
-            runtime.boot()
-            reply = runtime.control.call("stored_job", project=row.project, id=row.id)
-            return wire.decode(JobRecord, reply) if reply else None
-        return None
-
     def _never_began(self, row: JobRow) -> JobRow:
         detail = "Its client went away before it began."
-        return self._context.ledger.update(row, status="interrupted", detail=detail)
+        return self._context.ledger.advance(row, status="interrupted", detail=detail)
 
     def _stop_runtime(self, row: JobRow, listener: Listener) -> None:
         context = self._context

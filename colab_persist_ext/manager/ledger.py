@@ -18,7 +18,7 @@ from colab_persist_ext.errors import ColabPersistError, NewerFormatError, Runtim
 from colab_persist_ext.providers.hardware import Hardware
 from colab_persist_ext.vm import wire
 from colab_persist_ext.vm.processes import ProcessId
-from colab_persist_ext.vm.records import JobStatus
+from colab_persist_ext.vm.records import ACTIVE, JobStatus, Policy
 
 _VERSION = 1
 # Rows are JSON, so that a later release can add a field without a migration.
@@ -66,6 +66,7 @@ class Allocation:
     owner: str | None = None  # The provider's word for the account that asked for it.
     was_ready: bool = False  # Whether it ever became active.
     fate: str = ""  # How it was lost, where that is known.
+    policy: Policy | None = None  # The limits that it was asked for with, whoever sets it up.
 
     @property
     def is_unclaimed(self) -> bool:
@@ -181,6 +182,12 @@ class Ledger:
         with self.transaction():
             row = self.reread(row)
             return self.update(row, **changes) if row.state in origins else row
+
+    def advance(self, row: JobRow, **changes: Any) -> JobRow:
+        """Update a job unless it has ended, as another follower may have seen. Returns it."""
+        with self.transaction():
+            row = self.reread(row)
+            return self.update(row, **changes) if row.status in (*ACTIVE, "unknown") else row
 
     def remember(self, store: str, checkpoints: Iterable[Checkpoint]) -> None:
         with self.transaction():

@@ -1,5 +1,6 @@
 """What is running, and what it costs. Looking never allocates, and wakes no kernel."""
 
+import math
 import time
 from dataclasses import replace
 
@@ -9,7 +10,7 @@ from colab_persist_ext.errors import (
     RuntimeUnreachableError,
     SignInError,
 )
-from colab_persist_ext.events import Listener
+from colab_persist_ext.events import Listener, format_duration
 from colab_persist_ext.manager import job_logs
 from colab_persist_ext.manager.allocation import reclaim_strays, reconcile
 from colab_persist_ext.manager.context import Context
@@ -22,6 +23,7 @@ from colab_persist_ext.providers.base import as_tried
 from colab_persist_ext.vm.records import PENDING
 
 _PATIENCE_SECONDS = 3
+_STALE_SECONDS = 30
 
 
 class Overview:
@@ -113,10 +115,16 @@ class Overview:
             # One that is pending dies with the runtime, and the ledger would go on listing it.
             durable = [found for found in report.checkpoints if found.durability != PENDING]
             self._context.ledger.remember(allocation.store, durable)
+        if (age := runtime.server.clock - (report.written_at or math.inf)) > _STALE_SECONDS:
+            text = (
+                f"It last reported {format_duration(age)} ago, so how it stands is unknown, and "
+                "it may not release itself. Try a cell, or %colab_stop."
+            )
+            return replace(status, state="unreachable", warnings=(text, *report.warnings))
         return replace(
             status,
             drive_mounted=report.store == "mounted",
-            work=tuple(map(str, report.activities)),
+            work=(*map(str, report.activities), *report.steps),
             checkpoints=report.checkpoints,
             checkpoint_seconds=report.checkpoint_seconds,
             release_in=report.release_in,

@@ -30,7 +30,7 @@ def saved(saves: Sequence[ProjectSave]) -> Iterator[Event]:
     yield Receipt("checkpoint", "\n".join(lines) or "Nothing to save.")
     for save in saves:
         yield from _stale(save.checkpoint)
-        yield from _skipped(save.variables, "saved")
+        yield from skipped(save.variables, "saved")
         if save.growing:
             text = f"Still being appended to, so saved without the very end: {some(save.growing)}."
             yield Notice(text, warning=True)
@@ -47,7 +47,7 @@ def restored(preparation: Preparation, checkpoint: Checkpoint) -> Iterator[Event
         text += f" Installed again: {some(preparation.packages)}."
     yield Receipt("restore", text + _left_out(checkpoint))
     yield from _stale(checkpoint)
-    yield from _skipped(variables, "restored")
+    yield from skipped(variables, "restored")
     yield from (Notice(warning, warning=True) for warning in preparation.warnings)
 
 
@@ -57,7 +57,7 @@ def reloaded(variables: Variables) -> Iterator[Event]:
         then = format_duration(time.time() - variables.saved_at)
         count = format_count(len(variables.names), "variable")
         yield Notice(f"This is a new kernel. It has the {count} saved {then} ago.")
-    yield from _skipped(variables, "restored")
+    yield from skipped(variables, "restored")
 
 
 def _summary(checkpoint: Checkpoint, variables: Variables | None) -> str:
@@ -77,13 +77,19 @@ def _stale(checkpoint: Checkpoint) -> Iterator[Notice]:
         yield Notice(text, warning=True)
 
 
-def _skipped(variables: Variables | None, verb: str) -> Iterator[Notice]:
+def skipped(variables: Variables | None, verb: str) -> Iterator[Notice]:
     if variables and variables.skipped:
         names: dict[str, list[str]] = {}
         for name, why in variables.skipped.items():
             names.setdefault(why, []).append(name)
         reasons = "; ".join(f"{', '.join(group)} ({why})" for why, group in names.items())
-        yield Notice(f"Variables not {verb}: {reasons}.", warning=True)
+        text = f"Variables not {verb}: {reasons}."
+        if variables.unloaded:
+            text += (
+                f" Checkpoints keep {some(variables.unloaded)} until you reuse or delete the name, "
+                "and %colab_restart tries again."
+            )
+        yield Notice(text, warning=True)
 
 
 def some(names: Sequence[str], most: int = 6) -> str:

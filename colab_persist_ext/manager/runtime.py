@@ -75,7 +75,10 @@ class Runtime:
         fresh = KernelChannel(
             self.server, f"content/colab-persist-kernel-{project}", self._on_stray
         )
-        return self._kernels.setdefault(project, fresh)
+        known = self._kernels.setdefault(project, fresh)
+        if known.is_retired:
+            self._kernels[project] = known = fresh
+        return known
 
     def insist(self, work: Callable[[], T], listener: Listener) -> T:
         """Do `work`, mending whatever makes the runtime turn it away before it has begun."""
@@ -85,7 +88,8 @@ class Runtime:
                 return work()
             except SavingError:
                 listener(Progress("checkpoint", "Waiting for the runtime to finish a save"))
-                self.control.call("wait_for_save")
+                with self.control.interrupting_variables(listener):
+                    self.control.call("wait_for_save")
                 listener(Receipt("checkpoint", ""))
             except (StoreOfflineError, UnpreparedError) as error:
                 if (mends := mends + 1) > _MENDS:
@@ -132,7 +136,7 @@ class Runtime:
         setup = Setup(
             store=store,
             folder=allocation.store if store == "folder" else None,
-            policy=replace(wanted, hourly_rate=rate),
+            policy=replace(allocation.policy or wanted, hourly_rate=rate),
             age=time.time() - allocation.requested_at,
         )
         is_new = allocation.state == "granted"
@@ -142,11 +146,11 @@ class Runtime:
         if kernel_for:
             pool.submit(self.kernel(kernel_for).connect)
         pool.shutdown(wait=False)
-        self.control.boot(setup)
+        is_first = self.control.boot(setup)
         if store == "drive-api" and not is_new:
             self.drive.open(ignore)
         # A client that merely has the defaults must not undo another client's limits.
-        self._policy = wanted if is_new else Policy()
+        self._policy = wanted if is_first and allocation.policy in (None, wanted) else Policy()
 
     def _on_stray(self, channel: KernelChannel, message: Message) -> None:
         if "colab_msg_id" in message.metadata:

@@ -93,6 +93,22 @@ class SessionManager(Settings):
 
         return parts.runtimes.perform(self._target(runtime, name), prepare, listener)
 
+    def restart(
+        self,
+        *,
+        project: str | None = None,
+        runtime: str = "default",
+        fresh: bool = False,
+        listener: Listener = ignore,
+    ) -> None:
+        """Give a project a new kernel, with its variables unless `fresh`. Its files stay."""
+        parts, name = self._for_work(listener), self._project(project)
+        parts.runtimes.perform(
+            self._target(runtime, name),
+            lambda running: parts.workspaces.restart(running, name, fresh, listener),
+            listener,
+        )
+
     def run_cell(
         self,
         code: str,

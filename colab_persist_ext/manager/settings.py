@@ -131,6 +131,9 @@ class Settings(Configurable):
     exclude = List(Unicode(), help="More .gitignore patterns to leave out.").tag(config=True)
     save_variables = Bool(Policy.save_variables, help="Checkpoint variables too.").tag(config=True)
     max_variables_gib: float = _number(Policy.max_variables_gib, "The limit for saved variables.")
+    variable_seconds: float = _number(
+        Policy.variable_seconds, "How long one variable may hang while it is saved or loaded."
+    )
     idle_seconds: float = _number(Policy.idle_seconds, "Idle time before a runtime is released.")
     release_seconds: float = _number(60, "How long to wait for proof of a release.")
     provision_seconds: float = _number(600, "How long to wait for a runtime.")

@@ -7,7 +7,10 @@ import zipfile
 from pathlib import Path
 
 _PACKAGE = Path(__file__).parents[1]
-_SHIPPED = ("__init__.py", "errors.py", "events.py", "vm", "datasets", "checkpoints")
+_SHIPPED = (
+    *("__init__.py", "connections.py", "errors.py", "events.py"),
+    *("vm", "datasets", "checkpoints"),
+)
 
 
 @functools.cache

@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 
-from colab_persist_ext.checkpoints import Checkpoint
+from colab_persist_ext.checkpoints import Checkpoint, Repository
 from colab_persist_ext.errors import (
     ColabPersistError,
     ProviderError,
@@ -12,13 +12,14 @@ from colab_persist_ext.errors import (
 )
 from colab_persist_ext.events import Listener, Notice, Progress, Receipt
 from colab_persist_ext.manager import receipts
-from colab_persist_ext.manager.allocation import reconcile
+from colab_persist_ext.manager.allocation import reconcile, watch_for_late_grants
 from colab_persist_ext.manager.context import Context
 from colab_persist_ext.manager.ledger import Allocation
 from colab_persist_ext.manager.release import cleanup_of, release
 from colab_persist_ext.manager.results import StopResult
 from colab_persist_ext.manager.runtime import Runtime
 from colab_persist_ext.manager.runtimes import Runtimes, Target
+from colab_persist_ext.manager.stores import Stores, stamped
 from colab_persist_ext.vm import wire
 from colab_persist_ext.vm.layout import RUNNING_CELLS
 from colab_persist_ext.vm.records import ProjectSave
@@ -27,7 +28,8 @@ _DISCARD_PATIENCE_SECONDS = 5
 
 
 class Stopping:
-    def __init__(self, context: Context, runtimes: Runtimes) -> None:
+    def __init__(self, context: Context, runtimes: Runtimes, stores: Stores) -> None:
+        self._stores = stores
         self._context = context
         self._runtimes = runtimes
 
@@ -43,7 +45,10 @@ class Stopping:
             unsettled = [row for row in context.allocations(name=name) if row.state != "active"]
             for row in unsettled:
                 context.ledger.move(row, ("requested",), state="abandoned")
-            reconcile(context, listener, held=name)
+            try:
+                reconcile(context, listener, held=name)
+            finally:
+                watch_for_late_grants(context, listener)
         if allocation := context.running(name):
             return self._stop(allocation, discard, listener)
         if not unsettled:
@@ -52,12 +57,6 @@ class Stopping:
             listener(Receipt("cleanup", f"Runtime {name!r} is not running.{still_up}"))
             return StopResult(name, cleanup_of(context.latest(name)))
         cleanups = {cleanup_of(context.ledger.reread(row)) for row in unsettled}
-        if "pending" in cleanups:
-            text = (
-                f"The request for runtime {name!r} got no answer, and one may still appear for 15 "
-                "minutes. Run %colab_stop again then; any call that finds it releases it."
-            )
-            listener(Notice(text, warning=True))
         worst = min(cleanups, key=["unverified", "pending", "verified", "not_allocated"].index)
         return StopResult(name, worst)
 
@@ -74,6 +73,13 @@ class Stopping:
         listener(Notice(spared))
         return StopResult(allocation.name, "pending", spared=spared)
 
+    def stop_after_failure(self, allocation: Allocation, listener: Listener) -> None:
+        """For work that was to stop its runtime, and whose own failure comes first."""
+        try:
+            self.stop_implicitly(allocation, listener)
+        except ColabPersistError as error:
+            listener(Notice(str(error), warning=True))
+
     def _stop(self, allocation: Allocation, discard: bool, listener: Listener) -> StopResult:
         context, checkpoints = self._context, tuple[Checkpoint, ...]()
         allocation = context.ledger.move(allocation, ("granted",), state="releasing")
@@ -85,13 +91,33 @@ class Stopping:
         except RuntimeLostError:
             if context.ledger.reread(allocation).state == "active":
                 return self._stop(allocation, discard, listener)  # It is listed again, unsaved.
-            text = f"Runtime {allocation.name!r} was already gone, so no new checkpoint was made."
+            checkpoints, text = self._find_last_save(allocation)
             gone = cleanup_of(context.ledger.reread(allocation)) == "verified"
             listener(Receipt("cleanup", f"{text} Cleanup verified." if gone else text))
         with context.lock(allocation.name):
             cleanup = release(context, allocation, listener)
         self._runtimes.forget_closed()
         return StopResult(allocation.name, cleanup, checkpoints)
+
+    def _find_last_save(self, allocation: Allocation) -> tuple[tuple[Checkpoint, ...], str]:
+        """A runtime that is gone may have saved: by itself, or for a stop whose link broke."""
+        gone, store = f"Runtime {allocation.name!r} was already gone.", allocation.store
+        if not (store and allocation.projects):
+            return (), gone
+        with suppress(ColabPersistError):
+            if direct := self._stores.direct(store):
+                listings = (Repository(direct, name).listing() for name in allocation.projects)
+                newest = [stamped(store, c) for found in listings for c in found.checkpoints[:1]]
+                self._context.ledger.remember(store, newest)
+                lines = [
+                    f"The newest checkpoint of {c.project!r} is {c.snapshot} ({c.kind}), saved "
+                    f"{receipts.age(c)}."
+                    for c in newest
+                ]
+                last = (c for c in newest if c.kind == "final")
+                ours = tuple(c for c in last if c.created_at > allocation.requested_at)
+                return ours, " ".join([gone, *(lines or ["It left no checkpoint."])])
+        return (), f"{gone} Whether it saved first is unknown until the next cell reads the store."
 
     def _refuse_if_busy(self, allocation: Allocation) -> None:
         """A runtime that cannot be asked can still be discarded: that is the way out."""
@@ -107,8 +133,13 @@ class Stopping:
         runtime.boot()
         try:
             return runtime.insist(lambda: self._save(runtime, "seal", "", listener), listener)
-        except (RuntimeBusyError, RuntimeLostError, RuntimeUnreachableError):
+        except (RuntimeBusyError, RuntimeLostError):
             raise
+        except KeyboardInterrupt:
+            listener(Notice(_may_be_up(runtime), warning=True))
+            raise
+        except RuntimeUnreachableError as error:
+            raise RuntimeUnreachableError(f"{error} {_may_be_up(runtime)}") from None
         except ColabPersistError as error:
             raise type(error)(
                 f"{error} Runtime {runtime.allocation.name!r} stays up, as its work is unsaved. "
@@ -120,7 +151,8 @@ class Stopping:
         self, runtime: Runtime, method: str, message: str, listener: Listener
     ) -> tuple[Checkpoint, ...]:
         listener(Progress("checkpoint", "Looking for changes"))
-        reply = runtime.control.call(method, listener, message=message)
+        with runtime.control.interrupting_variables(listener):
+            reply = runtime.control.call(method, listener, message=message)
         saves = [wire.decode(ProjectSave, save) for save in reply]
         checkpoints = tuple(save.checkpoint for save in saves)
         if store := runtime.allocation.store:
@@ -128,3 +160,10 @@ class Stopping:
         for event in receipts.saved(saves):
             listener(event)
         return checkpoints
+
+
+def _may_be_up(runtime: Runtime) -> str:
+    return (
+        f"Runtime {runtime.allocation.name!r} may still be up, and whether its last save was made "
+        "is unknown. Run %colab_stop again."
+    )

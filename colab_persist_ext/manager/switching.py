@@ -1,6 +1,12 @@
 """Moves a runtime's projects to other hardware."""
 
-from colab_persist_ext.errors import ConsentError, ProviderError, ReleaseUnverifiedError
+from colab_persist_ext.errors import (
+    CheckpointError,
+    ConsentError,
+    KernelStartError,
+    ProviderError,
+    ReleaseUnverifiedError,
+)
 from colab_persist_ext.events import Listener, Notice
 from colab_persist_ext.manager.parts import Parts
 from colab_persist_ext.manager.runtime import Runtime
@@ -22,7 +28,12 @@ def switch(parts: Parts, name: str, hardware: Hardware, listener: Listener) -> N
 
     def restore(runtime: Runtime) -> None:
         for project in old.projects if old else ():
-            parts.workspaces.prepare(runtime, project, listener, kernel=True)
+            try:
+                parts.workspaces.prepare(runtime, project, listener, kernel=True)
+            except (KeyboardInterrupt, CheckpointError, KernelStartError):
+                text = f"Runtime {name!r} is up, on {hardware}. %colab_stop releases it."
+                listener(Notice(text, warning=True))
+                raise
 
     try:
         parts.runtimes.perform(Target(name, hardware=hardware, start=True), restore, listener)

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from colab_persist_ext.errors import ColabPersistError, ReleaseUnverifiedError
 from colab_persist_ext.events import Listener, format_duration
+from colab_persist_ext.manager.assumptions import STEP_SECONDS, Assumptions, expect
 from colab_persist_ext.manager.doctor import Check, attempt
 from colab_persist_ext.manager.session import SessionManager
 from colab_persist_ext.manager.stores import kind_of
@@ -16,7 +17,6 @@ from colab_persist_ext.vm.records import DURABILITY
 
 _CELL = "import platform; echo = (marker, platform.python_version())"
 _SCRIPT = "import pathlib, sys; pathlib.Path('marker').write_text(sys.argv[1]); print('written')"
-_STEP_SECONDS = 120
 
 
 class Trial:
@@ -28,7 +28,7 @@ class Trial:
         self._store = kind_of(manager._store)
         self._project = f"doctor-{self._store}"  # One project cannot move between stores.
 
-    def run(self) -> list[Check]:
+    def run(self, unwatched_minutes: float | None = None) -> list[Check]:
         """The runtime is released however this ends."""
         checks: list[Check] = []
         with tempfile.TemporaryDirectory() as scratch:
@@ -39,14 +39,19 @@ class Trial:
                 "Save": self._save,
                 "Restore": lambda: self._restore(Path(scratch, "restored")),
             }
+            assumptions = Assumptions(self._manager, self._runtime, self._project, Path(scratch))
+            tried = assumptions.checks()
+            if unwatched_minutes:
+                tried["Unwatched job"] = lambda: assumptions.unwatched_job(unwatched_minutes)
+            went_well = False
             try:
-                for name, step in steps.items():
-                    if any(check.outcome != "ok" for check in checks):
+                for name, step in (steps | tried).items():
+                    if any(check.outcome != "ok" for check in checks[: len(steps)]):
                         checks.append(Check(name, "skipped", "An earlier step failed."))
                     else:
                         checks.append(_timed(name, step))
+                went_well = all(check.outcome == "ok" for check in checks)
             finally:
-                went_well = [check.outcome for check in checks] == ["ok"] * len(steps)
                 checks.append(_timed("Release", lambda: self._release(save=went_well)))
         return checks
 
@@ -62,11 +67,11 @@ class Trial:
             start=False,
             inputs={"marker": self._marker},
             outputs=["echo"],
-            timeout=_STEP_SECONDS,
+            timeout=STEP_SECONDS,
             listener=self._listener,
         )
         marker, python = result.variables["echo"]
-        _expect("The variable came back as", marker, self._marker)
+        expect("The variable came back as", marker, self._marker)
         return f"A variable went to Python {python} and back."
 
     def _job(self, script: Path) -> str:
@@ -77,17 +82,17 @@ class Trial:
             project=self._project,
             runtime=self._runtime,
             start=False,
-            timeout=_STEP_SECONDS,
+            timeout=STEP_SECONDS,
             listener=self._listener,
         )
-        _expect("The job ended as", (job.status, job.detail), ("completed", ""))
-        _expect("Its log was", job.log_tail, "written\n")
+        expect("The job ended as", (job.status, job.detail), ("completed", ""))
+        expect("Its log was", job.log_tail, "written\n")
         return "A script ran, and its log came back."
 
     def _save(self) -> str:
         saved = self._manager.save("doctor", runtime=self._runtime, listener=self._listener)
         durable = DURABILITY[self._store]
-        _expect("The durability was", [found.durability for found in saved], [durable])
+        expect("The durability was", [found.durability for found in saved], [durable])
         return f"The checkpoint is {durable}."
 
     def _restore(self, folder: Path) -> str:
@@ -99,7 +104,7 @@ class Trial:
             listener=self._listener,
         )
         markers = [file.read_text() for file in folder.glob("marker")]
-        _expect("The restored files held", markers, [self._marker])
+        expect("The restored files held", markers, [self._marker])
         return "The checkpoint was read back, and holds the job's file."
 
     def _release(self, save: bool) -> str:
@@ -123,8 +128,3 @@ def _timed(name: str, step: Callable[[], str]) -> Check:
     began = time.monotonic()
     check = attempt(name, step)
     return replace(check, detail=f"{check.detail} ({format_duration(time.monotonic() - began)})")
-
-
-def _expect(what: str, found: object, wanted: object) -> None:
-    if found != wanted:
-        raise ColabPersistError(f"{what} {found!r}, not {wanted!r}. Please report this.")

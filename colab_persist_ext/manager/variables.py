@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from colab_persist_ext.events import Listener, Progress, Receipt
-from colab_persist_ext.manager.courier import Courier, fetch_to_file
+from colab_persist_ext.manager.courier import Courier
 from colab_persist_ext.manager.runtime import Runtime
-from colab_persist_ext.vm.records import Blob
+from colab_persist_ext.vm.records import Blob, CellOutcome
 
 if TYPE_CHECKING:
     from colab_persist_ext.vm.values import Parcel
@@ -45,20 +45,22 @@ def send(courier: Courier, parcels: list["Parcel"], listener: Listener) -> dict[
     return blobs
 
 
-def receive(
-    runtime: Runtime, blobs: Mapping[str, Blob], namespace: dict[str, Any]
-) -> dict[str, Any]:
+def receive(runtime: Runtime, outcome: CellOutcome, namespace: dict[str, Any]) -> dict[str, Any]:
     """Functions and classes among them get `namespace` as their globals."""
     from colab_persist_ext.vm.values import unpack
 
     values = {}
-    try:
-        with tempfile.TemporaryDirectory(prefix="colab-persist-") as folder:
-            for number, (name, blob) in enumerate(blobs.items()):
-                fetch_to_file(runtime, blob, Path(folder, str(number)))
+    with (
+        Courier(runtime, "", "", outcome.lease) as courier,
+        tempfile.TemporaryDirectory(prefix="colab-persist-") as folder,
+    ):
+        try:
+            for number, (name, blob) in enumerate(outcome.outputs.items()):
+                courier.fetch_to_file(blob, Path(folder, str(number)))
                 values[name] = unpack(Path(folder, str(number)), name, namespace)
-    finally:
-        runtime.control.call("drop_blobs", names=[blob.name for blob in blobs.values()])
+        finally:
+            if outcome.lease is None:  # Else they go with it.
+                runtime.control.call("drop_blobs", names=[b.name for b in outcome.outputs.values()])
     return values
 
 

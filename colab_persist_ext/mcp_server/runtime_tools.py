@@ -13,6 +13,7 @@ from colab_persist_ext.mcp_server.results import (
     Checkpoints,
     Machine,
     Machines,
+    Result,
     RuntimeReport,
     RuntimeState,
     SignInState,
@@ -61,6 +62,24 @@ class RuntimeTools(Toolbox):
             drive_mounted=seen.done,
             **seen.state(),
         )
+
+    async def restart_kernel(
+        self,
+        call: Call,
+        project: Project = "default",
+        runtime: RuntimeName = "default",
+        fresh: Annotated[bool, Field(description="Give up the project's variables.")] = False,
+    ) -> Result:
+        """Give a project a new kernel with its variables, as after pip replaced a loaded module."""
+        seen = await self.operations.run(
+            call,
+            ("restart", runtime, project, fresh),
+            lambda op: self.manager.restart(
+                project=project, runtime=runtime, fresh=fresh, listener=op.hear
+            ),
+            once=True,
+        )
+        return Result(**seen.state())
 
     async def save_workspaces(self, call: Call, runtime: RuntimeName = "default") -> Checkpoints:
         """Make a durable checkpoint of every workspace. The runtime stays up.

@@ -52,6 +52,7 @@ class Server(MCPServer[Any]):
         self._offer(runtime.start_runtime, "Start a runtime", _ENSURES)
         self._offer(workspace.prepare_workspace, "Prepare a workspace", _ENSURES)
         self._offer(workspace.run_code, "Run a cell", _RUNS_CODE)
+        self._offer(runtime.restart_kernel, "Restart a kernel", _RUNS_CODE)
         self._offer(jobs.run_script, "Run a script", _RUNS_CODE)
         self._offer(workspace.upload_files, "Upload files", _REPLACES)
         self._offer(workspace.download_files, "Download files", _REPLACES)

@@ -40,6 +40,8 @@ _TOOLS = {
     "%colab_save": "save_workspaces",
     "%colab_status": "runtime_status",
     "%colab_checkpoints": "list_checkpoints",
+    "%colab_restart --fresh": "restart_kernel with fresh",
+    "%colab_restart": "restart_kernel",
     "%colab_restore": "colab-persist restore",
     "back with --replace": "back with `colab-persist restore --replace`",
     "%colab_put --force": "upload_files with overwrite",

@@ -51,6 +51,14 @@ class RuntimeMagics(ManagerMagics):
         self.manager.switch(hardware, runtime=options.runtime, listener=view)
 
     @line_magic
+    @magic(Parser("%colab_restart").project().runtime().flag("--fresh", "without its variables"))
+    def colab_restart(self, options: Namespace, view: CellView) -> None:
+        """Give the project a new kernel, with its variables. It loads newly installed versions."""
+        self.manager.restart(
+            project=options.project, runtime=options.runtime, fresh=options.fresh, listener=view
+        )
+
+    @line_magic
     @magic(Parser("%colab_stop").runtime().flag("--discard", "lose whatever is not yet saved"))
     def colab_stop(self, options: Namespace, view: CellView) -> None:
         """Save every project, release the runtime, and prove that it is gone.

@@ -2,6 +2,7 @@
 
 A user's code can exhaust the memory and get the supervisor killed with no client there to notice.
 The guardian is too small to be picked, and holds the socket, so that calls merely wait meanwhile.
+It also holds every library that a supervisor needs, so a cell may uninstall any of them.
 """
 
 import fcntl
@@ -34,13 +35,15 @@ def main() -> None:
 
 
 def _guard(here: layout.Layout, server: LinkServer) -> None:
+    from colab_persist_ext.vm.supervisor.libraries import load_all
+    from colab_persist_ext.vm.supervisor.service import Supervisor
+
+    load_all(here)
     memory = mmap.mmap(-1, _MEMORY_BYTES)  # Shared by all our children, and never on a disk.
     while supervisor := os.fork():
         if not os.WIFSIGNALED(os.waitpid(supervisor, 0)[1]):
             return  # It failed by itself, as the next would. The log tells a caller why.
         time.sleep(_RESTART_SECONDS)
-    from colab_persist_ext.vm.supervisor.service import Supervisor
-
     Supervisor(here, memory).serve(server)
 
 

@@ -6,6 +6,7 @@ import time
 from typing import Any
 
 from colab_persist_ext.vm import layout, wire
+from colab_persist_ext.vm.drive import mount_drive
 from colab_persist_ext.vm.kernels import KernelAddress
 from colab_persist_ext.vm.link import Link
 
@@ -19,10 +20,18 @@ def boot(setup: dict[str, Any]) -> dict[str, object]:
     """Make sure that a supervisor runs. The first client's setup stands."""
     here = layout.current()
     here.create()
-    if not here.setup.exists():
+    if is_first := not here.setup.exists():
         born = time.time() - setup["age"]
         layout.write_atomically(here.setup, wire.dumps({"setup": setup, "born": born}))
-    return {"python": sys.version_info[:2], **_link().call("hello")}
+    from IPython.core.getipython import get_ipython
+
+    shell: Any = get_ipython()
+    return {
+        "python": sys.version_info[:2],
+        "is_first": is_first,
+        "kernel_module": type(shell.kernel).__module__,
+        **_link().call("hello"),
+    }
 
 
 def relay(**request: object) -> Any:
@@ -31,9 +40,10 @@ def relay(**request: object) -> Any:
 
 def mount(seconds: float = 120) -> None:
     """Only a kernel can mount Drive, since Colab asks the client for credentials through it."""
-    from colab_persist_ext.vm.drive import mount_drive
+    from google.colab import drive
 
-    mount_drive(layout.current().drive, seconds)
+    _link().call("hello")  # Any call makes room on a full disk.
+    mount_drive(layout.current().drive, seconds, drive.mount)
     _link().call("write_report")
 
 

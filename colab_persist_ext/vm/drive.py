@@ -1,11 +1,16 @@
 """Mounting and flushing Drive, and telling a real mount from a folder that looks like one."""
 
 import os
+import subprocess
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 from colab_persist_ext.errors import StoreError
 from colab_persist_ext.vm.layout import HOME, write_atomically
+
+_FLUSH_SECONDS = 24 * 3600
+_UNMOUNT_SECONDS = 30
 
 
 def is_mounted(path: Path) -> bool:
@@ -32,9 +37,8 @@ def mount_id(path: Path) -> str:
         return ""
 
 
-def mount_drive(path: Path, seconds: float) -> None:
-    from google.colab import drive
-
+def mount_drive(path: Path, seconds: float, mount: Callable[..., object]) -> None:
+    """`mount` is Colab's own function."""
     if is_mounted(path):
         return
     dead = in_mount_table(path)
@@ -43,18 +47,31 @@ def mount_drive(path: Path, seconds: float) -> None:
         path.rename(path.with_name(f"drive-not-mounted-{time.time_ns()}"))
     write_atomically(_id_file(path), os.urandom(6).hex())
     try:
-        drive.mount(str(path), force_remount=dead, timeout_ms=int(seconds * 1000))
+        mount(str(path), force_remount=dead, timeout_ms=int(seconds * 1000))
     except Exception as error:
         raise StoreError(f"Drive did not mount: {error}.") from error
     if not is_mounted(path):
         raise StoreError(f"Drive reported a mount, but {path} is a plain folder.")
 
 
+def flush_drive(path: Path) -> None:
+    """Upload all and unmount, by the program that `google.colab` runs. A cell can break that."""
+    root = Path(os.environ["CLOUDSDK_CONFIG"]).resolve().parents[1]
+    options = ["--push_changes_and_quit", "--single_process", f"--timeout_sec={_FLUSH_SECONDS}"]
+    try:
+        flush = subprocess.run([root / "opt/google/drive/drive", *options], capture_output=True)
+    except OSError as error:
+        raise StoreError(f"Drive's own program did not start ({error}). Try again.") from error
+    if flush.returncode:
+        raise StoreError(
+            f"Drive did not flush (exit code {flush.returncode}). Check that it has room."
+        )
+    deadline = time.monotonic() + _UNMOUNT_SECONDS
+    while in_mount_table(path):
+        if time.monotonic() > deadline:
+            raise StoreError("Drive reported a flush, but is still mounted.")
+        time.sleep(0.05)
+
+
 def _id_file(path: Path) -> Path:
     return path.parent / HOME / "mount-id"
-
-
-if __name__ == "__main__":
-    from google.colab import drive
-
-    drive.flush_and_unmount()

@@ -12,13 +12,15 @@ from colab_persist_ext.checkpoints import Repository
 from colab_persist_ext.vm import wire
 from colab_persist_ext.vm.layout import write_atomically
 from colab_persist_ext.vm.masking import Secrets, StreamMask
-from colab_persist_ext.vm.records import ACTIVE, JobRecord
+from colab_persist_ext.vm.records import ACTIVE, CellOutcome, JobRecord
 
 RECLAIMED = "Its runtime went away while it ran."
 NOT_SAVED = "The checkpoint after job"
 NOT_STOPPED = "Its runtime was not stopped."
 FOLLOWER_SECONDS = 8  # A follower that has not asked for this long is gone.
-_KEPT_RECORDS = 50
+_KEPT_JOBS = 50
+_KEPT_CELLS = 5
+_JOURNAL_TAIL_BYTES = 1 << 20
 _TAIL_BYTES = 8192
 _PAGE_BYTES = 1 << 20
 _COLOURS = re.compile(r"\x1b\[[0-9;]*m")
@@ -42,12 +44,7 @@ class JobLog:
 
     def write_output(self, kind: str, content: dict[str, Any]) -> None:
         """Log a Jupyter output message as text."""
-        if kind == "stream":
-            self._append(content["text"])
-        elif kind == "error":
-            self._append(_COLOURS.sub("", "\n".join(content["traceback"])) + "\n")
-        elif kind in ("display_data", "execute_result"):
-            self._append(content["data"].get("text/plain", "") + "\n")
+        self._append(as_text(kind, content))
 
     def close(self) -> None:
         self._append(self._mask.feed(self._decoder.decode(b"", final=True)) + self._mask.drain())
@@ -73,6 +70,41 @@ class JobLog:
                 file.write(data)
 
 
+def as_text(kind: str, content: dict[str, Any]) -> str:
+    """A Jupyter output message, as a log has it."""
+    if kind == "stream":
+        return str(content["text"])
+    if kind == "error":
+        return _COLOURS.sub("", "\n".join(content["traceback"])) + "\n"
+    if kind in ("display_data", "execute_result"):
+        return f"{content['data'].get('text/plain', '')}\n"
+    return ""
+
+
+def record_of_cell(id: str, project: str, outcome: CellOutcome, journal: Path) -> JobRecord:
+    """A cell that had a client, as a job. That client may have slept through its end."""
+    start, tail = max(outcome.journal_size - _JOURNAL_TAIL_BYTES, 0), b""
+    with suppress(FileNotFoundError), journal.open("rb") as file:
+        if start:
+            file.seek(start - 1)
+            start += len(file.readline()) - 1
+        tail = file.read()
+    lines = tail.split(b"\n")[:-1]
+    log = "".join(as_text(*json.loads(line)) for line in lines)
+    is_ok = outcome.status == "ok"
+    return JobRecord(
+        id,
+        project,
+        outcome.stopped or ("completed" if is_ok else "failed"),
+        detail="" if is_ok else f"{outcome.ename or outcome.status}: {outcome.evalue}".strip(": "),
+        log_size=len(log.encode(errors="replace")),
+        log_tail=log.encode(errors="replace").decode(),
+        outcome=outcome,
+        journal_tail=b"".join(line + b"\n" for line in lines).decode(errors="surrogateescape"),
+        journal_start=start,
+    )
+
+
 def read_log(path: Path, offset: int, limit: int = _PAGE_BYTES) -> str:
     """A page of whole characters, so that the reader can count its bytes."""
     with path.open("rb") as file:
@@ -81,11 +113,12 @@ def read_log(path: Path, offset: int, limit: int = _PAGE_BYTES) -> str:
 
 
 def store_job(state: Path, record: JobRecord) -> None:
-    folder = state / "jobs"
+    kind, kept = ("cells", _KEPT_CELLS) if record.outcome else ("jobs", _KEPT_JOBS)
+    folder = state / kind
     with suppress(OSError):
         folder.mkdir(parents=True, exist_ok=True)
         write_atomically(folder / f"{record.id}.json", wire.dumps(record))
-        for old in sorted(folder.iterdir(), key=lambda file: file.stat().st_mtime)[:-_KEPT_RECORDS]:
+        for old in sorted(folder.iterdir(), key=lambda file: file.stat().st_mtime)[:-kept]:
             old.unlink()
 
 
@@ -94,10 +127,12 @@ def stored_jobs(state: Path) -> tuple[JobRecord, ...]:
 
 
 def read_stored_job(repository: Repository, id: str) -> JobRecord | None:
-    """A job's record in the project's newest checkpoint."""
-    newest = repository.listing().checkpoints[:1]
-    data = newest and repository.read_state(newest[0].snapshot, f"jobs/{id}.json")
-    return replace(_parse_stored_job(data), checkpoint=newest[0]) if data else None
+    """The record of a job or a cell in the project's newest checkpoint."""
+    for newest in repository.listing().checkpoints[:1]:
+        for kind in ("jobs", "cells"):
+            if data := repository.read_state(newest.snapshot, f"{kind}/{id}.json"):
+                return replace(_parse_stored_job(data), checkpoint=newest)
+    return None
 
 
 def _parse_stored_job(data: bytes) -> JobRecord:

@@ -16,6 +16,7 @@ from colab_persist_ext.vm.processes import ProcessId
 from colab_persist_ext.vm.records import CELL_KEY, CELL_PLACEHOLDER, CellRequest
 
 _POLL_SECONDS = 0.25
+GIVE_UP_SIGNAL = signal.SIGURG  # Ignored by default, so a late one does no harm.
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,12 @@ class KernelAddress:
 
     def kill(self) -> None:
         self._signal(signal.SIGKILL)
+
+    def nudge(self, number: int) -> None:
+        """Signal the kernel alone, and spare the processes that its cells have started."""
+        if self.is_alive():
+            with suppress(ProcessLookupError):
+                os.kill(self.process.pid, number)
 
     def call(
         self,

@@ -39,6 +39,13 @@ class Layout:
         """What is checkpointed beside the workspace: variables, packages and job records."""
         return self.project(project) / "state"
 
+    def variables(self, project: str) -> Path:
+        return self.state(project) / "variables"
+
+    def variable_in_hand(self, project: str) -> Path:
+        """Names the variable that the kernel is saving or loading, and outlives a crash."""
+        return self.project(project) / "variable-in-hand"
+
 
 def archive() -> Path:
     """The zip file that this module was imported from. It lies in `content`."""

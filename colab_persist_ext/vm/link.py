@@ -38,8 +38,9 @@ class Link:
                 with suppress(OSError):
                     return wire.unwrap(self._exchange(method, arguments))
         raise RuntimeUnreachableError(
-            "The runtime's supervisor does not run. Try again, or release the runtime with "
-            f"%colab_stop --discard.\n{self._log.read_text(errors='replace')[-2000:]}"
+            "The runtime's supervisor does not run. Try again. As a last resort, %colab_stop "
+            "--discard gives up what is not saved.\n"
+            f"{self._log.read_text(errors='replace')[-2000:]}"
         )
 
     def _exchange(self, method: str, arguments: dict[str, object]) -> Any:

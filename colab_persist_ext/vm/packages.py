@@ -50,7 +50,7 @@ def installed() -> dict[str, str]:
     `importlib.metadata` would parse every package's whole description to find two lines.
     """
     found: dict[str, str] = {}
-    for path in _metadata_paths():
+    for path in metadata_paths():
         with suppress(OSError, ValueError, LookupError):  # pip may be halfway through it.
             name, requirement = _describe(path)
             found.setdefault(name, requirement)
@@ -98,11 +98,15 @@ def reinstall(file: Path, workspace: Path, *, editable: bool | None = None) -> P
     return PackageReport(tuple(done), failed)
 
 
-def _metadata_paths() -> Iterator[Path]:
+def site_folders() -> list[str]:
     """In the order of import. Other folders on the path are the supervisor's own."""
     user = [site.getusersitepackages()] if site.ENABLE_USER_SITE else []
     on_path = [path for path in sys.path if path.endswith(("site-packages", "dist-packages"))]
-    for folder in dict.fromkeys([*user, *on_path, *site.getsitepackages()]):
+    return list(dict.fromkeys([*user, *on_path, *site.getsitepackages()]))
+
+
+def metadata_paths() -> Iterator[Path]:
+    for folder in site_folders():
         with suppress(OSError):
             for name in sorted(os.listdir(folder)):
                 # pip renames a package to ~ackage while it removes it.
@@ -187,6 +191,8 @@ def _run_pip(requirements: list[str]) -> str | None:
         )
     except subprocess.TimeoutExpired:
         return f"pip did not finish in {_PIP_SECONDS // 60} minutes"
+    except OSError as error:
+        return f"pip did not start: {error}"
     return _cause(done.stderr) if done.returncode else None
 
 

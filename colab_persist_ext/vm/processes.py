@@ -57,6 +57,14 @@ def end_marked(variable: str, value: str, roots: Iterable[psutil.Process] = ()) 
         family = marked(variable, value, family)
 
 
+def open_for_writing() -> set[str]:
+    paths: set[str] = set()
+    for process in psutil.process_iter():
+        with suppress(psutil.Error):
+            paths.update(f.path for f in process.open_files() if getattr(f, "mode", "w") != "r")
+    return paths
+
+
 def _is_running(process: psutil.Process) -> bool:
     try:
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE

@@ -5,9 +5,11 @@ from typing import Literal
 
 from colab_persist_ext.checkpoints.records import Checkpoint
 
+PROTOCOL = 2  # In the greeting, which has none on a runtime of the first release.
 CELL_KEY = "colab_persist"  # Our part of a Jupyter message's metadata, and of a cell's reply.
 # Sent in place of a cell's code, so that a kernel without our agent runs nothing unsupervised.
 CELL_PLACEHOLDER = "raise RuntimeError('this kernel is not attached to a project')"
+NEEDS_COLABS_PAGE = "This needs Colab's own web page. For a secret, use --secret NAME."
 OUTPUT_KINDS = frozenset(
     ("stream", "display_data", "update_display_data", "execute_result", "clear_output", "error")
 )
@@ -39,6 +41,7 @@ class Policy:
     exclude: tuple[str, ...] = ()
     save_variables: bool = True
     max_variables_gib: float = 4
+    variable_seconds: float = 120
     idle_seconds: float = 900
     max_seconds: float | None = None
     max_units: float | None = None
@@ -103,6 +106,7 @@ class CellOutcome:
     outputs: dict[str, Blob] = field(default_factory=dict)
     pages: tuple[dict[str, str], ...] = ()  # What `name?` shows.
     warnings: tuple[str, ...] = ()
+    lease: Activity | None = None  # The transfer that has begun for `outputs`.
 
 
 @dataclass(frozen=True)
@@ -131,6 +135,10 @@ class JobRecord:
     log_size: int = 0
     log_tail: str = ""
     checkpoint: Checkpoint | None = None
+    # Only for a cell that had a client, which may have slept through its end:
+    outcome: CellOutcome | None = None
+    journal_tail: str = ""
+    journal_start: int = 0  # Where that tail begins.
 
 
 @dataclass(frozen=True)
@@ -138,6 +146,15 @@ class Variables:
     names: tuple[str, ...] = ()
     skipped: dict[str, str] = field(default_factory=dict)
     saved_at: float | None = None
+    unloaded: tuple[str, ...] = ()  # Those of `skipped` that later checkpoints still hold.
+
+
+@dataclass(frozen=True)
+class Attachment:
+    """What a kernel still needs before it can take a project's cells."""
+
+    needs_restart: bool = False  # It began before packages that it may have loaded came back.
+    needs_variables: bool = False
 
 
 @dataclass(frozen=True)
@@ -187,3 +204,10 @@ class Report:
     warnings: tuple[str, ...]
     resources: Resources
     lacks_keeper: bool = False
+    steps: tuple[str, ...] = ()  # What the supervisor itself is doing.
+    written_at: float | None = None
+
+
+def output_lease(cell: str) -> str:
+    """The id of the transfer of a cell's `-o`, with which the names of its blobs begin."""
+    return f"out-{cell}"

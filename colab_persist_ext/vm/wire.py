@@ -35,6 +35,10 @@ class SealedError(NotReadyError):
     """The last save is done, and the runtime waits for its release."""
 
 
+class KernelLostError(NotReadyError):
+    """A variable ended the kernel that was loading it. The next kernel passes it over."""
+
+
 _ERRORS = {
     kind.__name__: kind
     for kind in (*vars(errors).values(), *NotReadyError.__subclasses__())

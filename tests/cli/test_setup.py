@@ -69,15 +69,38 @@ def test_the_doctor_names_a_bad_setting(command, local):
 
 def test_a_live_check_runs_the_cycle_and_reports_nothing_private(command, cloud, tmp_path):
     theirs = cloud.colab.add_unmanaged_vm(server=False)
-    ran = command(cloud, "doctor --live --json")
-    steps = dict(list(outcomes(ran).items())[-6:])
-    assert steps == dict.fromkeys(["Start", "Cell", "Job", "Save", "Restore", "Release"], "ok")
+    ran = command(cloud, "doctor --live --unwatched 0.03 --json")
+    cycle = ["Start", "Cell", "Job", "Save", "Restore"]
+    assumed = ["Listing", "Pings", "Metadata", "Reconnect", "Large files", "Busy kernel"]
+    assumed += ["Self-release", "Account", "Secrets", "Remount", "Unwatched job"]
+    steps = dict(list(outcomes(ran).items())[-17:])
+    assert steps == dict.fromkeys([*cycle, *assumed, "Release"], "ok"), ran.out
+    assert "came back by /files" in ran.out
+    assert "keeps a message's metadata" in ran.out
     assert "A CPU runtime" in ran.out
     assert "drive_flush_confirmed" in ran.out
     assert (ran.code, cloud.colab.allocations, cloud.colab.vms) == (0, 1, [theirs])
     endpoints = [vm.endpoint for vm in cloud.colab.all_vms]
     private = [*cloud.colab.secrets, *endpoints, str(tmp_path), str(cloud.colab.credentials)]
     assert [text for text in private if text in ran.out + ran.err] == []
+
+
+@pytest.mark.slow
+def test_a_live_check_names_each_assumption_that_does_not_hold(command, cloud):
+    colab = cloud.colab
+    colab.faults.files_route, colab.faults.strip_metadata = 404, True
+
+    def reclaim_once_unwatched(message):
+        script = next((vm.content / "workspaces/doctor-drive/sleep.py" for vm in colab.vms), None)
+        is_listing = getattr(message, "path", "") == "/tun/m/assignments"
+        if is_listing and script and script.exists() and "sleep(3.0)" in script.read_text():
+            colab.vm.reclaim()
+
+    colab.on_message = reclaim_once_unwatched
+    ran = command(cloud, "doctor --live --unwatched 0.05 --json")
+    assert [name for name, found in outcomes(ran).items() if found == "failed"] == ["Unwatched job"]
+    for finding in ("by the contents route", "drops metadata", "runtime was taken 0 to 1 minutes"):
+        assert finding in ran.out
 
 
 def test_a_live_check_that_fails_says_where(command, account):

@@ -2,24 +2,12 @@
 
 import importlib.metadata
 import importlib.util
-import os
-import zipfile
 
 import pytest
 
 from tests.support.environments import unavailable
 from tests.support.waiting import until
-
-
-def build_wheel(folder, name):
-    with zipfile.ZipFile(folder / f"{name}-1.0-py3-none-any.whl", "w") as wheel:
-        info = f"{name}-1.0.dist-info"
-        wheel.writestr(f"{name}.py", "class Thing:\n    pass\n")
-        wheel.writestr(f"{info}/METADATA", f"Metadata-Version: 2.1\nName: {name}\nVersion: 1.0\n")
-        wheel.writestr(
-            f"{info}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
-        )
-        wheel.writestr(f"{info}/RECORD", "")
+from tests.support.wheels import build_wheel, index_in
 
 
 def test_packages_come_back_before_the_variables_that_need_them(
@@ -27,7 +15,7 @@ def test_packages_come_back_before_the_variables_that_need_them(
 ):
     for name in ("staying", "vanishing"):
         build_wheel(tmp_path, name)
-    index = {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": str(tmp_path), "PIP_CONFIG_FILE": os.devnull}
+    index = index_in(tmp_path)
     for name, value in index.items():
         monkeypatch.setenv(name, value)
     if site.colab:

@@ -58,6 +58,9 @@ class Client:
         except (EOFError, pickle.UnpicklingError):
             return Outcome(killed=self._process.wait() < 0, crash="the client died")
 
+    def signal(self, number):
+        self._process.send_signal(number)
+
     def kill(self):
         if process := self._process:
             process.kill()

@@ -1,6 +1,8 @@
 """What really happened, read from Drive, the ledger and the disks rather than from a manager."""
 
 import json
+import os
+import signal
 import tempfile
 from contextlib import closing
 from pathlib import Path
@@ -32,6 +34,12 @@ def report(vm):
     return wire.decode(Report, json.loads((vm.content / layout.STATUS).read_bytes()))
 
 
+def age_report(vm, seconds):
+    stored = json.loads((vm.content / layout.STATUS).read_bytes())
+    stored["written_at"] -= seconds
+    (vm.content / layout.STATUS).write_text(json.dumps(stored))
+
+
 def await_reports(vm, count):
     """Wait until the supervisor has written `count` more of them, at one a second."""
     status = vm.content / layout.STATUS
@@ -50,6 +58,17 @@ def kernel_activity(vm):
 
 def supervisor_pid(vm):
     return json.loads(layout.Layout(vm.content).address.read_bytes())["pid"]
+
+
+def kill_supervisor(vm):
+    """Returns once the guardian has started another."""
+    os.kill(pid := supervisor_pid(vm), signal.SIGKILL)
+    until(lambda: supervisor_pid(vm) != pid)
+
+
+def saved_variables(colab):
+    manifest = repository(colab).read_state("latest", "variables/manifest.json")
+    return json.loads(manifest)["variables"]["names"]
 
 
 def allocations(home):

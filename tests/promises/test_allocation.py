@@ -1,7 +1,5 @@
 """Promises 2 to 5: every runtime is on record, ours, as asked for, and seen to go."""
 
-import signal
-import threading
 import time
 from contextlib import closing
 
@@ -18,7 +16,7 @@ from colab_persist_ext.manager.ledger import Ledger
 from tests.promises import evidence
 from tests.promises.client import Client
 from tests.standin import Refusal
-from tests.support.sites import Events
+from tests.support.sites import Events, interrupted
 from tests.support.waiting import until
 
 
@@ -73,21 +71,22 @@ def test_two_processes_that_start_at_once_share_one_runtime(cloud):
     assert evidence.on_drive(cloud.colab) == {"first": "1", "second": "2"}
 
 
-def test_a_runtime_that_appears_after_its_stop_is_released_by_the_next_call(paper, events):
+def test_a_runtime_that_appears_after_its_stop_is_released(paper, events):
     lose_the_reply(paper)
     assert paper.manager().stop(listener=events).runtime_cleanup == "pending"
     assert "may still appear for 15 minutes" in events.told
     paper.colab.deliver_late_vms()
-    assert paper.manager().status().runtimes == ()
+    until(lambda: states(paper) == ["released"])
     assert [vm.fate for vm in paper.colab.all_vms] == ["released"]
 
 
-def test_a_late_runtime_is_released_by_a_cell_on_the_one_that_replaced_it(cloud):
+def test_a_late_runtime_is_released_beside_the_one_that_replaced_it(cloud):
     lose_the_reply(cloud, "A100")
     manager = cloud.manager()
     manager.run_cell("pass", hardware="T4")
     cloud.colab.deliver_late_vms()
     manager.run_cell("pass")
+    until(lambda: len(cloud.colab.vms) == 1)  # The watcher may have come first.
     assert {vm.accelerator: vm.fate for vm in cloud.colab.all_vms} == {
         "T4": None,
         "A100": "released",
@@ -106,17 +105,9 @@ def test_a_retry_reuses_the_hash_and_the_intent_lapses_after_15_minutes(paper):
         assert states(paper) == [state]
 
 
-def test_an_interrupt_while_waiting_for_the_grant_releases_the_runtime(paper, background):
-    def interrupt():
-        until(lambda: paper.colab.vms)
-        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
-
+def test_an_interrupt_while_waiting_for_the_grant_releases_the_runtime(paper):
     paper.colab.faults.assign_reply_held = True
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
-    background(interrupt)
-    with pytest.raises(KeyboardInterrupt):
-        paper.manager().start()
-    signal.signal(signal.SIGINT, before)
+    interrupted(paper.manager().start, when=lambda: paper.colab.vms)
     assert (paper.machines(), states(paper)) == ([], ["released"])
 
 

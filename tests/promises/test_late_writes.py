@@ -51,6 +51,7 @@ def test_a_logger_that_nobody_ended_does_not_keep_a_runtime_up(cloud, events):
     assert evidence.on_drive(cloud.colab)["log"].startswith("line\n")
     cloud.manager().run_cell("print(epoch)", listener=events)
     assert events.printed == "3\n"
+    assert "may lack their very end: log." in events.told
 
 
 def test_a_write_after_a_flush_keeps_it_up_without_faking_activity(cloud):

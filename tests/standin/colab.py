@@ -1,9 +1,12 @@
+import contextlib
 import itertools
 import json
 import math
 import shutil
 import tempfile
 from pathlib import Path
+
+import psutil
 
 from tests.standin import control_plane, oauth, ramdisk
 from tests.standin.drive import Drive
@@ -140,6 +143,11 @@ class ColabStandIn:
 
     def close(self):
         self.faults.assign_reply_lost = True  # A client that is still running starts no more VMs.
+        for process in psutil.process_iter():  # What clients left to watch for our late VMs.
+            with contextlib.suppress(psutil.Error):
+                words = " ".join(process.cmdline())
+                if ".late_grants " in words and f'"{self.url}"' in words:
+                    process.kill()
         self.network.call(lambda: None)
         for vm in self.all_vms:
             vm.reclaim()

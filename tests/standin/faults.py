@@ -46,7 +46,7 @@ class Faults:
     proxy_down: bool = False  # 502 for new requests. Open websockets stay.
     body_limit: int = 100 * 2**20
     files_route: int | None = None  # The status that /files answers with, instead of the file.
-    strict_uploads: bool = False  # 400 for an upload without the fields that Google's CLI sends.
+    strict_uploads: bool = True  # 400 for an upload without the fields that Google's CLI sends.
     merge_output: bool = False  # Stream messages close in time become one, with the first metadata.
     strip_metadata: bool = False  # A kernel's messages keep only the metadata that is Colab's.
     consent: Consent = Consent.AUTOMATIC

@@ -1,6 +1,8 @@
 """Fixtures that give a test somewhere to run: the local provider, or the stand-in for Colab."""
 
 import os
+import signal
+import threading
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -11,6 +13,7 @@ from colab_persist_ext import SessionManager
 from colab_persist_ext.events import Notice, Output, Receipt
 from colab_persist_ext.providers.local import LocalProvider
 from tests.standin import ColabStandIn
+from tests.support.waiting import until
 
 
 class Events(list):
@@ -122,6 +125,42 @@ def shared_local(sandbox, tmp_path_factory):
         yield site
 
 
+@pytest.fixture(scope="module")
+def shared_cloud(sandbox, tmp_path_factory):
+    """Likewise, on the stand-in."""
+    with ColabStandIn() as colab, Site(tmp_path_factory.mktemp("shared") / "home", colab) as site:
+        yield site
+
+
 @pytest.fixture
 def events():
     return Events()
+
+
+def printed(manager, code, **options):
+    heard = Events()
+    manager.run_cell(code, listener=heard, **options)
+    return heard.printed
+
+
+def detached(manager, code, **options):
+    """The log of a cell that ran as a job, and completed."""
+    job = manager.job(manager.detach_cell(code, **options).id, follow=True)
+    assert job.status == "completed", job
+    return job.log_tail
+
+
+def interrupted(call, when):
+    """Make a call on the main thread, and interrupt it as Ctrl-C does once `when()` holds."""
+
+    def interrupt():
+        until(when)
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    threading.Thread(target=interrupt, daemon=True).start()
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            call()
+    finally:
+        signal.signal(signal.SIGINT, before)

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 import requests
 
+from ...connections import Connections
 from ...errors import StoreError
 from .access import AccessLapsedError, DriveAccess
 from .failures import TransientError, explain, without_session_id
@@ -38,7 +39,7 @@ class Client:
     def __init__(self, access: Callable[[], DriveAccess], backoff: Backoff | None = None) -> None:
         self._access = access
         self._backoff = backoff or Backoff()
-        self._session = requests.Session()
+        self._session = Connections()
         for name in ("urllib3.connectionpool", "urllib3.connection"):
             logging.getLogger(name).addFilter(_hide_session_ids)
 

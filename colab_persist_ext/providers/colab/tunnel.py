@@ -12,6 +12,7 @@ from typing import Any
 
 import requests
 
+from colab_persist_ext.connections import Connections
 from colab_persist_ext.errors import ProviderError, SignInError
 from colab_persist_ext.providers.colab.credentials import GoogleAccount
 
@@ -51,7 +52,7 @@ class Tunnel:
     def __init__(self, url: str, account: GoogleAccount) -> None:
         self._url = f"{url.rstrip('/')}/tun/m"
         self._account = account
-        self._http = requests.Session()
+        self._http = Connections()
 
     def call(
         self,

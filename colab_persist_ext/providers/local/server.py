@@ -11,6 +11,7 @@ from typing import Any
 
 import pybase64
 from jupyter_server.serverapp import ServerApp
+from jupyter_server.services.contents.filemanager import AsyncFileContentsManager
 from jupyter_server.services.contents.largefilemanager import AsyncLargeFileManager
 from jupyter_server.services.kernels.connection.channels import ZMQChannelsWebsocketConnection
 from tornado.web import RequestHandler
@@ -30,7 +31,7 @@ class PromptConnection(ZMQChannelsWebsocketConnection):
         return super().connect()
 
 
-class PromptContents(AsyncLargeFileManager):
+class _PromptWrites(AsyncFileContentsManager):
     """The stock upload spends most of its time on base64 and on syncing a disposable disk."""
 
     async def _save_file(self, os_path: str, content: str, format: str) -> None:
@@ -39,6 +40,10 @@ class PromptContents(AsyncLargeFileManager):
         )
         with self.perm_to_403(os_path):
             Path(os_path).write_bytes(data)
+
+
+class PromptContents(AsyncLargeFileManager, _PromptWrites):  # type: ignore[misc]
+    """In this order, since a first chunk is handed to the next class in line."""
 
 
 class UnassignHandler(RequestHandler):

@@ -5,13 +5,20 @@ import functools
 import os
 import signal
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, replace
 from types import FrameType
 from typing import Any
 
 from colab_persist_ext.errors import ColabPersistError
 from colab_persist_ext.vm import layout, wire
+from colab_persist_ext.vm.agent.colab_requests import ColabRequests
+from colab_persist_ext.vm.agent.commands import surround_commands
+from colab_persist_ext.vm.agent.descriptors import Descriptors
+from colab_persist_ext.vm.agent.installs import InstallWatch
 from colab_persist_ext.vm.agent.namespace import Namespace
+from colab_persist_ext.vm.agent.shared_drive import SharedDrive
 from colab_persist_ext.vm.agent.surroundings import Surroundings
 from colab_persist_ext.vm.agent.tap import OutputTap
 from colab_persist_ext.vm.kernels import KernelAddress
@@ -22,23 +29,34 @@ from colab_persist_ext.vm.records import CELL_KEY, CellOutcome, CellRequest
 
 class Agent:
     def __init__(self, shell: Any, project: str) -> None:
+        self._shell = shell
         self._kernel = shell.kernel
         self._project = project
         self._layout = layout.current()
         self._link = Link(self._layout)
         self._secrets = Secrets()
-        self._surroundings = Surroundings(self._layout.workspace(project), shell.user_ns)
-        self._tap = OutputTap(self._kernel, self._secrets)
+        self._requests = ColabRequests(self._kernel)
+        self._tap = OutputTap(self._kernel, self._secrets, self._requests.answer)
+        self._descriptors = Descriptors(sys.stdout, sys.stderr, self._kernel.log)
+        self._installs = InstallWatch()
         self._interrupts = _Interrupts()
         self._streams = {"stdout": sys.stdout, "stderr": sys.stderr}
+        self.surroundings = Surroundings(
+            self._layout.workspace(project), self._layout.drive, shell.user_ns
+        )
         self.namespace = Namespace(shell, self._layout, project)
+        self.awaits_variables = True
 
-    def register(self) -> bool:
-        """Tell the supervisor of this kernel. Returns whether saved variables are wanted."""
-        kernel = KernelAddress.of_this_kernel()
-        ticket = self._link.call("register_kernel", project=self._project, kernel=kernel)
-        self._surroundings.enter(**ticket["surroundings"])
-        return bool(ticket["save_variables"])
+    def register(self) -> None:
+        """Tell the supervisor of this kernel, and learn whether there are variables to wait for."""
+        ticket = self._link.call(
+            "register_kernel",
+            project=self._project,
+            kernel=KernelAddress.of_this_kernel(),
+            is_blank=self.awaits_variables,
+        )
+        self.surroundings.enter(**ticket["surroundings"])
+        self.awaits_variables = ticket["awaits_variables"]
 
     def install(self) -> None:
         execute, ask = self._kernel.do_execute, self._kernel.getpass
@@ -60,6 +78,9 @@ class Agent:
 
         self._kernel.do_execute, self._kernel.getpass = do_execute, getpass
         self._tap.install()
+        self._shell.ast_transformers.append(self.namespace.unloaded)
+        surround_commands(self._shell, self._around_command, self._tap.tags.hiding)
+        SharedDrive(self._layout, self._project, self.surroundings, self._requests).install()
         # ipykernel cancels an `await` on SIGINT, but does not wake the event loop to do so. Once
         # the loop handles any one signal, every signal wakes it.
         asyncio.get_running_loop().add_signal_handler(signal.SIGURG, lambda: None)
@@ -71,9 +92,14 @@ class Agent:
         except ColabPersistError as refusal:
             return self._reply({"error": wire.encode_error(refusal)})
         self._secrets.add(ticket["secrets"])
+        self._requests.secrets |= cell.secrets
+        self._requests.has_client = not ticket["is_job"]
         self._tap.begin(self._layout.journals / cell.id)
         try:
-            self._surroundings.enter(**ticket["surroundings"])
+            self._installs.look()
+            if warning := self.surroundings.return_to_drive():
+                print(warning, file=sys.stderr)
+            self.surroundings.enter(**ticket["surroundings"])
             os.environ.update(cell.secrets)
             outcome = await self._run(cell, execute)
         except KeyboardInterrupt:
@@ -82,8 +108,12 @@ class Agent:
             outcome = CellOutcome("error", failure=wire.encode_error(error))
         except BaseException as error:  # Such as SystemExit from an input that is being loaded.
             outcome = CellOutcome("error", type(error).__name__, str(error))
+        self.surroundings.note_directory()
+        self.namespace.unloaded.current()
         self._flush_streams()
-        masked = self._secrets.mask(asdict(replace(outcome, journal_size=self._tap.end())))
+        warnings = self._installs.take_warnings()
+        outcome = replace(outcome, journal_size=self._tap.end(), warnings=warnings)
+        masked = self._secrets.mask(asdict(outcome))
         return self._reply({"result": self._link.call("end_cell", id=cell.id, outcome=masked)})
 
     async def _run(self, cell: CellRequest, execute: Any) -> CellOutcome:
@@ -94,13 +124,20 @@ class Agent:
             if reply["status"] != "ok":
                 return CellOutcome("error", reply["ename"], reply["evalue"], reply["traceback"])
             pages = [item["data"] for item in reply["payload"] if item["source"] == "page"]
-            outputs = self.namespace.send(cell.outputs, cell.client_python)
+            outputs = self.namespace.send(cell)
             return CellOutcome("ok", outputs=outputs, pages=tuple(pages))
         finally:
             self._interrupts.defer()
 
+    @contextmanager
+    def _around_command(self) -> Iterator[None]:
+        self._installs.look()
+        yield
+        self._installs.look()
+
     def _flush_streams(self) -> None:
         """ipykernel never replies if a flush fails, so a stream that the cell broke must go."""
+        self._descriptors.drain()
         for name, own in self._streams.items():
             try:
                 if (stream := getattr(sys, name)) is not own:

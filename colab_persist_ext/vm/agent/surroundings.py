@@ -3,6 +3,7 @@
 import importlib
 import os
 import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +11,11 @@ from colab_persist_ext.vm.agent.reloading import reload_modules
 
 
 class Surroundings:
-    def __init__(self, workspace: Path, namespace: dict[str, Any]) -> None:
+    def __init__(self, workspace: Path, drive: Path, namespace: dict[str, Any]) -> None:
         self._namespace = namespace
         self._workspace = workspace
+        self._drive = drive
+        self._directory = workspace
         self._generation: str | None = None
         self._uploads: str | None = None
 
@@ -23,6 +26,7 @@ class Surroundings:
         restored = generation != self._generation
         if restored:
             os.chdir(self._workspace)  # A restore puts a new folder in the old one's place.
+            self._directory = self._workspace
             os.environ.update(environment)
         if restored or uploads != self._uploads:
             self._generation, self._uploads = generation, uploads
@@ -33,3 +37,19 @@ class Surroundings:
             reload_modules(
                 self._workspace, lambda file: restored or file in changed, self._namespace
             )
+
+    def note_directory(self) -> None:
+        with suppress(OSError):  # It is on a mount that has gone.
+            self._directory = Path.cwd()
+
+    def return_to_drive(self) -> str | None:
+        """A working directory dies with its mount. Returns a warning if the new one lacks it."""
+        if not self._directory.is_relative_to(self._drive):
+            return None
+        importlib.invalidate_caches()
+        try:
+            os.chdir(self._directory)
+        except OSError as error:
+            os.chdir(self._workspace)
+            return f"Cannot return to {self._directory} ({error.strerror}). Using the workspace."
+        return None

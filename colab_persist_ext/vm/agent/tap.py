@@ -7,10 +7,12 @@ carries its place in the journal, which lets a client see a gap and read what be
 import json
 import os
 import threading
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from colab_persist_ext.vm.agent.tags import Tags
 from colab_persist_ext.vm.masking import Secrets, StreamMask
 from colab_persist_ext.vm.records import CELL_KEY, OUTPUT_KINDS
 
@@ -18,7 +20,11 @@ _JOURNAL_LIMIT = 256 << 20
 
 
 class OutputTap:
-    def __init__(self, kernel: Any, secrets: Secrets) -> None:
+    """`answer` is shown each request for Colab's page, and returns whether it has dealt with it."""
+
+    def __init__(self, kernel: Any, secrets: Secrets, answer: Callable[[Any], bool]) -> None:
+        self.tags = Tags()
+        self._answer = answer
         self._kernel = kernel
         self._session = kernel.session
         self._send = kernel.session.send
@@ -32,6 +38,7 @@ class OutputTap:
         self._session.send = self._intercept
 
     def begin(self, path: Path) -> None:
+        self.tags.reset()
         self._journal = _Journal(path, self._kernel.get_parent("shell")["header"]["msg_id"])
 
     def end(self) -> int:
@@ -59,27 +66,35 @@ class OutputTap:
             header, metadata = options.pop("header", None), options.pop("metadata", None)
             message = self._session.msg(message, content, parent, header, metadata)
         kind = message["header"]["msg_type"]
-        if "colab_msg_id" in message["metadata"] and not self._kernel._allow_stdin:
-            raise RuntimeError("This needs an answer from a notebook, and none is attached.")
+        is_forked = os.getpid() != self._pid
+        if "colab_msg_id" in message["metadata"] and not is_forked and self._answer(message):
+            return message
+        if kind == "execute_input":  # Shows the client whether our metadata reaches it.
+            message["metadata"] = {**message["metadata"], CELL_KEY: ()}
         # A forked worker has only a copy of the journal, and maybe of a lock that is held.
-        if kind not in OUTPUT_KINDS or os.getpid() != self._pid:
+        if kind not in OUTPUT_KINDS or is_forked:
             if kind in OUTPUT_KINDS or kind.startswith(("comm_", "input_")):
                 message["content"] = self._secrets.mask(message["content"])
             return self._send(stream, message, None, None, *args, **options)
         with self._lock:
             body = message["content"]
             if kind == "stream" and body["name"] in self._streams:
-                message["content"] = body | {"text": self._streams[body["name"]].feed(body["text"])}
+                body = body | {"text": self._streams[body["name"]].feed(body["text"])}
             else:
-                message["content"] = self._secrets.mask(body)
-            return self._record_and_send(stream, message, *args, **options)
+                body = self._secrets.mask(body)
+            for new_kind, content in self.tags.translate(kind, body):
+                if new_kind != kind:
+                    message = self._session.msg(new_kind, parent=message["parent_header"])
+                self._record_and_send(stream, message | {"content": content}, *args, **options)
+            return message
 
     def _record_and_send(self, stream: Any, message: Any, *args: Any, **options: Any) -> Any:
         journal = self._journal
         if journal and message["parent_header"].get("msg_id") == journal.parent:
             kind = json.dumps(message["header"]["msg_type"]).encode()
             line = b"[%s,%s]\n" % (kind, self._session.pack(message["content"]))
-            message["metadata"] = {**message["metadata"], CELL_KEY: journal.append(line)}
+            place = (*journal.append(line), len(message["content"].get("text", "")))
+            message["metadata"] = {**message["metadata"], CELL_KEY: place}
         return self._send(stream, message, None, None, *args, **options)
 
 

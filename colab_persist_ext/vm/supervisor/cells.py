@@ -11,9 +11,10 @@ from colab_persist_ext.errors import CellError, ColabPersistError
 from colab_persist_ext.vm import wire
 from colab_persist_ext.vm.kernels import KernelAddress
 from colab_persist_ext.vm.layout import RUNNING_CELLS
-from colab_persist_ext.vm.records import Activity, CellOutcome, CellRequest, StopCause
+from colab_persist_ext.vm.records import Activity, CellOutcome, CellRequest, StopCause, output_lease
 from colab_persist_ext.vm.supervisor.context import Context
 from colab_persist_ext.vm.supervisor.projects import Projects
+from colab_persist_ext.vm.supervisor.transfers import Transfers
 from colab_persist_ext.vm.wire import UnpreparedError
 
 _REMEMBERED = 50
@@ -32,7 +33,8 @@ class _Cell:
 
 
 class Cells:
-    def __init__(self, context: Context, projects: Projects) -> None:
+    def __init__(self, context: Context, projects: Projects, transfers: Transfers) -> None:
+        self._transfers = transfers
         self._context = context
         self._projects = projects
         self._lock = threading.RLock()
@@ -73,17 +75,22 @@ class Cells:
                 (self._running / request.id).write_text(wire.dumps(cell))
         project.cells_ran = True
         self._context.secrets.add(request.secrets.values())
-        return {"surroundings": project.surroundings(), "secrets": self._context.secrets.values}
+        return {
+            "surroundings": project.surroundings(),
+            "secrets": self._context.secrets.values,
+            "is_job": is_job,
+        }
 
     def end(self, id: str, outcome: CellOutcome) -> CellOutcome:
         with self._lock:
             if (cell := self._cells.get(id)) is None:
                 return outcome
-            warnings = self._context.current_warnings()
-            cell.outcome = replace(outcome, stopped=cell.stopped, warnings=warnings)
+            if cell.deadline is not None and time.monotonic() > cell.deadline:
+                cell.stopped = "timed_out"
+            cell.outcome = replace(outcome, stopped=cell.stopped)
             (self._running / id).unlink(missing_ok=True)
             if not cell.is_job:
-                self._context.gate.finish(id)
+                cell.outcome = self._hand_back(cell.activity, cell.outcome)
             for old in [key for key, cell in self._cells.items() if cell.outcome][:-_REMEMBERED]:
                 del self._cells[old]
                 (self._context.layout.journals / old).unlink(missing_ok=True)
@@ -144,6 +151,18 @@ class Cells:
                     self.end(id, outcome)
                 elif cell.deadline is not None and time.monotonic() > cell.deadline:
                     self.interrupt(id, "timed_out")
+
+    def _hand_back(self, cell: Activity, outcome: CellOutcome) -> CellOutcome:
+        """The outcome for a client. Its outputs count as work before the cell ceases to."""
+        self._projects.get(cell.project).last_cells[cell.client] = cell.id, outcome
+        lease = replace(cell, id=output_lease(cell.id), kind="transfer")
+        if outcome.outputs and not outcome.stopped:
+            self._transfers.renew(lease)
+            outcome = replace(outcome, lease=lease)
+        elif outcome.status != "ok" or outcome.outputs:
+            self._transfers.end(lease.id)
+        self._context.gate.finish(cell.id)
+        return replace(outcome, warnings=outcome.warnings + self._context.current_warnings())
 
     def _adopt(self, cell: _Cell) -> None:
         id = cell.activity.id

@@ -10,6 +10,7 @@ from dataclasses import replace
 from colab_persist_ext.vm import wire
 from colab_persist_ext.vm.layout import Layout, write_atomically
 from colab_persist_ext.vm.records import Policy, Setup
+from colab_persist_ext.vm.supervisor import reserve
 from colab_persist_ext.vm.supervisor.gate import Gate
 from colab_persist_ext.vm.supervisor.keeper import Keeper
 from colab_persist_ext.vm.supervisor.lasting_secrets import LastingSecrets
@@ -24,6 +25,7 @@ class Context:
         self._setup = wire.decode(Setup, stored["setup"])
         self._born: float = stored["born"]
         self.layout = layout
+        self.reserve = reserve.Reserve(layout.home)
         self.storage = open_storage(self._setup, layout)
         self.gate = Gate(layout.home / "sealed")
         self.keeper = Keeper(layout.home / "keeper.json")
@@ -54,6 +56,8 @@ class Context:
 
     def _risks(self) -> Iterator[str]:
         policy, since = self.policy, self.gate.flushing_since
+        if self.reserve.is_in_use:
+            yield reserve.WARNING
         if policy.max_units and policy.hourly_rate is None and not policy.max_seconds:
             yield "Colab gave no rate for this runtime, so max_units cannot hold. Set max_seconds."
         if since and time.monotonic() > since + _SLOW_FLUSH_INTERVALS * policy.checkpoint_seconds:

@@ -17,6 +17,8 @@ class Gate:
         self._changed = threading.Condition()
         self._activities: dict[str, Activity] = {}
         self._exclusive = False
+        self._lets_reads = False
+        self._clients_at_work = 0
         self.flushing_since: float | None = None
         self._last_work = time.monotonic()
         self.last_client: dict[str, float] = {}  # When each client last started work.
@@ -26,7 +28,7 @@ class Gate:
         with self._changed:
             if activity.id not in self._activities:
                 self._refuse_if_sealed()
-                if self._exclusive and not (only_reads and self.flushing_since):
+                if self._exclusive and not (only_reads and self._lets_reads):
                     raise SavingError("The runtime is saving. Try again in a moment.")
             self._activities[activity.id] = activity
             self.last_client[activity.client] = time.monotonic()
@@ -45,6 +47,22 @@ class Gate:
         finally:
             self.finish(activity.id)
 
+    @property
+    def is_saving(self) -> bool:
+        return self._exclusive
+
+    @contextmanager
+    def for_a_client(self) -> Iterator[None]:
+        """A save or restore that someone has asked for is no idle time, however long it takes."""
+        with self._changed:
+            self._clients_at_work += 1
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._clients_at_work -= 1
+                self.touch()
+
     @contextmanager
     def exclusive(self, action: str, owner: str | None = None) -> Iterator[None]:
         """Keep all work out. `owner` is the one activity that may be running."""
@@ -60,17 +78,25 @@ class Gate:
                 self._changed.notify_all()
 
     @contextmanager
-    def flushing(self) -> Iterator[None]:
-        """Inside `exclusive`. A flush can stall for hours, so files may be fetched meanwhile."""
+    def letting_reads(self) -> Iterator[None]:
+        """Inside `exclusive`, around a step that can stall, so that files can still be rescued."""
         with self._changed:
-            owners = set(self._activities)
-            self.flushing_since = time.monotonic()
+            owners, self._lets_reads = set(self._activities), True
         try:
             yield
         finally:
             with self._changed:
-                self.flushing_since = None
+                self._lets_reads = False
                 self._changed.wait_for(lambda: self._activities.keys() <= owners)
+
+    @contextmanager
+    def flushing(self) -> Iterator[None]:
+        with self.letting_reads():
+            self.flushing_since = time.monotonic()
+            try:
+                yield
+            finally:
+                self.flushing_since = None
 
     def wait_for_save(self) -> None:
         """Raises if it was the last one, so that no work is sent to a machine about to go."""
@@ -78,8 +104,11 @@ class Gate:
             self._changed.wait_for(lambda: not self._exclusive)
             self._refuse_if_sealed()
 
-    def refuse_if_busy(self, action: str, owner: str | None = None) -> None:
-        if others := [work for work in self.activities() if work.id != owner]:
+    def refuse_if_busy(
+        self, action: str, owner: str | None = None, project: str | None = None
+    ) -> None:
+        running = (work for work in self.activities() if project in (None, work.project))
+        if others := [work for work in running if work.id != owner]:
             remedy = "Wait for it"
             if others[0].kind != "transfer":
                 remedy += f", or end it with %colab_job {others[0].id} --cancel"
@@ -102,7 +131,7 @@ class Gate:
 
     def idle_since(self) -> float | None:
         with self._changed:
-            return None if self._activities else self._last_work
+            return None if self._activities or self._clients_at_work else self._last_work
 
     def _refuse_if_sealed(self) -> None:
         if self.sealed_at is not None:

@@ -1,23 +1,21 @@
-"""Packages on this runtime: the user's, which outlive it, and the faster libraries that we use."""
+"""The packages that the user installs, which outlive this runtime."""
 
-import importlib.util
 import json
 import subprocess
 import sys
 import tempfile
 import threading
 from contextlib import suppress
-from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 
-from colab_persist_ext.errors import ColabPersistError
+from colab_persist_ext.errors import ColabPersistError, KernelStartError
 from colab_persist_ext.vm import packages
 from colab_persist_ext.vm.layout import Layout, write_atomically
+from colab_persist_ext.vm.supervisor.libraries import install_accelerators
 from colab_persist_ext.vm.supervisor.project import Project
 
 _RECORD = "packages.json"
-_LIBRARIES = ("zstandard", "pyfastcdc")
-_LIBRARY_SECONDS = 60
+_IMPORT_SECONDS = 60
 
 
 class Installs:
@@ -29,19 +27,29 @@ class Installs:
             write_atomically(self._baseline, json.dumps(packages.installed()))
 
     def install_libraries(self) -> None:
-        """Into a folder of our own. Without them, saves are slower but the same."""
-        missing = [name for name in _LIBRARIES if not importlib.util.find_spec(name)]
-        if missing and not self._libraries.exists():
-            options = ["--quiet", "--no-deps", "--only-binary=:all:", "--target", self._libraries]
-            with suppress(subprocess.TimeoutExpired):
-                command = [sys.executable, "-m", "pip", "install", *options, *missing]
-                subprocess.run(list(map(str, command)), timeout=_LIBRARY_SECONDS)
-        # A finder rather than sys.path, where they would count as packages of the user's.
-        sys.meta_path.append(_PrivateFinder(self._libraries))
-        self._libraries_settled.set()
+        try:
+            install_accelerators(self._libraries)
+        finally:  # Every save waits for this.
+            self._libraries_settled.set()
 
     def wait_for_libraries(self) -> None:
         self._libraries_settled.wait()
+
+    def check_kernel(self, module: str) -> None:
+        """Raise if the user's installs have broken `module`, which has the kernel's class."""
+        if packages.installed() == json.loads(self._baseline.read_bytes()):
+            return
+        command = [sys.executable, "-P", "-c", f"import ipykernel.kernelapp, {module}"]
+        with suppress(OSError, subprocess.TimeoutExpired):
+            tried = subprocess.run(
+                command, capture_output=True, errors="replace", timeout=_IMPORT_SECONDS
+            )
+            if tried.returncode:
+                cause = tried.stderr.strip().rpartition("\n")[2] or f"code {tried.returncode}"
+                raise KernelStartError(
+                    f"No kernel starts with the packages as they now are ({cause}). Scripts, "
+                    "%colab_get and %colab_stop still work: run a script that mends them with pip."
+                )
 
     def record(self, project: Project) -> None:
         baseline = json.loads(self._baseline.read_bytes())
@@ -71,11 +79,3 @@ class Installs:
         return (*early.installed, *late.installed), [
             f"Package {name} was not installed again: {cause}" for name, cause in failed.items()
         ]
-
-
-class _PrivateFinder:
-    def __init__(self, folder: Path) -> None:
-        self._folder = str(folder)
-
-    def find_spec(self, name: str, path: object, target: object = None) -> ModuleSpec | None:
-        return PathFinder.find_spec(name, [self._folder]) if name in _LIBRARIES else None

@@ -103,7 +103,7 @@ class Jobs:
                 job.done.wait()
         elif self._cells.has_begun(id):
             self._cells.terminate(id, cause, grace)
-        else:
+        elif not self._projects.interrupt_variables(id):
             raise InvalidRequestError(f"There is no job {id!r}. %colab_job lists them.")
 
     def spare(self, id: str) -> None:

@@ -3,24 +3,24 @@
 import functools
 import json
 import os
-import time
-from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
 from colab_persist_ext.checkpoints import Checkpoint, Repository, SaveOptions, Unsaved, Workspace
-from colab_persist_ext.errors import ColabPersistError, KernelCrashedError, StoreError
-from colab_persist_ext.events import Listener, Progress
+from colab_persist_ext.errors import StoreError
+from colab_persist_ext.events import Listener
 from colab_persist_ext.vm import wire
+from colab_persist_ext.vm.job_files import record_of_cell, store_job
 from colab_persist_ext.vm.kernels import KernelAddress
 from colab_persist_ext.vm.layout import write_atomically
-from colab_persist_ext.vm.records import PENDING, ProjectSave, Variables
+from colab_persist_ext.vm.records import PENDING, CellOutcome, ProjectSave, Variables
 from colab_persist_ext.vm.supervisor.context import Context
 from colab_persist_ext.vm.supervisor.storage import Storage
+from colab_persist_ext.vm.supervisor.variables import KernelVariables
 
 SaveKind = Literal["timed", "manual", "final"]
-_VARIABLES_SECONDS = 900
+_KERNEL_DIED = "their kernel died after they were last saved, so the checkpoint has older ones"
 
 
 class Project:
@@ -33,7 +33,10 @@ class Project:
         self._workspace: Workspace | None = None
         self._uploads = ""
         self._changed_modules: set[str] = set()
-        self._variables: Variables | None = None
+        self.variables = KernelVariables(name, context)
+        self.last_variables: Variables | None = None  # What the last save or load came to.
+        self.new_kernel: KernelAddress | None = None  # One that waits for its variables.
+        self.last_cells: dict[str, tuple[str, CellOutcome]] = {}  # Each client's, with its id.
         self.generation = self._read("generation")  # Changes with each restore.
         kernel = self._read("kernel")
         self._kernel = wire.decode(KernelAddress, json.loads(kernel)) if kernel else None
@@ -86,6 +89,27 @@ class Project:
         self._kernel = kernel
         write_atomically(self._own / "kernel", wire.dumps(kernel))
 
+    def dismiss_kernel(self) -> None:
+        self._kernel, self.cells_ran = None, False
+        (self._own / "kernel").unlink(missing_ok=True)
+
+    def leave_note(self, cause: str, text: str) -> None:
+        """Put a warning into the next checkpoint, for whoever restores it."""
+        file = self.state / "notes" / cause
+        if not (file.exists() and file.read_text("utf-8") == text):
+            file.parent.mkdir(exist_ok=True)
+            write_atomically(file, text)
+
+    def drop_note(self, cause: str) -> None:
+        (self.state / "notes" / cause).unlink(missing_ok=True)
+
+    def take_notes(self) -> list[str]:
+        files = sorted(self.state.glob("notes/*"))
+        notes = [file.read_text("utf-8") for file in files]
+        for file in files:
+            file.unlink()
+        return notes
+
     def note_upload(self, files: list[Path]) -> None:
         self._uploads = os.urandom(6).hex()
         self._changed_modules.update(str(file) for file in files if file.suffix == ".py")
@@ -134,7 +158,7 @@ class Project:
             write_atomically(self._own / "unflushed", " ".join(self.unflushed))
         # With no change it is an earlier checkpoint, which may name less as left out.
         checkpoint = replace(self.stamp(saved.checkpoint), left_out=saved.left_out)
-        return ProjectSave(checkpoint, saved.bytes_written, self._variables)
+        return ProjectSave(checkpoint, saved.bytes_written, self.last_variables)
 
     def note_flush(self) -> None:
         if self.unflushed and self.workspace.head:
@@ -142,35 +166,23 @@ class Project:
         self.unflushed.clear()
         (self._own / "unflushed").unlink(missing_ok=True)
 
-    def capture_variables(self, listener: Listener) -> None:
-        """Write the kernel's variables beside the workspace. A failure never blocks the files."""
-        policy, kernel = self._context.policy, self.kernel
-        if not (policy.save_variables and self.cells_ran and kernel):
-            return
-        listener(Progress("checkpoint", "Saving variables"))
-        try:
-            report = kernel.call(
-                "agent",
-                "save_variables",
-                _giving_up_after(_VARIABLES_SECONDS),
-                max_bytes=int(policy.max_variables_gib * 2**30),
-                secrets=self._context.secrets.searched(),
-            )
-            self._variables = wire.decode(Variables, self._context.secrets.mask(report))
-            self.cells_ran = False
-        except ColabPersistError as error:
-            self._variables = Variables(skipped={"all": str(error)})
+    def record_last_cells(self) -> None:
+        while self.last_cells:
+            _, (id, outcome) = self.last_cells.popitem()
+            journal = self._context.layout.journals / id
+            store_job(self.state, record_of_cell(id, self.name, outcome, journal))
 
-    def reload_variables(self) -> Variables | None:
-        kernel = self.kernel
-        if not (kernel and self._context.policy.save_variables):
-            return None
-        try:
-            report = kernel.call("agent", "load_variables", _giving_up_after(_VARIABLES_SECONDS))
-        except ColabPersistError as error:
-            return Variables(skipped={"all": str(error)})
-        self._variables = report and wire.decode(Variables, report)
-        return self._variables
+    def capture_variables(self, listener: Listener) -> None:
+        """Write the kernel's variables beside the workspace, if a cell may have changed them."""
+        if not (self._context.policy.save_variables and self.cells_ran):
+            return
+        if kernel := self.kernel:
+            self.last_variables = self.variables.save(kernel, listener)
+            self.drop_note("variables")
+        else:
+            self.last_variables = Variables(skipped={"all": _KERNEL_DIED})
+            self.leave_note("variables", f"Some variables were lost: {_KERNEL_DIED}.")
+        self.cells_ran = False
 
     def _configured(self, low_priority: bool = False) -> Workspace:
         """The workspace, under the settings and secrets as they now stand."""
@@ -186,13 +198,3 @@ class Project:
     def _read(self, name: str) -> str:
         file = self._own / name
         return file.read_text() if file.exists() else ""
-
-
-def _giving_up_after(seconds: float) -> Callable[[], None]:
-    deadline = time.monotonic() + seconds
-
-    def check() -> None:
-        if time.monotonic() > deadline:
-            raise KernelCrashedError(f"the kernel did not answer in {seconds:g} s")
-
-    return check

@@ -6,14 +6,15 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
 
-from colab_persist_ext.errors import CheckpointError, InvalidRequestError
+from colab_persist_ext.errors import CheckpointError, ColabPersistError, InvalidRequestError
 from colab_persist_ext.events import Listener, Progress
 from colab_persist_ext.vm.job_files import stored_jobs
 from colab_persist_ext.vm.kernels import KernelAddress
-from colab_persist_ext.vm.records import Activity, Preparation
+from colab_persist_ext.vm.records import Activity, Preparation, Variables
 from colab_persist_ext.vm.supervisor.context import Context
 from colab_persist_ext.vm.supervisor.installs import Installs
 from colab_persist_ext.vm.supervisor.project import Project
+from colab_persist_ext.vm.supervisor.variables import Step
 from colab_persist_ext.vm.wire import UnpreparedError
 
 _STARTING_OVER = (
@@ -54,11 +55,58 @@ class Projects:
         """Whether this supervisor, rather than one before it, gave out `generation`."""
         return generation.startswith(self._life)
 
-    def register_kernel(self, project: str, kernel: KernelAddress) -> dict[str, Any]:
+    def register_kernel(
+        self, project: str, kernel: KernelAddress, is_blank: bool
+    ) -> dict[str, Any]:
+        """A kernel counts as the project's only with its variables, or it would save none."""
         target = self.get(project)
-        target.register_kernel(kernel)
-        wanted = self._context.policy.save_variables
-        return {"surroundings": target.surroundings(), "save_variables": wanted}
+        if awaits := is_blank and target.variables.are_stored:
+            target.new_kernel = kernel
+        else:
+            target.register_kernel(kernel)
+        return {"surroundings": target.surroundings(), "awaits_variables": awaits}
+
+    def load_variables(self, project: str, client: str, listener: Listener) -> Variables | None:
+        target = self.get(project)
+        activity = Activity(f"restore-{os.urandom(3).hex()}", "transfer", project, client)
+        with self._context.gate.working(activity), self._context.store_lock:
+            if target.kernel:
+                return None
+            if not (target.new_kernel and target.new_kernel.is_alive()):
+                raise UnpreparedError(f"Project {project!r} has no kernel.")
+            target.last_variables = target.variables.load(target.new_kernel, False, listener)
+            return target.last_variables
+
+    def dismiss_kernel(
+        self, project: str, client: str, fresh: bool, listener: Listener
+    ) -> Variables | None:
+        """Before a restart. Returns what was saved of the kernel's variables, if any had to be."""
+        gate = self._context.gate
+        activity = Activity(f"restart-{os.urandom(3).hex()}", "transfer", project, client)
+        with gate.working(activity), self._context.store_lock:
+            target = self.ready(project)
+            gate.refuse_if_busy("restart", activity.id, project)
+            target.last_variables = None
+            if fresh:
+                target.variables.discard()
+            elif not target.variables.is_stuck:
+                target.capture_variables(listener)
+            target.variables.pardon()
+            if kernel := target.kernel:
+                target.dismiss_kernel()
+                if target.variables.is_stuck:
+                    kernel.kill()
+            return target.last_variables
+
+    def interrupt_variables(self, id: str | None = None) -> tuple[str, ...]:
+        """Interrupt the saving or loading of variables, or one such step. Returns their names."""
+        steps = [step for step in self.steps() if id in (None, step.id)]
+        for step in steps:
+            step.interrupt()
+        return tuple(map(str, steps))
+
+    def steps(self) -> list[Step]:
+        return [step for project in self.opened() if (step := project.variables.step)]
 
     def prepare(
         self, project: str, client: str, listener: Listener, was_durable: bool = True
@@ -112,13 +160,14 @@ class Projects:
                 f"Two computers saved {project.name!r} apart, and both histories are kept: "
                 f"{', '.join(heads)}. %colab_restore ID --replace moves to another."
             )
+        variables = _reload_variables(project, listener)
         return replace(
             self._describe(project),
             restored=project.stamp(restored.checkpoint),
-            variables=project.reload_variables(),
+            variables=variables,
             packages=installed,
             jobs=stored_jobs(project.state),
-            warnings=(*warnings, *failures),
+            warnings=(*warnings, *failures, *project.take_notes()),
         )
 
     def _describe(self, project: Project) -> Preparation:
@@ -126,6 +175,19 @@ class Projects:
 
     def _generation(self, project: Project) -> str:
         return self._life + project.generation
+
+
+def _reload_variables(project: Project, listener: Listener) -> Variables | None:
+    """Into the kernel that a rollback finds running. If that fails, the kernel must go."""
+    if not (kernel := project.kernel) or not project.variables.are_stored:
+        return None
+    try:
+        project.last_variables = project.variables.load(kernel, True, listener)
+    except ColabPersistError as error:
+        project.dismiss_kernel()
+        kernel.kill()
+        return Variables(skipped={"for now": str(error).rstrip(".")})
+    return project.last_variables
 
 
 def _holds_files(project: Project) -> bool:

@@ -139,6 +139,8 @@ def run_cell(run: Run, cells: Cells) -> tuple[int | None, str]:
     finally:
         deadline = None
         watch()
+    for warning in outcome.warnings:
+        run.log.write(f"{warning}\n".encode())
     if outcome.status == "ok":
         return 0, ""
     if outcome.failure:

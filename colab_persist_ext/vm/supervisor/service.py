@@ -8,13 +8,13 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from colab_persist_ext.errors import InvalidRequestError
+from colab_persist_ext.errors import CheckpointError, InvalidRequestError, StoreError, TransferError
 from colab_persist_ext.events import Listener, ignore
 from colab_persist_ext.vm import wire
 from colab_persist_ext.vm.layout import Layout, archive, write_atomically
 from colab_persist_ext.vm.link import LinkServer
-from colab_persist_ext.vm.records import Activity, CellOutcome, Report
-from colab_persist_ext.vm.supervisor import resources
+from colab_persist_ext.vm.records import PROTOCOL, Activity, CellOutcome, Report
+from colab_persist_ext.vm.supervisor import reserve, resources
 from colab_persist_ext.vm.supervisor.catalog import Catalog
 from colab_persist_ext.vm.supervisor.cells import Cells
 from colab_persist_ext.vm.supervisor.context import Context
@@ -39,8 +39,8 @@ class Supervisor:
         self._projects = projects = Projects(context, installs)
         saver = Saver(context, projects, installs)
         self._timer = timer = Timer(context, projects, installs, saver)
-        self._cells = cells = Cells(context, projects)
         self._transfers = transfers = Transfers(context, projects)
+        self._cells = cells = Cells(context, projects, transfers)
         jobs = Jobs(context, projects, cells, saver, timer)
         catalog = Catalog(context, projects, transfers)
         self._watchdog = Watchdog(context, saver, jobs)
@@ -66,6 +66,10 @@ class Supervisor:
             "check_idle": context.gate.refuse_if_busy,
             "wait_for_save": context.gate.wait_for_save,
             "prepare": projects.prepare,
+            "check_kernel": installs.check_kernel,
+            "load_variables": projects.load_variables,
+            "interrupt_variables": projects.interrupt_variables,
+            "dismiss_kernel": projects.dismiss_kernel,
             "save": saver.save,
             "seal": saver.seal,
             "restore": saver.restore,
@@ -84,6 +88,7 @@ class Supervisor:
             "look_up_files": transfers.look_up,
             "read_files": transfers.read,
             "write_files": transfers.write,
+            "read_blob": transfers.part,
             "drop_blobs": transfers.drop,
             "missing_blobs": transfers.missing,
             "join_blobs": transfers.join,
@@ -112,7 +117,13 @@ class Supervisor:
                 f"This runtime was started by an older release, which lacks {method!r}. "
                 "Run %colab_stop, and the next runtime will have it."
             )
-        return wire.invoke(self._methods[method], arguments, listener)
+        self._context.reserve.make_room(reserve.FOR_A_CALL)
+        try:
+            return wire.invoke(self._methods[method], arguments, listener)
+        except (CheckpointError, StoreError, TransferError) as error:
+            if self._context.reserve.is_in_use:  # Drive's cache is on this disk too.
+                raise type(error)(f"{error} {reserve.WARNING}") from None
+            raise
 
     def _operate(self, id: str, method: str, arguments: dict[str, Any]) -> dict[str, Any]:
         def work(listener: Listener) -> object:
@@ -124,7 +135,8 @@ class Supervisor:
         return self._operations.join(id, work)
 
     def _hello(self) -> dict[str, object]:
-        return {"archive": str(archive()), "has_keeper": self._context.keeper.is_alive()}
+        has_keeper = self._context.keeper.is_alive()
+        return {"archive": str(archive()), "has_keeper": has_keeper, "protocol": PROTOCOL}
 
     def _end_cell(self, id: str, outcome: CellOutcome) -> CellOutcome:
         outcome = self._cells.end(id, outcome)
@@ -152,6 +164,7 @@ class Supervisor:
             context.warnings.pop("store", None)
         heads = [project.head for project in self._projects.opened()] if storage else []
         self._reported_work = context.gate.activities()
+        steps = tuple(map(str, self._projects.steps()))
         return Report(
             store=state,
             activities=self._reported_work,
@@ -161,9 +174,12 @@ class Supervisor:
             warnings=context.current_warnings(),
             resources=self._resources,
             lacks_keeper=context.lacks_keeper,
+            steps=steps or (("saving or restoring",) if context.gate.is_saving else ()),
+            written_at=time.time(),
         )
 
     def _write_report(self) -> None:
+        self._context.reserve.make_room(reserve.FOR_A_REPORT)
         with self._report_lock, suppress(OSError):
             write_atomically(self._context.layout.status, wire.dumps(self._report()))
 

@@ -1,8 +1,6 @@
 """The store as this runtime reaches it: whether it can be written, and what a write is worth."""
 
 import functools
-import subprocess
-import sys
 import time
 from pathlib import Path
 
@@ -84,18 +82,10 @@ class MountStorage(Storage):
         return drive.mount_id(self._mount)
 
     def flush(self) -> None:
-        # With nothing mounted, Colab's flush reports success. So look before and after.
-        self._guard()
+        self._guard()  # With nothing mounted, a flush may report success.
         self._flushing = True
         try:
-            flush = subprocess.run(
-                [sys.executable, "-P", "-m", drive.__name__], capture_output=True, text=True
-            )
-            if flush.returncode:
-                cause = flush.stderr.strip().rpartition("\n")[2]
-                raise StoreError(f"Drive did not flush ({cause}). Check that it has room.")
-            if drive.in_mount_table(self._mount):
-                raise StoreError("Drive reported a flush, but is still mounted.")
+            drive.flush_drive(self._mount)
             self._state = "flushed"
         finally:
             self._flushing = False

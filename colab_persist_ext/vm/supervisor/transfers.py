@@ -54,6 +54,12 @@ class Transfers:
         (self._blobs / name).write_bytes(data)
         return Blob(name, len(data), hashlib.sha256(data).hexdigest())
 
+    def part(self, lease: Activity, name: str, offset: int) -> Blob:
+        """One batch of a blob, for a route that cannot carry it whole."""
+        with (self._blobs / name).open("rb") as file:
+            file.seek(offset)
+            return self.offer(lease, file.read(files.BATCH_BYTES))
+
     def drop(self, names: tuple[str, ...]) -> None:
         for name in names:
             (self._blobs / name).unlink(missing_ok=True)

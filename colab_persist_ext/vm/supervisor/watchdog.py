@@ -6,7 +6,6 @@ import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 
 from colab_persist_ext.errors import RuntimeBusyError
-from colab_persist_ext.events import ignore
 from colab_persist_ext.vm.records import AT_LIMIT, IDLE, JOB_DONE
 from colab_persist_ext.vm.supervisor.context import Context
 from colab_persist_ext.vm.supervisor.jobs import Jobs
@@ -56,9 +55,9 @@ class Watchdog:
             self._end_work()
             self._release(AT_LIMIT)
         elif idle >= policy.idle_seconds:
-            self._release(IDLE)
+            self._release(IDLE, since)
         elif since is not None and self._jobs.want_release():
-            self._release(JOB_DONE)
+            self._release(JOB_DONE, since)
         elif since is not None and since != self._rested_since:
             self._rest_if_due(since)
 
@@ -85,8 +84,8 @@ class Watchdog:
                 if activity.kind != "transfer":
                     pool.submit(self._jobs.stop, activity.id, "interrupted", _LIMIT_GRACE_SECONDS)
 
-    def _release(self, reason: str) -> None:
-        self._saver.seal(reason, ignore)
+    def _release(self, reason: str, idle_since: float | None = None) -> None:
+        self._saver.seal_unwatched(reason, idle_since)
         self._unassign()
 
     def _unassign(self) -> None:

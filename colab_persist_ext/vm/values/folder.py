@@ -6,7 +6,7 @@ replaced last and in one step, so the folder always holds one whole save.
 
 import json
 import os
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from io import BufferedReader
 from pathlib import Path
@@ -36,6 +36,29 @@ class Manifest(TypedDict):
     skipped: dict[str, str]
     submodules: list[str]
     arrivals: dict[str, str]
+
+
+def with_variables_of(earlier: Section, names: Collection[str], section: Section) -> Section:
+    """`section`, and these variables of an earlier one with all the records that they need."""
+    named = [number for number, name in enumerate(earlier["names"]) if name in names]
+    shared: set[int] = set()
+    pending = list(named)
+    while pending:
+        needs = set(earlier["records"][pending.pop()]["needs"]) - shared
+        shared |= needs
+        pending += needs
+    count, sources = len(section["names"]), (section["records"], earlier["records"])
+    order = [
+        *((0, number) for number in range(count)),
+        *((1, number) for number in named),
+        *((0, number) for number in range(count, len(section["records"]))),
+        *((1, number) for number in sorted(shared)),
+    ]
+    places = {origin: place for place, origin in enumerate(order)}
+    records = [sources[source][number].copy() for source, number in order]
+    for (source, _), record in zip(order, records, strict=True):
+        record["needs"] = [places[source, need] for need in record["needs"]]
+    return Section(names=section["names"] + [earlier["names"][n] for n in named], records=records)
 
 
 class Folder:

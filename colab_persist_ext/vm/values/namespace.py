@@ -13,9 +13,10 @@ from typing import Any, Protocol
 
 from colab_persist_ext.errors import CheckpointError
 from colab_persist_ext.vm.values.arrivals import arrivals_in, belongs_to_ipython, note_arrival
-from colab_persist_ext.vm.values.folder import VERSION, Folder, Manifest, Section
+from colab_persist_ext.vm.values.folder import VERSION, Folder, Manifest, Section, with_variables_of
 from colab_persist_ext.vm.values.functions import import_if_present
 from colab_persist_ext.vm.values.random_states import random_states
+from colab_persist_ext.vm.values.reduction import Attend, unattended
 from colab_persist_ext.vm.values.selection import Selection, select
 from colab_persist_ext.vm.values.sharing import Loader
 from colab_persist_ext.vm.values.sources import cell_history
@@ -39,27 +40,39 @@ class NamespaceReport:
     names: tuple[str, ...]
     skipped: dict[str, str]
     saved_at: float | None
+    unloaded: tuple[str, ...] = ()
+    """Those of `skipped` that the folder does hold."""
 
 
 def save_namespace(
-    shell: Shell, folder: Path, *, max_bytes: int, secrets: Collection[str]
+    shell: Shell,
+    folder: Path,
+    *,
+    max_bytes: int,
+    secrets: Collection[str],
+    unloaded: Collection[str] = (),
+    attend: Attend = unattended,
 ) -> NamespaceReport:
     """Replace the save in `folder`. `max_bytes` limits the total; the largest are left out.
 
+    The variables named in `unloaded` stay as the previous save has them.
     Raises `NewerFormatError`, or `CheckpointError` if the folder cannot be written. Either way
     the previous save is still there.
     """
-    store = Folder(folder)
+    store, previous = Folder(folder), None
     with suppress(CheckpointError):  # A damaged save may be replaced; a newer one may not.
-        store.read_manifest()
-    variables = select(_user_variables(shell), max_bytes, secrets)
-    generators = select(random_states(), math.inf, ())
+        previous = store.read_manifest()
+    variables = select(_user_variables(shell), max_bytes, secrets, attend)
+    generators = select(random_states(), math.inf, (), attend)
     arrivals = arrivals_in(shell.user_ns)
     try:
+        section = _section(variables, store)
+        if previous and unloaded:
+            section = with_variables_of(previous["variables"], unloaded, section)
         manifest = Manifest(
             version=VERSION,
             saved_at=time.time(),
-            variables=_section(variables, store),
+            variables=section,
             generators=_section(generators, store),
             skipped=variables.skipped | generators.skipped,
             submodules=_submodules(),
@@ -75,7 +88,7 @@ def save_namespace(
     )
 
 
-def load_namespace(shell: Shell, folder: Path) -> NamespaceReport:
+def load_namespace(shell: Shell, folder: Path, attend: Attend = unattended) -> NamespaceReport:
     """Bind what `folder` holds. `skipped` also names the variables that the save left out.
 
     Raises `NewerFormatError`, or `CheckpointError` if the manifest cannot be read.
@@ -85,24 +98,28 @@ def load_namespace(shell: Shell, folder: Path) -> NamespaceReport:
     if manifest is None:
         return NamespaceReport((), {}, None)
     _restored_submodules.update(manifest["submodules"])
-    import_if_present(manifest["submodules"])
-    failures = _load(manifest["variables"], store, shell.user_ns)
+    for module in manifest["submodules"]:
+        with suppress(Exception), attend(f"import {module}"):
+            import_if_present([module])
+    unloaded = _load(manifest["variables"], store, shell.user_ns, attend)
     # Last, since importing a module or loading a variable may draw random numbers.
-    failures |= _load(manifest["generators"], store, {})
-    names = sorted(name for name in manifest["variables"]["names"] if name not in failures)
+    skipped = manifest["skipped"] | unloaded | _load(manifest["generators"], store, {}, attend)
+    names = sorted(name for name in manifest["variables"]["names"] if name not in unloaded)
     for name in manifest["arrivals"].keys() & names:
         note_arrival(name, shell.user_ns[name], manifest["arrivals"][name])
-    return NamespaceReport(tuple(names), manifest["skipped"] | failures, manifest["saved_at"])
+    return NamespaceReport(tuple(names), skipped, manifest["saved_at"], tuple(unloaded))
 
 
 def _section(selection: Selection, store: Folder) -> Section:
     return Section(names=selection.names, records=list(map(store.add_record, selection.records)))
 
 
-def _load(section: Section, store: Folder, namespace: dict[str, Any]) -> dict[str, str]:
+def _load(
+    section: Section, store: Folder, namespace: dict[str, Any], attend: Attend
+) -> dict[str, str]:
     records = section["records"]
     loader = Loader(records, lambda number: store.open_record(records[number]), namespace)
-    return loader.bind((name, number) for number, name in enumerate(section["names"]))
+    return loader.bind(((name, number) for number, name in enumerate(section["names"])), attend)
 
 
 def _user_variables(shell: Shell) -> dict[str, object]:
@@ -111,7 +128,9 @@ def _user_variables(shell: Shell) -> dict[str, object]:
     variables = [
         (name, value)
         for name, value in list(shell.user_ns.items())
-        if not belongs_to_ipython(name, value) and not (name in hidden and hidden[name] is value)
+        if isinstance(name, str)
+        and not belongs_to_ipython(name, value)
+        and not (name in hidden and hidden[name] is value)
     ]
 
     def rank(variable: tuple[str, object]) -> tuple[bool, bool, str]:

@@ -54,7 +54,9 @@ def pack(name: str, value: object, python: tuple[int, int] | None) -> Parcel:
             records=[record.layout() for record in records],
         )
         parts = [part for record in records for part in record.parts()]
-    except Exception as error:
+    except KeyboardInterrupt:
+        raise
+    except BaseException as error:
         raise TransferError(f"The variable {name} cannot be sent: {explain(error)}.") from error
     return Parcel(name, [json.dumps(header).encode() + b"\n", *parts])
 
@@ -65,7 +67,9 @@ def unpack(path: Path, name: str, namespace: dict[str, Any]) -> object:
         with path.open("rb") as file:
             header, loader = _open(file, namespace)
             return _receive(header, loader, name, namespace)
-    except (Exception, SystemExit) as error:
+    except KeyboardInterrupt:
+        raise
+    except BaseException as error:
         raise TransferError(f"The variable {name} cannot be loaded: {explain(error)}.") from error
 
 

@@ -3,11 +3,20 @@
 import pickle
 import sys
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
 Reduction = tuple[Any, ...]
 """What `__reduce__` returns."""
+
+
+Attend = Callable[[str], AbstractContextManager[object]]
+"""Surrounds the work on one variable, which may run any code. It can end that with an error."""
+
+
+def unattended(name: str) -> AbstractContextManager[object]:
+    return nullcontext()
 
 
 class UnfitError(pickle.PickleError):
@@ -75,5 +84,12 @@ def explain(error: BaseException) -> str:
         return f"the module {error.name} is not installed"
     if isinstance(error, RecursionError):
         return "it is nested too deeply"
-    message = str(error).partition("\n")[0]
+    message = message_of(error).partition("\n")[0]
     return message if message.startswith("cannot pickle") else f"{type(error).__name__}: {message}"
+
+
+def message_of(error: BaseException) -> str:
+    try:
+        return str(error)
+    except BaseException:  # The error's class is the user's too.
+        return "its message cannot be shown"

@@ -2,12 +2,13 @@
 
 import sys
 from collections.abc import Collection, Mapping
+from contextlib import AbstractContextManager
 from typing import NamedTuple
 
 from colab_persist_ext.events import format_bytes
 from colab_persist_ext.vm.values.arrays import viewable_arrays
 from colab_persist_ext.vm.values.records import Record, TooLargeError
-from colab_persist_ext.vm.values.reduction import Sender, UnfitError, explain
+from colab_persist_ext.vm.values.reduction import Attend, Sender, UnfitError, explain, message_of
 from colab_persist_ext.vm.values.sharing import Owners, Survey, UnsteadyError, cut, survey
 
 _SEARCH_WINDOW = 1 << 20
@@ -20,7 +21,9 @@ class Selection(NamedTuple):
     skipped: dict[str, str]
 
 
-def select(variables: Mapping[str, object], limit: float, secrets: Collection[str]) -> Selection:
+def select(
+    variables: Mapping[str, object], limit: float, secrets: Collection[str], attend: Attend
+) -> Selection:
     """Pickle what can be, holds none of `secrets`, and fits in `limit` bytes all together."""
     secrets = [secret for secret in secrets if secret]
     sender = Sender(sys.version_info[:2], viewable_arrays(variables.values()))
@@ -28,40 +31,54 @@ def select(variables: Mapping[str, object], limit: float, secrets: Collection[st
     skipped: dict[str, str] = {}
     for name, value in variables.items():
         try:
-            surveys[name] = _examine(value, sender, limit, secrets)
+            surveys[name] = _examine(value, sender, limit, secrets, attend(name))
         except UnfitError as error:
             skipped[name] = str(error)
-    records = _fit(surveys, skipped, sender, limit)
+    records = _fit(surveys, skipped, sender, limit, attend)
     # A small view may have failed only for the array behind it. Without that, it is a copy.
     wholes = {id(arrays[0]) for arrays in sender.arrays.values()}
     lost = {name: why for name, why in skipped.items() if id(variables[name]) in wholes}
     if 0 < len(lost) < len(skipped):
-        rest = select({k: v for k, v in variables.items() if k not in lost}, limit, secrets)
+        others = {name: value for name, value in variables.items() if name not in lost}
+        rest = select(others, limit, secrets, attend)
         return rest._replace(skipped=rest.skipped | lost)
     return Selection([name for name in surveys if name not in skipped], records, skipped)
 
 
-def _examine(value: object, sender: Sender, limit: float, secrets: Collection[str]) -> Survey:
+def _examine(
+    value: object,
+    sender: Sender,
+    limit: float,
+    secrets: Collection[str],
+    attendance: AbstractContextManager[object],
+) -> Survey:
     try:
-        alone = survey(value, sender, limit)
+        with attendance:
+            alone = survey(value, sender, limit)
         if not secrets or not _holds_any(alone.record, secrets):
             return alone
     except TooLargeError:
         raise UnfitError(f"it is larger than the limit of {format_bytes(limit)}") from None
-    except (Exception, SystemExit) as error:
-        if not any(secret in str(error) for secret in secrets):
+    except KeyboardInterrupt:
+        raise
+    except BaseException as error:
+        if not any(secret in message_of(error) for secret in secrets):
             raise UnfitError(explain(error)) from None
     raise UnfitError(_HOLDS_SECRET)
 
 
 def _fit(
-    surveys: Mapping[str, Survey], skipped: dict[str, str], sender: Sender, limit: float
+    surveys: Mapping[str, Survey],
+    skipped: dict[str, str],
+    sender: Sender,
+    limit: float,
+    attend: Attend,
 ) -> list[Record]:
     """The records of as many variables as fit. Those that do not are added to `skipped`."""
     while True:
         remaining = {name: alone for name, alone in surveys.items() if name not in skipped}
         try:
-            records = cut(remaining, sender)
+            records = cut(remaining, sender, attend)
         except UnsteadyError as error:
             skipped |= dict.fromkeys(sorted(error.owners), str(error))
             continue

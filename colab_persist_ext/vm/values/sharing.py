@@ -19,11 +19,13 @@ from typing import Any
 
 from colab_persist_ext.vm.values.records import Address, Layout, Record, read_record, write_record
 from colab_persist_ext.vm.values.reduction import (
+    Attend,
     Receiver,
     Sender,
     UnfitError,
     explain,
     is_importable,
+    unattended,
 )
 
 Owners = frozenset[str]
@@ -32,7 +34,7 @@ Owners = frozenset[str]
 class UnsteadyError(UnfitError):
     """What these variables hold could be pickled once but not twice, as when a thread is at it."""
 
-    def __init__(self, owners: Owners, cause: Exception) -> None:
+    def __init__(self, owners: Owners, cause: BaseException) -> None:
         super().__init__(f"it changed while it was being copied ({type(cause).__name__})")
         self.owners = owners
 
@@ -55,7 +57,9 @@ def survey(value: object, sender: Sender, limit: float = float("inf")) -> Survey
     return Survey(value, write_record([value], sender, note, limit), reached)
 
 
-def cut(surveys: Mapping[str, Survey], sender: Sender) -> list[tuple[Owners, Record]]:
+def cut(
+    surveys: Mapping[str, Survey], sender: Sender, attend: Attend = unattended
+) -> list[tuple[Owners, Record]]:
     """One record for each variable, in order, and then those of the objects that they share."""
     owners_of = _shared_objects(surveys)
     groups = sorted(set(owners_of.values()), key=lambda owners: (len(owners), sorted(owners)))
@@ -74,8 +78,11 @@ def cut(surveys: Mapping[str, Survey], sender: Sender) -> list[tuple[Owners, Rec
 
     def write(objects: list[object], owners: Owners) -> Record:
         try:
-            return write_record(objects, sender, partial(locate, owners))
-        except Exception as error:
+            with attend(min(owners)):
+                return write_record(objects, sender, partial(locate, owners))
+        except KeyboardInterrupt:
+            raise
+        except BaseException as error:
             raise UnsteadyError(owners, error) from error
 
     records = []
@@ -126,7 +133,9 @@ class Loader:
     def value(self, number: int) -> object:
         return self._objects(number)[0]
 
-    def bind(self, variables: Iterable[tuple[str, int]]) -> dict[str, str]:
+    def bind(
+        self, variables: Iterable[tuple[str, int]], attend: Attend = unattended
+    ) -> dict[str, str]:
         """Load these variables into the namespace, and say why any are missing.
 
         Loading can run the notebook's code, such as a `__setstate__`, which may use a variable
@@ -137,8 +146,11 @@ class Loader:
             failures = {}
             for name, number in pending.items():
                 try:
-                    self._receiver.namespace[name] = self.value(number)
-                except (Exception, SystemExit) as error:
+                    with attend(name):
+                        self._receiver.namespace[name] = self.value(number)
+                except KeyboardInterrupt:
+                    raise
+                except BaseException as error:
                     failures[name] = explain(error)
             if len(failures) in (0, len(pending)):
                 return failures

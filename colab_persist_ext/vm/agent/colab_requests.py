@@ -1,0 +1,37 @@
+"""Answers what `google.colab` asks of Colab's web page. A job has no client that could."""
+
+from typing import Any
+
+import zmq
+
+from colab_persist_ext.vm.records import NEEDS_COLABS_PAGE
+
+_DELIVERY_MILLISECONDS = 5000
+
+
+class ColabRequests:
+    def __init__(self, kernel: Any) -> None:
+        self._session = kernel.session
+        self._send = kernel.session.send  # The one that masks no secret.
+        self._context = kernel.stdin_socket.context
+        self._address = kernel.stdin_socket.last_endpoint.decode()
+        self.secrets: dict[str, str] = {}
+        self.has_client = False
+
+    def answer(self, message: dict[str, Any]) -> bool:
+        """False if the request must go to the client, which alone can get consent for Drive."""
+        request = message["content"].get("request")
+        asked = request if isinstance(request, dict) else {}
+        reply = {"type": "colab_reply", "colab_msg_id": message["metadata"]["colab_msg_id"]}
+        if message["metadata"].get("colab_request_type") == "GetSecret":
+            value = self.secrets.get(asked.get("key", ""))
+            reply["data"] = {"exists": bool(value), "access": True, "payload": value}
+        elif asked.get("authType") != "dfs_ephemeral":
+            reply["error"] = NEEDS_COLABS_PAGE
+        elif self.has_client:
+            return False
+        with self._context.socket(zmq.DEALER) as socket:
+            socket.linger = _DELIVERY_MILLISECONDS
+            socket.connect(self._address)
+            self._send(socket, self._session.msg("input_reply", {"value": reply}))
+        return True

@@ -1,0 +1,79 @@
+"""Notices what pip has done under this kernel, which keeps the modules that it has loaded."""
+
+import importlib
+import os
+import site
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from importlib.metadata import PathDistribution
+from pathlib import Path
+
+import psutil
+
+from colab_persist_ext.vm.packages import metadata_paths, site_folders
+
+
+def kernel_predates_an_install() -> bool:
+    return max(_times(metadata_paths()).values(), default=0) > psutil.Process().create_time()
+
+
+class InstallWatch:
+    """Call `look` before and after anything that may install. It is cheap if nothing has."""
+
+    def __init__(self) -> None:
+        self._folders = [Path(folder) for folder in site_folders()]
+        self._folder_times = _times(self._folders)
+        self._packages = _times(metadata_paths())
+        self._path_files = self._find_path_files()
+        self._loaded = sys.modules.copy()
+        self._replaced: set[str] = set()
+
+    def look(self) -> None:
+        if (times := _times(self._folders)) != self._folder_times:
+            self._folder_times, before = times, self._packages
+            self._packages = _times(metadata_paths())
+            for path, _ in self._packages.items() - before.items():
+                with suppress(OSError, ValueError):  # pip may be halfway through it.
+                    self._replaced.update(self._outdated_by(PathDistribution(path)))
+            self._follow_new_path_files()
+            importlib.invalidate_caches()
+        if len(self._loaded) != len(sys.modules):
+            self._loaded = sys.modules.copy()
+
+    def take_warnings(self) -> tuple[str, ...]:
+        self.look()
+        names, self._replaced = ", ".join(sorted(self._replaced)), set()
+        text = (
+            f"An install replaced {names}, but this kernel goes on with what it had loaded. "
+            "%colab_restart loads the new version, and keeps your variables."
+        )
+        return (text,) if names else ()
+
+    def _outdated_by(self, package: PathDistribution) -> Iterator[str]:
+        for file in package.files or ():
+            if file.suffix in (".py", ".so"):
+                name = ".".join([*file.parts[:-1], file.name.partition(".")[0]])
+                name = name.removesuffix(".__init__")
+                # Of a module that came since the last look, only its version tells which it is.
+                version = getattr(sys.modules.get(name), "__dict__", {}).get("__version__")
+                is_other = name == package.name and version not in (None, package.version)
+                if name in self._loaded or is_other:
+                    yield name.partition(".")[0]
+
+    def _follow_new_path_files(self) -> None:
+        """An editable install is one of these, which Python reads only as it starts."""
+        known, self._path_files = self._path_files, self._find_path_files()
+        for file in self._path_files - known:
+            site.addpackage(str(file.parent), file.name, None)
+
+    def _find_path_files(self) -> set[Path]:
+        return {file for folder in self._folders for file in folder.glob("*.pth")}
+
+
+def _times(paths: Iterable[Path]) -> dict[Path, float]:
+    times = {}
+    for path in paths:
+        with suppress(OSError):
+            times[path] = os.stat(path).st_mtime
+    return times

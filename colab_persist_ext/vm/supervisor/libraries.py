@@ -1,0 +1,49 @@
+"""The libraries that the supervisor itself uses, kept out of reach of the user's pip."""
+
+import importlib
+import json
+import os
+import shutil
+import subprocess
+import sys
+from contextlib import suppress
+from importlib.machinery import ModuleSpec, PathFinder
+from pathlib import Path
+
+from colab_persist_ext.vm.layout import Layout
+
+_ACCELERATORS = ("zstandard", "pyfastcdc")
+_INSTALL_SECONDS = 60
+
+
+def load_all(layout: Layout) -> None:
+    """Import now what would else be imported on first use, when it may be gone."""
+    importlib.import_module("jupyter_client.blocking.client")
+    for name in _ACCELERATORS:
+        with suppress(ImportError):
+            importlib.import_module(name)
+    if json.loads(layout.setup.read_bytes())["setup"]["store"] == "drive-api":
+        importlib.import_module("colab_persist_ext.checkpoints.drive_api")
+        authorities = importlib.import_module("requests.certs").where()  # Read at each connection.
+        copy = shutil.copyfile(authorities, layout.home / "authorities.pem")
+        os.environ.setdefault("REQUESTS_CA_BUNDLE", str(copy))
+
+
+def install_accelerators(folder: Path) -> None:
+    """Into a folder of our own. Without them, saves are slower but the same."""
+    missing = [name for name in _ACCELERATORS if name not in sys.modules]
+    if missing and not folder.exists():
+        options = ["--quiet", "--no-deps", "--only-binary=:all:", "--target", str(folder)]
+        with suppress(OSError, subprocess.TimeoutExpired):
+            command = [sys.executable, "-m", "pip", "install", *options, *missing]
+            subprocess.run(command, timeout=_INSTALL_SECONDS)
+    # A finder rather than sys.path, where they would count as packages of the user's.
+    sys.meta_path.append(_PrivateFinder(folder))
+
+
+class _PrivateFinder:
+    def __init__(self, folder: Path) -> None:
+        self._folder = str(folder)
+
+    def find_spec(self, name: str, path: object, target: object = None) -> ModuleSpec | None:
+        return PathFinder.find_spec(name, [self._folder]) if name in _ACCELERATORS else None

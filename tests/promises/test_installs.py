@@ -1,0 +1,69 @@
+"""Whatever pip does to a runtime, its kernel gets the right packages, and its work is saved."""
+
+import time
+
+import pytest
+
+from colab_persist_ext import KernelStartError
+from tests.promises import evidence
+from tests.support.sites import printed
+from tests.support.wheels import build_wheel, index_in, write_editable_project
+
+VERSION = "import colabdep; print(colabdep.__version__)"
+
+
+def test_a_package_that_the_kernel_loads_at_its_start_comes_back(cloud, tmp_path, events):
+    build_wheel(tmp_path, "colabdep", "2.0")
+    cloud.colab.vm_environment = index_in(tmp_path)
+    manager = cloud.manager()
+    manager.run_cell("epoch = 3")
+    write_editable_project(cloud.workspace() / "project")
+    manager.run_cell("!pip install -q colabdep==2.0 -e project", listener=events)
+    assert "An install replaced colabdep, but this kernel goes on" in events.told
+    assert "mine" not in events.told
+    assert printed(manager, f"import mine; thing = mine.Thing(); {VERSION}") == "1.0\n"
+
+    manager.restart()
+    assert printed(manager, f"print(epoch); {VERSION}") == "3\n2.0\n"
+    manager.stop()
+    events.clear()
+    manager.run_cell(f"print(type(thing)); {VERSION}", listener=events)
+    assert events.printed == "<class 'mine.Thing'>\n2.0\n"
+    assert "Installed again: colabdep, mine." in events.told
+    assert "An install replaced" not in events.told
+
+    manager.restart(fresh=True, listener=events)
+    assert "with no variables" in events.told
+    assert printed(manager, "print('epoch' in dir(), __import__('os').path.isdir('project'))") == (
+        "False True\n"
+    )
+
+
+def test_broken_packages_stop_new_kernels_but_not_a_save(cloud, tmp_path):
+    for name in ("jupyter_client", "psutil", "zstandard", "cloudpickle"):
+        build_wheel(tmp_path, name, "99", source="raise ImportError('broken')")
+    cloud.colab.vm_environment = index_in(tmp_path)
+    manager = cloud.manager()
+    manager.run_cell("open('model', 'w').write('trained'); epoch = 3")
+    manager.run_cell("!pip uninstall -qy colabdep")
+    began = time.monotonic()
+    with pytest.raises(KernelStartError, match=r"No module named 'colabdep'.*%colab_stop"):
+        manager.run_cell("pass", project="other")
+    assert time.monotonic() - began < 55  # Not by Jupyter's own timeout.
+
+    manager.run_cell(
+        "!pip install -q --no-deps jupyter_client==99 psutil==99 zstandard==99 cloudpickle==99"
+    )
+    evidence.kill_supervisor(cloud.colab.vm)
+    manager.save()  # Its flush makes the stop mount Drive again.
+    manager.run_cell("epoch = 4")
+    assert manager.stop().runtime_cleanup == "verified"
+    assert evidence.on_drive(cloud.colab) == {"model": "trained"}
+    assert "epoch" in evidence.saved_variables(cloud.colab)
+
+
+def test_a_pip_that_cannot_start_delays_no_save(cloud):
+    manager = cloud.manager()
+    manager.run_cell("import os, sys; os.rename(sys.executable, sys.executable + '.gone')")
+    evidence.kill_supervisor(cloud.colab.vm)  # Its successor runs pip for the libraries it lacks.
+    assert manager.stop().runtime_cleanup == "verified"
