@@ -1,8 +1,13 @@
 """The software on a VM: Colab's package versions, under a layer for what its user installs."""
 
+import contextlib
 import functools
+import importlib.metadata
 import json
+import sys
 from pathlib import Path
+
+from packaging.requirements import Requirement
 
 from tests.support.environments import environment, find_python
 
@@ -24,20 +29,40 @@ PACKAGES = (
     "tqdm",
     "zstandard",
 )
+_borrowed = []  # Folders of links to our own packages.
 
 
-@functools.cache
 def image():
     """The folder of the environment that all VMs share and none changes."""
-    return environment("colab-image", find_python("3.13", "3.12", "3.11"), PACKAGES).parents[1]
+    ours = "{}.{}".format(*sys.version_info)
+    return _image(ours) if _borrowed else _image("3.13", "3.12", "3.11")
+
+
+@contextlib.contextmanager
+def borrowing(names, folder):
+    """Meanwhile, new VMs run our version of Python and see these packages of ours.
+
+    This is for PyTorch, which is too large to install twice. `folder` gets links to the packages.
+    """
+    _borrowed.append(folder)
+    try:
+        present = importlib.metadata.distributions(path=[str(_packages_of_image())])
+        for package in _with_dependencies(names, {each.name for each in present}):
+            for entry in {file.parts[0] for file in package.files} - {"..", "__pycache__"}:
+                if not (folder / entry).exists():
+                    (folder / entry).symlink_to(package.locate_file(entry))
+        yield
+    finally:
+        _borrowed.remove(folder)
 
 
 def install_layer(prefix):
     """Make an empty virtual environment that also sees the image, and return its interpreter."""
-    (shared,) = image().glob("lib/python*/site-packages")
+    shared = _packages_of_image()
     own = prefix / shared.relative_to(image())
     own.mkdir(parents=True)
-    (own / "image.pth").write_text(f"{shared}\n{GUEST}\nimport standin_filesystem\n")
+    lines = (shared, *_borrowed, GUEST, "import standin_filesystem")
+    (own / "image.pth").write_text("".join(f"{line}\n" for line in lines))
     _install_colabdep(own)
     (prefix / "pyvenv.cfg").write_text((image() / "pyvenv.cfg").read_text())
     python, pip = prefix / "bin" / "python", prefix / "bin" / "pip"
@@ -63,6 +88,29 @@ def install_drivefs(root, service):
     script = GUEST / "standin_drivefs.py"
     program.write_text(f'#!/bin/sh\nexec "{python}" -I -S "{script}" {service} "$@"\n')
     program.chmod(0o755)
+
+
+@functools.cache
+def _image(*pythons):
+    return environment("colab-image", find_python(*pythons), PACKAGES).parents[1]
+
+
+def _packages_of_image():
+    (packages,) = image().glob("lib/python*/site-packages")
+    return packages
+
+
+def _with_dependencies(names, present):
+    """Our distributions of these names and all that they need, less those that are present."""
+    wanted, seen = list(names), set(present)
+    while wanted:
+        package = importlib.metadata.distribution(wanted.pop())
+        if package.name not in seen:
+            seen.add(package.name)
+            yield package
+            for need in map(Requirement, package.requires or ()):
+                if not need.marker or need.marker.evaluate({"extra": ""}):
+                    wanted.append(need.name)
 
 
 def _install_colabdep(packages):

@@ -15,6 +15,7 @@ _INHERITED = (
     *("HOME", "USER", "LOGNAME", "SHELL", "LANG", "LC_", "TZ", "PATH", "PYTHONPATH", "PIP_"),
     *("LD_LIBRARY_PATH", "DYLD_", "CUDA_", "NVIDIA_", "OMP_", "OPENBLAS_", "MKL_"),
     *("SSL_CERT_", "REQUESTS_CA_", "CURL_CA_", "HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY"),
+    *("HF_ENDPOINT", "HF_HUB_"),  # How to reach the model hub. Its token is a secret.
 )
 
 

@@ -1,0 +1,45 @@
+"""The main job on real input: a real model, fine-tuned across two runtimes."""
+
+import importlib.util
+import re
+
+import pytest
+
+from tests.standin import image
+from tests.support.environments import unavailable
+from tests.support.hub import Hub
+from tests.test_notebooks import execute
+
+LIBRARIES = ("torch", "transformers", "peft")
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _libraries(tmp_path_factory):
+    if not all(map(importlib.util.find_spec, LIBRARIES)):
+        unavailable(f"needs {', '.join(LIBRARIES)}")
+    with image.borrowing(LIBRARIES, tmp_path_factory.mktemp("borrowed")):
+        yield
+
+
+@pytest.fixture
+def hub(site, tmp_path, monkeypatch):
+    with Hub("distilbert/distilgpt2") as hub:
+        # PyTorch's threads spin while they wait, which is slow beside other tests.
+        variables = {"HF_ENDPOINT": hub.url, "OMP_NUM_THREADS": "1"}
+        if site.colab:
+            site.colab.vm_environment |= variables | {"STANDIN_FULL_IMPORTS": "1"}
+        else:
+            for name, value in (variables | {"HF_HUB_CACHE": str(tmp_path / "models")}).items():
+                monkeypatch.setenv(name, value)
+        yield hub
+
+
+def test_a_resumed_fine_tune_has_the_losses_of_an_unbroken_one(site, hub, tmp_path):
+    text, plots = execute("finetune", site, tmp_path)
+    print(text)  # pytest shows this if the test failed.
+    assert "Over 20 steps, the largest difference in loss is 0.0." in text
+    means = [float(mean) for mean in re.findall(r"mean loss (\S+)", text)]
+    assert means[:4] == means[4:] == sorted(set(means), reverse=True)
+    assert (plots, text.count("Cleanup verified"), text.count("Restored ")) == (1, 2, 1)
+    assert hub.downloads.count("model.safetensors") == 1
