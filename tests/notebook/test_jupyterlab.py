@@ -44,7 +44,16 @@ REMOTE_WIDGET = """%%colab_run --gpu L4 -p quickstart
 import ipywidgets
 button, out = ipywidgets.Button(description="Ask the runtime"), ipywidgets.Output()
 button.on_click(out.capture()(lambda _: print("Answered by", ipywidgets.__version__)))
-ipywidgets.VBox([button, out])"""
+upload, play = ipywidgets.FileUpload(), ipywidgets.Play(max=3)
+upload.observe(out.capture()(lambda _: print("Uploaded", *upload.data)), "value")
+play.observe(out.capture()(lambda _: print("Playing:", play._playing)), "_playing")
+choices = ipywidgets.RadioButtons(options=["Adam", "SGD"], description="<b>Optimizer</b>")
+controls = [button, upload, play, choices, ipywidgets.IntRangeSlider(description="Layers")]
+framed = ipywidgets.VBox(controls, layout={"border": "1px solid orange"})
+tabs = ipywidgets.Tab([framed, ipywidgets.Label()])
+tabs.set_title(0, "Controls")
+tabs.set_title(1, "Notes")
+ipywidgets.VBox([tabs, out])"""
 
 
 @pytest.fixture
@@ -102,6 +111,14 @@ def test_the_bars_move_remote_widgets_answer_and_stop_releases(page, cloud, tmp_
     stop.wait_for()
     page.get_by_role("button", name="Ask the runtime").click()
     page.get_by_text("Answered by 7.7.1").wait_for()
+    with page.expect_file_chooser() as chooser:
+        page.get_by_role("button", name="Upload (0)").click()
+    chooser.value.set_files({"name": "a.txt", "mimeType": "text/plain", "buffer": b"some text"})
+    page.get_by_text("Uploaded b'some text'").wait_for()
+    page.locator(".widget-play button").first.click()
+    page.get_by_text("Playing: True").wait_for()
+    page.get_by_role("tab", name="Controls").scroll_into_view_if_needed()
+    page.screenshot(path=tmp_path / "widgets.png")
     page.locator(".jp-CodeCell").last.evaluate("cell => cell.scrollIntoView({block: 'end'})")
     moved = page.evaluate(MOVED_BARS)
     for label in ("Setting up L4", "Waiting for Drive", "Checking that it is gone"):

@@ -92,10 +92,10 @@ class Notebook:
         assert cell.ok, cell.text
         return cell
 
-    def send_to_widget(self, comm_id, data):
+    def send_to_widget(self, comm_id, data, buffers=()):
         """Act as the page does on a click or a drag. Returns the messages that this causes."""
         request = self._client.session.msg("comm_msg", {"comm_id": comm_id, "data": data})
-        self._client.shell_channel.send(request)
+        self._client.shell_channel.send(request | {"buffers": list(buffers)})
         caused = Cell()
         while True:
             message = self._client.get_iopub_msg(timeout=120)
