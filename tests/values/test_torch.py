@@ -84,3 +84,29 @@ def test_a_device_that_is_not_here_becomes_one_that_is(here):
     here.run("import torch\ndevice = torch.device('cuda:99')")
     here.unpack("device", here.pack("device"))
     assert here["torch.ones(1).to(device).item()"] == 1
+
+
+def test_a_tensor_from_a_tpu_arrives_on_a_device_that_is_here(here):
+    # Without torch_xla, only the device is pretended. How such a tensor pickles is PyTorch's own.
+    here.run("""
+        import torch
+
+        class OnTpu(torch.overrides.TorchFunctionMode):
+            def __torch_function__(self, function, types, arguments=(), options=None):
+                if any(arguments[0] is tensor for tensor in x if arguments):
+                    if function == torch.Tensor.device.__get__:
+                        return torch.device("xla:0")
+                    if function is torch.Tensor.cpu:
+                        return arguments[0].clone()
+                return function(*arguments, **options or {})
+
+        x = [torch.ones(2, dtype=torch.bfloat16), torch.ones(2, requires_grad=True)]
+        expected, tpu = repr(x), OnTpu().__enter__()
+    """)
+    try:
+        parcel = here.pack("x")
+    finally:
+        here.run("tpu.__exit__(None, None, None)")
+    assert b"_rebuild_device_tensor" in parcel.read_bytes()
+    here.unpack("y", parcel)
+    assert here["repr(y)"] == here["expected"]

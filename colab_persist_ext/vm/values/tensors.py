@@ -1,11 +1,13 @@
 """PyTorch's storages as raw memory, and its devices as whatever the receiver has.
 
-Every kind of tensor pickles itself as a view of a storage, so this covers them all, and tensors
-that share memory go on sharing it.
+A tensor pickles itself as a view of a storage, so tensors that share memory go on sharing it. The
+exception is one on a device that has no storages, such as a TPU.
 """
 
+import contextlib
 import ctypes
 import importlib
+import pickle
 import sys
 from typing import Any
 
@@ -13,6 +15,7 @@ from colab_persist_ext.vm.values.reduction import Blob, Reduction
 
 # A storage over borrowed memory cannot grow, so one that is cheap to copy gets its own.
 _COPIED_BYTES = 1 << 20
+_WITHOUT_STORAGE = ("xla", "maia", "mtia")
 
 
 def reduce_torch(value: Any) -> Reduction | None:
@@ -27,7 +30,23 @@ def reduce_torch(value: Any) -> Reduction | None:
         return _typed_storage, (value._untyped_storage, value.dtype)
     if kind is torch.device:
         return _nearest_device, (value.type, value.index)
+    if issubclass(kind, torch.Tensor) and value.device.type in _WITHOUT_STORAGE:
+        return _with_device_object(value.__reduce_ex__(pickle.HIGHEST_PROTOCOL))
     return None
+
+
+def _with_device_object(reduction: Reduction) -> Reduction:
+    """Such a tensor is a copy on the CPU and its device's name. Only a device object falls back."""
+    torch = sys.modules["torch"]
+    rebuild, arguments, *rest = reduction
+    if rebuild is torch._tensor._rebuild_from_type_v2:  # A subclass, or one with attributes.
+        inner, kind, inner_arguments, state = arguments
+        inner, inner_arguments = _with_device_object((inner, inner_arguments))
+        arguments = inner, kind, inner_arguments, state
+    elif rebuild.__name__.startswith("_rebuild_device_tensor"):
+        data, dtype, device, requires_grad = arguments
+        arguments = data, dtype, torch.device(device), requires_grad
+    return rebuild, arguments, *rest
 
 
 def _memory(storage: Any) -> memoryview:
@@ -56,7 +75,15 @@ def _nearest_device(kind: str, index: int | None) -> Any:
     if kind in ("cpu", "meta"):
         return torch.device(kind, index)
     for candidate, number in ((kind, index), ("cuda", 0)):
-        backend: Any = getattr(torch, candidate, None)
+        backend = _backend(candidate)
         if hasattr(backend, "device_count") and (number or 0) < backend.device_count():
             return torch.device(candidate, number)
     return torch.device("cpu")
+
+
+def _backend(kind: str) -> Any:
+    """The module that counts devices of this kind, if there is one."""
+    if kind == "xla":  # PyTorch can use these devices only once their package is imported.
+        with contextlib.suppress(ImportError):
+            return importlib.import_module("torch_xla")
+    return getattr(sys.modules["torch"], kind, None)
