@@ -1,11 +1,11 @@
 """Writes a tree into a new, empty folder."""
 
 import os
-import re
 from collections import Counter, defaultdict
 from pathlib import Path
 
 from ..errors import CheckpointError
+from .file_systems import NOT_ON_WINDOWS
 from .pack_reader import Data, PackReader
 from .progress import Meter
 from .scan import Stamp, stamp_of
@@ -13,10 +13,6 @@ from .tree import Chunk, Entry, Tree, display_name
 
 _WRITE = os.O_WRONLY | getattr(os, "O_BINARY", 0)
 _CREATE = os.O_CREAT | os.O_EXCL
-_NOT_ON_WINDOWS = re.compile(
-    r'[\\:*?"<>|\x00-\x1f]|[. ](?:/|\Z)|(?:^|/)(?:CON|PRN|AUX|NUL|COM\d|LPT\d) *(?:[./]|\Z)',
-    re.IGNORECASE,
-)
 
 
 def extract(tree: Tree, folder: Path, reader: PackReader, meter: Meter) -> dict[str, Stamp]:
@@ -52,7 +48,7 @@ def extract(tree: Tree, folder: Path, reader: PackReader, meter: Meter) -> dict[
 
     for path, entry in tree.items():
         if entry.kind == "link":
-            os.symlink(entry.target, f"{folder}/{path}")
+            os.symlink(entry.target.replace("/", os.sep), f"{folder}/{path}")
         if entry.kind != "folder" and not entry.chunks:
             meter.advance(files=1)
     stamps = {}
@@ -64,7 +60,7 @@ def extract(tree: Tree, folder: Path, reader: PackReader, meter: Meter) -> dict[
 
 
 def refuse_names_invalid_on_windows(tree: Tree) -> None:
-    if path := next(filter(_NOT_ON_WINDOWS.search, tree), None):
+    if path := next(filter(NOT_ON_WINDOWS.search, tree), None):
         raise CheckpointError(
             f"Windows cannot hold a file named {display_name(path)!r}. Restore on Linux, macOS or "
             f"WSL, or rename the file on the runtime and save again."

@@ -7,8 +7,9 @@ from functools import partial
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Literal
 
+from colab_persist_ext.checkpoints.file_systems import FileSystem, describe_misfits, is_within
 from colab_persist_ext.errors import InvalidRequestError, TransferError
-from colab_persist_ext.events import Listener, Progress, Receipt, format_bytes, format_count
+from colab_persist_ext.events import Listener, Notice, Progress, Receipt, format_bytes, format_count
 from colab_persist_ext.manager.courier import Courier
 from colab_persist_ext.manager.private_files import PrivateFiles
 from colab_persist_ext.manager.receipts import some
@@ -62,8 +63,14 @@ def get(
             "files with !ls in a remote cell."
         )
     is_file = any(not entry.path and not entry.is_folder for entry in tree.entries)
-    if is_file and (into or local.is_dir()):
-        local = files.inside(local, PurePosixPath(remote).name)
+    goes_into = is_file and (into or os.path.isdir(local))
+    disk, name = FileSystem.at(local), PurePosixPath(remote).name if goes_into else local.name
+    if not disk.allows(name):
+        raise TransferError(f"This disk does not allow the name {name!r}. Give another to copy to.")
+    if goes_into:
+        local = files.inside(local, name)
+    misfits = disk.misfits(local, (entry.path for entry in tree.entries))
+    tree = replace(tree, entries=tuple(e for e in tree.entries if not is_within(e.path, misfits)))
     for entry in tree.entries:
         files.inside(local, entry.path)
     here = files.look_up(local, (entry.path for entry in tree.entries))
@@ -74,7 +81,11 @@ def get(
         files.write_batch(local, batch, courier.fetch(blob))
 
     _in_batches("Fetching", needed, copy, listener)
-    return _conclude("Fetched", tree, needed, listener)
+    result = _conclude("Fetched", tree, needed, listener)
+    if misfits:
+        text = f"{describe_misfits(misfits)} Get each under another name, or rename it there."
+        listener(Notice(text, warning=True))
+    return replace(result, left_out=(*result.left_out, *misfits))
 
 
 def look_up(courier: Courier, remote: str, paths: list[str]) -> dict[str, Entry]:

@@ -15,7 +15,10 @@ from colab_persist_ext.checkpoints import (
     SaveOptions,
     Workspace,
 )
-from colab_persist_ext.checkpoints.exclusions import Exclusions, pattern_for
+from colab_persist_ext.checkpoints.exclusions import Exclusions
+from colab_persist_ext.checkpoints.file_systems import FileSystem
+from colab_persist_ext.checkpoints.fitting import FittedRepository
+from colab_persist_ext.checkpoints.ignore_rules import pattern_for
 from colab_persist_ext.errors import CheckpointError, ColabPersistError, InvalidRequestError
 from colab_persist_ext.events import Listener, Notice
 from colab_persist_ext.manager import receipts
@@ -45,7 +48,7 @@ class FolderProject:
     def save(self, folder: Path, message: str, listener: Listener) -> Checkpoint:
         self._settings._require("exclude", "max_workspace_gib")
         is_new_store = not self._store.exists()
-        with self._workspace(folder) as workspace:
+        with self._workspace(self._repository, folder) as workspace:
             workspace.options = self._save_options(workspace.root)
             saved = workspace.save("manual", message, listener)
         checkpoint = self._stamp(saved.checkpoint)
@@ -60,12 +63,17 @@ class FolderProject:
                 f"It holds files only. The variables and packages are still in {checkpoint.parent}."
             )
             listener(Notice(text, warning=True))
+        if saved.created and checkpoint.parent:
+            with suppress(ColabPersistError):  # It may have been pruned.
+                for text in self._fitted(folder).warnings(checkpoint.parent):
+                    listener(Notice(text, warning=True))
         return checkpoint
 
     def restore(self, snapshot: str, folder: Path, listener: Listener) -> WorkspaceResult:
         """A later `save` of the same folder continues the history, and stores only the changes."""
         self._require_store()
-        with self._workspace(folder) as workspace:
+        fitted = self._fitted(folder)
+        with self._workspace(fitted, folder) as workspace:
             restored = workspace.restore(snapshot, listener=listener)
         if restored is None:
             raise CheckpointError(
@@ -74,6 +82,7 @@ class FolderProject:
             )
         checkpoint = self._stamp(restored.checkpoint)
         warnings = tuple(f"Passed over checkpoint {reason}" for reason in restored.passed_over)
+        warnings += fitted.warnings(checkpoint.snapshot)
         for event in receipts.restored(Preparation("", "", False, warnings=warnings), checkpoint):
             listener(event)
         return WorkspaceResult(self._name, str(workspace.root), checkpoint, warnings)
@@ -82,8 +91,12 @@ class FolderProject:
         self._require_store()
         return survey(self._repository, self._stamp, verify, prune, listener)
 
+    def _fitted(self, folder: Path) -> FittedRepository:
+        root = folder.expanduser().resolve()
+        return FittedRepository(self._repository.store, self._name, root, FileSystem.at(root))
+
     @contextmanager
-    def _workspace(self, folder: Path) -> Iterator[Workspace]:
+    def _workspace(self, repository: Repository, folder: Path) -> Iterator[Workspace]:
         settings, root = self._settings, folder.expanduser().resolve()
         pair = hashlib.sha256(os.fsencode(f"{self._store}\0{root}")).hexdigest()[:16]
         cache = settings._home / "folders" / pair
@@ -95,7 +108,7 @@ class FolderProject:
                 f"Cannot write to {settings._home}: {error.strerror}. Set another home."
             ) from None
         with FileLock(cache / f"{self._name}.lock"):
-            yield Workspace(self._repository, root, None, cache)
+            yield Workspace(repository, root, None, cache)
 
     def _save_options(self, root: Path) -> SaveOptions:
         settings, private = self._settings, PrivateFiles(self._settings)

@@ -6,6 +6,8 @@ from pathlib import Path
 from typing import BinaryIO, NoReturn
 
 from colab_persist_ext.checkpoints import MissingObjectError, Repository, Restored, Store
+from colab_persist_ext.checkpoints.file_systems import FileSystem
+from colab_persist_ext.checkpoints.fitting import FittedRepository
 from colab_persist_ext.checkpoints.staging import require_vacant
 from colab_persist_ext.errors import NoRuntimeError, RuntimeLostError, StoreError
 from colab_persist_ext.events import Listener, Progress, Receipt
@@ -84,20 +86,23 @@ class Restoring:
         require_vacant(folder)
         store = self._store_of(name, project)
 
-        def through(runtime: Runtime) -> Restored:
+        def restore_from(source: Store) -> tuple[Restored, tuple[str, ...]]:
+            repository = FittedRepository(source, project, folder, FileSystem.at(folder))
+            done = repository.restore(snapshot, folder, listener)
+            return done, repository.warnings(done.checkpoint.snapshot)
+
+        def through(runtime: Runtime) -> tuple[Restored, tuple[str, ...]]:
             with Courier(runtime, project, self._context.client) as courier:
-                return Repository(_RelayedStore(courier), project).restore(
-                    snapshot, folder, listener
-                )
+                return restore_from(_RelayedStore(courier))
 
         if direct := self._stores.direct(store):
-            done = Repository(direct, project).restore(snapshot, folder, listener)
+            done, warnings = restore_from(direct)
             done = replace(done, checkpoint=stamped(store, done.checkpoint))
         elif self._context.running(name):
-            done = self._runtimes.perform(Target(name), through, listener)
+            done, warnings = self._runtimes.perform(Target(name), through, listener)
         else:
             raise _needs_runtime("restore to this computer")
-        warnings = tuple(f"Passed over checkpoint {reason}" for reason in done.passed_over)
+        warnings += tuple(f"Passed over checkpoint {reason}" for reason in done.passed_over)
         for event in receipts.restored(
             Preparation("", "", False, warnings=warnings), done.checkpoint
         ):

@@ -2,9 +2,8 @@
 
 from pathlib import Path, PurePosixPath
 
-from pathspec import GitIgnoreSpec
-
 from colab_persist_ext.checkpoints import Exclusions
+from colab_persist_ext.checkpoints.ignore_rules import Rules, read_ignore_file
 from colab_persist_ext.errors import InvalidRequestError
 from colab_persist_ext.events import Listener, Notice, Receipt, format_bytes, format_count
 from colab_persist_ext.manager.courier import Courier
@@ -25,7 +24,7 @@ class Source:
         self.root = root
         self._private = private
         self._defaults = Exclusions(root)
-        self._ignores: dict[str, list[tuple[int, GitIgnoreSpec]]] = {}
+        self._ignores: dict[str, list[tuple[int, Rules]]] = {}
         self._tree = files.scan(root, self._skips)
         self.entries = {entry.path: entry for entry in self._tree.entries if entry.path}
         if (size := sum(entry.size for entry in self._tree.entries)) > max_bytes:
@@ -68,19 +67,17 @@ class Source:
             return True
         if self._private.includes(self.root, path, is_folder):
             return True
-        for start, spec in self._ignores_in(folder):
-            verdict = spec.check_file(path[start:] + ("/" if is_folder else "")).include
-            if verdict is not None:
+        for start, rules in self._ignores_in(folder):
+            if (verdict := rules.verdict(path[start:], is_folder)) is not None:
                 return verdict
         return False
 
-    def _ignores_in(self, folder: str) -> list[tuple[int, GitIgnoreSpec]]:
+    def _ignores_in(self, folder: str) -> list[tuple[int, Rules]]:
         """The `.gitignore` files that apply, nearest first, with the length of their folder."""
         if folder not in self._ignores:
             above = self._ignores_in(folder.rpartition("/")[0]) if folder else []
             file = self.root / PurePosixPath(folder) / ".gitignore"
             if file.is_file():
-                lines = file.read_text("utf-8-sig", errors="replace").splitlines()
-                above = [(len(folder) + bool(folder), GitIgnoreSpec.from_lines(lines)), *above]
+                above = [(len(folder) + bool(folder), Rules(read_ignore_file(file))), *above]
             self._ignores[folder] = above
         return self._ignores[folder]

@@ -6,8 +6,9 @@ share a request and a large one needs no second copy on either disk.
 
 import os
 import stat
+import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -79,10 +80,9 @@ def look_up(root: Path, paths: Iterable[str]) -> dict[str, Entry]:
     """What already stands at each of these paths."""
     found = {}
     for path in paths:
-        try:
-            found[path] = _entry(path, os.stat(os.path.join(root, path) if path else root))
-        except (FileNotFoundError, NotADirectoryError):
-            continue
+        location = os.path.join(root, path) if path else root
+        with _explained(f"look at {location}"), suppress(FileNotFoundError, NotADirectoryError):
+            found[path] = _entry(path, os.stat(location))
     return found
 
 
@@ -128,7 +128,7 @@ def write_batch(root: Path, slices: Sequence[Slice], data: bytes) -> list[Path]:
             (target if entry.is_folder else target.parent).mkdir(parents=True, exist_ok=True)
             if entry.is_folder:
                 continue
-            draft = target.with_name(f"{target.name[:100]}.transfer.partial")
+            draft = _draft_of(target)
             if not piece.offset:
                 draft.unlink(missing_ok=True)
             with draft.open("r+b" if piece.offset else "xb") as file:
@@ -148,6 +148,11 @@ def inside(root: Path, path: str) -> Path:
     if path and not target.resolve().is_relative_to(root.resolve()):
         raise TransferError(f"{path!r} leads outside {root}. Name a path inside it.")
     return target
+
+
+def _draft_of(target: Path) -> Path:
+    # A name may have 255 bytes, and a character takes up to four.
+    return target.with_name(f"{target.name[:48]}.{zlib.crc32(os.fsencode(target.name)):x}.partial")
 
 
 def _entry(path: str, info: os.stat_result) -> Entry:

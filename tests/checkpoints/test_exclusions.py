@@ -74,7 +74,7 @@ def test_an_ignore_file_works_however_it_was_saved(tmp_path, data):
     assert (rules.excludes("a.log"), rules.excludes("a.txt")) == (True, False)
 
 
-@pytest.mark.parametrize("pattern", ["[z-a].txt", "run[[:digit:]]"])
+@pytest.mark.parametrize("pattern", ["[z-a].txt", "run[[:digits:]]"])
 def test_a_pattern_that_cannot_work_is_named(tmp_path, pattern):
     with pytest.raises(InvalidRequestError, match="is not valid"):
         Exclusions(tmp_path, [pattern])
@@ -98,6 +98,7 @@ def test_patterns_mean_what_they_mean_to_git(site):
         "[x-y].*",
         r"\#z",
         r"\[q]",
+        "[[:lower:]].[![:digit:]]*",
     ]
     root = site.folder / "git"
     write(root, dict.fromkeys(files, ""))

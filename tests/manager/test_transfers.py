@@ -172,3 +172,21 @@ def test_a_slip_in_a_name_is_answered_with_what_there_is(manager, events):
         manager.get("absent")
     manager.stop(runtime="defualt", listener=events)
     assert events.told == "Runtime 'defualt' is not running. Still up: 'default'."
+
+
+@pytest.mark.parametrize("name", ["数" * 81, "数" * 85, "🙂" * 63], ids=["81", "85", "emoji"])
+def test_a_name_of_the_greatest_length_makes_every_trip(manager, tmp_path, name):
+    write(tmp_path / "out", {name: "x"})
+    manager.put(tmp_path / "out" / name, project="long")
+    manager.get(name, f"{tmp_path}/back/", project="long")
+    manager.save()
+    manager.restore(project="long", to=tmp_path / name)
+    assert (
+        read(tmp_path / "out")[name] == read(tmp_path / "back")[name] == read(tmp_path / name)[name]
+    )
+
+
+def test_a_name_that_is_too_long_is_explained(manager, tmp_path):
+    write(tmp_path, {"short": "x"})
+    with pytest.raises(TransferError, match="too long"):
+        manager.put(tmp_path / "short", "数" * 86)
