@@ -15,9 +15,18 @@ _GLOB_TOKEN = re.compile(
 _MEMBER = re.compile(r"\[:(\w+):\]|\\?(.)", re.DOTALL)
 _WILDCARDS = {"**/": "(?:.*/)?", "?": "[^/]", "**": ".+"}
 _CLASSES = {
-    "alnum": "0-9A-Za-z", "alpha": "A-Za-z", "lower": "a-z", "upper": "A-Z", "digit": "0-9",
-    "xdigit": "0-9A-Fa-f", "blank": r" \t", "space": r" \t-\r", "cntrl": r"\x00-\x1f\x7f",
-    "graph": "!-~", "print": " -~", "punct": r"!-/:-@\[-`{-~",
+    "alnum": "0-9A-Za-z",
+    "alpha": "A-Za-z",
+    "lower": "a-z",
+    "upper": "A-Z",
+    "digit": "0-9",
+    "xdigit": "0-9A-Fa-f",
+    "blank": r" \t",
+    "space": r" \t-\r",
+    "cntrl": r"\x00-\x1f\x7f",
+    "graph": "!-~",
+    "print": " -~",
+    "punct": r"!-/:-@\[-`{-~",
 }
 # Escapes that mean something come first, so that only the other backslashes are captured.
 _BACKSLASH = re.compile(r"\\[][#!?\\ ]|(?<![^/!])\\\*|(\\)")

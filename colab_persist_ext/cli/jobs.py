@@ -42,7 +42,7 @@ def job(options: Namespace, manager: SessionManager, terminal: Terminal) -> Answ
     if options.id is None:
         if options.follow or options.cancel:
             raise InvalidRequestError("Give the job's id. %colab_job lists them.")
-        listed = manager.jobs()
+        listed = manager.jobs(listener=terminal.hear)
         return Answer({"jobs": listed}, for_terminals(jobs_text(listed)))
     if options.follow:
         return _ending(manager.job(options.id, follow=True, listener=terminal.hear), terminal)

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Literal
 
 from colab_persist_ext.errors import ColabPersistError, ReleaseUnverifiedError
-from colab_persist_ext.events import format_count
+from colab_persist_ext.events import Event, Notice, format_count
 from colab_persist_ext.manager.ledger import Allocation
 from colab_persist_ext.manager.release import cleanup_of
 from colab_persist_ext.manager.session import SessionManager
@@ -92,8 +92,10 @@ def _software() -> str:
 
 
 def _settings(manager: SessionManager) -> str:
-    home = manager._parts.context.home  # This checks every setting, and opens the ledger.
-    return f"Provider {manager.provider}, accelerator {manager.accelerator}, home {home}."
+    warnings: list[Event] = []
+    home = manager._for_work(warnings.append).context.home  # This opens the ledger too.
+    found = f"Provider {manager.provider}, accelerator {manager.accelerator}, home {home}."
+    return " ".join([found, *(event.text for event in warnings if isinstance(event, Notice))])
 
 
 def _balance(manager: SessionManager) -> Check:

@@ -143,7 +143,9 @@ class Transfer(Result):
     files: int | None = None
     bytes: int | None = None
     unchanged: int | None = None
-    left_out: list[str] = Field([], description="Links and special files.")
+    left_out: list[str] = Field(
+        [], description="Links, special and private files, and names that the disk cannot hold."
+    )
 
 
 class DatasetPlan(Result):

@@ -101,7 +101,9 @@ class RuntimeTools(Toolbox):
 
     async def colab_compute_sessions(self, call: Call) -> Machines:
         """All the account's runtimes, ours or not. Never rents anything."""
-        seen = await self.operations.run(call, "sessions", lambda op: self.manager.sessions())
+        seen = await self.operations.run(
+            call, "sessions", lambda op: self.manager.sessions(listener=op.hear)
+        )
         return Machines(sessions=machines(seen.value), **seen.state())
 
 

@@ -110,7 +110,7 @@ class RunMagics(ManagerMagics):
         if options.id is None and (options.follow or options.cancel):
             raise InvalidRequestError("Name the job, as in %colab_job ID. %colab_job lists them.")
         if options.id is None:
-            print(jobs_text(self.manager.jobs()))
+            print(jobs_text(self.manager.jobs(listener=view)))
         elif options.cancel:
             job = self.manager.cancel(options.id, listener=view)
             view.say(job_text(job) if job else f"Cell {options.id} has ended.")
