@@ -63,7 +63,8 @@ class Link:
 
     def _start_supervisor(self) -> None:
         path = os.pathsep.join(filter(None, [str(archive()), os.environ.get("PYTHONPATH")]))
-        with self._log.open("ab") as errors:
+        # The guardian may have started one meanwhile, so a Python that a cell broke is no failure.
+        with suppress(OSError), self._log.open("ab") as errors:
             # It returns once the socket is open, having left the kernel's family of processes.
             subprocess.run(
                 [sys.executable, "-P", "-m", __package__ or ""],

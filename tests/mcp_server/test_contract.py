@@ -39,6 +39,7 @@ TOOLS = {
     "colab_compute_job": {"job_id": REQUIRED},
     "colab_compute_cancel": {"job_id": REQUIRED},
     "run_code": {"code": REQUIRED, "project": "default"},
+    "restart_kernel": {"project": "default"},
     "upload_files": {"local_path": REQUIRED},
     "download_files": {"remote_path": REQUIRED},
 }
@@ -81,7 +82,7 @@ def test_annotations_tell_reading_from_adding_from_destroying(agent):
         *("start_runtime", "prepare_workspace", "restore_workspace", "save_workspaces")
     }
     assert {name for name in hints if hints[name].idempotent_hint is False} == {
-        *("run_code", "run_script", "colab_compute_start")
+        *("run_code", "run_script", "colab_compute_start", "restart_kernel")
     }
     assert {name for name in hints if not hints[name].open_world_hint} == {"plan_dataset"}
 

@@ -38,7 +38,7 @@ def stored(cell):
     kept = []
     for output in cell.outputs:
         if output.output_type == "stream":
-            kept.append((output.name, output.text))
+            kept.append((output.name, output.text.replace("\r\n", "\n")))
         elif output.output_type == "error":
             kept.append(("error", output.ename, output.evalue))
         else:

@@ -88,7 +88,9 @@ def test_the_server_wants_the_headers_and_the_repr_hides_them(machine):
 def test_kernels_start_in_the_folder_that_files_travel_through(machine):
     data = bytes(range(256))
     model = {"type": "file", "format": "base64", "content": base64.b64encode(data).decode()}
-    requests.put(f"{machine.url}/api/contents/content/in", json=model, headers=machine.headers)
+    model |= {"name": "in", "path": "content/in", "chunk": 1}
+    address = f"{machine.url}/api/contents/content/in"
+    requests.put(address, json=model, headers=machine.headers).raise_for_status()
     Kernel(machine).run("with open('out', 'wb') as out: out.write(open('in', 'rb').read()[::-1])")
     reply = requests.get(f"{machine.url}/files/content/out", headers=machine.headers)
     assert reply.content == data[::-1]

@@ -81,5 +81,5 @@ class Notebook:
         return reply["result"]
 
 
-def _report(names, skipped, saved_at):
-    return NamespaceReport(tuple(names), skipped, saved_at)
+def _report(names, skipped, saved_at, unloaded):
+    return NamespaceReport(tuple(names), skipped, saved_at, tuple(unloaded))
