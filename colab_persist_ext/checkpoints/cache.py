@@ -11,7 +11,7 @@ from sys import intern
 from typing import Any
 
 from .layout import DamageError, new_writer
-from .manifest import Ancestry, Manifest
+from .manifest import Ancestry, CheckpointManifest
 from .scan import Stamp, stamp_of
 from .tree import FILES, STATE, Chunk, Entry, Tree, to_json
 
@@ -32,14 +32,14 @@ class View:
 class Baseline:
     """The checkpoint that the workspace was last equal to, and what the next one continues."""
 
-    head: Manifest | None = None
+    head: CheckpointManifest | None = None
     views: dict[str, View] = field(default_factory=lambda: {FILES: View(), STATE: View()})
     writer: str = field(default_factory=new_writer)
     parent: str | None = None
     ancestry: Ancestry = field(default_factory=dict)
 
     @classmethod
-    def at(cls, head: Manifest, views: dict[str, View]) -> "Baseline":
+    def at(cls, head: CheckpointManifest, views: dict[str, View]) -> "Baseline":
         """For a new writer that continues from `head`."""
         return cls(head, views, parent=head.checkpoint.snapshot, ancestry=head.lineage)
 
@@ -96,7 +96,7 @@ class Cache:
         version, head, writer, parent, ancestry, count = next(lines)
         if version != _VERSION:
             raise ValueError("written by another release")
-        manifest = Manifest.parse(self._project, head.encode()) if head else None
+        manifest = CheckpointManifest.parse(self._project, head.encode()) if head else None
         baseline = Baseline(manifest, writer=writer, parent=parent, ancestry=ancestry)
         for tree, rows in lines:
             view = baseline.views[tree]

@@ -11,7 +11,7 @@ from .chunker import MIN_CHUNK, Cutter, Piece, best_cutter, split
 from .pack_writer import PackWriter
 from .progress import Meter
 from .scan import Stamp, changed_at, has_settled, stamp_of
-from .secrecy import Secrets
+from .secrecy import SecretSearch
 from .stability import GrowthWatch, is_open_for_writing, starts_with
 from .tree import Chunk, Entry
 
@@ -32,7 +32,12 @@ def open_file(location: str) -> FileIO:
 
 class FileCapture:
     def __init__(
-        self, packs: PackWriter, secrets: Secrets, patience: float, watch: GrowthWatch, meter: Meter
+        self,
+        packs: PackWriter,
+        secrets: SecretSearch,
+        patience: float,
+        watch: GrowthWatch,
+        meter: Meter,
     ) -> None:
         self._packs = packs
         self._secrets = secrets

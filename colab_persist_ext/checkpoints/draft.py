@@ -11,7 +11,7 @@ from .chunker import MAX_CHUNK
 from .progress import Meter
 from .records import Unsaved
 from .scan import Scan, has_settled
-from .secrecy import SecretFoundError, Secrets
+from .secrecy import SecretFoundError, SecretSearch
 from .stability import starts_with
 from .tree import Entry
 
@@ -84,7 +84,7 @@ class Draft:
                 self.view.entries.setdefault(path, entry)
         return stale
 
-    def differs(self, secrets: Secrets) -> bool:
+    def differs(self, secrets: SecretSearch) -> bool:
         """Whether a save would find a change. Reads only files that no stamp vouches for."""
         unread = set(self.unread)
         expected = {path: e for path, e in self._base.entries.items() if path not in unread}
@@ -94,16 +94,16 @@ class Draft:
             or not all(self._is_unchanged(path, secrets) for path in self.unread)
         )
 
-    def unsaved(self, secrets: Secrets) -> Unsaved:
+    def unsaved(self, secrets: SecretSearch) -> Unsaved:
         gains = {p: self._gain(p) for p in self.unread if not self._is_unchanged(p, secrets)}
         written = [path for path, gain in gains.items() if gain is None]
         appended = {path: gain for path, gain in gains.items() if gain}
         return Unsaved((*written, *self.found.unreadable), appended)
 
-    def holding_secrets(self, secrets: Secrets) -> list[str]:
+    def holding_secrets(self, secrets: SecretSearch) -> list[str]:
         return self.withheld + [path for path in self.unread if self._holds_secret(path, secrets)]
 
-    def _is_unchanged(self, path: str, secrets: Secrets) -> bool:
+    def _is_unchanged(self, path: str, secrets: SecretSearch) -> bool:
         entry = self._base.entries.get(path)
         if not entry:
             return self._holds_secret(path, secrets)
@@ -132,7 +132,7 @@ class Draft:
             return not starts_with(file, entry.chunks[-1:], entry.size - entry.chunks[-1].size)
         return True
 
-    def _holds_secret(self, path: str, secrets: Secrets) -> bool:
+    def _holds_secret(self, path: str, secrets: SecretSearch) -> bool:
         with suppress(OSError), open_file(self._location(path)) as file:
             return secrets.appear_in_file(file)
         return False

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from .file_systems import FileSystem, describe_misfits, is_within
-from .manifest import Manifest
+from .manifest import CheckpointManifest
 from .repository import Repository
 from .store import Store
 from .tree import FILES, Tree
@@ -18,7 +18,7 @@ class FittedRepository(Repository):
         self._disk = disk
         self._misfits: dict[str, dict[str, str]] = {}
 
-    def tree(self, manifest: Manifest, tree: str) -> Tree:
+    def tree(self, manifest: CheckpointManifest, tree: str) -> Tree:
         whole = super().tree(manifest, tree)
         if tree != FILES:
             return whole

@@ -33,7 +33,7 @@ _FIELD_TYPES: dict[str, type | tuple[type, ...]] = {
 
 
 @dataclass(frozen=True)
-class Manifest:
+class CheckpointManifest:
     checkpoint: Checkpoint
     ancestry: Ancestry
     packs: dict[str, int]
@@ -53,11 +53,11 @@ class Manifest:
         return merge(self.ancestry, {self.checkpoint.writer: self.checkpoint.sequence})
 
     @classmethod
-    def create(cls, project: str, **fields: object) -> "Manifest":
+    def create(cls, project: str, **fields: object) -> "CheckpointManifest":
         return cls.parse(project, to_json({"format": FORMAT, **fields}).encode() + b"\n")
 
     @classmethod
-    def parse(cls, project: str, encoded: bytes) -> "Manifest":
+    def parse(cls, project: str, encoded: bytes) -> "CheckpointManifest":
         body = parse_json(encoded)
         if isinstance(body, dict) and isinstance(body.get("format"), int):
             refuse_newer_format(project, body["format"])

@@ -13,7 +13,7 @@ from ..events import Listener, ignore
 from . import retention
 from .extract import extract
 from .layout import DamageError, Inventory, ManifestName, pack_key
-from .manifest import Manifest, snapshot_id
+from .manifest import CheckpointManifest, snapshot_id
 from .pack_reader import PackReader
 from .progress import Meter
 from .records import Checkpoint, Listing, Pruned, Restored, Verification
@@ -56,7 +56,7 @@ class Repository:
         require_vacant(target)
         meter = Meter(listener, "restore")
 
-        def attempt(manifest: Manifest) -> None:
+        def attempt(manifest: CheckpointManifest) -> None:
             tree = self.tree(manifest, FILES)
             with local_errors(f"restore into {target}"), closing(Stage(target)) as stage:
                 stage.require_room([tree])
@@ -70,7 +70,7 @@ class Repository:
     def read_state(self, snapshot: str, name: str) -> bytes | None:
         """One file of a checkpoint's state tree, or None if it has no such file."""
 
-        def attempt(manifest: Manifest) -> bytes | None:
+        def attempt(manifest: CheckpointManifest) -> bytes | None:
             entry = self.tree(manifest, STATE).get(name)
             if entry is None or entry.kind != "file":
                 return None
@@ -79,7 +79,7 @@ class Repository:
         return self.first_usable(snapshot, self.inventory(), attempt)[1]
 
     def has_state(self, snapshot: str) -> bool:
-        def attempt(manifest: Manifest) -> bool:
+        def attempt(manifest: CheckpointManifest) -> bool:
             return any(entry.kind == "file" for entry in self.tree(manifest, STATE).values())
 
         return self.first_usable(snapshot, self.inventory(), attempt)[1]
@@ -129,7 +129,7 @@ class Repository:
     def reader(self) -> PackReader:
         return PackReader(self.store, self.project)
 
-    def tree(self, manifest: Manifest, tree: str) -> Tree:
+    def tree(self, manifest: CheckpointManifest, tree: str) -> Tree:
         return from_pages(self.reader().load(manifest.pages[tree]), manifest.packs)
 
     def usable(self, packs: dict[str, int], inventory: Inventory) -> dict[str, int]:
@@ -137,11 +137,11 @@ class Repository:
         intact = inventory.intact(packs)
         return {pack: size for pack, size in intact.items() if pack not in self.damaged_packs}
 
-    def holds(self, manifest: Manifest, inventory: Inventory) -> bool:
+    def holds(self, manifest: CheckpointManifest, inventory: Inventory) -> bool:
         return manifest.name in inventory.manifests and self._try_read(manifest.name)[0] is not None
 
     def first_usable(
-        self, snapshot: str, inventory: Inventory, attempt: Callable[[Manifest], R]
+        self, snapshot: str, inventory: Inventory, attempt: Callable[[CheckpointManifest], R]
     ) -> tuple[Restored, R]:
         """Run `attempt` on the named checkpoint, or on the newest in which it finds no damage."""
         faults = {}
@@ -180,19 +180,19 @@ class Repository:
             )
         return matches
 
-    def _read(self, name: ManifestName) -> Manifest:
+    def _read(self, name: ManifestName) -> CheckpointManifest:
         try:
             encoded = self.store.read(name.key(self.project))
         except MissingObjectError:
             raise DamageError("its manifest is missing") from None
         if snapshot_id(encoded) != name.snapshot:
             raise DamageError("its manifest is cut short or altered")
-        manifest = Manifest.parse(self.project, encoded)
+        manifest = CheckpointManifest.parse(self.project, encoded)
         if manifest.name != name:
             raise DamageError("its manifest has been renamed")
         return manifest
 
-    def _try_read(self, name: ManifestName) -> tuple[Manifest | None, str]:
+    def _try_read(self, name: ManifestName) -> tuple[CheckpointManifest | None, str]:
         try:
             return self._read(name), ""
         except DamageError as error:
@@ -200,7 +200,11 @@ class Repository:
 
     def _survey(
         self, inventory: Inventory
-    ) -> tuple[list[Manifest], dict[ManifestName, Manifest | None], dict[ManifestName, str]]:
+    ) -> tuple[
+        list[CheckpointManifest],
+        dict[ManifestName, CheckpointManifest | None],
+        dict[ManifestName, str],
+    ]:
         """The whole checkpoints, newest first; the others; and what is wrong with those."""
         with ThreadPoolExecutor(_PARALLEL_READS, "checkpoint") as pool:
             results = list(pool.map(self._try_read, inventory.manifests))

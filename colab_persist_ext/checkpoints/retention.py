@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable
 
 from .layout import Inventory, ManifestName, pack_created_at
-from .manifest import Ancestry, Manifest, covers, merge
+from .manifest import Ancestry, CheckpointManifest, covers, merge
 
 KEEP_RECENT, KEEP_HOURLY, KEEP_DAILY = 10, 12, 7
 GRACE_SECONDS = 3600
@@ -12,14 +12,14 @@ ABANDONED_SECONDS = 24 * 3600
 """A save that is still not whole after this long will never be."""
 
 
-def tips(whole: Collection[Manifest]) -> list[Manifest]:
+def tips(whole: Collection[CheckpointManifest]) -> list[CheckpointManifest]:
     continued = merge(*(manifest.ancestry for manifest in whole))
     return [manifest for manifest in whole if not covers(continued, manifest.name)]
 
 
 def expired_checkpoints(
-    whole: list[Manifest], anchor: Manifest, keep: Collection[str], now: float
-) -> list[Manifest]:
+    whole: list[CheckpointManifest], anchor: CheckpointManifest, keep: Collection[str], now: float
+) -> list[CheckpointManifest]:
     """`whole` is newest first. Only ancestors of `anchor` can expire, so every tip stays."""
     line = _line(whole, anchor)
     superseded = _superseded(line, now - GRACE_SECONDS)
@@ -40,9 +40,9 @@ def expired_checkpoints(
 
 
 def abandoned_checkpoints(
-    broken: dict[ManifestName, Manifest | None],
-    whole: list[Manifest],
-    anchor: Manifest,
+    broken: dict[ManifestName, CheckpointManifest | None],
+    whole: list[CheckpointManifest],
+    anchor: CheckpointManifest,
     keep: Collection[str],
     now: float,
 ) -> list[ManifestName]:
@@ -59,7 +59,10 @@ def abandoned_checkpoints(
 
 
 def unused_packs(
-    inventory: Inventory, remaining: Iterable[Manifest], removed: Iterable[Manifest], now: float
+    inventory: Inventory,
+    remaining: Iterable[CheckpointManifest],
+    removed: Iterable[CheckpointManifest],
+    now: float,
 ) -> list[str]:
     """A recent pack that no manifest has ever named may belong to a save that is under way."""
     needed = {pack for manifest in remaining for pack in manifest.packs}
@@ -72,10 +75,10 @@ def unused_packs(
     ]
 
 
-def _line(whole: list[Manifest], anchor: Manifest) -> list[Manifest]:
+def _line(whole: list[CheckpointManifest], anchor: CheckpointManifest) -> list[CheckpointManifest]:
     lineage = anchor.lineage
     return [manifest for manifest in whole if covers(lineage, manifest.name)]
 
 
-def _superseded(line: list[Manifest], before: float) -> Ancestry:
+def _superseded(line: list[CheckpointManifest], before: float) -> Ancestry:
     return merge(*(m.ancestry for m in line if m.checkpoint.created_at <= before))

@@ -11,14 +11,14 @@ from .capture import FileCapture
 from .compaction import compact
 from .draft import Draft
 from .layout import Inventory, pack_created_at
-from .manifest import Ancestry, Manifest
+from .manifest import Ancestry, CheckpointManifest
 from .pack_writer import PackWriter
 from .progress import Meter
 from .records import Kind, Saved
 from .repository import Repository
 from .retention import ABANDONED_SECONDS
 from .scan import Scan
-from .secrecy import Secrets
+from .secrecy import SecretSearch
 from .stability import GrowthWatch
 from .tree import FILES, Chunk, chunks_of, display_name, to_pages
 from .uploader import Uploader
@@ -37,7 +37,7 @@ class PacksLostError(StoreError):
 class Save:
     repository: Repository
     cache: Cache
-    secrets: Secrets
+    secrets: SecretSearch
     patience: float
     watch: GrowthWatch
     meter: Meter
@@ -80,7 +80,7 @@ class Save:
         sizes = {pack: sizes[pack] for pack in sorted({chunk.pack for chunk in used})}
         sequence, ancestry = _place_in_history(base, self._look_again(sizes))
         entries = views[FILES].entries.values()
-        manifest = Manifest.create(
+        manifest = CheckpointManifest.create(
             self.repository.project,
             sequence=sequence,
             writer=base.writer,
@@ -105,7 +105,7 @@ class Save:
     def _newest(self, inventory: Inventory) -> Baseline | None:
         """A folder with no history of its own may still hold much of what the project does."""
 
-        def load(manifest: Manifest) -> Baseline:
+        def load(manifest: CheckpointManifest) -> Baseline:
             views = {tree: View(self.repository.tree(manifest, tree)) for tree in manifest.pages}
             return Baseline.at(manifest, views)
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from ..errors import CheckpointError
 from ..events import format_bytes
 from .exclusions import IGNORE_FILE
-from .secrecy import Secrets
+from .secrecy import SecretSearch
 from .tree import Entry, Tree, display_name
 
 TICK_NS = 20_000_000
@@ -71,7 +71,7 @@ class Scan:
         )
 
 
-def scan(root: Path | None, secrets: Secrets, excludes: Callable[[str, bool], bool]) -> Scan:
+def scan(root: Path | None, secrets: SecretSearch, excludes: Callable[[str, bool], bool]) -> Scan:
     """`excludes` is asked about each path, and told whether it is a folder."""
     found = Scan(root)
 

@@ -11,7 +11,7 @@ class SecretFoundError(Exception):
     """The content holds a secret."""
 
 
-class Secrets:
+class SecretSearch:
     def __init__(self, values: Iterable[bytes]) -> None:
         self.values = sorted(set(values) - {b""}, key=len, reverse=True)
         self._texts = [value.decode(errors="surrogateescape") for value in self.values]

@@ -7,7 +7,7 @@ from ..errors import StoreError
 from ..events import format_bytes
 from .cache import Cache
 from .layout import pack_key
-from .manifest import Manifest
+from .manifest import CheckpointManifest
 from .pack_writer import Pack
 from .repository import Repository
 
@@ -31,7 +31,7 @@ class Uploader:
         self.packs[pack.name] = pack.size
         self._cache.note_upload(pack.chunks)
 
-    def commit(self, manifest: Manifest) -> tuple[int, int]:
+    def commit(self, manifest: CheckpointManifest) -> tuple[int, int]:
         """Make the checkpoint exist. Returns the bytes and the objects that it took."""
         self._store.write(manifest.name.key(self._project), io.BytesIO(manifest.encoded))
         return sum(self.packs.values()) + len(manifest.encoded), len(self.packs) + 1

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable, Iterator
 
 from .layout import DamageError, ManifestName
-from .manifest import Manifest
+from .manifest import CheckpointManifest
 from .pack_reader import PackReader
 from .progress import Meter
 from .tree import Chunk, Row, display_name, parse_page
@@ -17,7 +17,7 @@ class Verifier:
         self._meter = meter
         self.faults: dict[Chunk, str] = {}
 
-    def check(self, manifests: Collection[Manifest]) -> dict[ManifestName, str]:
+    def check(self, manifests: Collection[CheckpointManifest]) -> dict[ManifestName, str]:
         """What is wrong with each checkpoint that is damaged."""
         pages = {page for m in manifests for pages in m.pages.values() for page in pages}
         self._meter.begin("Reading file lists", size=sum(page.length for page in pages))
@@ -56,7 +56,9 @@ class Verifier:
             self.faults[chunk] = str(error)
         return chunk
 
-    def _describe(self, manifest: Manifest, hits: dict[Chunk, dict[str, str]]) -> str | None:
+    def _describe(
+        self, manifest: CheckpointManifest, hits: dict[Chunk, dict[str, str]]
+    ) -> str | None:
         damaged = {}
         for tree, pages in manifest.pages.items():
             for page in pages:

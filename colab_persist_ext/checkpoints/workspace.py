@@ -14,13 +14,13 @@ from .exclusions import Exclusions
 from .extract import extract
 from .folder_store import FolderStore
 from .layout import Inventory
-from .manifest import Manifest, merge
+from .manifest import CheckpointManifest, merge
 from .progress import Meter
 from .records import Checkpoint, Kind, Restored, Saved, SaveOptions, Unsaved
 from .repository import Repository, local_errors
 from .save import PacksLostError, Save
 from .scan import TICK_NS, Scan, has_settled, scan
-from .secrecy import Secrets
+from .secrecy import SecretSearch
 from .stability import GrowthWatch
 from .staging import Stage, require_vacant
 from .threads import at_low_priority
@@ -67,14 +67,14 @@ class Workspace:
             scans = self._scan(self.options)
         if not base.head:
             return not all(found.is_empty for found in scans.values())
-        secrets = Secrets(self.options.secrets)
+        secrets = SecretSearch(self.options.secrets)
         return any(Draft(found, base.views[tree]).differs(secrets) for tree, found in scans.items())
 
     def unsaved(self) -> Unsaved:
         """What would be lost with `root`. Unlike `has_changes`, it counts only content."""
         with local_errors(f"read {self.root}"):
             draft = Draft(self._scan(self.options)[FILES], self._cache.load().views[FILES])
-        return draft.unsaved(Secrets(self.options.secrets))
+        return draft.unsaved(SecretSearch(self.options.secrets))
 
     def written_since(self, moment: float) -> list[str]:
         """The files that saves take in, and that have changed since this Unix time."""
@@ -87,7 +87,7 @@ class Workspace:
         if kind not in get_args(Kind):
             raise InvalidRequestError(f"{kind!r} is no kind of save. Use timed, manual or final.")
         options, meter = self.options, Meter(listener, "checkpoint")
-        secrets = Secrets(options.secrets)
+        secrets = SecretSearch(options.secrets)
 
         def attempt() -> Saved:
             meter.begin("Looking for changes")
@@ -126,7 +126,7 @@ class Workspace:
             )[0]
 
     def _adopt(
-        self, manifest: Manifest, inventory: Inventory, replace: bool, listener: Listener
+        self, manifest: CheckpointManifest, inventory: Inventory, replace: bool, listener: Listener
     ) -> None:
         folders = {FILES: self.root, STATE: self.state}
         views = {
@@ -167,10 +167,10 @@ class Workspace:
     def _unsaved_paths(self) -> list[str]:
         found = self._scan(self.options)[FILES]
         draft = Draft(found, self._cache.load().views[FILES])
-        return found.left_out + draft.holding_secrets(Secrets(self.options.secrets))
+        return found.left_out + draft.holding_secrets(SecretSearch(self.options.secrets))
 
     def _scan(self, options: SaveOptions) -> dict[str, Scan]:
-        rules, secrets = Exclusions(self.root, options.exclude), Secrets(options.secrets)
+        rules, secrets = Exclusions(self.root, options.exclude), SecretSearch(options.secrets)
         ours = self._own_folders()
         return {
             FILES: scan(

@@ -9,7 +9,7 @@ from colab_persist_ext.errors import ColabPersistError, InvalidRequestError
 from colab_persist_ext.events import format_bytes, format_count
 from colab_persist_ext.manager import drive_errands
 from colab_persist_ext.manager.session import SessionManager
-from colab_persist_ext.manager.text import plan_text
+from colab_persist_ext.presentation.text import plan_text
 
 
 def dataset_plan(options: Namespace, manager: SessionManager, terminal: Terminal) -> Answer:
@@ -25,7 +25,7 @@ def dataset_manifest(options: Namespace, manager: SessionManager, terminal: Term
     if _holds_something_else(output.expanduser()):
         raise InvalidRequestError(f"{output} exists, and is no manifest. Name another with -o.")
     manifest = write_manifest(
-        options.folder, output, name=name, version=options.version, listener=terminal.hear
+        options.folder, output, name=name, version=options.version, listener=terminal.listen
     )
     count, size = len(manifest.shards), sum(shard.size for shard in manifest.shards)
     return Answer(
@@ -37,7 +37,7 @@ def dataset_manifest(options: Namespace, manager: SessionManager, terminal: Term
 def dataset_upload(options: Namespace, manager: SessionManager, terminal: Terminal) -> Answer:
     """Upload a dataset's shards to Drive, for the drive-api store."""
     root = drive_errands.upload_dataset(
-        manager, options.manifest, options.folder, options.name, terminal.hear
+        manager, options.manifest, options.folder, options.name, terminal.listen
     )
     return Answer({"dataset_root": root}, f'Read the shards with dataset_root="{root}".')
 

@@ -7,7 +7,7 @@ from colab_persist_ext.cli.terminal import Answer, Terminal, for_terminals
 from colab_persist_ext.errors import InvalidRequestError
 from colab_persist_ext.manager.results import Job
 from colab_persist_ext.manager.session import SessionManager
-from colab_persist_ext.manager.text import job_text, jobs_text
+from colab_persist_ext.presentation.text import job_text, jobs_text
 from colab_persist_ext.vm.job_files import NOT_SAVED, NOT_STOPPED
 
 _EXIT_CODES = {"timed_out": 124, "cancelled": 130}  # As `timeout` and a shell have them.
@@ -29,7 +29,7 @@ def run(options: Namespace, manager: SessionManager, terminal: Terminal) -> Answ
         checkpoint_seconds=options.checkpoint_seconds,
         follow=not options.detach,
         retries=options.retries,
-        listener=terminal.hear,
+        listener=terminal.listen,
     )
     if options.detach:
         terminal.say(f"Follow it with %colab_job {started.id} --follow.")
@@ -42,15 +42,15 @@ def job(options: Namespace, manager: SessionManager, terminal: Terminal) -> Answ
     if options.id is None:
         if options.follow or options.cancel:
             raise InvalidRequestError("Give the job's id. %colab_job lists them.")
-        listed = manager.jobs(listener=terminal.hear)
+        listed = manager.jobs(listener=terminal.listen)
         return Answer({"jobs": listed}, for_terminals(jobs_text(listed)))
     if options.follow:
-        return _ending(manager.job(options.id, follow=True, listener=terminal.hear), terminal)
+        return _ending(manager.job(options.id, follow=True, listener=terminal.listen), terminal)
     if not options.cancel:
-        found = manager.job(options.id, listener=terminal.hear)
+        found = manager.job(options.id, listener=terminal.listen)
         tail = found.log_tail.splitlines()[-_TAIL_LINES:]
         return Answer(found, "\n".join([*tail, for_terminals(job_text(found))]))
-    if cancelled := manager.cancel(options.id, listener=terminal.hear):
+    if cancelled := manager.cancel(options.id, listener=terminal.listen):
         return Answer(cancelled, for_terminals(job_text(cancelled)), _loose_ends(cancelled))
     return Answer({"id": options.id, "status": "cancelled"}, f"Cell {options.id} was ended.")
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from colab_persist_ext.cli import datasets, jobs, runtimes, setup
 from colab_persist_ext.cli.terminal import Answer, Terminal
 from colab_persist_ext.datasets.planning import CACHE_GIB, RESERVE_GIB
-from colab_persist_ext.manager.doctor import version
+from colab_persist_ext.manager.diagnostics.doctor import version
 from colab_persist_ext.manager.session import SessionManager
 from colab_persist_ext.providers.hardware import GPUS, TPUS
 

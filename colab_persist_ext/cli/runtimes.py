@@ -5,30 +5,30 @@ from argparse import Namespace
 from colab_persist_ext.cli.terminal import Answer, Terminal, for_terminals
 from colab_persist_ext.errors import InvalidRequestError
 from colab_persist_ext.manager import drive_errands
-from colab_persist_ext.manager.folders import FolderProject
+from colab_persist_ext.manager.history.folders import FolderProject
 from colab_persist_ext.manager.results import Checkpoint
 from colab_persist_ext.manager.session import SessionManager
-from colab_persist_ext.manager.text import history_text, status_text
+from colab_persist_ext.presentation.text import history_text, status_text
 from colab_persist_ext.providers.hardware import CPU, GPUS, TPUS, Hardware
 
 
 def start(options: Namespace, manager: SessionManager, terminal: Terminal) -> Answer:
     """Start a runtime, or reuse the running one."""
     wanted = chosen_hardware(options, manager)
-    hardware = manager.start(wanted, runtime=options.runtime, listener=terminal.hear)
+    hardware = manager.start(wanted, runtime=options.runtime, listener=terminal.listen)
     text = f"Runtime {options.runtime!r} is running: {hardware}."
     return Answer({"runtime": options.runtime, "hardware": hardware}, text)
 
 
 def status(options: Namespace, manager: SessionManager, terminal: Terminal) -> Answer:
     """Show runtimes, jobs and the last checkpoint."""
-    found = manager.status(project=options.project, listener=terminal.hear)
+    found = manager.status(project=options.project, listener=terminal.listen)
     return Answer(found, for_terminals(status_text(found)))
 
 
 def mount(options: Namespace, manager: SessionManager, terminal: Terminal) -> Answer:
     """Give a running runtime consent for Drive, and mount it."""
-    store = drive_errands.mount(manager, options.runtime, terminal.hear)
+    store = drive_errands.mount(manager, options.runtime, terminal.listen)
     mounted = store == "drive"
     text = "Drive is mounted." if mounted else "This runtime's store needs no mount."
     return Answer({"runtime": options.runtime, "store": store, "mounted": mounted}, text)
@@ -40,7 +40,7 @@ def restart(options: Namespace, manager: SessionManager, terminal: Terminal) -> 
         project=options.project,
         runtime=options.runtime,
         fresh=options.fresh,
-        listener=terminal.hear,
+        listener=terminal.listen,
     )
     return Answer({"runtime": options.runtime, "project": options.project or manager.project})
 
@@ -72,11 +72,11 @@ def checkpoints(options: Namespace, manager: SessionManager, terminal: Terminal)
             runtime=options.runtime,
             verify=options.verify,
             prune=options.prune,
-            listener=terminal.hear,
+            listener=terminal.listen,
         )
     else:
         project = FolderProject(manager, options.store, options.project)
-        history = project.history(options.verify, options.prune, terminal.hear)
+        history = project.history(options.verify, options.prune, terminal.listen)
     damaged = history.verification and history.verification.damaged
     return Answer(history, history_text(history), int(bool(damaged)))
 

@@ -7,10 +7,10 @@ from dataclasses import replace
 
 from colab_persist_ext.cli.terminal import Answer, Terminal, for_terminals
 from colab_persist_ext.errors import InvalidRequestError, SignInError
-from colab_persist_ext.manager.doctor import examine, redact
+from colab_persist_ext.manager.diagnostics.doctor import examine, redact
+from colab_persist_ext.manager.diagnostics.live_check import LiveCheck
 from colab_persist_ext.manager.session import SessionManager
 from colab_persist_ext.manager.settings import check_positive
-from colab_persist_ext.manager.trial import Trial
 
 
 def login(options: Namespace, manager: SessionManager, terminal: Terminal) -> Answer:
@@ -37,7 +37,7 @@ def doctor(options: Namespace, manager: SessionManager, terminal: Terminal) -> A
     checks = list(examine(manager))
     if options.live:
         if all(check.outcome != "failed" for check in checks):
-            checks += Trial(manager, terminal.hush).run(options.unwatched)
+            checks += LiveCheck(manager, terminal.show_progress).run(options.unwatched)
         checks = redact(manager, checks)
     checks = [replace(check, detail=for_terminals(check.detail)) for check in checks]
     healthy = all(check.outcome != "failed" for check in checks)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TextIO
 
 from colab_persist_ext.events import ConsentNeeded, Event, Notice, Output, Progress, Receipt
-from colab_persist_ext.manager.text import progress_text, reword
+from colab_persist_ext.presentation.text import progress_text, reword
 
 _COMMANDS = {
     "%colab_start, or over MCP with start_runtime": "colab-persist start",
@@ -39,7 +39,7 @@ class Terminal:
         self._progress_width = 0
         self._mid_line = False
 
-    def hear(self, event: Event) -> None:
+    def listen(self, event: Event) -> None:
         match event:
             case Progress():
                 self._draw(progress_text(event))
@@ -59,11 +59,11 @@ class Terminal:
         if isinstance(event, Receipt) and event.text and event.ok:
             self.write(self._results, f"{for_terminals(event.text)}\n")
         else:
-            self.hear(event)
+            self.listen(event)
 
-    def hush(self, event: Event) -> None:
+    def show_progress(self, event: Event) -> None:
         """The listener of a command that tells its own result."""
-        self.hear(event if isinstance(event, Progress | ConsentNeeded) else Receipt("verify", ""))
+        self.listen(event if isinstance(event, Progress | ConsentNeeded) else Receipt("verify", ""))
 
     def say(self, text: str) -> None:
         self.write(sys.stderr, "\n" * self._mid_line + f"{for_terminals(text)}\n")

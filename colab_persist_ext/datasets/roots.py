@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TypeAlias
 
 from colab_persist_ext.datasets.manifest import Manifest, check_label
-from colab_persist_ext.datasets.sources import FolderSource, Source
+from colab_persist_ext.datasets.sources import FolderSource, ShardSource
 from colab_persist_ext.errors import InvalidRequestError
 
 Root: TypeAlias = str | os.PathLike[str]
@@ -15,7 +15,7 @@ DRIVE_API_PREFIX = "drive-api:"
 
 def open_roots(
     manifest: Manifest, dataset_root: Root | None, cache_root: Root | None
-) -> tuple[Source, Path]:
+) -> tuple[ShardSource, Path]:
     dataset = _given("dataset_root", dataset_root, "COLAB_DATASET_ROOT")
     cache = _folder(_given("cache_root", cache_root, "COLAB_DATASET_CACHE"))
     if dataset.startswith(DRIVE_API_PREFIX):

@@ -26,13 +26,13 @@ class SourceAwayError(Exception):
     """The source may come back. The message names the cause and the next step."""
 
 
-class Source(Protocol):
+class ShardSource(Protocol):
     def read(self, shard: Shard, offset: int) -> Iterator[bytes]:
         """The shard from `offset` on. Raises `SourceAwayError` or, for good, `DatasetError`."""
 
 
 def verified_content(
-    source: Source, shard: Shard, wait_seconds: float, cancelled: threading.Event
+    source: ShardSource, shard: Shard, wait_seconds: float, cancelled: threading.Event
 ) -> Iterator[bytes]:
     """The shard's bytes, resumed after each outage. Raises at the end unless their hash matches."""
     digest = hashlib.sha256()

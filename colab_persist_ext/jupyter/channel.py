@@ -19,7 +19,7 @@ from colab_persist_ext.jupyter.server import (
     Address,
     AttemptError,
     JupyterServer,
-    NotFoundError,
+    NoSuchResourceError,
     is_loopback,
 )
 
@@ -101,7 +101,7 @@ class KernelChannel:
                 self._server.close()
             try:
                 socket = self._open()
-            except NotFoundError:  # The server has restarted, and lost its kernels.
+            except NoSuchResourceError:  # The server has restarted, and lost its kernels.
                 self._kernel = None
                 socket = self._open()
             self._socket, self._heard_at = socket, time.time()

@@ -39,7 +39,7 @@ class Access(Protocol):
         """Wait before another try. Raises as soon as there is to be none."""
 
 
-class NotFoundError(RuntimeUnreachableError):
+class NoSuchResourceError(RuntimeUnreachableError):
     """The server lacks this file or kernel, even when asked with a fresh token."""
 
 
@@ -135,7 +135,7 @@ class JupyterServer:
             deadline = deadline or time.monotonic() + patience
             # An expired token, a missing file and a dead machine can all look like this.
             if failure.status == 404 and renewed and self._is_answering():
-                raise NotFoundError("The runtime lacks a file or kernel. Try again.")
+                raise NoSuchResourceError("The runtime lacks a file or kernel. Try again.")
             refused = failure.status not in (*_PASSING, *_STALE_TOKEN)
             if refused or (renewed and time.monotonic() > deadline):
                 raise _unreachable(failure)

@@ -8,13 +8,13 @@ from pathlib import Path
 from filelock import BaseFileLock, FileLock
 
 from colab_persist_ext.errors import SignInError
-from colab_persist_ext.manager.ledger import OPEN, Allocation, Ledger, State
+from colab_persist_ext.manager.ledger.database import OPEN, Allocation, Ledger, State
 from colab_persist_ext.manager.settings import Settings
+from colab_persist_ext.processes import ProcessId
 from colab_persist_ext.providers.base import Provider
-from colab_persist_ext.vm.processes import ProcessId
 
 
-class Context:
+class ClientContext:
     """Fixed to the provider, home and credentials that were set when it was made."""
 
     def __init__(self, settings: Settings) -> None:

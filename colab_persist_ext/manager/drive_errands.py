@@ -4,11 +4,11 @@ from pathlib import Path
 
 from colab_persist_ext import datasets
 from colab_persist_ext.events import Listener
-from colab_persist_ext.manager.private_files import PrivateFiles
-from colab_persist_ext.manager.runtime import Runtime
-from colab_persist_ext.manager.runtimes import Target
+from colab_persist_ext.manager.connection.runtime import Runtime
+from colab_persist_ext.manager.lifecycle.runtimes import Target
 from colab_persist_ext.manager.session import SessionManager
 from colab_persist_ext.manager.settings import check_name
+from colab_persist_ext.manager.transfers.private_files import PrivateFiles
 
 
 def mount(manager: SessionManager, runtime: str, listener: Listener) -> str | None:
@@ -19,7 +19,7 @@ def mount(manager: SessionManager, runtime: str, listener: Listener) -> str | No
         running.control.call("check_ready", client=parts.context.client)
         return running.allocation.store
 
-    return parts.runtimes.perform(Target(check_name("runtime", runtime)), ready, listener)
+    return parts.runtimes.with_runtime(Target(check_name("runtime", runtime)), ready, listener)
 
 
 def upload_dataset(

@@ -1,11 +1,11 @@
 """Follows a script to its end, and starts it again only if its runtime was lost under it."""
 
 from colab_persist_ext.events import Listener, Notice
-from colab_persist_ext.manager.job_starts import Script
-from colab_persist_ext.manager.ledger import JobRow
+from colab_persist_ext.manager.connection.runtime import Runtime
+from colab_persist_ext.manager.jobs.starting import Script
+from colab_persist_ext.manager.ledger.database import JobRow
 from colab_persist_ext.manager.parts import Parts
-from colab_persist_ext.manager.runtime import Runtime
-from colab_persist_ext.manager.work import Work
+from colab_persist_ext.manager.transfers.work import Work
 from colab_persist_ext.vm.job_files import RECLAIMED
 
 
@@ -33,7 +33,7 @@ def _look_up(parts: Parts, row: JobRow, work: Work, listener: Listener) -> JobRo
 
     used: list[Runtime] = []
     try:
-        runtime = parts.runtimes.perform(work.target, restore, listener)
+        runtime = parts.runtimes.with_runtime(work.target, restore, listener)
     except BaseException:
         if work.stop and used:
             parts.stopping.stop_after_failure(used[-1].allocation, listener)

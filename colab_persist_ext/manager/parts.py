@@ -1,28 +1,28 @@
 """The manager's parts, wired together."""
 
-from colab_persist_ext.manager.cells import Cells
-from colab_persist_ext.manager.compute import Compute
-from colab_persist_ext.manager.context import Context
-from colab_persist_ext.manager.job_starts import JobStarts
-from colab_persist_ext.manager.jobs import Jobs
-from colab_persist_ext.manager.overview import Overview
-from colab_persist_ext.manager.restoring import Restoring
-from colab_persist_ext.manager.runtimes import Runtimes
+from colab_persist_ext.manager.cells.runner import CellRunner
+from colab_persist_ext.manager.connection.stores import Stores
+from colab_persist_ext.manager.context import ClientContext
+from colab_persist_ext.manager.diagnostics.overview import Overview
+from colab_persist_ext.manager.history.restoring import Restoring
+from colab_persist_ext.manager.jobs.ephemeral import Compute
+from colab_persist_ext.manager.jobs.following import JobFollower
+from colab_persist_ext.manager.jobs.starting import JobStarts
+from colab_persist_ext.manager.lifecycle.runtimes import Runtimes
+from colab_persist_ext.manager.lifecycle.stopping import Stopping
+from colab_persist_ext.manager.lifecycle.workspaces import Workspaces
 from colab_persist_ext.manager.settings import Settings
-from colab_persist_ext.manager.stopping import Stopping
-from colab_persist_ext.manager.stores import Stores
-from colab_persist_ext.manager.workspaces import Workspaces
 
 
 class Parts:
     def __init__(self, settings: Settings) -> None:
-        self.context = context = Context(settings)
+        self.context = context = ClientContext(settings)
         self.stores = stores = Stores(context)
         self.runtimes = runtimes = Runtimes(context, stores)
         self.workspaces = workspaces = Workspaces(context, runtimes, stores)
         self.stopping = stopping = Stopping(context, runtimes, stores)
-        self.jobs = jobs = Jobs(context, runtimes, stores, stopping)
-        self.cells = Cells(context, runtimes, workspaces, stopping, jobs)
+        self.jobs = jobs = JobFollower(context, runtimes, stores, stopping)
+        self.cells = CellRunner(context, runtimes, workspaces, stopping, jobs)
         self.restoring = Restoring(context, runtimes, workspaces, stores)
         self.job_starts = starts = JobStarts(context, runtimes, workspaces, stopping)
         self.compute = Compute(context, starts, jobs)

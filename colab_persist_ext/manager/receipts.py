@@ -12,7 +12,7 @@ from colab_persist_ext.events import (
     format_count,
     format_duration,
 )
-from colab_persist_ext.vm.records import Preparation, ProjectSave, Variables
+from colab_persist_ext.protocol.records import Preparation, ProjectSave, Variables
 
 _SAME_SAVE_SECONDS = 30
 

@@ -5,8 +5,8 @@ from contextlib import suppress
 
 from colab_persist_ext.errors import ProviderError, SignInError
 from colab_persist_ext.events import Listener, Progress, Receipt
-from colab_persist_ext.manager.context import Context
-from colab_persist_ext.manager.ledger import OPEN, Allocation
+from colab_persist_ext.manager.context import ClientContext
+from colab_persist_ext.manager.ledger.database import OPEN, Allocation
 from colab_persist_ext.manager.results import Cleanup
 from colab_persist_ext.providers.base import Machine
 
@@ -24,7 +24,7 @@ def cleanup_of(allocation: Allocation | None) -> Cleanup:
     return "unverified" if unidentified or allocation.state == "unverified" else "pending"
 
 
-def locate(context: Context, allocation: Allocation) -> Machine | None:
+def locate(context: ClientContext, allocation: Allocation) -> Machine | None:
     """The allocation's machine. `None` once it is proven gone, which the ledger then records."""
     for attempt in range(_PROOFS):
         time.sleep(attempt * _PAUSE_SECONDS)
@@ -35,7 +35,7 @@ def locate(context: Context, allocation: Allocation) -> Machine | None:
     return None
 
 
-def release(context: Context, allocation: Allocation, listener: Listener) -> Cleanup:
+def release(context: ClientContext, allocation: Allocation, listener: Listener) -> Cleanup:
     """The caller has made sure that the machine holds nothing that is still wanted."""
     allocation = context.ledger.move(allocation, OPEN, state="releasing")
     if allocation.state != "releasing":
@@ -55,7 +55,7 @@ def release(context: Context, allocation: Allocation, listener: Listener) -> Cle
     return cleanup
 
 
-def _look_up(context: Context, allocation: Allocation) -> Machine | None:
+def _look_up(context: ClientContext, allocation: Allocation) -> Machine | None:
     for machine in context.provider.machines():
         if machine.endpoint == allocation.endpoint:
             return machine
@@ -63,7 +63,7 @@ def _look_up(context: Context, allocation: Allocation) -> Machine | None:
     return None
 
 
-def _prove_gone(context: Context, allocation: Allocation, listener: Listener) -> bool:
+def _prove_gone(context: ClientContext, allocation: Allocation, listener: Listener) -> bool:
     assert allocation.endpoint is not None
     with suppress(ProviderError):
         context.require_owner(allocation)

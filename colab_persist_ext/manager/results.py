@@ -4,11 +4,11 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from colab_persist_ext.checkpoints import Checkpoint as Checkpoint
+from colab_persist_ext.protocol.records import History as History
+from colab_persist_ext.protocol.records import JobStatus, Resources
 from colab_persist_ext.providers.base import SignIn as SignIn
 from colab_persist_ext.providers.base import Usage as Usage
 from colab_persist_ext.providers.hardware import Hardware as Hardware
-from colab_persist_ext.vm.history import History as History
-from colab_persist_ext.vm.records import JobStatus, Resources
 
 Cleanup = Literal["pending", "not_allocated", "verified", "unverified"]
 

@@ -10,15 +10,14 @@ from typing import Any, Self
 from colab_persist_ext.checkpoints import Checkpoint
 from colab_persist_ext.errors import InvalidRequestError
 from colab_persist_ext.events import Listener, Notice, ignore
-from colab_persist_ext.manager import files, job_logs
-from colab_persist_ext.manager.cell_run import Ask
-from colab_persist_ext.manager.context import Context
-from colab_persist_ext.manager.courier import Courier
-from colab_persist_ext.manager.files import Overwrite
+from colab_persist_ext.manager.cells.run import Ask
+from colab_persist_ext.manager.connection.runtime import Runtime
+from colab_persist_ext.manager.context import ClientContext
 from colab_persist_ext.manager.job_retries import follow_and_retry
-from colab_persist_ext.manager.job_starts import Script
+from colab_persist_ext.manager.jobs.starting import Script
+from colab_persist_ext.manager.ledger import job_logs
+from colab_persist_ext.manager.lifecycle.runtimes import Target
 from colab_persist_ext.manager.parts import Parts
-from colab_persist_ext.manager.private_files import PrivateFiles
 from colab_persist_ext.manager.results import (
     CellResult,
     Job,
@@ -28,15 +27,16 @@ from colab_persist_ext.manager.results import (
     TransferResult,
     WorkspaceResult,
 )
-from colab_persist_ext.manager.runtime import Runtime
-from colab_persist_ext.manager.runtimes import Target
-from colab_persist_ext.manager.setting_sources import stray_variables
-from colab_persist_ext.manager.settings import LOCATING, Settings, check_name
+from colab_persist_ext.manager.settings import LOCATING, Settings, check_name, stray_variables
 from colab_persist_ext.manager.switching import switch
-from colab_persist_ext.manager.work import Work
+from colab_persist_ext.manager.transfers import files
+from colab_persist_ext.manager.transfers.files import Overwrite
+from colab_persist_ext.manager.transfers.private_files import PrivateFiles
+from colab_persist_ext.manager.transfers.transfer import FileTransfer
+from colab_persist_ext.manager.transfers.work import Work
+from colab_persist_ext.protocol.records import History
 from colab_persist_ext.providers.base import SignIn, Usage
 from colab_persist_ext.providers.hardware import Hardware
-from colab_persist_ext.vm.history import History
 
 StrPath = str | os.PathLike[str]
 
@@ -71,7 +71,7 @@ class SessionManager(Settings):
             return started.allocation.hardware
 
         target = replace(self._target(runtime, None, hardware, True), project=None)
-        return parts.runtimes.perform(target, ready, listener)
+        return parts.runtimes.with_runtime(target, ready, listener)
 
     def switch(
         self, hardware: Hardware | str, *, runtime: str = "default", listener: Listener = ignore
@@ -91,7 +91,7 @@ class SessionManager(Settings):
             ready = parts.workspaces.prepare(running, name, listener)
             return WorkspaceResult(name, ready.path, ready.restored, ready.warnings)
 
-        return parts.runtimes.perform(self._target(runtime, name), prepare, listener)
+        return parts.runtimes.with_runtime(self._target(runtime, name), prepare, listener)
 
     def restart(
         self,
@@ -103,7 +103,7 @@ class SessionManager(Settings):
     ) -> None:
         """Give a project a new kernel, with its variables unless `fresh`. Its files stay."""
         parts, name = self._for_work(listener), self._project(project)
-        parts.runtimes.perform(
+        parts.runtimes.with_runtime(
             self._target(runtime, name),
             lambda running: parts.workspaces.restart(running, name, fresh, listener),
             listener,
@@ -399,7 +399,9 @@ class SessionManager(Settings):
     def _parts(self) -> Parts:
         with self._wiring:
             self._require(*LOCATING)
-            if self._current is None or self._current.context.identity != Context.identify(self):
+            if self._current is None or self._current.context.identity != ClientContext.identify(
+                self
+            ):
                 if self._current:
                     self._current.close()
                     self._current = None
@@ -419,15 +421,15 @@ class SessionManager(Settings):
 
 
 def _copy(
-    parts: Parts, target: Target, listener: Listener, copy: Callable[[Courier], TransferResult]
+    parts: Parts, target: Target, listener: Listener, copy: Callable[[FileTransfer], TransferResult]
 ) -> TransferResult:
-    def transfer(running: Runtime) -> TransferResult:
+    def attempt(running: Runtime) -> TransferResult:
         assert target.project is not None
         parts.workspaces.prepare(running, target.project, listener)
-        with Courier(running, target.project, parts.context.client) as courier:
-            return copy(courier)
+        with FileTransfer(running, target.project, parts.context.client) as transfer:
+            return copy(transfer)
 
-    return parts.runtimes.perform(target, transfer, listener)
+    return parts.runtimes.with_runtime(target, attempt, listener)
 
 
 def _hardware(hardware: Hardware | str) -> Hardware:

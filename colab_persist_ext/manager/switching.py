@@ -8,9 +8,9 @@ from colab_persist_ext.errors import (
     ReleaseUnverifiedError,
 )
 from colab_persist_ext.events import Listener, Notice
+from colab_persist_ext.manager.connection.runtime import Runtime
+from colab_persist_ext.manager.lifecycle.runtimes import Target
 from colab_persist_ext.manager.parts import Parts
-from colab_persist_ext.manager.runtime import Runtime
-from colab_persist_ext.manager.runtimes import Target
 from colab_persist_ext.providers.hardware import Hardware
 
 
@@ -36,7 +36,7 @@ def switch(parts: Parts, name: str, hardware: Hardware, listener: Listener) -> N
                 raise
 
     try:
-        parts.runtimes.perform(Target(name, hardware=hardware, start=True), restore, listener)
+        parts.runtimes.with_runtime(Target(name, hardware=hardware, start=True), restore, listener)
     except (ProviderError, ConsentError) as error:
         if old is None:
             raise

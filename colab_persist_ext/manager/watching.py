@@ -1,7 +1,7 @@
 """For a front end that must answer at once, and that watches jobs without showing their logs."""
 
 from colab_persist_ext.events import Listener
-from colab_persist_ext.manager import job_logs
+from colab_persist_ext.manager.ledger import job_logs
 from colab_persist_ext.manager.release import release
 from colab_persist_ext.manager.results import Hardware, Job
 from colab_persist_ext.manager.session import SessionManager

@@ -9,9 +9,15 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from colab_persist_ext.errors import ColabPersistError, InvalidRequestError
-from colab_persist_ext.manager import job_logs, watching
+from colab_persist_ext.manager import watching
+from colab_persist_ext.manager.ledger import job_logs
 from colab_persist_ext.manager.results import Job, Session
-from colab_persist_ext.mcp_server.operations import PATIENCE_SECONDS, Call, Glimpse, Operation
+from colab_persist_ext.mcp_server.operations import (
+    PATIENCE_SECONDS,
+    Call,
+    Operation,
+    OperationState,
+)
 from colab_persist_ext.mcp_server.results import Cancelled, JobOutput, JobState, ScriptRun
 from colab_persist_ext.mcp_server.runtime_tools import machines
 from colab_persist_ext.mcp_server.toolbox import (
@@ -24,7 +30,7 @@ from colab_persist_ext.mcp_server.toolbox import (
     Wait,
 )
 from colab_persist_ext.mcp_server.wording import for_agents
-from colab_persist_ext.vm.records import ACTIVE
+from colab_persist_ext.protocol.records import ACTIVE
 
 Cursor = Annotated[
     int | None, Field(ge=0, description="Read from this byte: 0, then each next_cursor.")
@@ -69,9 +75,9 @@ class JobTools(Toolbox):
                 checkpoint_seconds=checkpoint_seconds,
                 follow=False,
                 request_id=request_id,
-                listener=operation.hear,
+                listener=operation.listen,
             )
-            while self.manager.job(job.id, listener=operation.hear).status == "queued":
+            while self.manager.job(job.id, listener=operation.listen).status == "queued":
                 time.sleep(0.05)
             operation.job_id = job.id
             return self._await_end(job.id, operation)
@@ -132,7 +138,7 @@ class JobTools(Toolbox):
             )
         else:
             seen = await self.operations.run(
-                call, ("look", job_id), lambda op: self.manager.job(job_id, listener=op.hear)
+                call, ("look", job_id), lambda op: self.manager.job(job_id, listener=op.listen)
             )
         job = seen.value or watching.last_known(self.manager, job_id)
         self._hand_in(job)
@@ -145,7 +151,7 @@ class JobTools(Toolbox):
         """
 
         def cancel(operation: Operation[Any]) -> tuple[Job | None, tuple[Session, ...] | None]:
-            job = self.manager.cancel(job_id, listener=operation.hear)
+            job = self.manager.cancel(job_id, listener=operation.listen)
             if job and job.runtime_cleanup == "unverified":
                 with suppress(ColabPersistError):  # Then there is no evidence to give.
                     evidence = self.manager.sessions()
@@ -171,13 +177,13 @@ class JobTools(Toolbox):
             self.manager.status()
             for id in watching.owing_a_stop(self.manager):
                 self.operations.begin(("follow", id), partial(self._await_end, id))
-            watching.release_unclaimed(self.manager, operation.hear)
+            watching.release_unclaimed(self.manager, operation.listen)
 
         self.operations.begin("reconcile", catch_up)
 
     def _await_end(self, id: str, operation: Operation[Job]) -> Job:
         operation.activity = f"Job {id} is running"
-        return watching.await_end(self.manager, id, operation.hear)
+        return watching.await_end(self.manager, id, operation.listen)
 
     def _hand_in(self, job: Job) -> None:
         """Once a job's end has been reported, the same run_script call means a new job."""
@@ -192,7 +198,7 @@ def _version(script: Path) -> int | None:
     return None
 
 
-def _state(job: Job, seen: Glimpse[Any]) -> dict[str, Any]:
+def _state(job: Job, seen: OperationState[Any]) -> dict[str, Any]:
     state = {
         "job_id": job.id,
         "status": job.status,

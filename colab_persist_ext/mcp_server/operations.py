@@ -11,9 +11,9 @@ import anyio
 from mcp.server.mcpserver import Context
 
 from colab_persist_ext.events import ConsentNeeded, Event, Notice, Output, Progress, Receipt
-from colab_persist_ext.manager.text import progress_text
 from colab_persist_ext.mcp_server.transcript import Transcript
 from colab_persist_ext.mcp_server.wording import for_agents
+from colab_persist_ext.presentation.text import progress_text
 
 T = TypeVar("T")
 Call = Context[Any, Any]
@@ -39,7 +39,7 @@ class Operation(Generic[T]):
         # A daemon, since the ledger lets the next server finish whatever this one leaves open.
         threading.Thread(target=self._run, args=(work,), daemon=True).start()
 
-    def hear(self, event: Event) -> None:
+    def listen(self, event: Event) -> None:
         match event:
             case Output():
                 self.transcript.add(event)
@@ -57,7 +57,7 @@ class Operation(Generic[T]):
             self.future.set_exception(error)
 
 
-class Glimpse(Generic[T]):
+class OperationState(Generic[T]):
     """An operation as one tool call leaves it. `value` is `None` until it is `done`."""
 
     def __init__(self, operation: Operation[T], done: bool, joined: bool) -> None:
@@ -111,7 +111,7 @@ class Operations:
         once: bool = False,
         patience: float = PATIENCE_SECONDS,
         not_before: Callable[[Operation[T]], object] = lambda operation: True,
-    ) -> Glimpse[T]:
+    ) -> OperationState[T]:
         """Begin or join `work`, and wait until it ends, needs a person, or outlasts `patience`.
 
         A short patience is stretched until `not_before` holds. Cancelling ends only the waiting.
@@ -130,7 +130,7 @@ class Operations:
             await anyio.sleep(_TICK_SECONDS)
         if done:
             self.forget(lambda other: other is operation)
-        return Glimpse(operation, done, joined)
+        return OperationState(operation, done, joined)
 
     def forget(self, collected: Callable[[Operation[Any]], bool]) -> None:
         with self._lock:

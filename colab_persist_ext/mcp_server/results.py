@@ -7,7 +7,7 @@ from pydantic import BaseModel, Field, model_validator
 
 from colab_persist_ext.manager.results import Checkpoint, Cleanup
 from colab_persist_ext.mcp_server.wording import UNTRUSTED
-from colab_persist_ext.vm.records import JobStatus
+from colab_persist_ext.protocol.records import JobStatus
 
 RuntimeCleanup = Annotated[
     Cleanup,
@@ -63,7 +63,7 @@ class RuntimeReport(RuntimeState):
     warnings: list[str] = []
 
 
-class Workspace(Result):
+class PreparedWorkspace(Result):
     project: str
     path: str | None = None
     checkpoint: Checkpoint | None = Field(None, description="The one that this call restored.")
@@ -95,7 +95,7 @@ class ScriptRun(JobState):
     log_tail: Untrusted = ""
 
 
-class Machine(BaseModel):
+class ListedMachine(BaseModel):
     endpoint: str
     accelerator: str
     high_mem: bool
@@ -111,7 +111,7 @@ class JobOutput(JobState):
 
 
 class Cancelled(JobOutput):
-    sessions: list[Machine] | None = Field(
+    sessions: list[ListedMachine] | None = Field(
         None, description="The account's runtimes, as evidence when the cleanup is unverified."
     )
 
@@ -130,10 +130,10 @@ class Balance(Result):
 
 
 class Machines(Result):
-    sessions: list[Machine] | None = None
+    sessions: list[ListedMachine] | None = None
 
 
-class CellRun(Result):
+class CodeRun(Result):
     status: Literal["ok", "error", "running"]
     output: Untrusted = ""
     error: Untrusted | None = None

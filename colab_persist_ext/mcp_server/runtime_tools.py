@@ -11,7 +11,7 @@ from colab_persist_ext.mcp_server.operations import Call
 from colab_persist_ext.mcp_server.results import (
     Balance,
     Checkpoints,
-    Machine,
+    ListedMachine,
     Machines,
     Result,
     RuntimeReport,
@@ -53,7 +53,7 @@ class RuntimeTools(Toolbox):
         seen = await self.operations.run(
             call,
             ("start", runtime, wanted),
-            lambda op: self.manager.start(wanted, runtime=runtime, listener=op.hear),
+            lambda op: self.manager.start(wanted, runtime=runtime, listener=op.listen),
         )
         granted = seen.value or watching.granted(self.manager, runtime)
         return RuntimeState(
@@ -75,7 +75,7 @@ class RuntimeTools(Toolbox):
             call,
             ("restart", runtime, project, fresh),
             lambda op: self.manager.restart(
-                project=project, runtime=runtime, fresh=fresh, listener=op.hear
+                project=project, runtime=runtime, fresh=fresh, listener=op.listen
             ),
             once=True,
         )
@@ -87,7 +87,9 @@ class RuntimeTools(Toolbox):
         The flush unmounts Drive until the next work. Refused while a job or a cell runs.
         """
         seen = await self.operations.run(
-            call, ("save", runtime), lambda op: self.manager.save(runtime=runtime, listener=op.hear)
+            call,
+            ("save", runtime),
+            lambda op: self.manager.save(runtime=runtime, listener=op.listen),
         )
         return Checkpoints(checkpoints=list(seen.value or ()), **seen.state())
 
@@ -97,7 +99,9 @@ class RuntimeTools(Toolbox):
         A failed save leaves the runtime up. Refused while a job or a cell runs.
         """
         seen = await self.operations.run(
-            call, ("stop", runtime), lambda op: self.manager.stop(runtime=runtime, listener=op.hear)
+            call,
+            ("stop", runtime),
+            lambda op: self.manager.stop(runtime=runtime, listener=op.listen),
         )
         stopped = Stopped(**fields_of(seen.value), **seen.state())
         if stopped.runtime_cleanup == "unverified":
@@ -121,16 +125,16 @@ class RuntimeTools(Toolbox):
     async def colab_compute_sessions(self, call: Call) -> Machines:
         """All the account's runtimes, ours or not. Never rents anything."""
         seen = await self.operations.run(
-            call, "sessions", lambda op: self.manager.sessions(listener=op.hear)
+            call, "sessions", lambda op: self.manager.sessions(listener=op.listen)
         )
         return Machines(sessions=machines(seen.value), **seen.state())
 
 
-def machines(sessions: Sequence[Session] | None) -> list[Machine] | None:
+def machines(sessions: Sequence[Session] | None) -> list[ListedMachine] | None:
     if sessions is None:
         return None
     return [
-        Machine(
+        ListedMachine(
             endpoint=session.endpoint,
             managed=session.name is not None,
             runtime=session.name,

@@ -10,7 +10,7 @@ from mcp.server.mcpserver.exceptions import ToolError, UnexpectedToolError
 from mcp.types import CallToolResult, InputRequiredResult, ToolAnnotations
 
 from colab_persist_ext.errors import ColabPersistError
-from colab_persist_ext.manager.doctor import version
+from colab_persist_ext.manager.diagnostics.doctor import version
 from colab_persist_ext.manager.session import SessionManager
 from colab_persist_ext.mcp_server.job_tools import JobTools
 from colab_persist_ext.mcp_server.operations import Call, Operations

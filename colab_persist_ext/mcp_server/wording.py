@@ -1,7 +1,7 @@
 """What the server tells a model: how to use it, and the next step after a failure."""
 
 from colab_persist_ext.errors import CheckpointError, ColabPersistError, StoreError, TransferError
-from colab_persist_ext.manager.text import reword
+from colab_persist_ext.presentation.text import reword
 
 INSTRUCTIONS = """\
 Runs Python on the person's Google Colab runtimes, and keeps each project's files and variables \

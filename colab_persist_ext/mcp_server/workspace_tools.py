@@ -8,14 +8,14 @@ from pydantic import Field
 
 from colab_persist_ext import datasets
 from colab_persist_ext.errors import CellError, RemoteError
-from colab_persist_ext.manager.files import Overwrite, names_folder, workspace_path
+from colab_persist_ext.manager.transfers.files import Overwrite, names_folder, workspace_path
 from colab_persist_ext.mcp_server.operations import PATIENCE_SECONDS, Call, Operation
 from colab_persist_ext.mcp_server.results import (
-    CellRun,
     CheckpointList,
+    CodeRun,
     DatasetPlan,
+    PreparedWorkspace,
     Transfer,
-    Workspace,
     fields_of,
 )
 from colab_persist_ext.mcp_server.toolbox import (
@@ -36,14 +36,14 @@ _ERROR_CHARACTERS = 2000
 class WorkspaceTools(Toolbox):
     async def prepare_workspace(
         self, call: Call, project: Project = "default", runtime: RuntimeName = "default"
-    ) -> Workspace:
+    ) -> PreparedWorkspace:
         """Create a project's workspace on the running runtime, or restore its newest checkpoint."""
         seen = await self.operations.run(
             call,
             ("prepare", runtime, project),
-            lambda op: self.manager.prepare(project=project, runtime=runtime, listener=op.hear),
+            lambda op: self.manager.prepare(project=project, runtime=runtime, listener=op.listen),
         )
-        return Workspace(**{"project": project, **fields_of(seen.value)}, **seen.state())
+        return PreparedWorkspace(**{"project": project, **fields_of(seen.value)}, **seen.state())
 
     async def list_checkpoints(
         self, call: Call, project: Project = "default", runtime: RuntimeName = "default"
@@ -52,7 +52,9 @@ class WorkspaceTools(Toolbox):
         seen = await self.operations.run(
             call,
             ("checkpoints", runtime, project),
-            lambda op: self.manager.checkpoints(project=project, runtime=runtime, listener=op.hear),
+            lambda op: self.manager.checkpoints(
+                project=project, runtime=runtime, listener=op.listen
+            ),
         )
         return CheckpointList(**fields_of(seen.value), **seen.state())
 
@@ -62,7 +64,7 @@ class WorkspaceTools(Toolbox):
         project: Project = "default",
         snapshot: Annotated[str, Field(description="An id from list_checkpoints.")] = "latest",
         runtime: RuntimeName = "default",
-    ) -> Workspace:
+    ) -> PreparedWorkspace:
         """Restore and verify a checkpoint on the running runtime. The workspace must be empty.
 
         Other tools restore the newest checkpoint by themselves, so for an older one call this
@@ -72,11 +74,11 @@ class WorkspaceTools(Toolbox):
             call,
             ("restore", runtime, project, snapshot),
             lambda op: self.manager.restore(
-                snapshot, project=project, runtime=runtime, start=False, listener=op.hear
+                snapshot, project=project, runtime=runtime, start=False, listener=op.listen
             ),
             once=True,
         )
-        return Workspace(**{"project": project, **fields_of(seen.value)}, **seen.state())
+        return PreparedWorkspace(**{"project": project, **fields_of(seen.value)}, **seen.state())
 
     async def run_code(
         self,
@@ -86,7 +88,7 @@ class WorkspaceTools(Toolbox):
         runtime: RuntimeName = "default",
         timeout_seconds: Timeout = None,
         wait_seconds: Wait = PATIENCE_SECONDS,
-    ) -> Annotated[CallToolResult, CellRun]:
+    ) -> Annotated[CallToolResult, CodeRun]:
         """Run a cell on the running runtime, in the kernel that the person's notebook uses too.
 
         Variables persist, and !commands and %pip work. Returns the start and end of the output,
@@ -101,7 +103,7 @@ class WorkspaceTools(Toolbox):
                     runtime=runtime,
                     start=False,
                     timeout=timeout_seconds,
-                    listener=operation.hear,
+                    listener=operation.listen,
                 )
             except RemoteError as error:
                 operation.transcript.write("\n".join(error.traceback))
@@ -113,7 +115,7 @@ class WorkspaceTools(Toolbox):
         key = ("code", runtime, project, code)
         seen = await self.operations.run(call, key, run, once=True, patience=wait_seconds)
         transcript = seen.operation.transcript
-        result = CellRun(
+        result = CodeRun(
             status="error" if seen.value else "ok" if seen.done else "running",
             output=transcript.text(),
             error=seen.value,
@@ -145,7 +147,7 @@ class WorkspaceTools(Toolbox):
                 project=project,
                 runtime=runtime,
                 overwrite=_policy(overwrite),
-                listener=op.hear,
+                listener=op.listen,
             ),
         )
         return Transfer(**fields_of(seen.value), **seen.state())
@@ -172,7 +174,7 @@ class WorkspaceTools(Toolbox):
                 project=project,
                 runtime=runtime,
                 overwrite=_policy(overwrite),
-                listener=op.hear,
+                listener=op.listen,
             ),
         )
         return Transfer(**fields_of(seen.value), **seen.state())

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING
 from IPython.core.magic import line_magic, magics_class
 
 from colab_persist_ext.errors import InvalidRequestError, SignInError
-from colab_persist_ext.notebook import style
 from colab_persist_ext.notebook.arguments import Parser
 from colab_persist_ext.notebook.base import ManagerMagics, magic
 from colab_persist_ext.notebook.view import CellView
+from colab_persist_ext.presentation import style
 
 if TYPE_CHECKING:
     from colab_persist_ext.mcp_server.http import HttpServer

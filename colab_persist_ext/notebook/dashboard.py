@@ -10,8 +10,8 @@ from colab_persist_ext.errors import ColabPersistError
 from colab_persist_ext.events import ConsentNeeded, Event, Notice, Progress, Receipt
 from colab_persist_ext.manager.results import RuntimeStatus, Status
 from colab_persist_ext.manager.session import SessionManager
-from colab_persist_ext.notebook import dashboard_html, style
 from colab_persist_ext.notebook.progress import StageBar
+from colab_persist_ext.presentation import dashboard_html, style
 
 _CARD = {
     "border": "1px solid var(--jp-border-color2, #8884)",

@@ -6,7 +6,7 @@ from html import escape
 import ipywidgets
 
 from colab_persist_ext.events import Progress, format_bytes, format_duration
-from colab_persist_ext.notebook import style
+from colab_persist_ext.presentation import style
 
 _REDRAW_SECONDS = 0.1
 _RATE_SECONDS = 0.5  # Before this, a rate would be noise.

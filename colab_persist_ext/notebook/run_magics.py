@@ -12,12 +12,12 @@ from colab_persist_ext.errors import CellError, InvalidRequestError, RemoteError
 from colab_persist_ext.events import Output
 from colab_persist_ext.manager.results import Job
 from colab_persist_ext.manager.session import SessionManager
-from colab_persist_ext.manager.text import job_text, jobs_text
-from colab_persist_ext.notebook import style
 from colab_persist_ext.notebook.arguments import Parser, hardware_of, names
 from colab_persist_ext.notebook.base import ManagerMagics, magic, require_proof
 from colab_persist_ext.notebook.view import CellView
 from colab_persist_ext.notebook.widget_relay import WidgetRelay
+from colab_persist_ext.presentation import style
+from colab_persist_ext.presentation.text import job_text, jobs_text
 
 _LIST = {"type": names, "action": "extend", "default": [], "metavar": "a,b"}
 _RUN = (

@@ -7,11 +7,11 @@ from IPython.core.magic import line_magic, magics_class
 from colab_persist_ext.errors import InvalidRequestError
 from colab_persist_ext.events import Event, Receipt
 from colab_persist_ext.manager.settings import check_name
-from colab_persist_ext.manager.text import status_text
 from colab_persist_ext.notebook.arguments import Parser, hardware_of
 from colab_persist_ext.notebook.base import ManagerMagics, magic, require_proof
 from colab_persist_ext.notebook.dashboard import Dashboard
 from colab_persist_ext.notebook.view import CellView
+from colab_persist_ext.presentation.text import status_text
 
 
 @magics_class

@@ -9,10 +9,10 @@ from IPython.core.magic import line_magic, magics_class
 from colab_persist_ext.datasets import plan
 from colab_persist_ext.errors import CheckpointError
 from colab_persist_ext.events import format_count
-from colab_persist_ext.manager.text import history_text, plan_text
 from colab_persist_ext.notebook.arguments import Parser
 from colab_persist_ext.notebook.base import ManagerMagics, magic
 from colab_persist_ext.notebook.view import CellView
+from colab_persist_ext.presentation.text import history_text, plan_text
 
 _FORCE = ("--force", "replace files even if they are newer")
 

@@ -15,9 +15,9 @@ from colab_persist_ext.events import (
     Receipt,
     Stage,
 )
-from colab_persist_ext.notebook import style
 from colab_persist_ext.notebook.outputs import Replay
 from colab_persist_ext.notebook.progress import StageBar
+from colab_persist_ext.presentation import style
 
 _QUIET_TRANSFER_SECONDS = 0.5  # A warm cell that sends a few small things shows nothing of it.
 

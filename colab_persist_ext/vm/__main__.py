@@ -11,7 +11,7 @@ import os
 import signal
 import time
 
-from colab_persist_ext.vm import layout
+from colab_persist_ext.protocol import layout
 from colab_persist_ext.vm.link import LinkServer
 
 _MEMORY_BYTES = 16 << 20

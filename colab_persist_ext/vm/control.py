@@ -5,7 +5,7 @@ import sys
 import time
 from typing import Any
 
-from colab_persist_ext.vm import layout, wire
+from colab_persist_ext.protocol import layout, wire
 from colab_persist_ext.vm.drive import mount_drive
 from colab_persist_ext.vm.kernels import KernelAddress
 from colab_persist_ext.vm.link import Link

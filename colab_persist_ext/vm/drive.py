@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from colab_persist_ext.errors import StoreError
-from colab_persist_ext.vm.layout import HOME, write_atomically
+from colab_persist_ext.protocol.layout import HOME, write_atomically
 
 _FLUSH_SECONDS = 24 * 3600
 _UNMOUNT_SECONDS = 30

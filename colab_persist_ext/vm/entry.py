@@ -3,10 +3,10 @@
 import importlib
 import json
 
-from colab_persist_ext.vm import wire
+from colab_persist_ext.protocol import wire
 
 
-class Reply:
+class JsonRepr:
     """A kernel sends back the `repr` of an expression, so ours is JSON."""
 
     def __init__(self, **fields: object) -> None:
@@ -16,9 +16,9 @@ class Reply:
         return self._text
 
 
-def call(module: str, function: str, arguments: str) -> Reply:
+def call(module: str, function: str, arguments: str) -> JsonRepr:
     try:
         target = getattr(importlib.import_module(f"{__package__}.{module}"), function)
-        return Reply(result=target(**json.loads(arguments)))
+        return JsonRepr(result=target(**json.loads(arguments)))
     except Exception as error:
-        return Reply(error=wire.encode_error(error))
+        return JsonRepr(error=wire.encode_error(error))

@@ -9,53 +9,18 @@ import stat
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from pathlib import Path
 
 from colab_persist_ext.errors import TransferError
+from colab_persist_ext.protocol.records import FileEntry, FileTree, Slice
 
 BATCH_BYTES = 16 << 20
 _BATCH_FILES = 5000
 
 
-@dataclass(frozen=True)
-class Entry:
-    """A file or an empty folder. `path` has slashes, and is empty for the root itself."""
-
-    path: str
-    size: int
-    mtime_ns: int
-    mode: int
-
-    @property
-    def is_folder(self) -> bool:
-        return stat.S_ISDIR(self.mode)
-
-    def matches(self, other: "Entry") -> bool:
-        # Windows keeps times in steps of 100 ns.
-        return self.size == other.size and self.mtime_ns // 100 == other.mtime_ns // 100
-
-
-@dataclass(frozen=True)
-class Slice:
-    entry: Entry
-    offset: int
-    length: int
-
-    @property
-    def is_last(self) -> bool:
-        return self.offset + self.length == self.entry.size
-
-
-@dataclass(frozen=True)
-class Tree:
-    entries: tuple[Entry, ...] = ()
-    left_out: tuple[str, ...] = ()
-
-
-def scan(root: Path, skip: Callable[[str, bool], bool] = lambda path, is_folder: False) -> Tree:
+def scan(root: Path, skip: Callable[[str, bool], bool] = lambda path, is_folder: False) -> FileTree:
     """List a file or a folder. Links inside it, and what `skip` picks, are left out."""
-    entries: list[Entry] = []
+    entries: list[FileEntry] = []
     left_out: list[str] = []
 
     def visit(location: str, path: str, info: os.stat_result) -> None:
@@ -73,10 +38,10 @@ def scan(root: Path, skip: Callable[[str, bool], bool] = lambda path, is_folder:
     with _explained(f"read {root}"):
         if root.exists():
             visit(str(root), "", root.stat())
-    return Tree(tuple(entries), tuple(left_out))
+    return FileTree(tuple(entries), tuple(left_out))
 
 
-def look_up(root: Path, paths: Iterable[str]) -> dict[str, Entry]:
+def look_up(root: Path, paths: Iterable[str]) -> dict[str, FileEntry]:
     """What already stands at each of these paths."""
     found = {}
     for path in paths:
@@ -86,7 +51,7 @@ def look_up(root: Path, paths: Iterable[str]) -> dict[str, Entry]:
     return found
 
 
-def batches(entries: Iterable[Entry]) -> Iterator[tuple[Slice, ...]]:
+def batches(entries: Iterable[FileEntry]) -> Iterator[tuple[Slice, ...]]:
     batch: list[Slice] = []
     room = BATCH_BYTES
     for entry in entries:
@@ -155,9 +120,9 @@ def _draft_of(target: Path) -> Path:
     return target.with_name(f"{target.name[:48]}.{zlib.crc32(os.fsencode(target.name)):x}.partial")
 
 
-def _entry(path: str, info: os.stat_result) -> Entry:
+def _entry(path: str, info: os.stat_result) -> FileEntry:
     size = 0 if stat.S_ISDIR(info.st_mode) else info.st_size
-    return Entry(path, size, info.st_mtime_ns, info.st_mode)
+    return FileEntry(path, size, info.st_mtime_ns, info.st_mode)
 
 
 @contextmanager

@@ -1,29 +1,11 @@
 """A project's list of checkpoints, as read by whichever side can reach the store."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 
-from colab_persist_ext.checkpoints import Checkpoint, Pruned, Repository, Verification
+from colab_persist_ext.checkpoints import Checkpoint, Pruned, Repository
 from colab_persist_ext.errors import InvalidRequestError
 from colab_persist_ext.events import Listener, ignore
-from colab_persist_ext.vm.records import PENDING
-
-
-@dataclass(frozen=True)
-class History:
-    """Whole checkpoints, newest first.
-
-    `passed_over` says why others are not whole. Several `heads` mean that two computers saved
-    apart. `last_known` means that the store was out of reach, and the list is the ledger's.
-    """
-
-    project: str
-    checkpoints: tuple[Checkpoint, ...]
-    passed_over: tuple[str, ...] = ()
-    heads: tuple[str, ...] = ()
-    verification: Verification | None = None
-    pruned: Pruned | None = None
-    last_known: bool = False
+from colab_persist_ext.protocol.records import PENDING, History
 
 
 def survey(

@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from colab_persist_ext.checkpoints import Repository
-from colab_persist_ext.vm import wire
-from colab_persist_ext.vm.layout import write_atomically
-from colab_persist_ext.vm.masking import Secrets, StreamMask
-from colab_persist_ext.vm.records import ACTIVE, CellOutcome, JobRecord
+from colab_persist_ext.masking import Secrets, StreamMask
+from colab_persist_ext.protocol import wire
+from colab_persist_ext.protocol.layout import write_atomically
+from colab_persist_ext.protocol.records import ACTIVE, CellOutcome, JobRecord
 
 RECLAIMED = "Its runtime went away while it ran."
 NOT_SAVED = "The checkpoint after job"

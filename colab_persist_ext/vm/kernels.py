@@ -10,10 +10,10 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from colab_persist_ext.errors import KernelCrashedError
-from colab_persist_ext.vm import wire
-from colab_persist_ext.vm.layout import archive
-from colab_persist_ext.vm.processes import ProcessId
-from colab_persist_ext.vm.records import CELL_KEY, CELL_PLACEHOLDER, CellRequest
+from colab_persist_ext.processes import ProcessId
+from colab_persist_ext.protocol import wire
+from colab_persist_ext.protocol.layout import archive
+from colab_persist_ext.protocol.records import CELL_KEY, CELL_PLACEHOLDER, CellRequest
 
 _POLL_SECONDS = 0.25
 GIVE_UP_SIGNAL = signal.SIGURG  # Ignored by default, so a late one does no harm.

@@ -13,8 +13,8 @@ from contextlib import suppress
 from typing import Any
 
 from colab_persist_ext.errors import RuntimeUnreachableError
-from colab_persist_ext.vm import wire
-from colab_persist_ext.vm.layout import Layout, archive, write_atomically
+from colab_persist_ext.protocol import wire
+from colab_persist_ext.protocol.layout import Layout, archive, write_atomically
 
 Dispatch = Callable[[str, dict[str, Any]], object]
 _ATTEMPTS = 3

@@ -5,7 +5,7 @@ import subprocess
 import pytest
 
 from colab_persist_ext.checkpoints import Exclusions, SaveOptions
-from colab_persist_ext.checkpoints.secrecy import SecretFoundError, Secrets
+from colab_persist_ext.checkpoints.secrecy import SecretFoundError, SecretSearch
 from colab_persist_ext.errors import InvalidRequestError
 from tests.checkpoints.trees import KIB, MIB, contents, noise, settle, write
 
@@ -158,7 +158,7 @@ def test_a_new_secret_is_looked_for_in_files_that_were_saved_before(site, worksp
 @pytest.mark.parametrize("cut", range(1, len(SECRET)))
 def test_no_part_of_a_secret_that_spans_two_chunks_is_passed_on(cut):
     pieces = [b"clean", b"..." + SECRET[:cut], SECRET[cut:] + b"..."]
-    screened = Secrets([SECRET]).screen(pieces)
+    screened = SecretSearch([SECRET]).screen(pieces)
     assert next(screened) == b"clean"
     with pytest.raises(SecretFoundError):
         next(screened)

@@ -8,9 +8,9 @@ from contextlib import closing
 from pathlib import Path
 
 from colab_persist_ext.checkpoints import FolderStore, Repository
-from colab_persist_ext.manager.ledger import Allocation, Ledger
-from colab_persist_ext.vm import layout, wire
-from colab_persist_ext.vm.records import Report
+from colab_persist_ext.manager.ledger.database import Allocation, Ledger
+from colab_persist_ext.protocol import layout, wire
+from colab_persist_ext.protocol.records import Report
 from tests.support.waiting import until
 
 

@@ -12,7 +12,7 @@ from colab_persist_ext.errors import (
     SignInError,
 )
 from colab_persist_ext.events import Progress
-from colab_persist_ext.manager.ledger import Ledger
+from colab_persist_ext.manager.ledger.database import Ledger
 from tests.promises import evidence
 from tests.promises.client import Client
 from tests.standin import Refusal

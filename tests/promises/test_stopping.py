@@ -7,7 +7,7 @@ from contextlib import closing
 import pytest
 
 from colab_persist_ext.errors import CheckpointError, KernelCrashedError, RuntimeBusyError
-from colab_persist_ext.manager.ledger import Ledger
+from colab_persist_ext.manager.ledger.database import Ledger
 from tests.promises import evidence
 from tests.promises.client import Client
 from tests.promises.held_cell import IGNORE_INTERRUPTS

@@ -14,7 +14,7 @@ _MAX_POLL_PAUSE = 5
 _POST_TIMEOUT = 600  # A request for an A100 has been seen to take nine minutes.
 
 
-class Allocation:
+class AssignRequest:
     """One attempt. Every POST follows a GET that has just found nothing under the key."""
 
     def __init__(

@@ -69,7 +69,7 @@ def read_json(path: Path, remedy: str) -> dict[str, Any]:
 
 
 @dataclass(frozen=True)
-class Source:
+class SignInFile:
     """A place where a sign-in may be, and what to do if the one there is no good."""
 
     name: str
@@ -90,7 +90,7 @@ class AuthorizedUser:
     token_uri: str
 
     @classmethod
-    def read(cls, source: Source) -> Self:
+    def read(cls, source: SignInFile) -> Self:
         info = read_json(source.path, source.remedy)
         token_uri = str(info.get("token_uri") or _GOOGLE_TOKEN_URL)
         missing = [name for name in _SECRETS if not (info.get(name) and type(info[name]) is str)]
@@ -120,11 +120,11 @@ class GoogleAccount:
         self._lock = threading.Lock()
         self._cache: dict[AuthorizedUser, Credentials] = {}
 
-    def source(self) -> Source:
+    def source(self) -> SignInFile:
         """Say which file would be used. A broken one is never passed over for another account's."""
         if self._configured:
             remedy = "Correct the `credentials` setting, or clear it and use %colab_login."
-            source = Source("the `credentials` setting", self._configured.expanduser(), remedy)
+            source = SignInFile("the `credentials` setting", self._configured.expanduser(), remedy)
             if not os.path.exists(source.path):
                 raise SignInError(f"There is no file at {source}. {remedy}")
             return source
@@ -177,14 +177,14 @@ class GoogleAccount:
                 self._cache = {user: credentials}
             return credentials
 
-    def _usual_sources(self) -> Iterator[Source]:
-        yield Source("colab-persist's sign-in", own_sign_in(self._home))
-        yield Source("the Colab CLI's sign-in", Path.home() / CLI_TOKEN_FILE)
+    def _usual_sources(self) -> Iterator[SignInFile]:
+        yield SignInFile("colab-persist's sign-in", own_sign_in(self._home))
+        yield SignInFile("the Colab CLI's sign-in", Path.home() / CLI_TOKEN_FILE)
         name = "Application Default Credentials"
         if named := os.environ.get("GOOGLE_APPLICATION_CREDENTIALS"):
-            yield Source(name, Path(named))
+            yield SignInFile(name, Path(named))
         else:
-            yield Source(name, _gcloud_folder() / ADC_FILE)
+            yield SignInFile(name, _gcloud_folder() / ADC_FILE)
 
 
 def _gcloud_folder() -> Path:
@@ -196,7 +196,7 @@ def _gcloud_folder() -> Path:
 
 
 def _refresh(
-    user: AuthorizedUser, source: Source, scopes: list[str] | None = None
+    user: AuthorizedUser, source: SignInFile, scopes: list[str] | None = None
 ) -> "Credentials":
     # Imported late, because google-auth would slow down %load_ext.
     from google.auth.exceptions import GoogleAuthError, RefreshError

@@ -21,7 +21,7 @@ from colab_persist_ext.providers.colab.credentials import (
     CLI_TOKEN_FILE,
     SCOPES,
     AuthorizedUser,
-    Source,
+    SignInFile,
 )
 
 # Later versions keep their token in the system's keyring, which no private folder can contain.
@@ -61,7 +61,7 @@ def sign_in(folder: Path, show: Callable[[str], None], ask: Callable[[str], str]
             f"The sign-in through {tool.name} left no credentials. Most likely the code was "
             f"mistyped or too old. {_OTHER_WAYS}"
         )
-    return AuthorizedUser.read(Source(f"the result of {tool.name}", tool.result, _OTHER_WAYS))
+    return AuthorizedUser.read(SignInFile(f"the result of {tool.name}", tool.result, _OTHER_WAYS))
 
 
 def _choose_tool(folder: Path) -> _Tool:

@@ -10,7 +10,7 @@ from colab_persist_ext.errors import (
     SignInError,
 )
 from colab_persist_ext.providers.base import Machine, SignIn, Usage, as_tried
-from colab_persist_ext.providers.colab.allocation import Allocation
+from colab_persist_ext.providers.colab.allocation import AssignRequest
 from colab_persist_ext.providers.colab.assignments import (
     hardware_named,
     machine_from,
@@ -61,10 +61,10 @@ class ColabProvider:
                 )
 
     def allocate(self, key: str, hardware: Hardware, timeout: float) -> Machine:
-        return self._machine_in(Allocation(self._tunnel, key, hardware, timeout).obtain())
+        return self._machine_in(AssignRequest(self._tunnel, key, hardware, timeout).obtain())
 
     def find(self, key: str, hardware: Hardware) -> Machine | None:
-        reply = Allocation(self._tunnel, key, hardware).look()
+        reply = AssignRequest(self._tunnel, key, hardware).look()
         if reply.xsrf and "endpoint" not in reply.body:
             return None
         return self._machine_in(reply)

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import psutil
 
+from colab_persist_ext.processes import ProcessId, end_marked
 from colab_persist_ext.providers.hardware import Hardware
-from colab_persist_ext.vm.processes import ProcessId, end_marked
 
 MARKER = "COLAB_LOCAL_RUNTIME"
 

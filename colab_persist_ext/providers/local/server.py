@@ -17,8 +17,8 @@ from jupyter_server.services.kernels.connection.channels import ZMQChannelsWebso
 from tornado.web import RequestHandler
 from traitlets.config import Config
 
+from colab_persist_ext.processes import ProcessId
 from colab_persist_ext.providers.local.disk import Disk
-from colab_persist_ext.vm.processes import ProcessId
 
 _PR_SET_CHILD_SUBREAPER = 36
 

@@ -4,9 +4,9 @@ from typing import Any
 
 from IPython.core.getipython import get_ipython
 
+from colab_persist_ext.protocol.records import Attachment, Variables
 from colab_persist_ext.vm.agent.cells import Agent
 from colab_persist_ext.vm.agent.installs import kernel_predates_an_install
-from colab_persist_ext.vm.records import Attachment, Variables
 
 _agent: Agent | None = None
 
@@ -25,7 +25,7 @@ def attach(project: str, was_restarted: bool = False) -> Attachment:
 
 def save_variables(**limits: Any) -> Variables:
     assert _agent is not None
-    _agent.surroundings.return_to_drive()
+    _agent.environment.return_to_drive()
     return _agent.namespace.save(**limits)
 
 

@@ -12,19 +12,19 @@ from types import FrameType
 from typing import Any
 
 from colab_persist_ext.errors import ColabPersistError
-from colab_persist_ext.vm import layout, wire
+from colab_persist_ext.masking import Secrets
+from colab_persist_ext.protocol import layout, wire
+from colab_persist_ext.protocol.records import CELL_KEY, CellOutcome, CellRequest
 from colab_persist_ext.vm.agent.colab_requests import ColabRequests
 from colab_persist_ext.vm.agent.commands import surround_commands
 from colab_persist_ext.vm.agent.descriptors import Descriptors
+from colab_persist_ext.vm.agent.environment import KernelEnvironment
 from colab_persist_ext.vm.agent.installs import InstallWatch
 from colab_persist_ext.vm.agent.namespace import Namespace
 from colab_persist_ext.vm.agent.shared_drive import SharedDrive
-from colab_persist_ext.vm.agent.surroundings import Surroundings
 from colab_persist_ext.vm.agent.tap import OutputTap
 from colab_persist_ext.vm.kernels import KernelAddress
 from colab_persist_ext.vm.link import Link
-from colab_persist_ext.vm.masking import Secrets
-from colab_persist_ext.vm.records import CELL_KEY, CellOutcome, CellRequest
 
 
 class Agent:
@@ -41,7 +41,7 @@ class Agent:
         self._installs = InstallWatch()
         self._interrupts = _Interrupts()
         self._streams = {"stdout": sys.stdout, "stderr": sys.stderr}
-        self.surroundings = Surroundings(
+        self.environment = KernelEnvironment(
             self._layout.workspace(project), self._layout.drive, shell.user_ns
         )
         self.namespace = Namespace(shell, self._layout, project)
@@ -55,7 +55,7 @@ class Agent:
             kernel=KernelAddress.of_this_kernel(),
             is_blank=self.awaits_variables,
         )
-        self.surroundings.enter(**ticket["surroundings"])
+        self.environment.enter(**ticket["surroundings"])
         self.awaits_variables = ticket["awaits_variables"]
 
     def install(self) -> None:
@@ -80,7 +80,7 @@ class Agent:
         self._tap.install()
         self._shell.ast_transformers.append(self.namespace.unloaded)
         surround_commands(self._shell, self._around_command, self._tap.tags.hiding)
-        SharedDrive(self._layout, self._project, self.surroundings, self._requests).install()
+        SharedDrive(self._layout, self._project, self.environment, self._requests).install()
         # ipykernel cancels an `await` on SIGINT, but does not wake the event loop to do so. Once
         # the loop handles any one signal, every signal wakes it.
         asyncio.get_running_loop().add_signal_handler(signal.SIGURG, lambda: None)
@@ -97,9 +97,9 @@ class Agent:
         self._tap.begin(self._layout.journals / cell.id)
         try:
             self._installs.look()
-            if warning := self.surroundings.return_to_drive():
+            if warning := self.environment.return_to_drive():
                 print(warning, file=sys.stderr)
-            self.surroundings.enter(**ticket["surroundings"])
+            self.environment.enter(**ticket["surroundings"])
             os.environ.update(cell.secrets)
             outcome = await self._run(cell, execute)
         except KeyboardInterrupt:
@@ -108,7 +108,7 @@ class Agent:
             outcome = CellOutcome("error", failure=wire.encode_error(error))
         except BaseException as error:  # Such as SystemExit from an input that is being loaded.
             outcome = CellOutcome("error", type(error).__name__, str(error))
-        self.surroundings.note_directory()
+        self.environment.note_directory()
         self.namespace.unloaded.current()
         self._flush_streams()
         warnings = self._installs.take_warnings()

@@ -4,7 +4,7 @@ from typing import Any
 
 import zmq
 
-from colab_persist_ext.vm.records import NEEDS_COLABS_PAGE
+from colab_persist_ext.protocol.records import NEEDS_COLABS_PAGE
 
 _DELIVERY_MILLISECONDS = 5000
 

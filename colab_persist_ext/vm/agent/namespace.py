@@ -6,10 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from colab_persist_ext.errors import TransferError
+from colab_persist_ext.protocol.layout import Layout
+from colab_persist_ext.protocol.records import Blob, CellRequest, Variables, output_lease
 from colab_persist_ext.vm.agent.attendance import Attendance
 from colab_persist_ext.vm.agent.unloaded import Unloaded
-from colab_persist_ext.vm.layout import Layout
-from colab_persist_ext.vm.records import Blob, CellRequest, Variables, output_lease
 from colab_persist_ext.vm.values import load_namespace, pack, save_namespace, unpack
 
 

@@ -12,10 +12,10 @@ from contextlib import suppress
 from pathlib import Path
 
 from colab_persist_ext.errors import StoreError
+from colab_persist_ext.protocol.layout import Layout, write_atomically
 from colab_persist_ext.vm.agent.colab_requests import ColabRequests
-from colab_persist_ext.vm.agent.surroundings import Surroundings
+from colab_persist_ext.vm.agent.environment import KernelEnvironment
 from colab_persist_ext.vm.drive import is_mounted, mount_drive
-from colab_persist_ext.vm.layout import Layout, write_atomically
 
 _MOUNT_MILLISECONDS = 120_000
 
@@ -24,11 +24,11 @@ class SharedDrive:
     """Wraps `google.colab.drive`. Other mount points become links, also on later runtimes."""
 
     def __init__(
-        self, layout: Layout, project: str, surroundings: Surroundings, requests: ColabRequests
+        self, layout: Layout, project: str, environment: KernelEnvironment, requests: ColabRequests
     ) -> None:
         self._layout = layout
         self._record = layout.state(project) / "drive-links.json"
-        self._surroundings = surroundings
+        self._environment = environment
         self._requests = requests
 
     def install(self) -> None:
@@ -41,7 +41,7 @@ class SharedDrive:
 
         def mount_ours(timeout_ms: float = _MOUNT_MILLISECONDS) -> None:
             mount_drive(self._layout.drive, timeout_ms / 1000, colab_mount)
-            self._surroundings.return_to_drive()
+            self._environment.return_to_drive()
 
         @functools.wraps(colab_mount)
         def mount(
@@ -51,7 +51,7 @@ class SharedDrive:
             readonly: bool = False,
         ) -> None:
             path = Path(os.path.abspath(os.path.expanduser(mountpoint)))
-            self._surroundings.note_directory()
+            self._environment.note_directory()
             try:
                 mount_ours(timeout_ms)
             except StoreError as error:
@@ -64,7 +64,7 @@ class SharedDrive:
 
         @functools.wraps(colab_flush)
         def flush_and_unmount(*args: object, **kwargs: object) -> None:
-            self._surroundings.note_directory()
+            self._environment.note_directory()
             was_mounted = is_mounted(self._layout.drive)
             colab_flush(*args, **kwargs)
             if was_mounted and not self._requests.has_client:  # Else nothing more could be saved.

@@ -12,9 +12,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from colab_persist_ext.masking import Secrets, StreamMask
+from colab_persist_ext.protocol.records import CELL_KEY, OUTPUT_KINDS
 from colab_persist_ext.vm.agent.tags import Tags
-from colab_persist_ext.vm.masking import Secrets, StreamMask
-from colab_persist_ext.vm.records import CELL_KEY, OUTPUT_KINDS
 
 _JOURNAL_LIMIT = 256 << 20
 

@@ -8,14 +8,20 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from colab_persist_ext.errors import CellError, ColabPersistError
-from colab_persist_ext.vm import wire
+from colab_persist_ext.protocol import wire
+from colab_persist_ext.protocol.layout import RUNNING_CELLS
+from colab_persist_ext.protocol.records import (
+    Activity,
+    CellOutcome,
+    CellRequest,
+    StopCause,
+    output_lease,
+)
+from colab_persist_ext.protocol.wire import UnpreparedError
 from colab_persist_ext.vm.kernels import KernelAddress
-from colab_persist_ext.vm.layout import RUNNING_CELLS
-from colab_persist_ext.vm.records import Activity, CellOutcome, CellRequest, StopCause, output_lease
 from colab_persist_ext.vm.supervisor.context import Context
-from colab_persist_ext.vm.supervisor.projects import Projects
+from colab_persist_ext.vm.supervisor.projects.projects import Projects
 from colab_persist_ext.vm.supervisor.transfers import Transfers
-from colab_persist_ext.vm.wire import UnpreparedError
 
 _REMEMBERED = 50
 _JOURNAL_PAGE = 2 << 20

@@ -7,12 +7,11 @@ import time
 from collections.abc import Iterator
 from dataclasses import replace
 
-from colab_persist_ext.vm import wire
-from colab_persist_ext.vm.layout import Layout, write_atomically
-from colab_persist_ext.vm.records import Policy, Setup
+from colab_persist_ext.protocol import wire
+from colab_persist_ext.protocol.layout import Layout, write_atomically
+from colab_persist_ext.protocol.records import Policy, Setup
 from colab_persist_ext.vm.supervisor import reserve
-from colab_persist_ext.vm.supervisor.gate import Gate
-from colab_persist_ext.vm.supervisor.keeper import Keeper
+from colab_persist_ext.vm.supervisor.admission import Gate, Keeper
 from colab_persist_ext.vm.supervisor.lasting_secrets import LastingSecrets
 from colab_persist_ext.vm.supervisor.storage import open_storage
 

@@ -5,7 +5,7 @@ import mmap
 import threading
 from collections.abc import Iterable
 
-from colab_persist_ext.vm.masking import Secrets
+from colab_persist_ext.masking import Secrets
 
 
 class LastingSecrets(Secrets):

@@ -10,7 +10,7 @@ from contextlib import suppress
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 
-from colab_persist_ext.vm.layout import Layout
+from colab_persist_ext.protocol.layout import Layout
 
 _ACCELERATORS = ("zstandard", "pyfastcdc")
 _INSTALL_SECONDS = 60

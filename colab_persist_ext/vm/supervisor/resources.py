@@ -6,7 +6,7 @@ from pathlib import Path
 
 import psutil
 
-from colab_persist_ext.vm.records import Resources
+from colab_persist_ext.protocol.records import Resources
 
 _GPU_QUERY = [
     "--query-gpu=utilization.gpu,memory.used,memory.total",

@@ -6,27 +6,28 @@ import time
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass, field
 from typing import Any
 
 from colab_persist_ext.errors import CheckpointError, InvalidRequestError, StoreError, TransferError
-from colab_persist_ext.events import Listener, ignore
-from colab_persist_ext.vm import wire
-from colab_persist_ext.vm.layout import Layout, archive, write_atomically
+from colab_persist_ext.events import Event, Listener, Progress, ignore
+from colab_persist_ext.protocol import wire
+from colab_persist_ext.protocol.layout import Layout, archive, write_atomically
+from colab_persist_ext.protocol.records import PROTOCOL, Activity, CellOutcome, Report
 from colab_persist_ext.vm.link import LinkServer
-from colab_persist_ext.vm.records import PROTOCOL, Activity, CellOutcome, Report
 from colab_persist_ext.vm.supervisor import reserve, resources
-from colab_persist_ext.vm.supervisor.catalog import Catalog
 from colab_persist_ext.vm.supervisor.cells import Cells
 from colab_persist_ext.vm.supervisor.context import Context
-from colab_persist_ext.vm.supervisor.installs import Installs
-from colab_persist_ext.vm.supervisor.jobs import Jobs
-from colab_persist_ext.vm.supervisor.operations import Operations
-from colab_persist_ext.vm.supervisor.projects import Projects
-from colab_persist_ext.vm.supervisor.saving import Saver
-from colab_persist_ext.vm.supervisor.timer import Timer
-from colab_persist_ext.vm.supervisor.transfers import Transfers
+from colab_persist_ext.vm.supervisor.jobs.jobs import Jobs
+from colab_persist_ext.vm.supervisor.projects.installs import Installs
+from colab_persist_ext.vm.supervisor.projects.projects import Projects
+from colab_persist_ext.vm.supervisor.saving.saver import Saver
+from colab_persist_ext.vm.supervisor.saving.timer import Timer
+from colab_persist_ext.vm.supervisor.transfers import Catalog, Transfers
 from colab_persist_ext.vm.supervisor.watchdog import Watchdog
 
+_TURN_SECONDS = 0.2  # All clients share the control kernel, so no call holds it for longer.
+_REMEMBERED = 64
 _TICK_SECONDS = 0.25
 _REPORT_SECONDS = 1
 _MEASURE_SECONDS = 5
@@ -44,7 +45,7 @@ class Supervisor:
         jobs = Jobs(context, projects, cells, saver, timer)
         catalog = Catalog(context, projects, transfers)
         self._watchdog = Watchdog(context, saver, jobs)
-        self._operations = Operations()
+        self._operations = RelayedCalls()
         self._resources = resources.measure(layout.content)
         self._report_lock = threading.Lock()
         self._reported_work: tuple[Activity, ...] = ()
@@ -195,3 +196,42 @@ def _every(seconds: float, *tasks: Callable[[], None]) -> None:
                 task()
             except Exception:
                 traceback.print_exc()
+
+
+@dataclass
+class _Operation:
+    done: threading.Event = field(default_factory=threading.Event)
+    reply: dict[str, Any] = field(default_factory=dict)
+    progress: Progress | None = None
+
+
+class RelayedCalls:
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._operations: dict[str, _Operation] = {}
+
+    def join(self, id: str, work: Callable[[Listener], object]) -> dict[str, Any]:
+        """The reply of operation `id` if it is ready within a turn, else its progress."""
+        with self._lock:
+            if id not in self._operations:
+                finished = [key for key, old in self._operations.items() if old.done.is_set()]
+                for key in finished[:-_REMEMBERED]:
+                    del self._operations[key]
+                self._operations[id] = _Operation()
+                arguments = (self._operations[id], work)
+                threading.Thread(target=_perform, args=arguments, daemon=True).start()
+            operation = self._operations[id]
+        done = operation.done.wait(_TURN_SECONDS)
+        return {"progress": operation.progress, "reply": operation.reply if done else None}
+
+
+def _perform(operation: _Operation, work: Callable[[Listener], object]) -> None:
+    def listen(event: Event) -> None:
+        if isinstance(event, Progress):
+            operation.progress = event
+
+    try:
+        operation.reply = {"result": work(listen)}
+    except Exception as error:
+        operation.reply = {"error": wire.encode_error(error)}
+    operation.done.set()

@@ -6,11 +6,11 @@ from pathlib import Path
 
 from colab_persist_ext.checkpoints import FolderStore, Store
 from colab_persist_ext.errors import StoreError
+from colab_persist_ext.protocol.layout import Layout
+from colab_persist_ext.protocol.records import DURABILITY, Setup, StoreState
+from colab_persist_ext.protocol.wire import StoreOfflineError
 from colab_persist_ext.vm import drive
 from colab_persist_ext.vm.history import wrong_store
-from colab_persist_ext.vm.layout import Layout
-from colab_persist_ext.vm.records import DURABILITY, Setup, StoreState
-from colab_persist_ext.vm.wire import StoreOfflineError
 
 
 class Storage:

@@ -7,11 +7,24 @@ from concurrent.futures import ThreadPoolExecutor
 from itertools import accumulate
 from pathlib import Path
 
+from colab_persist_ext.checkpoints import MissingObjectError
 from colab_persist_ext.errors import TransferError
+from colab_persist_ext.events import Listener
+from colab_persist_ext.protocol.records import (
+    Activity,
+    Blob,
+    FileEntry,
+    FileTree,
+    History,
+    JobRecord,
+    Slice,
+)
 from colab_persist_ext.vm import files
-from colab_persist_ext.vm.records import Activity, Blob
+from colab_persist_ext.vm.history import survey
+from colab_persist_ext.vm.job_files import read_stored_job
 from colab_persist_ext.vm.supervisor.context import Context
-from colab_persist_ext.vm.supervisor.projects import Projects
+from colab_persist_ext.vm.supervisor.projects.project import Project
+from colab_persist_ext.vm.supervisor.projects.projects import Projects
 
 _LEASE_SECONDS = 60  # A transfer whose client has died stops counting as work after this long.
 _PARALLEL_PARTS = 3
@@ -24,19 +37,17 @@ class Transfers:
         self._blobs = context.layout.blobs
         self._leases: dict[str, float] = {}
 
-    def scan(self, lease: Activity, path: str) -> files.Tree:
+    def scan(self, lease: Activity, path: str) -> FileTree:
         return files.scan(self._locate(lease, path, only_reads=True))
 
-    def look_up(self, lease: Activity, path: str, names: list[str]) -> dict[str, files.Entry]:
+    def look_up(self, lease: Activity, path: str, names: list[str]) -> dict[str, FileEntry]:
         return files.look_up(self._locate(lease, path), names)
 
-    def read(self, lease: Activity, path: str, slices: tuple[files.Slice, ...]) -> Blob:
+    def read(self, lease: Activity, path: str, slices: tuple[Slice, ...]) -> Blob:
         source = self._locate(lease, path, only_reads=True)
         return self.offer(lease, files.read_batch(source, slices))
 
-    def write(
-        self, lease: Activity, path: str, slices: tuple[files.Slice, ...], blob: Blob
-    ) -> None:
+    def write(self, lease: Activity, path: str, slices: tuple[Slice, ...], blob: Blob) -> None:
         target = self._locate(lease, path)
         if self._context.storage:  # Files that cannot be saved would keep the runtime up for good.
             self._context.storage.require()
@@ -115,3 +126,41 @@ class Transfers:
     def _drop(self, pattern: str) -> None:
         for path in self._blobs.glob(pattern):
             path.unlink(missing_ok=True)
+
+
+class Catalog:
+    def __init__(self, context: Context, projects: Projects, transfers: Transfers) -> None:
+        self._context = context
+        self._projects = projects
+        self._transfers = transfers
+
+    def list_checkpoints(
+        self, project: str, client: str, verify: bool, prune: bool, listener: Listener
+    ) -> History:
+        target = self._readable(project)
+        if not (verify or prune):
+            return survey(target.repository, target.stamp)
+        activity = Activity(f"check-{os.urandom(3).hex()}", "transfer", project, client)
+        with self._context.gate.working(activity), self._context.store_lock:
+            return survey(target.repository, target.stamp, verify, prune, listener)
+
+    def stored_job(self, project: str, id: str) -> JobRecord | None:
+        return read_stored_job(self._readable(project).repository, id)
+
+    def list_objects(self, lease: Activity, folder: str) -> dict[str, int]:
+        self._transfers.renew(lease)
+        return self._readable(lease.project).storage.store.list(folder)
+
+    def read_object(
+        self, lease: Activity, key: str, offset: int, length: int | None
+    ) -> Blob | None:
+        try:
+            data = self._readable(lease.project).storage.store.read(key, offset, length)
+        except MissingObjectError:
+            return None
+        return self._transfers.offer(lease, data)
+
+    def _readable(self, name: str) -> Project:
+        project = self._projects.get(name)
+        project.storage.require()
+        return project

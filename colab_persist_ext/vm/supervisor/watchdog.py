@@ -6,10 +6,10 @@ import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 
 from colab_persist_ext.errors import RuntimeBusyError
-from colab_persist_ext.vm.records import AT_LIMIT, IDLE, JOB_DONE
+from colab_persist_ext.protocol.records import AT_LIMIT, IDLE, JOB_DONE
 from colab_persist_ext.vm.supervisor.context import Context
-from colab_persist_ext.vm.supervisor.jobs import Jobs
-from colab_persist_ext.vm.supervisor.saving import Saver
+from colab_persist_ext.vm.supervisor.jobs.jobs import Jobs
+from colab_persist_ext.vm.supervisor.saving.saver import Saver
 
 _TICK_SECONDS = 0.5
 _REST_SECONDS = 300  # Colab has reclaimed idle machines after 7 minutes.

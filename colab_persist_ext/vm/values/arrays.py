@@ -4,14 +4,14 @@ import sys
 from collections.abc import Iterable
 from typing import Any
 
-from colab_persist_ext.vm.values.reduction import Blob, Reduction
+from colab_persist_ext.vm.values.reduction import RawBytes, Reduction
 
 
 def reduce_array(array: Any) -> Reduction | None:
     if not _is_raw(array):
         return None
     order = "F" if array.flags.f_contiguous and not array.flags.c_contiguous else "C"
-    memory = Blob(array.nbytes, lambda: memoryview(_as_bytes(array.ravel(order))))
+    memory = RawBytes(array.nbytes, lambda: memoryview(_as_bytes(array.ravel(order))))
     return type(array), (array.shape, array.dtype, memory, 0, None, order)
 
 

@@ -8,7 +8,7 @@ from types import CellType, FunctionType
 from colab_persist_ext.vm.values.data import DataPickler
 from colab_persist_ext.vm.values.functions import library_of, reduce_cell
 from colab_persist_ext.vm.values.outlines import outline
-from colab_persist_ext.vm.values.reduction import Blob, is_importable
+from colab_persist_ext.vm.values.reduction import RawBytes, is_importable
 from colab_persist_ext.vm.values.sources import find_source
 
 
@@ -36,7 +36,7 @@ class _Describer(DataPickler):
         return file.getvalue()
 
     def persistent_id(self, value: object) -> object:
-        if isinstance(value, Blob):
+        if isinstance(value, RawBytes):
             return hashlib.sha256(value.read()).digest()
         if isinstance(value, CellType):
             return reduce_cell(value)[2:3]

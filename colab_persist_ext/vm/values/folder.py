@@ -13,13 +13,13 @@ from pathlib import Path
 from typing import TypedDict
 
 from colab_persist_ext.errors import CheckpointError, NewerFormatError
-from colab_persist_ext.vm.values.records import Layout, Record, record_size
+from colab_persist_ext.vm.values.records import Record, RecordLayout, record_size
 from colab_persist_ext.vm.values.reduction import UnfitError
 
 VERSION = 1
 
 
-class StoredRecord(Layout):
+class StoredRecord(RecordLayout):
     file: str
 
 
@@ -28,7 +28,7 @@ class Section(TypedDict):
     records: list[StoredRecord]
 
 
-class Manifest(TypedDict):
+class VariablesManifest(TypedDict):
     version: int
     saved_at: float
     variables: Section
@@ -61,21 +61,21 @@ def with_variables_of(earlier: Section, names: Collection[str], section: Section
     return Section(names=section["names"] + [earlier["names"][n] for n in named], records=records)
 
 
-class Folder:
+class VariablesFolder:
     def __init__(self, path: Path) -> None:
         self._manifest = path / "manifest.json"
         self._records = path / "records"
 
-    def read_manifest(self) -> Manifest | None:
+    def read_manifest(self) -> VariablesManifest | None:
         try:
-            manifest: Manifest = json.loads(self._manifest.read_bytes())
+            manifest: VariablesManifest = json.loads(self._manifest.read_bytes())
             if manifest["version"] > VERSION:
                 raise NewerFormatError(
                     f"The variables in {self._manifest.parent} are in format "
                     f"{manifest['version']}, and this release reads up to {VERSION}. "
                     "Upgrade colab-persist-ext."
                 )
-            if missing := Manifest.__required_keys__ - manifest.keys():
+            if missing := VariablesManifest.__required_keys__ - manifest.keys():
                 raise KeyError(*sorted(missing))
         except FileNotFoundError:
             return None
@@ -96,7 +96,7 @@ class Folder:
             self._write(self._records / stored["file"], record.parts())
         return stored
 
-    def commit(self, manifest: Manifest) -> None:
+    def commit(self, manifest: VariablesManifest) -> None:
         self._write(self._manifest, [json.dumps(manifest, indent=1).encode()])
 
     def sweep(self) -> None:

@@ -13,7 +13,13 @@ from typing import Any, Protocol
 
 from colab_persist_ext.errors import CheckpointError
 from colab_persist_ext.vm.values.arrivals import arrivals_in, belongs_to_ipython, note_arrival
-from colab_persist_ext.vm.values.folder import VERSION, Folder, Manifest, Section, with_variables_of
+from colab_persist_ext.vm.values.folder import (
+    VERSION,
+    Section,
+    VariablesFolder,
+    VariablesManifest,
+    with_variables_of,
+)
 from colab_persist_ext.vm.values.functions import import_if_present
 from colab_persist_ext.vm.values.random_states import random_states
 from colab_persist_ext.vm.values.reduction import Attend, unattended
@@ -59,7 +65,7 @@ def save_namespace(
     Raises `NewerFormatError`, or `CheckpointError` if the folder cannot be written. Either way
     the previous save is still there.
     """
-    store, previous = Folder(folder), None
+    store, previous = VariablesFolder(folder), None
     with suppress(CheckpointError):  # A damaged save may be replaced; a newer one may not.
         previous = store.read_manifest()
     variables = select(_user_variables(shell), max_bytes, secrets, attend)
@@ -69,7 +75,7 @@ def save_namespace(
         section = _section(variables, store)
         if previous and unloaded:
             section = with_variables_of(previous["variables"], unloaded, section)
-        manifest = Manifest(
+        manifest = VariablesManifest(
             version=VERSION,
             saved_at=time.time(),
             variables=section,
@@ -93,7 +99,7 @@ def load_namespace(shell: Shell, folder: Path, attend: Attend = unattended) -> N
 
     Raises `NewerFormatError`, or `CheckpointError` if the manifest cannot be read.
     """
-    store = Folder(folder)
+    store = VariablesFolder(folder)
     manifest = store.read_manifest()
     if manifest is None:
         return NamespaceReport((), {}, None)
@@ -110,12 +116,12 @@ def load_namespace(shell: Shell, folder: Path, attend: Attend = unattended) -> N
     return NamespaceReport(tuple(names), skipped, manifest["saved_at"], tuple(unloaded))
 
 
-def _section(selection: Selection, store: Folder) -> Section:
+def _section(selection: Selection, store: VariablesFolder) -> Section:
     return Section(names=selection.names, records=list(map(store.add_record, selection.records)))
 
 
 def _load(
-    section: Section, store: Folder, namespace: dict[str, Any], attend: Attend
+    section: Section, store: VariablesFolder, namespace: dict[str, Any], attend: Attend
 ) -> dict[str, str]:
     records = section["records"]
     loader = Loader(records, lambda number: store.open_record(records[number]), namespace)

@@ -15,7 +15,7 @@ from typing import Any, TypedDict
 
 from colab_persist_ext.errors import TransferError
 from colab_persist_ext.vm.values.arrivals import belongs_to_ipython, note_arrival, welcome
-from colab_persist_ext.vm.values.records import Layout, record_size, sha256_of
+from colab_persist_ext.vm.values.records import RecordLayout, record_size, sha256_of
 from colab_persist_ext.vm.values.reduction import Sender, UnfitError, explain
 from colab_persist_ext.vm.values.sharing import Loader, Survey, cut, survey
 
@@ -38,7 +38,7 @@ class Parcel:
 class _Header(TypedDict):
     names: list[str]  # The variable, then its globals: one for each of the first records.
     digests: dict[str, str]
-    records: list[Layout]
+    records: list[RecordLayout]
 
 
 def pack(name: str, value: object, python: tuple[int, int] | None) -> Parcel:

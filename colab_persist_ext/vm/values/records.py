@@ -13,7 +13,13 @@ from colab_persist_ext.vm.values.classes import reduce_class
 from colab_persist_ext.vm.values.data import DataPickler
 from colab_persist_ext.vm.values.fingerprints import is_built_in
 from colab_persist_ext.vm.values.functions import reduce_cell, reduce_code, reduce_function
-from colab_persist_ext.vm.values.reduction import Blob, Receiver, Sender, UnfitError, is_importable
+from colab_persist_ext.vm.values.reduction import (
+    RawBytes,
+    Receiver,
+    Sender,
+    UnfitError,
+    is_importable,
+)
 
 _NUMBERS = frozenset({int, float, bool, type(None)})
 _SHORT = 4096
@@ -23,7 +29,7 @@ Address = tuple[int, int]
 """The number of a record, and the position of an object in it."""
 
 
-class Layout(TypedDict):
+class RecordLayout(TypedDict):
     """All that a reader must know about a record, besides where it starts."""
 
     blobs: list[int]
@@ -39,7 +45,7 @@ class TooLargeError(Exception):
 class Record:
     limit: float = float("inf")
     size: int = 0
-    blobs: list[Blob] = field(default_factory=list)
+    blobs: list[RawBytes] = field(default_factory=list)
     chunks: list[memoryview] = field(default_factory=list)
     needs: list[int] = field(default_factory=list)
 
@@ -48,7 +54,7 @@ class Record:
         self.chunks.append(pickle.PickleBuffer(chunk).raw())
         self._grow(len(self.chunks[-1]))
 
-    def attach(self, blob: Blob) -> int:
+    def attach(self, blob: RawBytes) -> int:
         self.blobs.append(blob)
         self._grow(blob.size)
         return len(self.blobs) - 1
@@ -60,9 +66,9 @@ class Record:
     def digest(self) -> str:
         return sha256_of(self.parts())
 
-    def layout(self) -> Layout:
+    def layout(self) -> RecordLayout:
         blobs = [blob.size for blob in self.blobs]
-        return Layout(blobs=blobs, pickle=self.size - sum(blobs), needs=self.needs)
+        return RecordLayout(blobs=blobs, pickle=self.size - sum(blobs), needs=self.needs)
 
     def _grow(self, size: int) -> None:
         self.size += size
@@ -83,7 +89,7 @@ def write_record(
 
 
 def read_record(
-    file: BufferedReader, layout: Layout, needed: Sequence[list[object]], receiver: Receiver
+    file: BufferedReader, layout: RecordLayout, needed: Sequence[list[object]], receiver: Receiver
 ) -> list[object]:
     """The objects of the record that starts here. `needed` holds those of `layout["needs"]`."""
     blobs = [bytearray(size) for size in layout["blobs"]]
@@ -93,7 +99,7 @@ def read_record(
     return objects
 
 
-def record_size(layout: Layout) -> int:
+def record_size(layout: RecordLayout) -> int:
     return sum(layout["blobs"]) + layout["pickle"]
 
 
@@ -110,7 +116,7 @@ class _Pickler(DataPickler):
             return None
         if (kind is str or kind is bytes) and len(value) < _SHORT:
             return super().persistent_id(value)
-        if kind is Blob:
+        if kind is RawBytes:
             if value.size < _SHORT:
                 return bytearray(value.read() if value.size else b"")
             return "blob", self._record.attach(value)

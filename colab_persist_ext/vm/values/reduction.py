@@ -24,7 +24,7 @@ class UnfitError(pickle.PickleError):
 
 
 @dataclass(frozen=True)
-class Blob:
+class RawBytes:
     """Raw memory that stays outside the pickle, and arrives as a `bytearray`.
 
     It is read only on demand, since that costs a copy when it is strided or on a GPU.

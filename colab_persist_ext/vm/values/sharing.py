@@ -17,7 +17,13 @@ from io import BufferedReader
 from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
 from typing import Any
 
-from colab_persist_ext.vm.values.records import Address, Layout, Record, read_record, write_record
+from colab_persist_ext.vm.values.records import (
+    Address,
+    Record,
+    RecordLayout,
+    read_record,
+    write_record,
+)
 from colab_persist_ext.vm.values.reduction import (
     Attend,
     Receiver,
@@ -122,7 +128,7 @@ class Loader:
 
     def __init__(
         self,
-        layouts: Sequence[Layout],
+        layouts: Sequence[RecordLayout],
         open_record: Callable[[int], AbstractContextManager[BufferedReader]],
         namespace: dict[str, Any],
     ) -> None:

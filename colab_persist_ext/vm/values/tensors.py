@@ -11,7 +11,7 @@ import pickle
 import sys
 from typing import Any
 
-from colab_persist_ext.vm.values.reduction import Blob, Reduction
+from colab_persist_ext.vm.values.reduction import RawBytes, Reduction
 
 # A storage over borrowed memory cannot grow, so one that is cheap to copy gets its own.
 _COPIED_BYTES = 1 << 20
@@ -24,7 +24,7 @@ def reduce_torch(value: Any) -> Reduction | None:
         if value.is_cuda:
             # After a CUDA error nothing can be read. Fail now, while it costs one variable.
             torch.cuda.synchronize(value.device)
-        return _storage, (Blob(value.nbytes(), lambda: _memory(value)), value.device)
+        return _storage, (RawBytes(value.nbytes(), lambda: _memory(value)), value.device)
     if kind is torch.TypedStorage:
         # The public accessors warn that this class is deprecated, yet tensors pickle it.
         return _typed_storage, (value._untyped_storage, value.dtype)

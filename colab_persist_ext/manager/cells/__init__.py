@@ -1,0 +1,1 @@
+"""Cells that a client watches to their end."""

@@ -1,0 +1,174 @@
+"""Sends one cell and sees it to its end, through dropped sockets, crashes and interrupts."""
+
+import json
+import queue
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+from colab_persist_ext.errors import (
+    CellError,
+    CellTimeoutError,
+    RuntimeLostError,
+    RuntimeUnreachableError,
+    SignInError,
+)
+from colab_persist_ext.events import Listener, Notice, ignore
+from colab_persist_ext.jupyter.channel import Break, Inbox
+from colab_persist_ext.jupyter.messages import Message, execute_request
+from colab_persist_ext.manager.cells.output import CellOutput
+from colab_persist_ext.manager.connection.runtime import Runtime, as_output
+from colab_persist_ext.manager.lifecycle.runtimes import CutOffError
+from colab_persist_ext.protocol import wire
+from colab_persist_ext.protocol.records import CELL_KEY, CELL_PLACEHOLDER, CellOutcome, CellRequest
+
+Ask = Callable[[str, bool], str]  # Gets a prompt, and whether the answer is a password.
+_WATCH_SECONDS = 5
+_STOP_SECONDS = 10
+
+
+class CellRun:
+    def __init__(
+        self, runtime: Runtime, request: CellRequest, listener: Listener, ask: Ask | None
+    ) -> None:
+        self._runtime = runtime
+        self._request = request
+        self._listener = listener
+        self._ask = ask
+        self._channel = runtime.kernel(request.project)
+        self.output = CellOutput(runtime.control, request.id, listener)
+        self._outcome: CellOutcome | None = None
+        self._begun = False
+        self._idle = False
+        self._unsure = False  # Whether to ask the runtime, rather than only wait for the reply.
+        self._reply_lost = False
+        self._told_of_wait = False
+        self._give_up_at = float("inf")
+        self.seen_at = time.time()  # When it had not yet ended, on the clock that counts sleep.
+
+    def run(self) -> CellOutcome:
+        """Raises a `NotReadyError` only where the runtime has sworn that the cell did not run.
+
+        A plain `RuntimeLostError` also means that it did not: it was never sent.
+        """
+        self._channel.connect()
+        self.seen_at = time.time()
+        metadata = {CELL_KEY: json.loads(wire.dumps(self._request))}
+        message = execute_request(CELL_PLACEHOLDER, metadata, allow_stdin=self._ask is not None)
+        try:
+            with self._channel.request(message) as inbox:
+                try:
+                    return self._follow(inbox)
+                except KeyboardInterrupt:
+                    self._interrupt(inbox)
+                    raise
+        except RuntimeLostError:
+            raise CutOffError(
+                f"Runtime {self._runtime.allocation.name!r} went away during this cell, which was "
+                "not run again. The next cell resumes from the newest checkpoint."
+            ) from None
+        except (RuntimeUnreachableError, SignInError) as error:
+            raise type(error)(f"{error} The cell may still be running there.") from None
+
+    def _interrupt(self, inbox: Inbox) -> None:
+        if self._runtime.control.call("interrupt_cell", id=self._request.id, cause="cancelled"):
+            self._unsure, self._give_up_at = True, time.monotonic() + _STOP_SECONDS
+            try:
+                self._follow(inbox)
+            except CellTimeoutError as error:
+                self._listener(Notice(str(error), warning=True))
+
+    def _follow(self, inbox: Inbox) -> CellOutcome:
+        watch_at = time.monotonic() + 1
+        while self._outcome is None or not self._idle:
+            try:
+                item = inbox.get(timeout=0.5)
+            except queue.Empty:
+                if self._outcome is not None:
+                    break
+                if self._unsure:
+                    self._settle()
+            else:
+                if isinstance(item, Break):
+                    self._recover()
+                else:
+                    self._handle(item)
+            if self._outcome is None and time.monotonic() > watch_at:
+                watch_at = time.monotonic() + self._watch()
+            if self._outcome is None and time.monotonic() > self._give_up_at:
+                raise CellTimeoutError(
+                    "The cell was interrupted, but is still running. Wait for it, or end its "
+                    f"kernel with %colab_job {self._request.id} --cancel."
+                )
+        self.output.finish(self._outcome)
+        return self._outcome
+
+    def _handle(self, message: Message) -> None:
+        self.output.add(message)
+        if message.state == "busy":
+            self._begun = True
+            if self._request.timeout:
+                self._give_up_at = time.monotonic() + self._request.timeout + _STOP_SECONDS
+        elif message.state == "idle":
+            self._idle = True
+        elif message.kind == "execute_reply":
+            if CELL_KEY in message.content:
+                self._outcome = wire.decode(CellOutcome, wire.unwrap(message.content[CELL_KEY]))
+            else:
+                self._reply_lost = True
+                self._settle()
+        elif message.kind == "input_request":
+            self._answer(message)
+        elif message.kind.startswith("comm_"):
+            self._runtime.comms.get(self._channel, ignore)(as_output(message))
+
+    def _answer(self, request: Message) -> None:
+        assert self._ask is not None
+        self.output.catch_up()  # What was printed before the prompt travels on another socket.
+        value = "\x04"  # The kernel raises EOFError for this.
+        with suppress(EOFError, NotImplementedError):
+            value = self._ask(request.content["prompt"], request.content["password"])
+        self._channel.connect()
+        self._channel.send(Message("input_reply", {"value": value}, channel="stdin"))
+
+    def _recover(self) -> None:
+        if self._outcome is None:
+            self._unsure = self._reply_lost = True
+            self._channel.connect()
+            self._settle()
+
+    def _settle(self) -> None:
+        request = self._request
+        news = self._runtime.control.call(
+            "settle_cell", id=request.id, generation=request.generation
+        )
+        if news["state"] == "withdrawn":
+            raise wire.UnpreparedError("The project's kernel did not take the cell.")
+        if news["state"] == "unknown" and not self._reply_lost:
+            return  # The supervisor is a new one, but the kernel has yet to have its say.
+        if news["state"] == "unknown":
+            raise CellError(
+                "The connection broke, and the runtime no longer knows how this cell ended. It was "
+                "not run again: check its results, and run it yourself if need be."
+            )
+        self._begun = True
+        self.output.catch_up()
+        if news["outcome"]:
+            self._outcome, self._idle = wire.decode(CellOutcome, news["outcome"]), True
+
+    def _watch(self) -> float:
+        """Returns the time until the next look."""
+        asked_at = time.time()
+        try:
+            report = self._runtime.watch(self._listener, patience=0)
+        except (RuntimeUnreachableError, SignInError):  # The socket, and the cell, may be well.
+            return _WATCH_SECONDS
+        here = [work for work in report.activities if work.project == self._request.project]
+        if any(work.id == self._request.id for work in here):
+            self.seen_at = asked_at
+        if self._begun:
+            self._unsure |= all(work.id != self._request.id for work in here)
+        elif here and not self._told_of_wait:
+            self._told_of_wait = True
+            self._listener(Notice(f"Waiting for the kernel, which is busy with {here[0]}."))
+        return min(max(report.checkpoint_seconds / 2, 0.5), _WATCH_SECONDS)

@@ -1,0 +1,197 @@
+"""Runs a cell in a project's remote kernel."""
+
+import queue
+import time
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from colab_persist_ext.errors import (
+    CellError,
+    CellTimeoutError,
+    KernelCrashedError,
+    RemoteError,
+    RuntimeLostError,
+    TransferError,
+)
+from colab_persist_ext.events import Listener, Notice, Output
+from colab_persist_ext.jupyter.channel import Break
+from colab_persist_ext.jupyter.messages import Message
+from colab_persist_ext.manager.cells.run import Ask, CellRun
+from colab_persist_ext.manager.connection.runtime import Runtime, as_output
+from colab_persist_ext.manager.context import ClientContext
+from colab_persist_ext.manager.jobs.following import JobFollower
+from colab_persist_ext.manager.ledger.database import JobRow
+from colab_persist_ext.manager.lifecycle.runtimes import CutOffError, Runtimes
+from colab_persist_ext.manager.lifecycle.stopping import Stopping
+from colab_persist_ext.manager.lifecycle.workspaces import Workspaces
+from colab_persist_ext.manager.results import CellResult
+from colab_persist_ext.manager.transfers import variables
+from colab_persist_ext.manager.transfers.work import Work, new_id
+from colab_persist_ext.protocol import wire
+from colab_persist_ext.protocol.records import OUTPUT_KINDS, CellOutcome, CellRequest
+
+_CALLBACK_SECONDS = 30
+_JUST_SEEN_SECONDS = 30
+
+
+class CellRunner:
+    def __init__(
+        self,
+        context: ClientContext,
+        runtimes: Runtimes,
+        workspaces: Workspaces,
+        stopping: Stopping,
+        jobs: JobFollower,
+    ) -> None:
+        self._jobs = jobs
+        self._context = context
+        self._runtimes = runtimes
+        self._workspaces = workspaces
+        self._stopping = stopping
+
+    def run(
+        self,
+        code: str,
+        work: Work,
+        namespace: dict[str, Any],
+        ask: Ask | None,
+        comms: Listener | None,
+        listener: Listener,
+    ) -> CellResult:
+        used: list[Runtime] = []
+
+        def attempt(runtime: Runtime) -> CellOutcome:
+            used.append(runtime)
+            ready = self._workspaces.prepare(runtime, work.project, listener, kernel=True)
+            work.deliver(runtime, listener)
+            request = work.cell(runtime, new_id(), code, ready.generation, listener)
+            if comms:
+                runtime.comms[runtime.kernel(work.project)] = comms
+            run = CellRun(runtime, request, listener, ask)
+            try:
+                return run.run()
+            except CutOffError as error:
+                return self._look_up(runtime, request, run, error, listener)
+
+        try:
+            outcome = self._runtimes.with_runtime(work.target, attempt, listener)
+            used[-1].warn(outcome.warnings, listener)
+            _raise_failure(outcome, work)
+            values = _fetch_outputs(used[-1], outcome, namespace) if outcome.outputs else {}
+        except BaseException as error:
+            if work.stop and used and not isinstance(error, CutOffError):
+                self._stopping.stop_after_failure(used[-1].allocation, listener)
+            raise
+        result = CellResult(values)
+        if work.stop:
+            result = replace(
+                result, stop=self._stopping.stop_implicitly(used[-1].allocation, listener)
+            )
+        return result
+
+    def send_comm(self, name: str, project: str, message: Output, listener: Listener) -> bool:
+        """Pass a widget's message on, and relay what its callbacks do. False if it is gone."""
+        allocation = self._context.running(name)
+        if allocation is None:
+            return False
+        runtime = self._runtimes.connect(allocation)
+        channel = runtime.kernel(project)
+        if channel not in runtime.comms:
+            return False
+        channel.connect()
+        request = Message(message.kind, message.content, buffers=message.buffers)
+        with channel.request(request) as inbox, suppress(queue.Empty):
+            while not isinstance(reply := inbox.get(timeout=_CALLBACK_SECONDS), Break):
+                if reply.state == "idle":
+                    break
+                if reply.kind.startswith("comm_"):
+                    runtime.comms[channel](as_output(reply))
+                elif reply.kind in OUTPUT_KINDS:
+                    listener(as_output(reply))
+        return True
+
+    def _look_up(
+        self,
+        runtime: Runtime,
+        request: CellRequest,
+        run: CellRun,
+        cut_off: CutOffError,
+        listener: Listener,
+    ) -> CellOutcome:
+        """The runtime is gone. While this client slept, it may have finished the cell and saved."""
+        context, allocation = self._context, runtime.allocation
+        record = self._jobs.stored_record(allocation, request.project, request.id)
+        if record and record.outcome:
+            run.output.read_from(record)
+            run.output.finish(record.outcome)
+            listener(
+                Notice(f"Runtime {allocation.name!r} has since saved this cell's work and gone.")
+            )
+            return record.outcome
+        if time.time() < run.seen_at + min(_JUST_SEEN_SECONDS, context.settings.idle_seconds):
+            context.ledger.update(allocation, fate="went away during a cell")
+            raise cut_off
+        context.ledger.add(
+            JobRow(
+                request.id,
+                context.provider_name,
+                allocation.name,
+                request.project,
+                kind="cell",
+                label="cell",
+                client=context.client,
+                stop_after=False,
+                allocation=allocation.id,
+                submitted=True,
+                status="unknown",
+            )
+        )
+        raise CutOffError(
+            f"How this cell ended is unknown: runtime {allocation.name!r} went away while this "
+            "computer was out of touch. It may have completed, so it was not run again. The next "
+            "cell reads the checkpoint, and says what became of it."
+        ) from None
+
+
+def _fetch_outputs(
+    runtime: Runtime, outcome: CellOutcome, namespace: dict[str, Any]
+) -> dict[str, Any]:
+    try:
+        return variables.receive(runtime, outcome, namespace)
+    except RuntimeLostError:
+        raise TransferError(
+            f"The cell completed, but its runtime went away before {', '.join(outcome.outputs)} "
+            "could be fetched. A cell that only says pass, with -o, fetches what was saved."
+        ) from None
+
+
+def _raise_failure(outcome: CellOutcome, work: Work) -> None:
+    if outcome.status == "ok" and not outcome.stopped:  # The code may swallow an interrupt.
+        return
+    if outcome.status in ("crashed", "killed"):
+        raise KernelCrashedError(
+            f"{_cause_of_death(outcome)} The workspace is intact, and the next cell gets a new "
+            "kernel with the variables that were last saved."
+        )
+    if outcome.stopped == "timed_out":
+        raise CellTimeoutError(
+            f"The cell was interrupted after {work.timeout:g} s. Its variables are kept; raise "
+            "--timeout, or run it with --detach."
+        )
+    if outcome.stopped == "interrupted":
+        raise CellError(
+            "The cell was interrupted because the runtime reached max_seconds or max_units. It is "
+            "saving and releasing itself, and the next cell resumes on a new one."
+        )
+    if outcome.failure:
+        raise wire.decode_error(outcome.failure)
+    raise RemoteError(outcome.ename or "KeyboardInterrupt", outcome.evalue, outcome.traceback)
+
+
+def _cause_of_death(outcome: CellOutcome) -> str:
+    if outcome.status == "crashed":
+        return "The remote kernel died, most often for lack of memory."
+    at_limit = outcome.stopped == "interrupted"
+    why = "The runtime reached max_seconds or max_units" if at_limit else "The cell was cancelled"
+    return f"{why}. An interrupt did not stop the code, so its kernel was ended."

@@ -1,0 +1,1 @@
+"""The link to one runtime: its token, its calls, its Drive, and reconnecting."""

@@ -1,0 +1,145 @@
+"""Keeps a runtime's way to Drive open: consent and the mount, or a short-lived token."""
+
+import threading
+import time
+from contextlib import suppress
+
+from colab_persist_ext.errors import ColabPersistError, ConsentError, ProviderError, StoreError
+from colab_persist_ext.events import ConsentNeeded, Listener, Progress
+from colab_persist_ext.jupyter.channel import KernelChannel
+from colab_persist_ext.jupyter.messages import Message
+from colab_persist_ext.manager.connection.control import Control
+from colab_persist_ext.manager.connection.stores import Stores
+from colab_persist_ext.manager.context import ClientContext
+from colab_persist_ext.manager.ledger.database import Allocation
+from colab_persist_ext.manager.release import locate
+from colab_persist_ext.protocol.records import NEEDS_COLABS_PAGE
+
+_CONSENT_POLL_SECONDS = 3
+# A mount whose client dies blocks the control kernel for this long, so the first is the shortest.
+_MOUNT_SECONDS = (30, 120, 120)
+_RENEW_RETRY_SECONDS = 30
+
+
+class Drive:
+    def __init__(
+        self, context: ClientContext, allocation: Allocation, control: Control, stores: Stores
+    ) -> None:
+        self._context = context
+        self._allocation = allocation
+        self._control = control
+        self._stores = stores
+        self._mounting = threading.Lock()
+        self._authorizing = threading.Lock()  # Two requests at once would get different links.
+        self._authorized = False
+        self._renewal: threading.Timer | None = None
+        self._closed = False
+
+    def authorize_early(self) -> None:
+        """Ask while the runtime boots. If that is enough, `open` need not ask again."""
+        if self._allocation.store == "drive":
+            with self._authorizing, suppress(ColabPersistError):
+                self._authorized = self._ask_provider() is None
+
+    def open(self, listener: Listener, wait_for_consent: bool = True) -> None:
+        if self._allocation.store == "drive-api":
+            self._send_token()
+        elif self._allocation.store == "drive":
+            with self._authorizing:
+                authorized, self._authorized = self._authorized, False
+            if not authorized:
+                self._await_consent(listener, wait_for_consent)
+            self._mount(listener)
+
+    def answer(self, channel: KernelChannel, request: Message) -> None:
+        """Reply to a `colab_request`, on which a kernel would otherwise wait for ever."""
+        reply = {"type": "colab_reply", "colab_msg_id": request.metadata["colab_msg_id"]}
+        asked = request.content.get("request")
+        if not isinstance(asked, dict) or asked.get("authType") != "dfs_ephemeral":
+            reply["error"] = NEEDS_COLABS_PAGE
+        elif not self._mounting.locked():
+            try:
+                if self._authorize():
+                    reply["error"] = (
+                        "This runtime has no consent for Drive. Run colab-persist mount."
+                    )
+            except ColabPersistError as error:
+                reply["error"] = str(error)
+        with suppress(ColabPersistError):
+            while not channel.send(Message("input_reply", {"value": reply}, channel="stdin")):
+                channel.connect()
+
+    def close(self) -> None:
+        self._closed = True
+        if self._renewal:
+            self._renewal.cancel()
+
+    def _authorize(self) -> str | None:
+        with self._authorizing:
+            return self._ask_provider()
+
+    def _ask_provider(self) -> str | None:
+        assert self._allocation.endpoint is not None
+        return self._context.provider.authorize_drive(self._allocation.endpoint)
+
+    def _await_consent(self, listener: Listener, wait: bool) -> None:
+        patience = self._context.settings.consent_seconds if wait else 0
+        deadline, shown, pause = time.monotonic() + patience, None, 0.25
+        while True:
+            try:
+                if (link := self._authorize()) is None:
+                    return
+            except ProviderError:
+                if locate(self._context, self._allocation) is None:
+                    self._control.report()  # Raises the loss in its usual words.
+                if shown is None:
+                    raise
+                link = shown
+            if time.monotonic() >= deadline:
+                raise ConsentError(
+                    f"Nobody allowed the runtime to use Drive within {patience:g} s. Try again, "
+                    "and open the link that appears."
+                )
+            if link != shown:
+                listener(ConsentNeeded(shown := link))
+            self._control.pause(pause)
+            pause = min(pause * 2, _CONSENT_POLL_SECONDS)
+
+    def _mount(self, listener: Listener) -> None:
+        with self._mounting:
+            for attempt, seconds in enumerate(_MOUNT_SECONDS, 1):
+                listener(Progress("provision", "Mounting Drive"))
+                try:
+                    self._control.evaluate(
+                        self._control.channel, "control", "mount", seconds=seconds
+                    )
+                except StoreError as error:  # A first mount often fails, and the next one works.
+                    if attempt == len(_MOUNT_SECONDS):
+                        raise StoreError(f"{error} Try again in a minute.") from None
+                else:
+                    return
+
+    def _send_token(self) -> None:
+        pause: float = _RENEW_RETRY_SECONDS
+        try:
+            access = self._stores.drive_access()
+            lifetime = access.expires_at - time.time()
+            fields = {
+                "url": access.url,
+                "token": access.token,
+                "quota_project": access.quota_project,
+            }
+            self._control.call("set_drive_access", access=fields, lifetime=lifetime)
+            pause = lifetime / 3
+        finally:
+            if self._renewal:
+                self._renewal.cancel()
+            if not self._closed:
+                self._renewal = threading.Timer(pause, self._renew)
+                self._renewal.daemon = True
+                self._renewal.start()
+
+    def _renew(self) -> None:
+        with suppress(ColabPersistError):  # If the token lapses, the runtime says so.
+            if self._context.ledger.reread(self._allocation).state in ("granted", "active"):
+                self._send_token()

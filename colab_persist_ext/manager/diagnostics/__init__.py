@@ -1,0 +1,1 @@
+"""Looking at how things stand, and trying whether they work."""

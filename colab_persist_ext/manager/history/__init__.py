@@ -1,0 +1,1 @@
+"""A project's checkpoints: listing them, and bringing one back."""

@@ -1,0 +1,133 @@
+"""Checkpoints of a folder on this computer, in a folder store. No runtime or sign-in is needed."""
+
+import hashlib
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from filelock import FileLock
+
+from colab_persist_ext.checkpoints import (
+    Checkpoint,
+    FolderStore,
+    Repository,
+    SaveOptions,
+    Workspace,
+)
+from colab_persist_ext.checkpoints.exclusions import Exclusions
+from colab_persist_ext.checkpoints.file_systems import FileSystem
+from colab_persist_ext.checkpoints.fitting import FittedRepository
+from colab_persist_ext.checkpoints.ignore_rules import pattern_for
+from colab_persist_ext.errors import CheckpointError, ColabPersistError, InvalidRequestError
+from colab_persist_ext.events import Listener, Notice
+from colab_persist_ext.manager import receipts
+from colab_persist_ext.manager.connection.stores import kind_of, stamped
+from colab_persist_ext.manager.results import History, WorkspaceResult
+from colab_persist_ext.manager.settings import Settings, check_store
+from colab_persist_ext.manager.transfers.private_files import PrivateFiles
+from colab_persist_ext.protocol.records import Preparation, ProjectSave
+from colab_persist_ext.vm.history import survey
+
+
+class FolderProject:
+    """One project in a store that is a folder, such as a synced `MyDrive/colab-persist`."""
+
+    def __init__(self, settings: Settings, store: str, project: str | None) -> None:
+        if not store or kind_of(store) != "folder":
+            raise InvalidRequestError(
+                f"--store takes a folder's path, such as ./{store or 'store'}."
+            )
+        check_store(store)
+        settings._require("home")
+        self._settings = settings
+        self._store = Path(store).expanduser().resolve()
+        self._name = settings._project(project)
+        self._repository = Repository(FolderStore(self._store), self._name)
+
+    def save(self, folder: Path, message: str, listener: Listener) -> Checkpoint:
+        self._settings._require("exclude", "max_workspace_gib")
+        is_new_store = not self._store.exists()
+        with self._workspace(self._repository, folder) as workspace:
+            workspace.options = self._save_options(workspace.root)
+            saved = workspace.save("manual", message, listener)
+        checkpoint = self._stamp(saved.checkpoint)
+        for event in receipts.saved([ProjectSave(checkpoint)]):
+            listener(event)
+        if not saved.created:
+            listener(Notice("Nothing has changed since that checkpoint."))
+        elif is_new_store:
+            listener(Notice(f"There was no store at {self._store}, so one was made.", warning=True))
+        elif checkpoint.parent and self._has_state(checkpoint.parent):
+            text = (
+                f"It holds files only. The variables and packages are still in {checkpoint.parent}."
+            )
+            listener(Notice(text, warning=True))
+        if saved.created and checkpoint.parent:
+            with suppress(ColabPersistError):  # It may have been pruned.
+                for text in self._fitted(folder).warnings(checkpoint.parent):
+                    listener(Notice(text, warning=True))
+        return checkpoint
+
+    def restore(self, snapshot: str, folder: Path, listener: Listener) -> WorkspaceResult:
+        """A later `save` of the same folder continues the history, and stores only the changes."""
+        self._require_store()
+        fitted = self._fitted(folder)
+        with self._workspace(fitted, folder) as workspace:
+            restored = workspace.restore(snapshot, listener=listener)
+        if restored is None:
+            raise CheckpointError(
+                f"{self._store} has no checkpoint of project {self._name!r}. Check --store, and "
+                "name the project with -p."
+            )
+        checkpoint = self._stamp(restored.checkpoint)
+        warnings = tuple(f"Passed over checkpoint {reason}" for reason in restored.passed_over)
+        warnings += fitted.warnings(checkpoint.snapshot)
+        for event in receipts.restored(Preparation("", "", False, warnings=warnings), checkpoint):
+            listener(event)
+        return WorkspaceResult(self._name, str(workspace.root), checkpoint, warnings)
+
+    def history(self, verify: bool, prune: bool, listener: Listener) -> History:
+        self._require_store()
+        return survey(self._repository, self._stamp, verify, prune, listener)
+
+    def _fitted(self, folder: Path) -> FittedRepository:
+        root = folder.expanduser().resolve()
+        return FittedRepository(self._repository.store, self._name, root, FileSystem.at(root))
+
+    @contextmanager
+    def _workspace(self, repository: Repository, folder: Path) -> Iterator[Workspace]:
+        settings, root = self._settings, folder.expanduser().resolve()
+        pair = hashlib.sha256(os.fsencode(f"{self._store}\0{root}")).hexdigest()[:16]
+        cache = settings._home / "folders" / pair
+        try:
+            settings._home.mkdir(mode=0o700, parents=True, exist_ok=True)
+            cache.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise InvalidRequestError(
+                f"Cannot write to {settings._home}: {error.strerror}. Set another home."
+            ) from None
+        with FileLock(cache / f"{self._name}.lock"):
+            yield Workspace(repository, root, None, cache)
+
+    def _save_options(self, root: Path) -> SaveOptions:
+        settings, private = self._settings, PrivateFiles(self._settings)
+        private.refuse(root)
+        withheld = map(
+            pattern_for, private.under(root, Exclusions(root, settings.exclude).excludes)
+        )
+        return SaveOptions((*settings.exclude, *withheld), int(settings.max_workspace_gib * 2**30))
+
+    def _has_state(self, snapshot: str) -> bool:
+        with suppress(ColabPersistError):  # It may have been pruned.
+            return self._repository.has_state(snapshot)
+        return False
+
+    def _require_store(self) -> None:
+        if not self._store.is_dir():
+            raise InvalidRequestError(
+                f"{self._store} is not a folder. Give --store the one that holds the projects."
+            )
+
+    def _stamp(self, checkpoint: Checkpoint) -> Checkpoint:
+        return stamped(str(self._store), checkpoint)

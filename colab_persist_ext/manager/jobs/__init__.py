@@ -1,0 +1,1 @@
+"""Scripts and cells that run with no client attached."""

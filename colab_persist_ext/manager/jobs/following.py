@@ -1,0 +1,233 @@
+"""Learns how jobs stand, follows them and cancels them, from any process."""
+
+import math
+import time
+from contextlib import suppress
+from dataclasses import replace
+
+from colab_persist_ext.checkpoints import Repository
+from colab_persist_ext.errors import (
+    ColabPersistError,
+    InvalidRequestError,
+    ProviderError,
+    RuntimeLostError,
+    RuntimeUnreachableError,
+)
+from colab_persist_ext.events import Listener, Notice, Output, ignore
+from colab_persist_ext.manager.connection.runtime import Runtime
+from colab_persist_ext.manager.connection.stores import Stores, stamped
+from colab_persist_ext.manager.context import ClientContext
+from colab_persist_ext.manager.ledger import job_logs
+from colab_persist_ext.manager.ledger.database import Allocation, JobRow
+from colab_persist_ext.manager.lifecycle.machines import reconcile
+from colab_persist_ext.manager.lifecycle.runtimes import Runtimes
+from colab_persist_ext.manager.lifecycle.stopping import Stopping
+from colab_persist_ext.protocol import wire
+from colab_persist_ext.protocol.records import ACTIVE, JobRecord
+from colab_persist_ext.vm.job_files import FOLLOWER_SECONDS, NOT_STOPPED, RECLAIMED, read_stored_job
+
+_OUTAGE_SECONDS = 600
+
+
+class JobFollower:
+    def __init__(
+        self, context: ClientContext, runtimes: Runtimes, stores: Stores, stopping: Stopping
+    ) -> None:
+        self._context = context
+        self._runtimes = runtimes
+        self._stores = stores
+        self._stopping = stopping
+
+    def find(self, id: str) -> JobRow:
+        row = self._context.ledger.get(JobRow, id)
+        if row is None:
+            raise InvalidRequestError(f"There is no job {id!r} of ours. %colab_job lists them.")
+        if row.provider != self._context.provider_name:
+            raise InvalidRequestError(f"Job {id} ran elsewhere. Set provider to {row.provider!r}.")
+        return row
+
+    def recent(self, most: int = 20) -> list[JobRow]:
+        rows = self._context.ledger.select(JobRow, provider=self._context.provider_name)
+        return [row for age, row in enumerate(rows) if age < most or row.status in ACTIVE]
+
+    def peek(self, row: JobRow) -> JobRow:
+        """Like `refresh`, but what cannot be learned now stays as it was last known."""
+        with suppress(ColabPersistError):
+            return self.refresh(row)
+        return row
+
+    def refresh(self, row: JobRow, listener: Listener = ignore) -> JobRow:
+        """Bring a job up to date, and stop its runtime if it has ended and was to do so."""
+        row = self._learn(row, listener)
+        if row.stop_after and row.status not in ACTIVE:
+            self._stop_runtime(row, listener)
+        return self._context.ledger.reread(row)
+
+    def follow(self, row: JobRow, listener: Listener, show: bool = True) -> JobRow:
+        """Wait for a job's end. Its log is shown from where the last follower left off."""
+        pause, seen_at, position = 0.05, -math.inf, row.shown
+        log, was_to_stop = job_logs.log_file(self._context, row.id), row.stop_after
+        while True:
+            before, asked_at = log.stat().st_size, time.time()
+            row = self._learn_patiently(row, listener)
+            if row.status == "unknown" and self._was_reclaimed(row, seen_at, was_to_stop):
+                row = self._context.ledger.advance(row, status="interrupted", detail=RECLAIMED)
+            if show:
+                position = self._show(row, position, listener)
+            if row.status not in ACTIVE:
+                return self.refresh(row, listener)
+            pause, seen_at = 0.1 if log.stat().st_size > before else min(pause * 1.5, 1), asked_at
+            time.sleep(pause)
+
+    def cancel(self, id: str, listener: Listener) -> JobRow | None:
+        """Returns `None` for a foreground cell, which can be cancelled but is no job."""
+        context = self._context
+        if context.ledger.get(JobRow, id) is None and self._cancel_cell(id):
+            return None
+        with context.ledger.transaction():
+            row = self.find(id)
+            if row.status == "queued" and row.allocation is None:
+                row = context.ledger.update(row, status="cancelled")
+        if job_logs.cleanup(context, row) == "unverified":
+            reconcile(context, listener)
+        while (row := self.refresh(row, listener)).status in ACTIVE:
+            if row.submitted and (runtime := self._reach(row)):
+                with suppress(RuntimeLostError):
+                    runtime.control.call("stop_job", id=id, cause="cancelled")
+            time.sleep(0.05)
+        return row
+
+    def stored_record(self, allocation: Allocation, project: str, id: str) -> JobRecord | None:
+        """How a job or a cell ended on a runtime that is gone, if its store can be read now."""
+        if allocation.store is None:
+            return None
+        with suppress(ColabPersistError):
+            if store := self._stores.direct(allocation.store):
+                record = read_stored_job(Repository(store, project), id)
+                if record and record.checkpoint:
+                    return replace(record, checkpoint=stamped(allocation.store, record.checkpoint))
+            for other in self._context.allocations(("active",), store=allocation.store):
+                runtime = self._runtimes.connect(other)
+                runtime.boot()
+                reply = runtime.control.call("stored_job", project=project, id=id)
+                return wire.decode(JobRecord, reply) if reply else None
+        return None
+
+    def _cancel_cell(self, id: str) -> bool:
+        for allocation in self._context.allocations(("active",)):
+            with suppress(RuntimeLostError, InvalidRequestError):
+                runtime = self._runtimes.connect(allocation)
+                runtime.boot()
+                runtime.control.call("stop_job", id=id, cause="cancelled")
+                return True
+        return False
+
+    def _show(self, row: JobRow, position: int, listener: Listener) -> int:
+        """Each follower keeps its own position, or two at once would take lines from each other."""
+        ledger, log = self._context.ledger, job_logs.log_file(self._context, row.id)
+        while (page := job_logs.page(log, position)).text:
+            position = page.end
+            with ledger.transaction():  # First, since a reader interrupts at what it has just seen.
+                ledger.update(row, shown=max(position, ledger.reread(row).shown))
+            listener(Output("stream", {"name": "stdout", "text": page.text}))
+        return position
+
+    def _reach(self, row: JobRow) -> Runtime | None:
+        allocation = self._context.ledger.get(Allocation, row.allocation)
+        if allocation is None or allocation.state != "active":
+            return None
+        runtime = self._runtimes.connect(allocation)
+        runtime.boot()
+        return runtime
+
+    def _was_reclaimed(self, row: JobRow, seen_at: float, was_to_stop: bool) -> bool:
+        """Whether its runtime went too soon after we saw it run for the job to have ended first.
+
+        A follower on a sleeping laptop misses a good end, and the release that comes after it.
+        """
+        allocation = self._context.ledger.get(Allocation, row.allocation)
+        idle = self._context.settings.idle_seconds
+        soonest = min(FOLLOWER_SECONDS, idle) if was_to_stop else idle
+        return bool(allocation and allocation.state == "lost" and time.time() < seen_at + soonest)
+
+    def _learn_patiently(self, row: JobRow, listener: Listener) -> JobRow:
+        """A job outlives an outage, so its follower does too."""
+        deadline, told = time.monotonic() + _OUTAGE_SECONDS, False
+        while True:
+            try:
+                return self._learn(row, listener)
+            except (RuntimeUnreachableError, ProviderError) as error:
+                if time.monotonic() > deadline:
+                    raise
+                if not told:
+                    listener(Notice(f"{error} Still following job {row.id}.", warning=True))
+                told = True
+            time.sleep(1)
+
+    def _learn(self, row: JobRow, listener: Listener) -> JobRow:
+        row = self._context.ledger.reread(row)
+        is_on_its_way = not row.submitted and row.owner.is_alive()
+        if row.status not in (*ACTIVE, "unknown") or is_on_its_way:
+            return row
+        if row.allocation is None:
+            return self._never_began(row)
+        try:
+            if runtime := self._reach(row):
+                return self._read_from_runtime(runtime, row, listener)
+        except RuntimeLostError:
+            self._runtimes.forget_closed()
+        allocation = self._context.ledger.get(Allocation, row.allocation)
+        if allocation and (record := self.stored_record(allocation, row.project, row.id)):
+            return job_logs.settle(self._context, row, record)
+        detail = "Its runtime is gone. The project's next use reads its record from the checkpoint."
+        if row.kind == "compute":
+            detail = "Its runtime went away before its result was read."
+        return self._context.ledger.advance(row, status="unknown", detail=detail)
+
+    def _read_from_runtime(self, runtime: Runtime, row: JobRow, listener: Listener) -> JobRow:
+        ledger, log = self._context.ledger, job_logs.log_file(self._context, row.id)
+        while True:
+            offset = log.stat().st_size
+            news = runtime.control.call("look_at_job", id=row.id, offset=offset)
+            if news is None:
+                return self._never_began(row)
+            record = wire.decode(JobRecord, news["record"])
+            job_logs.write_at(log, offset, news["text"])
+            if not news["text"] or log.stat().st_size >= record.log_size:
+                break
+        if record.status in ACTIVE:
+            if news["warnings"]:
+                runtime.watch(listener)
+            if record.status != row.status:
+                return ledger.advance(row, status=record.status, submitted=True)
+            return ledger.reread(row)
+        runtime.warn(tuple(news["warnings"]), listener)
+        if record.checkpoint and runtime.allocation.store:
+            ledger.remember(runtime.allocation.store, [record.checkpoint])
+        if row.stop_after and news["moved_on"]:
+            listener(Notice(f"Runtime {row.runtime!r} stays up, since it has been used again."))
+            row = ledger.update(row, stop_after=False)
+        return job_logs.settle(self._context, row, record)
+
+    def _never_began(self, row: JobRow) -> JobRow:
+        detail = "Its client went away before it began."
+        return self._context.ledger.advance(row, status="interrupted", detail=detail)
+
+    def _stop_runtime(self, row: JobRow, listener: Listener) -> None:
+        context = self._context
+        allocation = context.ledger.get(Allocation, row.allocation)
+        with context.lock(f"job.{row.id}"):
+            if not context.ledger.reread(row).stop_after:
+                return
+            try:
+                if row.kind == "compute":
+                    self._stopping.stop(row.runtime, True, listener)
+                elif allocation and allocation.state == "active":
+                    result = self._stopping.stop_implicitly(allocation, listener, row.client)
+                    if result.spared and (runtime := self._reach(row)):
+                        runtime.control.call("spare_job", id=row.id)
+                        context.ledger.update(row, detail=f"{row.detail} {result.spared}".strip())
+            except ColabPersistError as error:
+                listener(Notice(str(error), warning=True))
+                context.ledger.update(row, detail=f"{row.detail} {NOT_STOPPED} {error}".strip())
+            context.ledger.update(row, stop_after=False)

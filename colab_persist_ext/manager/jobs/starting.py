@@ -1,0 +1,174 @@
+"""Hands jobs to a runtime. Each is in the ledger before it can begin."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from colab_persist_ext.errors import InvalidRequestError, RuntimeLostError, RuntimeUnreachableError
+from colab_persist_ext.events import Listener, Notice
+from colab_persist_ext.manager.connection.runtime import Runtime
+from colab_persist_ext.manager.context import ClientContext
+from colab_persist_ext.manager.ledger.database import JobRow
+from colab_persist_ext.manager.lifecycle.runtimes import CutOffError, Runtimes
+from colab_persist_ext.manager.lifecycle.stopping import Stopping
+from colab_persist_ext.manager.lifecycle.workspaces import Workspaces
+from colab_persist_ext.manager.settings import check_positive
+from colab_persist_ext.manager.transfers import files
+from colab_persist_ext.manager.transfers.transfer import FileTransfer
+from colab_persist_ext.manager.transfers.work import Work, new_id
+from colab_persist_ext.protocol.records import JobRequest
+from colab_persist_ext.vm.files import scan
+
+_TOKEN_SECONDS = 40 * 60
+
+
+@dataclass(frozen=True)
+class Script:
+    path: Path
+    arguments: Sequence[str] = ()
+    checkpoint_seconds: float | None = None
+    max_log_bytes: int | None = None
+
+    def __post_init__(self) -> None:
+        check_positive("checkpoint_seconds", self.checkpoint_seconds)
+        if not self.path.is_file():
+            raise InvalidRequestError(
+                f"There is no script at {self.path}. Give a Python file here."
+            )
+        if self.path.suffix == ".ipynb":
+            raise InvalidRequestError(
+                f"{self.path.name} is a notebook, and a job runs a script. Export it with "
+                "jupyter nbconvert --to script."
+            )
+        words = self.arguments
+        if isinstance(words, str) or not all(isinstance(w, str) and "\0" not in w for w in words):
+            raise InvalidRequestError(
+                "A script's arguments are a list of strings without NUL, such as ['--steps', '3']."
+            )
+
+
+class JobStarts:
+    def __init__(
+        self, context: ClientContext, runtimes: Runtimes, workspaces: Workspaces, stopping: Stopping
+    ) -> None:
+        self._stopping = stopping
+        self._context = context
+        self._runtimes = runtimes
+        self._workspaces = workspaces
+
+    def start(
+        self, task: Script | str, work: Work, request_id: str | None, listener: Listener
+    ) -> JobRow:
+        """`task` is a script or a cell's code. A repeated `request_id` gets the first job."""
+        ledger = self._context.ledger
+        with ledger.transaction():
+            if earlier := self.repeated(request_id):
+                return earlier
+            row = ledger.add(self.describe(task, work, request_id))
+        return self.submit(row, task, work, listener)
+
+    def repeated(self, request_id: str | None) -> JobRow | None:
+        if not request_id:
+            return None
+        provider = self._context.provider_name
+        rows = self._context.ledger.select(JobRow, request_id=request_id, provider=provider)
+        return next(iter(rows), None)
+
+    def describe(self, task: Script | str, work: Work, request_id: str | None) -> JobRow:
+        is_script = isinstance(task, Script)
+        return JobRow(
+            id=new_id(),
+            provider=self._context.provider_name,
+            runtime=work.target.runtime,
+            project=work.project,
+            kind="script" if is_script else "cell",
+            label=task.path.name if isinstance(task, Script) else "cell",
+            client=self._context.client,
+            stop_after=work.stop,
+            request_id=request_id,
+        )
+
+    def submit(self, row: JobRow, task: Script | str, work: Work, listener: Listener) -> JobRow:
+        ledger, used = self._context.ledger, list[Runtime]()
+
+        def hand_over(runtime: Runtime) -> None:
+            used.append(runtime)
+            self._hand_over(runtime, row, task, work, listener)
+
+        try:
+            self._runtimes.with_runtime(work.target, hand_over, listener)
+        except CutOffError:
+            ledger.update(row, submitted=True)
+            raise
+        except BaseException as error:
+            if (
+                isinstance(error, RuntimeUnreachableError | KeyboardInterrupt)
+                and ledger.reread(row).allocation
+            ):
+                ledger.update(row, submitted=True)  # It may have arrived. The runtime knows.
+                raise
+            self._record_failure(row, str(error) or "It was interrupted before it began.")
+            if work.stop and used and row.kind != "compute":
+                self._stopping.stop_after_failure(used[-1].allocation, listener)
+            raise
+        return ledger.update(row, submitted=True)
+
+    def _record_failure(self, row: JobRow, detail: str) -> None:
+        # The caller gets an error, not this job, so a repeat must be free to try again. An
+        # ephemeral job's caller already has its id, and its runtime is of no use to anyone.
+        undone = {} if row.kind == "compute" else {"stop_after": False, "request_id": None}
+        self._context.ledger.advance(row, status="failed", detail=detail, **undone)
+
+    def _hand_over(
+        self, runtime: Runtime, row: JobRow, task: Script | str, work: Work, listener: Listener
+    ) -> None:
+        context = self._context
+        ready = self._workspaces.prepare(runtime, work.project, listener, isinstance(task, str))
+        work.deliver(runtime, listener)
+        request = JobRequest(
+            row.id,
+            context.client,
+            work.project,
+            timeout=work.timeout,
+            stop_after=work.stop and not context.has_other_users(runtime.allocation),
+            secrets=work.secrets,
+        )
+        if isinstance(task, str):
+            cell = work.cell(runtime, row.id, task, ready.generation, listener)
+            request = replace(request, cell=replace(cell, timeout=None))
+        else:
+            request = replace(
+                request,
+                command=(self._place(runtime, task, work), *task.arguments),
+                checkpoint_seconds=task.checkpoint_seconds,
+                max_log_bytes=task.max_log_bytes,
+            )
+        if (
+            runtime.allocation.store == "drive-api"
+            and (work.timeout or _TOKEN_SECONDS + 1) > _TOKEN_SECONDS
+        ):
+            text = (
+                "With the drive-api store, saves pause within the hour once no client is running. "
+                "For a long job with the laptop closed, the drive store suits better."
+            )
+            listener(Notice(text, warning=True))
+        if context.ledger.update(row, allocation=runtime.allocation.id).status != "queued":
+            raise InvalidRequestError(f"Job {row.id} was cancelled before it began.")
+        runtime.control.ensure_keeper()
+        try:
+            runtime.control.call("start_job", request=request, generation=ready.generation)
+        except RuntimeLostError as error:
+            raise CutOffError(
+                f"{error} Job {row.id} may have begun, and was not run again."
+            ) from None
+
+    def _place(self, runtime: Runtime, script: Script, work: Work) -> str:
+        """Returns the script's path in the workspace."""
+        remote = script.path.name
+        if work.source and script.path.is_relative_to(work.source.root):
+            remote = script.path.relative_to(work.source.root).as_posix()
+        with FileTransfer(runtime, work.project, self._context.client) as transfer:
+            files.upload(
+                transfer, script.path, remote, scan(script.path).entries, lambda event: None
+            )
+        return remote

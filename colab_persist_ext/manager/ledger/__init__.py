@@ -1,0 +1,1 @@
+"""What this computer has on record: allocations, jobs and last known checkpoints."""

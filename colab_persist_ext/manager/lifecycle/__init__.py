@@ -1,0 +1,1 @@
+"""A runtime from its request to its release. Only this room changes its state."""

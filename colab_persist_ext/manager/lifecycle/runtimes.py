@@ -1,0 +1,226 @@
+"""Finds the runtime for a piece of work, or starts one, and leaves no empty one behind."""
+
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import TypeVar
+
+from colab_persist_ext.errors import (
+    InvalidRequestError,
+    NoRuntimeError,
+    ProviderError,
+    RuntimeLostError,
+)
+from colab_persist_ext.events import Listener, Progress, Receipt, format_duration
+from colab_persist_ext.manager.connection.runtime import Runtime
+from colab_persist_ext.manager.connection.stores import Stores
+from colab_persist_ext.manager.context import ClientContext
+from colab_persist_ext.manager.ledger.database import Allocation, closed_error
+from colab_persist_ext.manager.lifecycle.machines import (
+    allocate,
+    note_rate,
+    reclaim_strays,
+    reconcile,
+)
+from colab_persist_ext.manager.release import locate, release
+from colab_persist_ext.protocol.wire import SealedError
+from colab_persist_ext.providers.base import Machine
+from colab_persist_ext.providers.hardware import Hardware
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Target:
+    """Where work goes. With `start`, a runtime is started if none is running."""
+
+    runtime: str
+    project: str | None = None
+    hardware: Hardware | None = None
+    start: bool = False
+    kernel: bool = False
+    ephemeral: bool = False
+
+
+class CutOffError(RuntimeLostError):
+    """The runtime went away under user code, which must not be run again."""
+
+
+class Runtimes:
+    def __init__(self, context: ClientContext, stores: Stores) -> None:
+        self._context = context
+        self._stores = stores
+        self._lock = threading.Lock()
+        self._connected: dict[str, Runtime] = {}
+        self._closed = False
+
+    def with_runtime(self, target: Target, work: Callable[[Runtime], T], listener: Listener) -> T:
+        """Do `work`, moving to a new runtime if the old one was gone before it began."""
+        for is_last in (False, False, True):
+            try:
+                runtime = self._acquire(target, listener)
+                try:
+                    return runtime.retry(lambda: work(runtime), listener)  # noqa: B023
+                except SealedError:
+                    self._finish_release(runtime, listener)
+            except RuntimeLostError as error:
+                self.forget_closed()
+                if isinstance(error, CutOffError) or is_last or not target.start:
+                    raise
+        raise NoRuntimeError(
+            "Each runtime released itself at once. Raise max_seconds or max_units."
+        )
+
+    def connect(self, allocation: Allocation, machine: Machine | None = None) -> Runtime:
+        with self._lock:
+            if (known := self._connected.get(allocation.id)) and not known.has_ended:
+                return known
+            if known:  # It was thought lost, which listings may since have disproved.
+                self._connected.pop(allocation.id).close()
+        runtime = Runtime(self._context, self._stores, allocation, machine)  # It may ask Colab.
+        with self._lock:
+            if self._closed:
+                raise closed_error()
+            return self._connected.setdefault(allocation.id, runtime)
+
+    def refuse_second_writer(self, name: str, store: str | None, project: str) -> None:
+        for other in self._context.allocations(("active",), store=store or ""):
+            if other.name != name and project in other.projects and locate(self._context, other):
+                raise InvalidRequestError(
+                    f"Project {project!r} is in use on runtime {other.name!r}, and two runtimes "
+                    f"cannot write one project. Use -r {other.name}, stop it, or pick another -p."
+                )
+
+    def forget_closed(self) -> None:
+        with self._lock:
+            live = {row.id for row in self._context.allocations(("granted", "active"))}
+            for id in self._connected.keys() - live:
+                self._connected.pop(id).close(lost=True)
+
+    def close(self) -> None:
+        ledger = self._context.ledger
+        with self._lock:
+            self._closed = True
+            while self._connected:
+                _, runtime = self._connected.popitem()
+                runtime.close()
+                with ledger.transaction():
+                    clients = ledger.reread(runtime.allocation).clients
+                    if clients.pop(self._context.client, None):
+                        ledger.update(runtime.allocation, clients=clients)
+
+    def _acquire(self, target: Target, listener: Listener) -> Runtime:
+        allocation = self._context.running(target.runtime)
+        if allocation is None or allocation.state == "granted":
+            return self._start(target, listener)
+        # A machine that nobody waits for any more has no supervisor to release it.
+        reconcile(self._context, listener, states=("abandoned",))
+        self._refuse_other_hardware(allocation, target.hardware)
+        runtime = self.connect(allocation)
+        runtime.boot(target.project if target.kernel else None)
+        return runtime
+
+    def _start(self, target: Target, listener: Listener) -> Runtime:
+        context, name = self._context, target.runtime
+        if not target.start and context.running(name) is None:
+            raise _not_running(name)
+        began, allocation = time.monotonic(), None
+        try:
+            with context.lock(name):
+                allocation, machine = self._obtain(target, listener)
+                context.join(allocation)
+                if allocation.state == "granted" and allocation.hourly_rate is None:
+                    allocation = note_rate(context, allocation)
+                runtime = self.connect(allocation, machine)
+                if allocation.state == "granted":
+                    runtime.predecessor = context.predecessor(name)
+                listener(Progress("provision", f"Setting up {allocation.hardware}"))
+                runtime.boot(target.project if target.kernel else None)
+            if allocation.state == "granted":
+                runtime.drive.open(listener)
+        except BaseException:
+            if allocation:
+                self._release_if_empty(allocation, listener)
+            raise
+        ready = context.ledger.move(allocation, ("granted",), state="active", was_ready=True)
+        if ready.state != "active":
+            raise NoRuntimeError(f"Runtime {name!r} was stopped while it started. Start it again.")
+        if allocation.state == "granted":
+            listener(Receipt("provision", self._describe(allocation, time.monotonic() - began)))
+        return runtime
+
+    def _obtain(self, target: Target, listener: Listener) -> tuple[Allocation, Machine | None]:
+        """The machine that an earlier call left under this name, or else a new one."""
+        context, name = self._context, target.runtime
+        reconcile(context, listener, held=name)
+        if context.predecessor(name):
+            with suppress(ProviderError):
+                reclaim_strays(context, context.provider.machines())
+        allocation = context.running(name)
+        if allocation and not _suits(allocation, target.hardware) and allocation.is_unclaimed:
+            release(context, allocation, listener)
+            allocation = None
+        if allocation is None and not target.start:
+            raise _not_running(name)
+        if allocation is None:
+            return self._allocate(target, listener)
+        self._refuse_other_hardware(allocation, target.hardware)
+        return allocation, None
+
+    def _allocate(self, target: Target, listener: Listener) -> tuple[Allocation, Machine]:
+        context, settings = self._context, self._context.settings
+        predecessor = context.predecessor(target.runtime)
+        store = None if target.ephemeral else settings._store
+        hardware = target.hardware or (
+            predecessor.hardware if predecessor else Hardware.parse(settings.accelerator)
+        )
+        if target.project and store:
+            self._stores.refuse_foreign(store, target.project)
+            self.refuse_second_writer(target.runtime, store, target.project)
+        self._stores.check(store)
+        return allocate(context, target.runtime, hardware, store, listener)
+
+    def _release_if_empty(self, allocation: Allocation, listener: Listener) -> None:
+        allocation = self._context.ledger.move(allocation, ("granted",), state="releasing")
+        if allocation.state == "releasing":
+            release(self._context, allocation, listener)
+        self.forget_closed()
+
+    def _finish_release(self, runtime: Runtime, listener: Listener) -> None:
+        """The runtime has made its last save, at its own or another client's wish."""
+        context = self._context
+        with context.lock(runtime.allocation.name):
+            if release(context, runtime.allocation, listener) == "verified":
+                context.ledger.update(runtime.allocation, state="lost", fate="was released")
+        self.forget_closed()
+
+    def _refuse_other_hardware(self, allocation: Allocation, wanted: Hardware | None) -> None:
+        if wanted is None or _suits(allocation, wanted):
+            return
+        if locate(self._context, allocation) is None:
+            raise RuntimeLostError(f"Runtime {allocation.name!r} is gone. Try again.")
+        raise InvalidRequestError(
+            f"Runtime {allocation.name!r} has {allocation.hardware}, not {wanted}. Move it with "
+            f"%colab_switch {wanted.flags}, or start another beside it with -r NAME."
+        )
+
+    def _describe(self, allocation: Allocation, seconds: float) -> str:
+        ready = f"Runtime {allocation.name!r} is ready after {format_duration(seconds)}"
+        if allocation.provider == "local":
+            return f"{ready}, on this computer. No {allocation.hardware} was provisioned."
+        rate = f", {allocation.hourly_rate:.2f} units an hour" if allocation.hourly_rate else ""
+        mounted = ", Drive mounted" if allocation.store == "drive" else ""
+        return f"{ready}: {allocation.hardware}{rate}{mounted}."
+
+
+def _suits(allocation: Allocation, wanted: Hardware | None) -> bool:
+    return wanted is None or allocation.hardware.satisfies(wanted)
+
+
+def _not_running(name: str) -> NoRuntimeError:
+    return NoRuntimeError(
+        f"Runtime {name!r} is not running. Start it with %colab_start, or over MCP with "
+        "start_runtime."
+    )

@@ -1,0 +1,1 @@
+"""Files and variables on their way to and from a runtime."""

@@ -1,0 +1,175 @@
+"""Copies files and folders between this computer and a workspace."""
+
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path, PurePosixPath, PureWindowsPath
+from typing import Literal
+
+from colab_persist_ext.checkpoints.file_systems import FileSystem, describe_misfits, is_within
+from colab_persist_ext.errors import InvalidRequestError, TransferError
+from colab_persist_ext.events import Listener, Notice, Progress, Receipt, format_bytes, format_count
+from colab_persist_ext.manager.receipts import some
+from colab_persist_ext.manager.results import TransferResult
+from colab_persist_ext.manager.transfers.private_files import PrivateFiles
+from colab_persist_ext.manager.transfers.transfer import FileTransfer
+from colab_persist_ext.protocol import wire
+from colab_persist_ext.protocol.records import Blob, FileEntry, FileTree, Slice
+from colab_persist_ext.vm import files
+
+Overwrite = Literal["never", "older", "always"]
+
+
+def workspace_path(path: str) -> str:
+    """Check a path inside a workspace. The workspace itself is the empty string."""
+    parts = PurePosixPath(path.replace("\\", "/"))
+    if parts.is_absolute() or ".." in parts.parts or PureWindowsPath(path).drive:
+        raise InvalidRequestError(f"{path!r} is not inside the workspace. Give a relative path.")
+    return "/".join(parts.parts)
+
+
+def names_folder(path: str | os.PathLike[str] | None) -> bool:
+    """A closing slash asks for a folder, also one that does not exist yet."""
+    return isinstance(path, str) and path.endswith(("/", "\\"))
+
+
+def put(
+    transfer: FileTransfer,
+    local: Path,
+    private: PrivateFiles,
+    remote: str,
+    into: bool,
+    overwrite: Overwrite,
+    listener: Listener,
+) -> TransferResult:
+    tree = files.scan(local, partial(private.includes, local))
+    there = look_up(transfer, remote, [entry.path for entry in tree.entries])
+    if local.is_file() and (into or ("" in there and there[""].is_folder)):
+        remote = workspace_path(f"{remote or '.'}/{local.name}")
+        there = look_up(transfer, remote, [""])
+    needed = _needed(tree, there, overwrite, remote)
+    upload(transfer, local, remote, needed, listener)
+    return _conclude("Sent", tree, needed, listener)
+
+
+def get(
+    transfer: FileTransfer,
+    remote: str,
+    local: Path,
+    into: bool,
+    overwrite: Overwrite,
+    listener: Listener,
+) -> TransferResult:
+    tree = wire.decode(FileTree, transfer.call("scan_files", path=remote))
+    if not (tree.entries or tree.left_out):
+        raise TransferError(
+            f"Project {transfer.project!r} has no {remote!r}. Check the project's name, or list "
+            "its files with !ls in a remote cell."
+        )
+    is_file = any(not entry.path and not entry.is_folder for entry in tree.entries)
+    goes_into = is_file and (into or os.path.isdir(local))
+    disk, name = FileSystem.at(local), PurePosixPath(remote).name if goes_into else local.name
+    if not disk.allows(name):
+        raise TransferError(f"This disk does not allow the name {name!r}. Give another to copy to.")
+    if goes_into:
+        local = files.inside(local, name)
+    misfits = disk.misfits(local, (entry.path for entry in tree.entries))
+    tree = replace(tree, entries=tuple(e for e in tree.entries if not is_within(e.path, misfits)))
+    for entry in tree.entries:
+        files.inside(local, entry.path)
+    here = files.look_up(local, (entry.path for entry in tree.entries))
+    needed = _needed(tree, here, overwrite, str(local))
+
+    def copy(batch: Sequence[Slice]) -> None:
+        blob = wire.decode(Blob, transfer.call("read_files", path=remote, slices=batch))
+        files.write_batch(local, batch, transfer.fetch(blob))
+
+    _in_batches("Fetching", needed, copy, listener)
+    result = _conclude("Fetched", tree, needed, listener)
+    if misfits:
+        text = f"{describe_misfits(misfits)} Get each under another name, or rename it there."
+        listener(Notice(text, warning=True))
+    return replace(result, left_out=(*result.left_out, *misfits))
+
+
+def look_up(transfer: FileTransfer, remote: str, paths: list[str]) -> dict[str, FileEntry]:
+    found = transfer.call("look_up_files", path=remote, names=paths)
+    return {path: wire.decode(FileEntry, entry) for path, entry in found.items()}
+
+
+def upload(
+    transfer: FileTransfer,
+    local: Path,
+    remote: str,
+    entries: Sequence[FileEntry],
+    listener: Listener,
+) -> None:
+    def copy(batch: Sequence[Slice]) -> None:
+        blob = transfer.upload(files.read_batch(local, batch))
+        transfer.call("write_files", path=remote, slices=batch, blob=blob)
+
+    _in_batches("Sending", entries, copy, listener)
+
+
+def _needed(
+    tree: FileTree, existing: dict[str, FileEntry], overwrite: Overwrite, root: str
+) -> list[FileEntry]:
+    """What must be copied. A conflict stops the whole transfer before anything is written."""
+    needed, conflicts = [], []
+    for entry in tree.entries:
+        old = existing.get(entry.path)
+        if old and old.is_folder == entry.is_folder:
+            if entry.is_folder or (old.matches(entry) and overwrite != "always"):
+                continue
+            if overwrite == "never" or (overwrite == "older" and old.mtime_ns >= entry.mtime_ns):
+                conflicts.append(entry.path or root)
+        elif old:
+            raise TransferError(
+                f"{entry.path or root} is a file on one side and a folder on the other. Rename one."
+            )
+        needed.append(entry)
+    if conflicts:
+        what, remedy = ("newer", "--force") if overwrite == "older" else ("other", "overwrite")
+        raise TransferError(
+            f"Nothing was copied, since it would replace {what} versions of {some(conflicts)}. "
+            f"Choose another destination, or use {remedy}."
+        )
+    return needed
+
+
+def _in_batches(
+    verb: str,
+    entries: Sequence[FileEntry],
+    copy: Callable[[Sequence[Slice]], None],
+    listener: Listener,
+) -> None:
+    progress = Progress(
+        "transfer", f"{verb} files", 0, len(entries), 0, sum(e.size for e in entries)
+    )
+    for batch in files.batches(entries):
+        listener(progress)
+        copy(batch)
+        progress = replace(
+            progress,
+            files_done=progress.files_done + sum(piece.is_last for piece in batch),
+            bytes_done=progress.bytes_done + sum(piece.length for piece in batch),
+        )
+
+
+def _conclude(
+    verb: str, tree: FileTree, copied: Sequence[FileEntry], listener: Listener
+) -> TransferResult:
+    result = TransferResult(
+        files=sum(not entry.is_folder for entry in copied),
+        bytes=sum(entry.size for entry in copied),
+        unchanged=len(tree.entries) - len(copied),
+        left_out=tree.left_out,
+    )
+    text = f"{verb} {format_count(result.files, 'file')} ({format_bytes(result.bytes)})."
+    if result.unchanged:
+        text += f" {result.unchanged:,} already up to date."
+    if result.left_out:
+        text += f" Left out, as links, or special or private files: {some(result.left_out)}."
+    listener(Receipt("transfer", text))
+    return result

@@ -1,0 +1,83 @@
+"""`--source`: mirrors a local project into the workspace, and never deletes anything there."""
+
+from pathlib import Path, PurePosixPath
+
+from colab_persist_ext.checkpoints import Exclusions
+from colab_persist_ext.checkpoints.ignore_rules import Rules, read_ignore_file
+from colab_persist_ext.errors import InvalidRequestError
+from colab_persist_ext.events import Listener, Notice, Receipt, format_bytes, format_count
+from colab_persist_ext.manager.connection.runtime import Runtime
+from colab_persist_ext.manager.receipts import some
+from colab_persist_ext.manager.transfers.files import look_up, upload
+from colab_persist_ext.manager.transfers.private_files import PrivateFiles
+from colab_persist_ext.manager.transfers.transfer import FileTransfer
+from colab_persist_ext.vm import files
+
+
+class SourceFolder:
+    """A folder as it is now."""
+
+    def __init__(self, root: Path, private: PrivateFiles, max_bytes: float) -> None:
+        if not root.is_dir():
+            raise InvalidRequestError(f"{root} is not a folder. Give --source a project's folder.")
+        private.refuse(root)
+        self.root = root
+        self._private = private
+        self._defaults = Exclusions(root)
+        self._ignores: dict[str, list[tuple[int, Rules]]] = {}
+        self._tree = files.scan(root, self._skips)
+        self.entries = {entry.path: entry for entry in self._tree.entries if entry.path}
+        if (size := sum(entry.size for entry in self._tree.entries)) > max_bytes:
+            raise InvalidRequestError(
+                f"{root} holds {format_bytes(size)}, more than a workspace may. List its large "
+                "folders in .gitignore or .colabignore, or raise max_workspace_gib."
+            )
+
+    def sync(self, runtime: Runtime, project: str, client: str, listener: Listener) -> None:
+        """Costs no round trip if nothing has changed since the last time."""
+        sent = runtime.sources.get(project, {})
+        changed = [entry for path, entry in self.entries.items() if sent.get(path) != entry]
+        if not changed:
+            return
+        needed, kept = [], []
+        with FileTransfer(runtime, project, client) as transfer:
+            there = look_up(transfer, "", [entry.path for entry in changed])
+            for entry in changed:
+                old, ours = there.get(entry.path), sent.get(entry.path)
+                if old and (entry.is_folder or old.matches(entry)):
+                    continue
+                if old and old.mtime_ns > entry.mtime_ns and not (ours and ours.matches(old)):
+                    kept.append(entry.path)
+                else:
+                    needed.append(entry)
+            upload(transfer, self.root, "", needed, listener)
+        runtime.sources[project] = sent | self.entries
+        size = format_bytes(sum(entry.size for entry in needed))
+        text = f"Sent {format_count(len(needed), 'file')} ({size}) from {self.root.name}."
+        if self._tree.left_out and not sent:
+            text += f" Left out: {some(self._tree.left_out)}."
+        listener(Receipt("transfer", text if needed else ""))
+        if kept:
+            text = f"Kept the workspace's newer {some(kept)}. %colab_put --force replaces a file."
+            listener(Notice(text, warning=True))
+
+    def _skips(self, path: str, is_folder: bool) -> bool:
+        folder, _, name = path.rpartition("/")
+        if name == ".git" or self._defaults.excludes(path, is_folder):
+            return True
+        if self._private.includes(self.root, path, is_folder):
+            return True
+        for start, rules in self._ignores_in(folder):
+            if (verdict := rules.verdict(path[start:], is_folder)) is not None:
+                return verdict
+        return False
+
+    def _ignores_in(self, folder: str) -> list[tuple[int, Rules]]:
+        """The `.gitignore` files that apply, nearest first, with the length of their folder."""
+        if folder not in self._ignores:
+            above = self._ignores_in(folder.rpartition("/")[0]) if folder else []
+            file = self.root / PurePosixPath(folder) / ".gitignore"
+            if file.is_file():
+                above = [(len(folder) + bool(folder), Rules(read_ignore_file(file))), *above]
+            self._ignores[folder] = above
+        return self._ignores[folder]

@@ -1,0 +1,93 @@
+"""What a cell or a job needs on the runtime, checked here before anything is allocated."""
+
+import keyword
+import os
+import sys
+import uuid
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from colab_persist_ext.errors import InvalidRequestError
+from colab_persist_ext.events import Listener
+from colab_persist_ext.manager.connection.runtime import Runtime
+from colab_persist_ext.manager.context import ClientContext
+from colab_persist_ext.manager.lifecycle.runtimes import Target
+from colab_persist_ext.manager.settings import check_positive
+from colab_persist_ext.manager.transfers import variables
+from colab_persist_ext.manager.transfers.private_files import PrivateFiles
+from colab_persist_ext.manager.transfers.source import SourceFolder
+from colab_persist_ext.manager.transfers.transfer import FileTransfer
+from colab_persist_ext.protocol.records import CellRequest
+
+
+def new_id() -> str:
+    return uuid.uuid4().hex[:10]
+
+
+class Work:
+    def __init__(
+        self,
+        context: ClientContext,
+        target: Target,
+        timeout: float | None,
+        stop: bool,
+        source: str | os.PathLike[str] | None = None,
+        secrets: Sequence[str] = (),
+        inputs: Mapping[str, object] | None = None,
+        outputs: Sequence[str] = (),
+    ) -> None:
+        assert target.project is not None
+        check_positive("The timeout", timeout)
+        self.target, self.project, self.timeout, self.stop = target, target.project, timeout, stop
+        self._client = context.client
+        self._inputs, self._outputs = dict(inputs or {}), tuple(outputs)
+        for name in (*self._inputs, *self._outputs):
+            if not name.isidentifier() or keyword.iskeyword(name):
+                raise InvalidRequestError(
+                    f"{name!r} is not a variable's name. Give names, as in a,b."
+                )
+        self.secrets = _read_secrets(secrets)
+        self.source = None
+        if source:
+            root, limit = Path(source).expanduser().resolve(), context.settings.max_workspace_gib
+            self.source = SourceFolder(root, PrivateFiles(context.settings), limit * 2**30)
+        if self._inputs and context.running(target.runtime) is None:
+            same_python = context.provider_name == "local"
+            variables.pack_all(self._inputs, sys.version_info[:2] if same_python else None)
+
+    def deliver(self, runtime: Runtime, listener: Listener) -> None:
+        if self.source:
+            self.source.sync(runtime, self.project, self._client, listener)
+
+    def cell(
+        self, runtime: Runtime, id: str, code: str, generation: str, listener: Listener
+    ) -> CellRequest:
+        """Send the inputs, and describe the cell that takes them."""
+        blobs = {}
+        if self._inputs:
+            parcels = variables.pack_all(self._inputs, runtime.control.python)
+            with FileTransfer(runtime, self.project, self._client) as transfer:
+                blobs = variables.send(transfer, parcels, listener)
+        return CellRequest(
+            id=id,
+            client=self._client,
+            project=self.project,
+            generation=generation,
+            code=code,
+            timeout=self.timeout,
+            inputs=blobs,
+            outputs=self._outputs,
+            client_python=sys.version_info[:2],
+            secrets=self.secrets,
+        )
+
+
+def _read_secrets(names: Sequence[str]) -> dict[str, str]:
+    for name in names:
+        if not os.environ.get(name):
+            # Whatever was typed may be the secret itself, so only a plain name is repeated.
+            shown = name if name.isidentifier() and name.isupper() else "by that name"
+            raise InvalidRequestError(
+                f"There is no environment variable {shown}. Set one, and give --secret its name."
+            )
+    return {name: os.environ[name] for name in names}

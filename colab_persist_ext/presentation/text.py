@@ -1,0 +1,184 @@
+"""The manager's results as plain text, for terminals and for notebooks without widgets."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+
+from colab_persist_ext.datasets import Plan
+from colab_persist_ext.events import Progress, format_bytes, format_count, format_duration
+from colab_persist_ext.manager.receipts import age
+from colab_persist_ext.manager.results import (
+    Checkpoint,
+    History,
+    Job,
+    RuntimeStatus,
+    SignIn,
+    Status,
+)
+from colab_persist_ext.protocol.records import ACTIVE, Resources
+
+_UNKNOWN = "unknown"
+
+
+def status_text(status: Status) -> str:
+    heading = f"Provider: {status.provider}"
+    if status.provider != "local":
+        heading += f". Sign-in: {sign_in_text(status.sign_in)}. Balance: {_units(status.balance)}"
+    lines = [heading]
+    for runtime in status.runtimes:
+        lines.append(
+            f"Runtime {runtime.name!r}: {runtime.state}, {runtime.hardware}, "
+            f"up {format_duration(runtime.uptime)}"
+        )
+        lines += [f"  {fact}" for fact in _facts(runtime, billed=status.provider != "local")]
+    if not status.runtimes:
+        lines.append("No runtime is running.")
+    if status.last_checkpoint:
+        lines.append(f"Last checkpoint: {checkpoint_text(status.last_checkpoint)}")
+    if status.jobs:
+        lines.append(jobs_text(status.jobs))
+    return "\n".join([*lines, *(f"Warning: {warning}" for warning in status.warnings)])
+
+
+def sign_in_text(sign_in: SignIn) -> str:
+    if sign_in.verified:
+        return "accepted by Google"
+    return "a file exists, but Google has not accepted it" if sign_in.found else "none"
+
+
+def history_text(history: History) -> str:
+    count = format_count(len(history.checkpoints), "checkpoint")
+    lines = [f"Project {history.project!r} has {count}."]
+    if history.last_known:
+        lines = [
+            f"Project {history.project!r} had {count} when last seen. This is the last known "
+            "list, as no runtime is up to read the store."
+        ]
+    if history.checkpoints:
+        header = ("Checkpoint", "Made", "Kind", "Files", "Size", "Durability", "Note")
+        lines += _table([header, *map(_history_row, history.checkpoints)])
+    lines += [f"Not whole: {reason}" for reason in history.passed_over]
+    if len(history.heads) > 1:
+        lines.append(f"The history has forked. Its ends are {', '.join(history.heads)}.")
+    if checked := history.verification:
+        verdict = f"{len(checked.damaged)} damaged" if checked.damaged else "none damaged"
+        lines.append(f"Verified {format_count(checked.checked, 'checkpoint')}: {verdict}.")
+        lines += [f"Damaged: {reason}" for reason in checked.damaged]
+    if pruned := history.pruned:
+        removed = format_count(pruned.checkpoints, "checkpoint")
+        lines.append(f"Pruned {removed}, which freed {format_bytes(pruned.bytes)}.")
+    return "\n".join(lines)
+
+
+def jobs_text(jobs: Sequence[Job]) -> str:
+    return "\n".join(map(job_text, jobs)) or "There are no jobs."
+
+
+def job_text(job: Job) -> str:
+    exit_code = "" if job.exit_code is None else f", exit code {job.exit_code}"
+    headline = f"Job {job.id} ({job.label}): {job.status}{exit_code}. {job.detail}".rstrip()
+    saved = job.checkpoint
+    missing = "when it ends" if job.status in ACTIVE else "none known"
+    checkpoint = f"{saved.snapshot} ({_durability(saved)})" if saved else missing
+    return f"{headline}\n  Checkpoint: {checkpoint}. Runtime cleanup: {job.runtime_cleanup}."
+
+
+def plan_text(found: Plan) -> str:
+    lines = [
+        f"Dataset {found.name!r}, version {found.version}: "
+        f"{format_count(found.shard_count, 'shard')}, {format_bytes(found.total_bytes)} "
+        f"({format_bytes(found.unique_bytes)} unique).",
+        f"The largest shard, of {format_bytes(found.largest_shard_bytes)}, fits the cache of "
+        f"{format_bytes(found.cache_bytes)}. Disk to leave free: "
+        f"{format_bytes(found.reserve_bytes)}.",
+        f"Manifest SHA-256: {found.manifest_sha256}",
+        f"Not checked: {'; '.join(found.not_checked)}.",
+    ]
+    return "\n".join(lines)
+
+
+def checkpoint_text(checkpoint: Checkpoint) -> str:
+    facts = [
+        format_count(checkpoint.files, "file"),
+        format_bytes(checkpoint.size),
+        age(checkpoint),
+        _durability(checkpoint),
+        *filter(None, [_staleness(checkpoint)]),
+    ]
+    return f"{checkpoint.snapshot} of project {checkpoint.project!r} ({', '.join(facts)})"
+
+
+def progress_text(progress: Progress) -> str:
+    if progress.bytes_total:
+        done, total = format_bytes(progress.bytes_done), format_bytes(progress.bytes_total)
+        return f"{progress.text}: {done} of {total}"
+    if progress.files_total:
+        return f"{progress.text}: {progress.files_done:,} of {progress.files_total:,}"
+    return progress.text
+
+
+def reword(text: str, commands: Mapping[str, str]) -> str:
+    """Messages name the notebook's commands. This puts another front end's in their place."""
+    longest_first = sorted(commands, key=len, reverse=True)
+    return re.sub("|".join(map(re.escape, longest_first)), lambda m: commands[m[0]], text)
+
+
+def _facts(runtime: RuntimeStatus, billed: bool) -> Iterator[str]:
+    if billed:
+        yield f"Spent: {_units(runtime.units_spent)}"
+    if runtime.state == "running":
+        yield f"Work: {'; '.join(runtime.work) or 'none'}"
+        if runtime.store:
+            yield f"Store: {runtime.store}, {'ready' if runtime.drive_mounted else 'not mounted'}"
+        if runtime.store and runtime.checkpoint_seconds is not None:
+            yield f"Saves every {format_duration(runtime.checkpoint_seconds)}"
+    if runtime.release_in is not None:
+        yield f"Releases itself in {format_duration(runtime.release_in)}"
+    if runtime.resources:
+        yield _resources(runtime.resources)
+    yield from (f"Checkpoint: {checkpoint_text(found)}" for found in runtime.checkpoints)
+    yield from (f"Warning: {warning}" for warning in runtime.warnings)
+
+
+def _resources(resources: Resources) -> str:
+    shares = [
+        ("RAM", resources.ram_used, resources.ram_total),
+        ("Disk", resources.disk_used, resources.disk_total),
+        ("GPU memory", resources.gpu_used, resources.gpu_total),
+    ]
+    facts = [
+        f"{name}: {format_bytes(used)} of {format_bytes(total)}"
+        for name, used, total in shares
+        if used is not None and total is not None
+    ]
+    if resources.gpu_percent is not None:
+        facts.append(f"GPU: {resources.gpu_percent:.0f}% busy")
+    return ". ".join(facts)
+
+
+def _history_row(checkpoint: Checkpoint) -> tuple[str, ...]:
+    return (
+        checkpoint.snapshot,
+        age(checkpoint),
+        checkpoint.kind,
+        f"{checkpoint.files:,}",
+        format_bytes(checkpoint.size),
+        _durability(checkpoint),
+        "; ".join(filter(None, [" ".join(checkpoint.message.split()), _staleness(checkpoint)])),
+    )
+
+
+def _table(rows: Sequence[Sequence[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+
+
+def _durability(checkpoint: Checkpoint) -> str:
+    return checkpoint.durability or f"durability {_UNKNOWN}"
+
+
+def _staleness(checkpoint: Checkpoint) -> str:
+    return f"stale: {', '.join(checkpoint.stale)}" if checkpoint.stale else ""
+
+
+def _units(units: float | None) -> str:
+    return _UNKNOWN if units is None else f"{units:.2f} compute units"

@@ -1,0 +1,1 @@
+"""Every message between client, supervisor and agent. `calls` lists them."""

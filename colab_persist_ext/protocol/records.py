@@ -1,0 +1,267 @@
+"""What the client and the runtime tell each other."""
+
+import stat
+from dataclasses import dataclass, field
+from typing import Literal
+
+from colab_persist_ext.checkpoints import Pruned, Verification
+from colab_persist_ext.checkpoints.records import Checkpoint
+
+PROTOCOL = 2  # In the greeting, which has none on a runtime of the first release.
+CELL_KEY = "colab_persist"  # Our part of a Jupyter message's metadata, and of a cell's reply.
+# Sent in place of a cell's code, so that a kernel without our agent runs nothing unsupervised.
+CELL_PLACEHOLDER = "raise RuntimeError('this kernel is not attached to a project')"
+NEEDS_COLABS_PAGE = "This needs Colab's own web page. For a secret, use --secret NAME."
+OUTPUT_KINDS = frozenset(
+    ("stream", "display_data", "update_display_data", "execute_result", "clear_output", "error")
+)
+
+StoreKind = Literal["drive", "drive-api", "folder", "none"]
+StoreState = Literal["unmounted", "mounted", "flushed", "broken"]
+JobStatus = Literal[
+    "queued", "running", "completed", "failed", "timed_out", "cancelled", "interrupted", "unknown"
+]
+StopCause = Literal["timed_out", "cancelled", "interrupted"]
+PENDING = "pending_drive_flush"
+DURABILITY = {
+    "drive": "drive_flush_confirmed",
+    "drive-api": "drive_upload_verified",
+    "folder": "local_synced",
+}
+# The messages of the checkpoints that a runtime makes before it releases itself.
+SELF_RELEASES = IDLE, AT_LIMIT, JOB_DONE = ("idle", "time or unit limit", "job finished")
+ACTIVE: tuple[JobStatus, ...] = ("queued", "running")
+
+
+@dataclass(frozen=True)
+class Policy:
+    """The settings that the runtime follows by itself."""
+
+    checkpoint_seconds: float = 60
+    checkpoint_gib_per_hour: float = 4
+    max_workspace_gib: float = 50
+    exclude: tuple[str, ...] = ()
+    save_variables: bool = True
+    max_variables_gib: float = 4
+    variable_seconds: float = 120
+    idle_seconds: float = 900
+    max_seconds: float | None = None
+    max_units: float | None = None
+    hourly_rate: float | None = None  # None if unknown.
+
+
+@dataclass(frozen=True)
+class Setup:
+    """All that a supervisor needs to start, or to start again."""
+
+    store: StoreKind
+    folder: str | None
+    policy: Policy
+    age: float  # Seconds since the allocation, since the two sides' clocks may differ.
+
+
+@dataclass(frozen=True)
+class Activity:
+    """Work in progress, which keeps the runtime from being saved for good or released."""
+
+    id: str
+    kind: Literal["cell", "job", "transfer"]
+    project: str
+    client: str
+
+    def __str__(self) -> str:
+        return f"{self.kind} {self.id} of project {self.project!r}"
+
+
+@dataclass(frozen=True)
+class CellRequest:
+    id: str
+    client: str
+    project: str
+    generation: str
+    code: str
+    timeout: float | None = None
+    inputs: dict[str, str] = field(default_factory=dict)  # Each variable's blob.
+    outputs: tuple[str, ...] = ()
+    client_python: tuple[int, ...] = ()
+    secrets: dict[str, str] = field(default_factory=dict, repr=False)
+
+
+@dataclass(frozen=True)
+class Blob:
+    """A file in the runtime's folder for transfers."""
+
+    name: str
+    size: int
+    sha256: str
+
+
+@dataclass(frozen=True)
+class CellOutcome:
+    status: Literal["ok", "error", "crashed", "killed"]
+    ename: str = ""
+    evalue: str = ""
+    traceback: tuple[str, ...] = ()
+    failure: dict[str, str] | None = None  # An error of ours, such as an input that did not load.
+    stopped: StopCause | None = None
+    journal_size: int = 0
+    outputs: dict[str, Blob] = field(default_factory=dict)
+    pages: tuple[dict[str, str], ...] = ()  # What `name?` shows.
+    warnings: tuple[str, ...] = ()
+    lease: Activity | None = None  # The transfer that has begun for `outputs`.
+
+
+@dataclass(frozen=True)
+class JobRequest:
+    id: str
+    client: str
+    project: str
+    command: tuple[str, ...] = ()  # A script in the workspace and its arguments, or else:
+    cell: CellRequest | None = None
+    timeout: float | None = None
+    stop_after: bool = False
+    checkpoint_seconds: float | None = None
+    max_log_bytes: int | None = None
+    secrets: dict[str, str] = field(default_factory=dict, repr=False)
+
+
+@dataclass(frozen=True)
+class JobRecord:
+    """Also stored in checkpoints, so fields may be added but never changed."""
+
+    id: str
+    project: str
+    status: JobStatus
+    exit_code: int | None = None
+    detail: str = ""
+    log_size: int = 0
+    log_tail: str = ""
+    checkpoint: Checkpoint | None = None
+    # Only for a cell that had a client, which may have slept through its end:
+    outcome: CellOutcome | None = None
+    journal_tail: str = ""
+    journal_start: int = 0  # Where that tail begins.
+
+
+@dataclass(frozen=True)
+class Variables:
+    names: tuple[str, ...] = ()
+    skipped: dict[str, str] = field(default_factory=dict)
+    saved_at: float | None = None
+    unloaded: tuple[str, ...] = ()  # Those of `skipped` that later checkpoints still hold.
+
+
+@dataclass(frozen=True)
+class Attachment:
+    """What a kernel still needs before it can take a project's cells."""
+
+    needs_restart: bool = False  # It began before packages that it may have loaded came back.
+    needs_variables: bool = False
+
+
+@dataclass(frozen=True)
+class Preparation:
+    """A workspace that is ready for work. Only the call that restored it gets `restored`."""
+
+    generation: str
+    path: str
+    has_kernel: bool
+    restored: Checkpoint | None = None
+    variables: Variables | None = None
+    packages: tuple[str, ...] = ()
+    jobs: tuple[JobRecord, ...] = ()
+    warnings: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class ProjectSave:
+    checkpoint: Checkpoint
+    bytes_written: int = 0
+    variables: Variables | None = None
+    growing: tuple[str, ...] = ()  # Logs that gained a little after the last save.
+
+
+@dataclass(frozen=True)
+class Resources:
+    """Bytes, but for `gpu_percent`. The GPU's figures are `None` without one."""
+
+    ram_used: int
+    ram_total: int
+    disk_used: int
+    disk_total: int
+    gpu_percent: float | None = None
+    gpu_used: int | None = None
+    gpu_total: int | None = None
+
+
+@dataclass(frozen=True)
+class Report:
+    """The supervisor's view. It is kept in a file, so that reading it wakes no kernel."""
+
+    store: StoreState
+    activities: tuple[Activity, ...]
+    checkpoints: tuple[Checkpoint, ...]
+    checkpoint_seconds: float
+    release_in: float | None
+    warnings: tuple[str, ...]
+    resources: Resources
+    lacks_keeper: bool = False
+    steps: tuple[str, ...] = ()  # What the supervisor itself is doing.
+    written_at: float | None = None
+
+
+def output_lease(cell: str) -> str:
+    """The id of the transfer of a cell's `-o`, with which the names of its blobs begin."""
+    return f"out-{cell}"
+
+
+@dataclass(frozen=True)
+class FileEntry:
+    """A file or an empty folder. `path` has slashes, and is empty for the root itself."""
+
+    path: str
+    size: int
+    mtime_ns: int
+    mode: int
+
+    @property
+    def is_folder(self) -> bool:
+        return stat.S_ISDIR(self.mode)
+
+    def matches(self, other: "FileEntry") -> bool:
+        # Windows keeps times in steps of 100 ns.
+        return self.size == other.size and self.mtime_ns // 100 == other.mtime_ns // 100
+
+
+@dataclass(frozen=True)
+class Slice:
+    entry: FileEntry
+    offset: int
+    length: int
+
+    @property
+    def is_last(self) -> bool:
+        return self.offset + self.length == self.entry.size
+
+
+@dataclass(frozen=True)
+class FileTree:
+    entries: tuple[FileEntry, ...] = ()
+    left_out: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class History:
+    """Whole checkpoints, newest first.
+
+    `passed_over` says why others are not whole. Several `heads` mean that two computers saved
+    apart. `last_known` means that the store was out of reach, and the list is the ledger's.
+    """
+
+    project: str
+    checkpoints: tuple[Checkpoint, ...]
+    passed_over: tuple[str, ...] = ()
+    heads: tuple[str, ...] = ()
+    verification: Verification | None = None
+    pruned: Pruned | None = None
+    last_known: bool = False

@@ -1,0 +1,55 @@
+"""The working directory, environment and importable modules that a project's cells see."""
+
+import importlib
+import os
+import sys
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from colab_persist_ext.vm.agent.reloading import reload_modules
+
+
+class KernelEnvironment:
+    def __init__(self, workspace: Path, drive: Path, namespace: dict[str, Any]) -> None:
+        self._namespace = namespace
+        self._workspace = workspace
+        self._drive = drive
+        self._directory = workspace
+        self._generation: str | None = None
+        self._uploads: str | None = None
+
+    def enter(
+        self, generation: str, uploads: str, changed: list[str], environment: dict[str, str]
+    ) -> None:
+        """Catch up with restores and uploads. `changed` names the modules that they replaced."""
+        restored = generation != self._generation
+        if restored:
+            os.chdir(self._workspace)  # A restore puts a new folder in the old one's place.
+            self._directory = self._workspace
+            os.environ.update(environment)
+        if restored or uploads != self._uploads:
+            self._generation, self._uploads = generation, uploads
+            for folder in (self._workspace / "src", self._workspace):
+                if folder.is_dir() and str(folder) not in sys.path:
+                    sys.path.insert(0, str(folder))
+            importlib.invalidate_caches()
+            reload_modules(
+                self._workspace, lambda file: restored or file in changed, self._namespace
+            )
+
+    def note_directory(self) -> None:
+        with suppress(OSError):  # It is on a mount that has gone.
+            self._directory = Path.cwd()
+
+    def return_to_drive(self) -> str | None:
+        """A working directory dies with its mount. Returns a warning if the new one lacks it."""
+        if not self._directory.is_relative_to(self._drive):
+            return None
+        importlib.invalidate_caches()
+        try:
+            os.chdir(self._directory)
+        except OSError as error:
+            os.chdir(self._workspace)
+            return f"Cannot return to {self._directory} ({error.strerror}). Using the workspace."
+        return None

@@ -1,0 +1,1 @@
+"""Work that needs no client, and whether its end releases the runtime."""

@@ -1,0 +1,148 @@
+"""The two kinds of job: a script in a process of its own, and a cell in the project's kernel."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+import psutil
+
+from colab_persist_ext.errors import CellError, ColabPersistError, KernelCrashedError
+from colab_persist_ext.processes import end_marked
+from colab_persist_ext.protocol import wire
+from colab_persist_ext.protocol.layout import archive
+from colab_persist_ext.protocol.records import CELL_KEY, CellOutcome, JobRequest, StopCause
+from colab_persist_ext.vm.job_files import JobLog
+from colab_persist_ext.vm.supervisor.cells import Cells
+from colab_persist_ext.vm.supervisor.projects.project import Project
+
+JOB_MARKER = "COLAB_JOB_ID"
+GRACE_SECONDS = 10
+
+
+@dataclass
+class Run:
+    """A job as its runner sees it. Anyone may ask it to stop; the runner does the stopping."""
+
+    request: JobRequest
+    project: Project
+    log: JobLog
+    on_start: Callable[[], None]
+    stopped: StopCause | None = None
+    grace: float = GRACE_SECONDS
+    wake: threading.Event = field(default_factory=threading.Event)
+
+    def stop(self, cause: StopCause, grace: float = GRACE_SECONDS) -> None:
+        if self.stopped is None:
+            self.stopped, self.grace = cause, grace
+            self.wake.set()
+
+
+def run_script(run: Run) -> tuple[int | None, str]:
+    """Returns the exit code, and anything else that there is to say."""
+    request, root = run.request, run.project.root
+    paths = [root, root / "src", archive(), os.environ.get("PYTHONPATH", "")]
+    environment = {
+        **os.environ,
+        **run.project.environment(),
+        **request.secrets,
+        JOB_MARKER: request.id,
+        "PYTHONPATH": os.pathsep.join(dict.fromkeys(str(path) for path in paths if path)),
+        "PYTHONUNBUFFERED": "1",
+        "MPLBACKEND": "agg",  # The kernel's inline backend has nowhere to draw.
+    }
+    process = subprocess.Popen(
+        [sys.executable, str(root / request.command[0]), *request.command[1:]],
+        cwd=root,
+        env=environment,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        start_new_session=True,
+    )
+    family = [psutil.Process(process.pid)]
+
+    def copy_output() -> None:
+        assert process.stdout is not None
+        with process.stdout:
+            while data := os.read(process.stdout.fileno(), 1 << 16):
+                run.log.write(data)
+                if run.log.is_full:
+                    run.stop("interrupted")
+
+    def await_exit() -> None:
+        process.wait()
+        run.wake.set()
+
+    copier = threading.Thread(target=copy_output, daemon=True)
+    copier.start()
+    threading.Thread(target=await_exit, daemon=True).start()
+    run.on_start()
+    if not run.wake.wait(request.timeout):
+        run.stop("timed_out")
+    if process.returncode is None:
+        with suppress(psutil.Error):
+            family += family[0].children(recursive=True)
+        with suppress(ProcessLookupError, subprocess.TimeoutExpired):
+            os.killpg(process.pid, signal.SIGINT)
+            process.wait(run.grace)
+    # Also after a clean exit: a child left behind could write during the last checkpoint.
+    with suppress(ProcessLookupError, PermissionError):
+        os.killpg(process.pid, signal.SIGKILL)
+    end_marked(JOB_MARKER, request.id, family)
+    copier.join(GRACE_SECONDS)
+    return process.wait(), ""
+
+
+def run_cell(run: Run, cells: Cells) -> tuple[int | None, str]:
+    """Returns 0 or 1 as a script would, and the error if there was one."""
+    cell, kernel = run.request.cell, run.project.kernel
+    if cell is None or kernel is None:
+        return None, "The project's kernel died before the cell began."
+    offset, begun, deadline = 0, False, None
+
+    def watch() -> None:
+        nonlocal offset, begun, deadline
+        if not begun and cells.has_begun(cell.id):
+            begun = True
+            deadline = time.monotonic() + run.request.timeout if run.request.timeout else None
+            run.on_start()
+        while page := cells.journal(cell.id, offset):
+            offset += len(page.encode(errors="surrogateescape"))
+            for line in page.split("\n")[:-1]:
+                run.log.write_output(*json.loads(line))
+        if deadline and time.monotonic() > deadline:
+            run.stop("timed_out")
+
+    def watch_or_stop() -> None:
+        watch()
+        if run.stopped:
+            cells.terminate(cell.id, run.stopped, run.grace)
+            if not cells.has_begun(cell.id):
+                raise CellError("It was stopped before it began.")
+
+    try:
+        reply = kernel.run_cell(cell, watch_or_stop)
+        if CELL_KEY not in reply:
+            raise KernelCrashedError("the kernel was restarted")
+        outcome = wire.decode(CellOutcome, wire.unwrap(reply[CELL_KEY]))
+    except KernelCrashedError as error:
+        return None, f"The cell did not finish: {error}."
+    except ColabPersistError as error:
+        return None, str(error)
+    finally:
+        deadline = None
+        watch()
+    for warning in outcome.warnings:
+        run.log.write(f"{warning}\n".encode())
+    if outcome.status == "ok":
+        return 0, ""
+    if outcome.failure:
+        return 1, outcome.failure["message"]
+    return 1, f"{outcome.ename}: {outcome.evalue}"

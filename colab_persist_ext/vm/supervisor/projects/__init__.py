@@ -1,0 +1,1 @@
+"""The projects on this runtime: workspaces, kernels, variables and packages."""

@@ -1,0 +1,81 @@
+"""The packages that the user installs, which outlive this runtime."""
+
+import json
+import subprocess
+import sys
+import tempfile
+import threading
+from contextlib import suppress
+from pathlib import Path
+
+from colab_persist_ext.errors import ColabPersistError, KernelStartError
+from colab_persist_ext.protocol.layout import Layout, write_atomically
+from colab_persist_ext.vm import packages
+from colab_persist_ext.vm.supervisor.libraries import install_accelerators
+from colab_persist_ext.vm.supervisor.projects.project import Project
+
+_RECORD = "packages.json"
+_IMPORT_SECONDS = 60
+
+
+class Installs:
+    def __init__(self, layout: Layout) -> None:
+        self._libraries = layout.libraries
+        self._baseline = layout.home / "image-packages.json"
+        self._libraries_settled = threading.Event()
+        if not self._baseline.exists():
+            write_atomically(self._baseline, json.dumps(packages.installed()))
+
+    def install_libraries(self) -> None:
+        try:
+            install_accelerators(self._libraries)
+        finally:  # Every save waits for this.
+            self._libraries_settled.set()
+
+    def wait_for_libraries(self) -> None:
+        self._libraries_settled.wait()
+
+    def check_kernel(self, module: str) -> None:
+        """Raise if the user's installs have broken `module`, which has the kernel's class."""
+        if packages.installed() == json.loads(self._baseline.read_bytes()):
+            return
+        command = [sys.executable, "-P", "-c", f"import ipykernel.kernelapp, {module}"]
+        with suppress(OSError, subprocess.TimeoutExpired):
+            tried = subprocess.run(
+                command, capture_output=True, errors="replace", timeout=_IMPORT_SECONDS
+            )
+            if tried.returncode:
+                cause = tried.stderr.strip().rpartition("\n")[2] or f"code {tried.returncode}"
+                raise KernelStartError(
+                    f"No kernel starts with the packages as they now are ({cause}). Scripts, "
+                    "%colab_get and %colab_stop still work: run a script that mends them with pip."
+                )
+
+    def record(self, project: Project) -> None:
+        baseline = json.loads(self._baseline.read_bytes())
+        with suppress(ColabPersistError):  # A newer record stays as it is.
+            packages.record(baseline, project.state / _RECORD, workspace=project.root)
+
+    def reinstall_from_store(self, project: Project, snapshot: str) -> packages.PackageReport:
+        """Start on the packages while the files are still on their way."""
+        with suppress(ColabPersistError), tempfile.TemporaryDirectory() as folder:
+            if record := project.repository.read_state(snapshot, _RECORD):
+                file = Path(folder, _RECORD)
+                file.write_bytes(record)
+                return packages.reinstall(file, workspace=project.root, editable=False)
+        return packages.PackageReport((), {})
+
+    def finish(
+        self, project: Project, early: packages.PackageReport
+    ) -> tuple[tuple[str, ...], list[str]]:
+        """Install what lives in the workspace. Returns what was installed, and what failed."""
+        try:
+            late = packages.reinstall(
+                project.state / _RECORD, workspace=project.root, editable=True
+            )
+        except ColabPersistError as error:
+            return early.installed, [str(error)]
+        failed = early.failed | late.failed
+        return (*early.installed, *late.installed), [
+            f"Package {name} was not installed again: {cause}" for name, cause in failed.items()
+        ]

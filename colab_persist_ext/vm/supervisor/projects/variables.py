@@ -1,0 +1,190 @@
+"""Has a project's kernel save and load its variables, and keeps one bad value from costing more."""
+
+import json
+import shutil
+import signal
+import time
+from contextlib import suppress
+from typing import Any
+
+import psutil
+
+from colab_persist_ext.errors import CheckpointError, ColabPersistError, KernelCrashedError
+from colab_persist_ext.events import Listener, Progress, Stage
+from colab_persist_ext.protocol import wire
+from colab_persist_ext.protocol.layout import write_atomically
+from colab_persist_ext.protocol.records import Variables
+from colab_persist_ext.vm.kernels import GIVE_UP_SIGNAL, KernelAddress
+from colab_persist_ext.vm.supervisor.context import Context
+
+_GRACE_SECONDS = 10
+_SILENCE_SECONDS = 900  # For a kernel that is at no variable: it writes files, or is busy.
+_HEADWAY_BYTES = 1 << 20
+
+
+class _StuckError(KernelCrashedError):
+    """The kernel lives, but heeds no signal."""
+
+
+class Step:
+    """One save or load in the kernel. It makes headway while the variable or the memory changes."""
+
+    def __init__(
+        self, verb: str, project: str, kernel: KernelAddress, context: Context, listener: Listener
+    ) -> None:
+        self.id = f"variables-{project}"
+        self.kernel = kernel
+        self.variable = ""
+        self.hung: set[str] = set()
+        self.interrupted_at: float | None = None
+        self._verb = verb
+        self._project = project
+        self._in_hand = context.layout.variable_in_hand(project)
+        self._seconds = context.policy.variable_seconds
+        self._listener = listener
+        self._headway_at, self._memory = time.monotonic(), 0
+
+    def __str__(self) -> str:
+        return f"{self._text.lower()[:1]}{self._text[1:]} of project {self._project!r} ({self.id})"
+
+    def run(self, function: str, **arguments: object) -> Any:
+        self._in_hand.unlink(missing_ok=True)
+        self._tell()
+        return self.kernel.call("agent", function, self._watch, seconds=self._seconds, **arguments)
+
+    def interrupt(self) -> None:
+        self.interrupted_at = self.interrupted_at or time.monotonic()
+        self.kernel.nudge(signal.SIGINT)
+
+    def in_hand(self) -> str:
+        with suppress(FileNotFoundError):
+            return self._in_hand.read_text(errors="replace").strip()
+        return ""
+
+    @property
+    def _text(self) -> str:
+        return f"{self._verb} {f'variable {self.variable}' if self.variable else 'variables'}"
+
+    def _tell(self) -> None:
+        stage: Stage = "checkpoint" if self._verb == "Saving" else "restore"
+        self._listener(Progress(stage, self._text))
+
+    def _watch(self) -> None:
+        now, variable, memory = time.monotonic(), self.in_hand(), 0
+        with suppress(psutil.Error):
+            memory = psutil.Process(self.kernel.process.pid).memory_info().rss
+        if variable != self.variable or memory > self._memory + _HEADWAY_BYTES:
+            self.variable, self._memory, self._headway_at = variable, memory, now
+            self._tell()
+        limit = self._headway_at + (self._seconds if variable else _SILENCE_SECONDS)
+        if now > min(limit, self.interrupted_at or limit) + _GRACE_SECONDS:
+            raise _StuckError("the kernel does not answer")
+        if variable and now > limit:
+            self.hung.add(variable)
+            self.kernel.nudge(GIVE_UP_SIGNAL)
+
+
+class KernelVariables:
+    """A variable that hung or crashed a kernel on loading is not tried again until a restart."""
+
+    def __init__(self, project: str, context: Context) -> None:
+        self._project = project
+        self._context = context
+        self._folder = context.layout.variables(project)
+        self._culprits_file = context.layout.state(project) / "unloadable.json"
+        self._interrupted: dict[str, str] = {}  # Passed over on this runtime only.
+        self._stuck: Step | None = None
+        self.step: Step | None = None
+
+    @property
+    def are_stored(self) -> bool:
+        return self._context.policy.save_variables and self._folder.exists()
+
+    @property
+    def is_stuck(self) -> bool:
+        return bool(self._stuck and self._stuck.kernel.is_alive() and self._stuck.in_hand())
+
+    def save(self, kernel: KernelAddress, listener: Listener) -> Variables:
+        """Raises `CheckpointError` if the save fails as a whole. The one before is then kept."""
+        if self._stuck and self.is_stuck:
+            raise _hanging(self._stuck)
+        context = self._context
+        self.step = step = Step("Saving", self._project, kernel, context, listener)
+        try:
+            reply = step.run(
+                "save_variables",
+                max_bytes=int(context.policy.max_variables_gib * 2**30),
+                secrets=context.secrets.searched(),
+            )
+        except _StuckError:
+            self._stuck = step
+            raise _hanging(step) from None
+        except ColabPersistError as error:
+            raise CheckpointError(context.secrets.mask(self._why_unsaved(step, error))) from None
+        finally:
+            self.step = None
+        saved = wire.decode(Variables, context.secrets.mask(reply))
+        self._blame({k: why for k, why in self._culprits().items() if k not in saved.names})
+        for name in self._interrupted.keys() & set(saved.names):
+            del self._interrupted[name]
+        return saved
+
+    def load(self, kernel: KernelAddress, again: bool, listener: Listener) -> Variables | None:
+        """Raises `KernelLostError` once a culprit is known: a new kernel can load the rest."""
+        culprits = self._culprits()
+        self.step = step = Step("Restoring", self._project, kernel, self._context, listener)
+        try:
+            reply = step.run("load_variables", again=again, refused=culprits | self._interrupted)
+        except KernelCrashedError as error:
+            name = step.in_hand() or step.variable
+            if is_stuck := isinstance(error, _StuckError):
+                kernel.kill()
+            if step.interrupted_at:
+                self._interrupted |= {name: "its loading was interrupted"} if name else {}
+                raise CheckpointError("Restoring was interrupted. The next cell goes on.") from None
+            if not name or name in culprits:
+                raise CheckpointError(
+                    f"The variables were not restored: {error}. Try again, or go on without them "
+                    "after %colab_restart --fresh."
+                ) from None
+            self._blame(culprits | {name: f"it {'hung' if is_stuck else 'crashed'} the kernel"})
+            raise wire.KernelLostError(f"Loading {name} ended the kernel.") from None
+        finally:
+            self.step = None
+        if reply is None:
+            return None
+        loaded = wire.decode(Variables, reply)
+        self._blame(culprits | {k: why for k, why in loaded.skipped.items() if k in step.hung})
+        return loaded
+
+    def pardon(self) -> None:
+        """Let the next load try every variable."""
+        self._interrupted.clear()
+        self._blame({})
+
+    def discard(self) -> None:
+        shutil.rmtree(self._folder, ignore_errors=True)
+
+    def _culprits(self) -> dict[str, str]:
+        file = self._culprits_file
+        return dict(json.loads(file.read_bytes())) if file.exists() else {}
+
+    def _blame(self, culprits: dict[str, str]) -> None:
+        if culprits != self._culprits():
+            write_atomically(self._culprits_file, json.dumps(culprits))
+
+    def _why_unsaved(self, step: Step, error: ColabPersistError) -> str:
+        start = f"The variables of {self._project!r} were not saved"
+        if step.interrupted_at:
+            return f"{start}: that was interrupted{step.variable and f' at {step.variable}'}."
+        if not step.kernel.is_alive():
+            at = step.in_hand() and f" at {step.in_hand()}"
+            return f"{start}: the kernel crashed{at}. Those of the save before are kept."
+        return f"{start}: {str(error).rstrip('.')}. To go on without, set save_variables to False."
+
+
+def _hanging(step: Step) -> CheckpointError:
+    return CheckpointError(
+        f"The kernel hangs in {step}, and heeds no interrupt. %colab_restart gives a new one, "
+        "with the variables of the save before."
+    )

@@ -1,0 +1,1 @@
+"""When and how the projects on this runtime are saved."""

@@ -1,0 +1,247 @@
+"""The saves that keep all work out: on request, at rest, and for the last time."""
+
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+from colab_persist_ext.checkpoints import Unsaved
+from colab_persist_ext.errors import CheckpointError, RuntimeBusyError
+from colab_persist_ext.events import Listener, Progress, ignore
+from colab_persist_ext.processes import open_for_writing
+from colab_persist_ext.protocol.records import Preparation, ProjectSave, Variables
+from colab_persist_ext.protocol.wire import SealedError, StoreOfflineError
+from colab_persist_ext.vm import drive
+from colab_persist_ext.vm.supervisor import reserve
+from colab_persist_ext.vm.supervisor.context import Context
+from colab_persist_ext.vm.supervisor.projects.installs import Installs
+from colab_persist_ext.vm.supervisor.projects.project import Project, SaveKind
+from colab_persist_ext.vm.supervisor.projects.projects import Projects
+
+_LAST_SAVE_ATTEMPTS = 3
+_NAMED = 20
+_LOG_TAIL_BYTES = 1 << 20  # A logger that nobody ended must not keep a runtime up for good.
+_STILL_WRITTEN_SECONDS = 120
+
+
+class Saver:
+    def __init__(self, context: Context, projects: Projects, installs: Installs) -> None:
+        self._context = context
+        self._projects = projects
+        self._installs = installs
+        self._last_saves: tuple[ProjectSave, ...] = ()
+
+    def save(self, message: str, listener: Listener) -> tuple[ProjectSave, ...]:
+        with self._context.gate.for_a_client(), self._context.gate.exclusive("save"):
+            return self._save_durably(
+                lambda project: self.save_one(project, "manual", message, listener),
+                listener,
+                even_if_safe=True,
+            )
+
+    def save_at_rest(self, message: str, owner: str | None = None) -> tuple[ProjectSave, ...]:
+        with self._context.gate.exclusive("save", owner):
+            saves = self._save_durably(
+                lambda project: self.save_one(project, "final", message, ignore), ignore
+            )
+        for project in self._projects.opened():  # No receipt tells of this save.
+            last = project.last_variables or Variables()
+            if skipped := {k: why for k, why in last.skipped.items() if k not in last.unloaded}:
+                self._context.warnings[f"variables {project.name}"] = (
+                    f"The checkpoints of {project.name!r} cannot take these variables: "
+                    f"{'; '.join(f'{name} ({why})' for name, why in skipped.items())}."
+                )
+        return saves
+
+    def rest(self, still_seconds: float) -> bool:
+        """Save and flush, unless a workspace was written within `still_seconds`.
+
+        A flush unmounts Drive and only a client can mount it, so later writes could not be saved.
+        """
+        storage = self._context.storage
+        if storage and storage.writes_back:
+            with self._context.gate.exclusive("save"), self._context.store_lock:
+                projects = self._projects.opened()
+                if any(p.workspace.written_since(time.time() - still_seconds) for p in projects):
+                    for project in projects:
+                        self._capture(project, ignore)  # The next timed save takes it along.
+                    return False
+        self.save_at_rest("at rest")
+        return True
+
+    def seal(self, message: str, listener: Listener) -> tuple[ProjectSave, ...]:
+        """The last save. Once it has succeeded, and only then, the runtime may be released."""
+        gate = self._context.gate
+        with suppress(SealedError), gate.for_a_client(), gate.exclusive("stop"):
+            saves = self._save_durably(lambda p: self._catch_up(p, message, listener), listener)
+            self._close(saves, forewarned=None)
+        return self._last_saves
+
+    def seal_unwatched(self, reason: str, idle_since: float | None) -> None:
+        """Likewise, with nobody to tell what is left behind. So the checkpoint itself must."""
+        gate, forewarned = self._context.gate, dict[str, list[str]]()
+
+        def save(project: Project) -> ProjectSave:
+            if names := _still_written(project, gate.idle_since()):
+                forewarned[project.name] = names
+                project.leave_note("tails", self._context.secrets.mask(_tails_may_lack(names)))
+            return self._catch_up(project, reason, ignore)
+
+        with suppress(SealedError), gate.exclusive("stop"):
+            if idle_since not in (None, gate.idle_since()):
+                raise RuntimeBusyError("The runtime has been used meanwhile.")
+            try:
+                self._close(self._save_durably(save, ignore), forewarned)
+            finally:
+                for name in forewarned:  # It is for the last checkpoint alone.
+                    self._projects.get(name).drop_note("tails")
+
+    def restore(
+        self, project: str, snapshot: str, overwrite: bool, listener: Listener
+    ) -> Preparation:
+        target = self._projects.get(project)
+        gate = self._context.gate
+        with gate.for_a_client(), gate.exclusive("restore"), self._context.store_lock:
+            target.storage.require()
+            found = target.repository.find(snapshot)
+            if overwrite and target.generation:
+                snapshot = found.snapshot  # The save below becomes "latest".
+                self._capture(target, listener)
+                present = self.save_one(target, "manual", f"before restoring {snapshot}", listener)
+                _refuse_stale(present)
+            return self._projects.restore(target, snapshot, overwrite, listener)
+
+    def save_one(
+        self, project: Project, kind: SaveKind, message: str, listener: Listener
+    ) -> ProjectSave:
+        self._installs.wait_for_libraries()
+        with self._context.store_lock:
+            project.storage.require()  # First, since a save that cannot begin is no activity.
+            with self._context.keeper.busy():
+                save = project.save(kind, message, listener)
+        self._context.warnings.pop(project.name, None)
+        return save
+
+    def _capture(self, project: Project, listener: Listener) -> None:
+        self._installs.record(project)
+        project.record_last_cells()
+        self._context.warnings.pop(f"variables {project.name}", None)
+        with self._context.gate.letting_reads():
+            project.capture_variables(listener)
+
+    def _catch_up(self, project: Project, message: str, listener: Listener) -> ProjectSave:
+        """Save until nothing is left that a thread or process has written meanwhile."""
+        for _ in range(_LAST_SAVE_ATTEMPTS):
+            save = self.save_one(project, "final", message, listener)
+            _refuse_stale(save)
+            if not (late := _worth_staying_for(project.unsaved())):
+                return save
+        raise _kept_changing(late, save)
+
+    def _close(
+        self, saves: Sequence[ProjectSave], forewarned: Mapping[str, list[str]] | None
+    ) -> None:
+        mount = self._context.layout.drive
+        if (
+            self._context.storage
+            and not self._context.storage.writes_back
+            and drive.is_mounted(mount)
+        ):
+            with self._context.keeper.busy(), self._context.gate.flushing():
+                drive.flush_drive(mount)  # A cell has mounted it, for files of its own.
+        self._last_saves = tuple(self._confirm(save, forewarned) for save in saves)
+        self._context.gate.seal()
+
+    def _confirm(
+        self, save: ProjectSave, forewarned: Mapping[str, list[str]] | None
+    ) -> ProjectSave:
+        """A flush can take long, and what was written during it is in no checkpoint."""
+        project = save.checkpoint.project
+        unsaved = self._projects.get(project).unsaved()
+        late = _worth_staying_for(unsaved)
+        if forewarned is not None:
+            late += sorted(unsaved.appended.keys() - {*forewarned.get(project, ()), *late})
+        if late:
+            raise StoreOfflineError(
+                f"{', '.join(late[:5])} changed after the last save. End the process that writes."
+            )
+        return replace(save, growing=tuple(unsaved.appended))
+
+    def _save_durably(
+        self,
+        save_project: Callable[[Project], ProjectSave],
+        listener: Listener,
+        even_if_safe: bool = False,
+    ) -> tuple[ProjectSave, ...]:
+        storage = self._context.storage
+        if storage is None:
+            return ()
+        with self._context.store_lock:
+            projects = self._projects.opened()
+            self._context.reserve.make_room(reserve.ALL)
+            failure = None
+            for project in projects:
+                try:
+                    self._capture(project, listener)
+                except CheckpointError as error:  # The files are saved all the same.
+                    failure = error
+            # Mounting takes a client, so do without it when all is already safe.
+            may_skip = not even_if_safe and storage.state() != "mounted"
+            if may_skip and not any(p.unflushed or p.has_changes() for p in projects):
+                if failure:
+                    raise failure
+                return tuple(ProjectSave(p.head, 0, p.last_variables) for p in projects if p.head)
+            mount = storage.mount_id()
+            storage.require()
+            with self._context.keeper.busy():
+                saves = [save_project(project) for project in projects]
+                if failure and not even_if_safe:  # After a flush, no second try could be saved.
+                    raise failure
+                if storage.writes_back:
+                    listener(Progress("checkpoint", "Waiting for Drive to take the upload"))
+                    with self._context.gate.flushing():
+                        storage.flush()
+            if storage.mount_id() != mount:
+                raise StoreOfflineError("Drive was mounted anew during the save, and may lack it.")
+            for project in projects:
+                project.note_flush()
+            if failure:
+                raise CheckpointError(f"{failure} The files were saved.")
+            return tuple(
+                replace(save, checkpoint=project.stamp(save.checkpoint))
+                for project, save in zip(projects, saves, strict=True)
+            )
+
+
+def _still_written(project: Project, idle_since: float | None) -> list[str]:
+    """Files written of late: with no work running, or by a process that still has them open."""
+    now, idle = time.time(), time.monotonic() - (idle_since or time.monotonic())
+    recent = project.workspace.written_since(now - _STILL_WRITTEN_SECONDS)
+    held = open_for_writing() if recent else set()
+    while_idle = set(project.workspace.written_since(now - idle)) if recent else set()
+    return [path for path in recent if path in while_idle or str(project.root / path) in held]
+
+
+def _tails_may_lack(paths: Sequence[str]) -> str:
+    rest = f" and {len(paths) - _NAMED} more" if len(paths) > _NAMED else ""
+    return (
+        "Something still wrote to these files when the runtime released itself, so they may lack "
+        f"their very end: {', '.join(paths[:_NAMED])}{rest}."
+    )
+
+
+def _worth_staying_for(unsaved: Unsaved) -> list[str]:
+    grown = [path for path, gain in unsaved.appended.items() if gain > _LOG_TAIL_BYTES]
+    return [*unsaved.written, *grown]
+
+
+def _refuse_stale(save: ProjectSave) -> None:
+    if save.checkpoint.stale:
+        raise _kept_changing(save.checkpoint.stale, save)
+
+
+def _kept_changing(paths: Sequence[str], save: ProjectSave) -> CheckpointError:
+    return CheckpointError(
+        f"{', '.join(paths[:5])} kept changing during the save, so checkpoint "
+        f"{save.checkpoint.snapshot} lacks the latest version. End the process that writes it."
+    )
