@@ -6,6 +6,7 @@ In IPython, `%load_ext colab_persist_ext` adds the magics. From Python, use `Ses
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from colab_persist_ext.advice import Remedy
 from colab_persist_ext.errors import (
     AllocationRefusedError,
     CellError,
@@ -68,6 +69,7 @@ __all__ = [
     "NoRuntimeError",
     "ProviderError",
     "ReleaseUnverifiedError",
+    "Remedy",
     "RemoteError",
     "RuntimeBusyError",
     "RuntimeLostError",

@@ -1,10 +1,22 @@
 """Every failure that a caller can act on. Each message names the cause and the next step."""
 
+import re
 from collections.abc import Sequence
+
+from colab_persist_ext.advice import Advice, Remedy
 
 
 class ColabPersistError(Exception):
-    """The base of all errors below."""
+    """The base of all errors below. `kind` is its name in the form `no_runtime`."""
+
+    def __init__(self, *parts: object) -> None:
+        name = type(self).__name__.removesuffix("Error")
+        self.kind = re.sub(r"(?<=.)(?=[A-Z])", "_", name).lower()
+        super().__init__(Advice(*parts, kind=self.kind))
+
+    @property
+    def remedies(self) -> tuple[Remedy, ...]:
+        return Advice(self).remedies
 
     def _render_traceback_(self) -> list[str]:
         # IPython shows this instead of our stack, which would tell the user nothing.
@@ -75,7 +87,8 @@ class RemoteError(CellError):
     """The remote code raised. `ename`, `evalue` and `traceback` are the remote kernel's."""
 
     def __init__(self, ename: str, evalue: str, traceback: Sequence[str] = ()) -> None:
-        super().__init__(ename, evalue, traceback)
+        super().__init__()
+        self.args = ename, evalue, traceback
         self.ename = ename
         self.evalue = evalue
         self.traceback = list(traceback)

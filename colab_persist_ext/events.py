@@ -1,8 +1,10 @@
 """What long calls report while they run. Front ends render these; nothing below them prints."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
+
+from colab_persist_ext.advice import Advice, Remedy
 
 Stage = Literal["provision", "restore", "checkpoint", "verify", "transfer", "cleanup"]
 
@@ -35,6 +37,14 @@ class Notice:
     text: str
     warning: bool = False
 
+    @property
+    def kind(self) -> str:
+        return Advice(self.text).kind
+
+    @property
+    def remedies(self) -> tuple[Remedy, ...]:
+        return Advice(self.text).remedies
+
 
 @dataclass(frozen=True)
 class ConsentNeeded:
@@ -58,6 +68,14 @@ Listener = Callable[[Event], None]
 
 def ignore(event: Event) -> None:
     """The listener of a caller that does not watch."""
+
+
+def notice(kind: str, *parts: object) -> Notice:
+    return Notice(Advice(*parts, kind=kind))
+
+
+def warning(kind: str, *parts: object) -> Notice:
+    return Notice(Advice(*parts, kind=kind), warning=True)
 
 
 def format_bytes(count: float) -> str:
@@ -85,3 +103,9 @@ def format_duration(seconds: float) -> str:
 def format_count(count: int, noun: str) -> str:
     """`(2, "file")` reads as `2 files`."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def format_names(names: Sequence[str], most: int = 6) -> str:
+    """Eight names read as `a, b, c, d, e, f and 2 more`."""
+    rest = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + rest

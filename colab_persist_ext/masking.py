@@ -3,6 +3,8 @@
 from collections.abc import Iterable
 from typing import Any
 
+from colab_persist_ext.advice import Advice
+
 MASK = "[secret]"
 # Shorter values turn up by chance, and would blank out innocent text or leave out innocent files.
 _SHORTEST_MASKED = 4
@@ -23,6 +25,8 @@ class Secrets:
 
     def mask(self, value: Any) -> Any:
         """A copy of a string, or of JSON, without the secrets."""
+        if isinstance(value, Advice):
+            return Advice(*map(self.mask, value.parts), kind=value.kind)
         if isinstance(value, str):
             for secret in self.values:
                 value = value.replace(secret, MASK)

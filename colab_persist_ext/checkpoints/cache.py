@@ -10,6 +10,7 @@ from pathlib import Path
 from sys import intern
 from typing import Any
 
+from ..drafts import replacing
 from .layout import DamageError, new_writer
 from .manifest import Ancestry, CheckpointManifest
 from .scan import Stamp, stamp_of
@@ -69,10 +70,8 @@ class Cache:
 
     def store(self, baseline: Baseline) -> None:
         self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        draft = self._baseline_file.with_suffix(".draft")
-        with draft.open("w", encoding="ascii") as file:
-            file.writelines(to_json(line) + "\n" for line in _lines(baseline))
-        draft.replace(self._baseline_file)
+        with replacing(self._baseline_file) as file:
+            file.writelines(f"{to_json(line)}\n".encode("ascii") for line in _lines(baseline))
         self._loaded = stamp_of(self._baseline_file.stat()), baseline
 
     def forget_uploads(self) -> None:

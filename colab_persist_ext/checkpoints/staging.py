@@ -36,7 +36,7 @@ def require_vacant(target: Path) -> None:
     if not is_vacant(target):
         raise InvalidRequestError(
             f"{target} is not an empty folder, and a restore never overwrites. Restore into "
-            f"a new folder, or roll a workspace back with --replace."
+            "a new folder."
         )
 
 

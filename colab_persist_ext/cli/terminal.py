@@ -6,7 +6,9 @@ import threading
 from dataclasses import dataclass
 from typing import TextIO
 
+from colab_persist_ext.advice import Advice
 from colab_persist_ext.events import ConsentNeeded, Event, Notice, Output, Progress, Receipt
+from colab_persist_ext.presentation.remedies import for_terminal
 from colab_persist_ext.presentation.text import progress_text, reword
 
 _COMMANDS = {
@@ -29,7 +31,7 @@ class Answer:
 
 
 def for_terminals(text: str) -> str:
-    return reword(text, _COMMANDS)
+    return reword(for_terminal(text), _COMMANDS)
 
 
 class Terminal:
@@ -46,7 +48,7 @@ class Terminal:
             case Receipt(text=""):
                 self.clear()
             case Receipt(ok=False, text=text) | Notice(warning=True, text=text):
-                self.say(f"Warning: {text}")
+                self.say(Advice("Warning:", text))
             case Receipt(text=text) | Notice(text=text):
                 self.say(text)
             case ConsentNeeded(url):
@@ -69,7 +71,7 @@ class Terminal:
         self.write(sys.stderr, "\n" * self._mid_line + f"{for_terminals(text)}\n")
 
     def fail(self, kind: str, message: str, exit_code: int) -> Answer:
-        self.say(f"Error: {message}")
+        self.say(Advice("Error:", message))
         return Answer({"error": {"type": kind, "message": for_terminals(message)}}, "", exit_code)
 
     def write(self, stream: TextIO, text: str) -> None:

@@ -54,7 +54,7 @@ class ShardCache:
         wait_seconds: float = 600,
     ) -> None:
         if not locks.SUPPORTED:
-            raise InvalidRequestError("ShardCache cannot run on Windows. Use it in %%colab_run.")
+            raise InvalidRequestError("ShardCache cannot run on Windows. Use it on a runtime.")
         self.cache_bytes = int(check_amount("cache_bytes", cache_bytes))
         self.reserve_bytes = int(check_amount("reserve_bytes", reserve_bytes))
         self._wait_seconds = check_amount("wait_seconds", wait_seconds)

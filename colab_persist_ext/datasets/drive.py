@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from functools import cache, partial
 from pathlib import Path
 
+from colab_persist_ext.advice import remedy
 from colab_persist_ext.checkpoints.drive_api import AccessLapsedError, DriveAccess
 from colab_persist_ext.checkpoints.drive_api.client import Client
 from colab_persist_ext.checkpoints.drive_api.failures import TransientError
@@ -34,17 +35,18 @@ class DriveSource:
             file = next((f for f in folder.named(shard.sha256) if _matches(f, shard)), None)
             if file is None:
                 raise DatasetError(
-                    f"Shard {shard.path!r} is not in drive-api:{self._name}. Send it with "
-                    "`colab-persist dataset-upload`: the API cannot see files put there otherwise."
+                    f"Shard {shard.path!r} is not in drive-api:{self._name}, where the API sees "
+                    "only what it has uploaded.",
+                    remedy("Send it with {}.", "upload_dataset"),
                 )
             for start in range(offset, shard.size, _RANGE_BYTES):
                 yield folder.read(file, start, _RANGE_BYTES)
         except AccessLapsedError as lapse:
-            raise SourceAwayError(f"{lapse.cause}. Run %colab_status to renew it.") from None
+            raise SourceAwayError(f"{lapse.cause}. Any client's next call renews it.") from None
         except TransientError as error:
             raise SourceAwayError(str(error)) from None
         except StoreError as error:
-            raise DatasetError(f"Cannot read shard {shard.path!r}. {error}") from None
+            raise DatasetError(f"Cannot read shard {shard.path!r}.", error) from None
 
 
 @cache

@@ -16,6 +16,7 @@ from colab_persist_ext.datasets.manifest import (
     check_path,
     check_shard_count,
 )
+from colab_persist_ext.drafts import write_atomically
 from colab_persist_ext.errors import DatasetError, InvalidRequestError
 from colab_persist_ext.events import Listener, Progress, ignore
 
@@ -116,10 +117,7 @@ def _save(manifest: Manifest, target: Path) -> None:
     document = as_document(manifest)
     rows = ",\n".join(f"  {json.dumps(row)}" for row in document.pop("shards"))
     header = json.dumps(document).removesuffix("}")
-    draft = target.with_name(f".{target.name}.{os.getpid()}.partial")
     try:
-        draft.write_bytes(f'{header}, "shards": [\n{rows}\n]}}\n'.encode())
-        draft.replace(target)
+        write_atomically(target, f'{header}, "shards": [\n{rows}\n]}}\n', mode=0o666)
     except OSError as error:
-        draft.unlink(missing_ok=True)
         raise DatasetError(f"Cannot write {target}: {error.strerror}. Choose another.") from None

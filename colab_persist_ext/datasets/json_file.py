@@ -5,6 +5,7 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
+from colab_persist_ext.advice import remedy
 from colab_persist_ext.errors import InvalidRequestError
 
 MAX_BYTES = 256 * 1024**2
@@ -15,7 +16,7 @@ _TOO_DEEP = f"it is nested more than {MAX_DEPTH} levels deep. Remove the nested 
 def read_json(path: Path) -> Any:
     text = _decode(_read(path))
     if not text.strip():
-        raise InvalidRequestError("it is empty. Write one with `colab-persist dataset-manifest`.")
+        raise InvalidRequestError("it is empty.", remedy("Write one with {}.", "write_manifest"))
     try:
         return json.loads(text, object_pairs_hook=_without_duplicate_keys)
     except json.JSONDecodeError as error:
@@ -54,8 +55,8 @@ def _read(path: Path) -> bytes:
     except OSError as error:
         cause = "it is a folder" if path.is_dir() else error.strerror
         raise InvalidRequestError(
-            f"cannot read it ({cause}). Give the path of a manifest file, "
-            "or write one with `colab-persist dataset-manifest`."
+            f"cannot read it ({cause}).",
+            remedy("Give the path of a manifest file, or write one with {}.", "write_manifest"),
         ) from None
     if too_large:
         raise InvalidRequestError("it is larger than 256 MiB. Split it into several manifests.")

@@ -59,7 +59,7 @@ def load_manifest(source: ManifestLike) -> Manifest:
         return _parse(read_json(path) if path else source)
     except InvalidRequestError as error:
         subject = f"Manifest {path}" if path else "Manifest"
-        raise InvalidRequestError(f"{subject}: {error}") from None
+        raise InvalidRequestError(f"{subject}:", error) from None
 
 
 def as_document(manifest: Manifest) -> dict[str, Any]:

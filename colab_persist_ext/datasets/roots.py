@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 from typing import TypeAlias
 
+from colab_persist_ext.advice import remedy
 from colab_persist_ext.datasets.manifest import Manifest, check_label
 from colab_persist_ext.datasets.sources import FolderSource, ShardSource
 from colab_persist_ext.errors import InvalidRequestError
@@ -32,8 +33,8 @@ def open_roots(
         return DriveSource(name, Path(access_file)), cache
     if "://" in dataset:
         raise InvalidRequestError(
-            f"The dataset root {dataset} is an address. Give a folder, or drive-api:NAME for "
-            "shards sent with `colab-persist dataset-upload`."
+            f"The dataset root {dataset} is an address.",
+            remedy("Give a folder, or drive-api:NAME for shards sent with {}.", "upload_dataset"),
         )
     source = _folder(dataset)
     if cache.is_relative_to(source) or source.is_relative_to(cache):

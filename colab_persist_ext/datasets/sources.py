@@ -116,5 +116,5 @@ class FolderSource:
     def _away(self, cause: str) -> SourceAwayError:
         return SourceAwayError(
             f"Cannot read from {self._root}: {cause}. If a save has unmounted Drive, "
-            "%colab_start or any %%colab_run cell mounts it again."
+            "the next cell or job mounts it again."
         )

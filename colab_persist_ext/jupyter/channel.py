@@ -13,6 +13,7 @@ from typing import Any, TypeVar, cast
 
 import websocket
 
+from colab_persist_ext.advice import remedy
 from colab_persist_ext.errors import ColabPersistError, KernelStartError
 from colab_persist_ext.jupyter.messages import Message
 from colab_persist_ext.jupyter.server import (
@@ -149,8 +150,9 @@ class KernelChannel:
                 if (kernel := self._kernel) and kernel not in self._server.kernel_states():
                     if kernel == missing:  # Else the server has restarted, and `work` copes.
                         raise KernelStartError(
-                            "No kernel starts on the runtime. %colab_status shows how it stands; "
-                            "left idle, it saves and releases itself."
+                            "No kernel starts on the runtime. Left idle, it saves and releases "
+                            "itself.",
+                            remedy("{} shows how it stands.", "status"),
                         )
                     missing = kernel
         except KernelStartError:

@@ -11,6 +11,7 @@ from colab_persist_ext.events import (
     format_bytes,
     format_count,
     format_duration,
+    format_names,
 )
 from colab_persist_ext.protocol.records import Preparation, ProjectSave, Variables
 
@@ -32,7 +33,8 @@ def saved(saves: Sequence[ProjectSave]) -> Iterator[Event]:
         yield from _stale(save.checkpoint)
         yield from skipped(save.variables, "saved")
         if save.growing:
-            text = f"Still being appended to, so saved without the very end: {some(save.growing)}."
+            names = format_names(save.growing)
+            text = f"Still being appended to, so saved without the very end: {names}."
             yield Notice(text, warning=True)
 
 
@@ -44,7 +46,7 @@ def restored(preparation: Preparation, checkpoint: Checkpoint) -> Iterator[Event
         if checkpoint.kind == "timed" or older > _SAME_SAVE_SECONDS:
             text += f" The variables are {format_duration(older)} older than the files."
     if preparation.packages:
-        text += f" Installed again: {some(preparation.packages)}."
+        text += f" Installed again: {format_names(preparation.packages)}."
     yield Receipt("restore", text + _left_out(checkpoint))
     yield from _stale(checkpoint)
     yield from skipped(variables, "restored")
@@ -68,12 +70,14 @@ def _summary(checkpoint: Checkpoint, variables: Variables | None) -> str:
 
 
 def _left_out(checkpoint: Checkpoint) -> str:
-    return f" Left out: {some(checkpoint.left_out)}." if checkpoint.left_out else ""
+    return f" Left out: {format_names(checkpoint.left_out)}." if checkpoint.left_out else ""
 
 
 def _stale(checkpoint: Checkpoint) -> Iterator[Notice]:
     if checkpoint.stale:
-        text = f"{checkpoint.snapshot} is stale: it lacks the latest {some(checkpoint.stale)}."
+        text = (
+            f"{checkpoint.snapshot} is stale: it lacks the latest {format_names(checkpoint.stale)}."
+        )
         yield Notice(text, warning=True)
 
 
@@ -86,12 +90,7 @@ def skipped(variables: Variables | None, verb: str) -> Iterator[Notice]:
         text = f"Variables not {verb}: {reasons}."
         if variables.unloaded:
             text += (
-                f" Checkpoints keep {some(variables.unloaded)} until you reuse or delete the name, "
+                f" Checkpoints keep {format_names(variables.unloaded)} until you reuse or delete the name, "
                 "and %colab_restart tries again."
             )
         yield Notice(text, warning=True)
-
-
-def some(names: Sequence[str], most: int = 6) -> str:
-    rest = f" and {len(names) - most} more" if len(names) > most else ""
-    return ", ".join(names[:most]) + rest

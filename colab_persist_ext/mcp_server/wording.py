@@ -1,6 +1,7 @@
 """What the server tells a model: how to use it, and the next step after a failure."""
 
 from colab_persist_ext.errors import CheckpointError, ColabPersistError, StoreError, TransferError
+from colab_persist_ext.presentation import remedies
 from colab_persist_ext.presentation.text import reword
 
 INSTRUCTIONS = """\
@@ -60,7 +61,7 @@ _QUOTING_THE_RUNTIME = (CheckpointError, StoreError, TransferError)
 
 
 def for_agents(text: str) -> str:
-    return reword(text, _TOOLS)
+    return reword(remedies.for_agents(text), _TOOLS)
 
 
 def explain(error: ColabPersistError) -> str:

@@ -9,11 +9,12 @@ from typing import Any
 from IPython.core.error import UsageError
 from IPython.core.magic import Magics, no_var_expand
 
-from colab_persist_ext.errors import InvalidRequestError, ReleaseUnverifiedError
+from colab_persist_ext.errors import ColabPersistError, InvalidRequestError, ReleaseUnverifiedError
 from colab_persist_ext.manager.results import Cleanup
 from colab_persist_ext.manager.session import SessionManager
 from colab_persist_ext.notebook.arguments import Parser, split
 from colab_persist_ext.notebook.view import CellView
+from colab_persist_ext.presentation.remedies import for_notebook
 
 
 class ManagerMagics(Magics):
@@ -35,7 +36,11 @@ def magic(parser: Parser) -> Callable[[Callable[..., None]], Callable[..., None]
                 with CellView(self.shell) as view:
                     method(self, options, view, *cell)
             except InvalidRequestError as error:
-                raise UsageError(str(error)) from None
+                raise UsageError(for_notebook(error)) from None
+            except ColabPersistError as error:
+                if error.remedies:
+                    error.args = (for_notebook(error),)
+                raise
             except KeyboardInterrupt as interrupt:
                 # Our own stack would bury the message. IPython shows this instead.
                 lines = [f"KeyboardInterrupt: {interrupt}".removesuffix(": ")]

@@ -18,6 +18,7 @@ from colab_persist_ext.events import (
 from colab_persist_ext.notebook.outputs import Replay
 from colab_persist_ext.notebook.progress import StageBar
 from colab_persist_ext.presentation import style
+from colab_persist_ext.presentation.remedies import for_notebook
 
 _QUIET_TRANSFER_SECONDS = 0.5  # A warm cell that sends a few small things shows nothing of it.
 
@@ -55,7 +56,7 @@ class CellView:
                     self.say(event.text, style.WARN if event.warning else style.ACCENT)
 
     def say(self, text: str, colour: str = style.ACCENT) -> None:
-        self._publish(_bundle(text, colour))
+        self._publish(_bundle(for_notebook(text), colour))
 
     def __enter__(self) -> Self:
         return self

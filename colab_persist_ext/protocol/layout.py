@@ -1,6 +1,5 @@
 """Where things are on a runtime's disk. The client uses the same names, below `content`."""
 
-import os
 from pathlib import Path
 
 HOME = "colab-persist"
@@ -54,13 +53,3 @@ def archive() -> Path:
 
 def current() -> Layout:
     return Layout(archive().parent)
-
-
-def write_atomically(path: Path, text: str) -> None:
-    draft = path.with_name(f"{path.name}.{os.urandom(4).hex()}.partial")
-    try:
-        draft.touch(mode=0o600)
-        draft.write_text(text, encoding="utf-8")
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)

@@ -5,6 +5,7 @@ import sys
 import time
 from typing import Any
 
+from colab_persist_ext.drafts import write_atomically
 from colab_persist_ext.protocol import layout, wire
 from colab_persist_ext.vm.drive import mount_drive
 from colab_persist_ext.vm.kernels import KernelAddress
@@ -22,7 +23,7 @@ def boot(setup: dict[str, Any]) -> dict[str, object]:
     here.create()
     if is_first := not here.setup.exists():
         born = time.time() - setup["age"]
-        layout.write_atomically(here.setup, wire.dumps({"setup": setup, "born": born}))
+        write_atomically(here.setup, wire.dumps({"setup": setup, "born": born}))
     from IPython.core.getipython import get_ipython
 
     shell: Any = get_ipython()

@@ -6,8 +6,9 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+from colab_persist_ext.drafts import write_atomically
 from colab_persist_ext.errors import StoreError
-from colab_persist_ext.protocol.layout import HOME, write_atomically
+from colab_persist_ext.protocol.layout import HOME
 
 _FLUSH_SECONDS = 24 * 3600
 _UNMOUNT_SECONDS = 30

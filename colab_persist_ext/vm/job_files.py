@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from colab_persist_ext.checkpoints import Repository
+from colab_persist_ext.drafts import write_atomically
 from colab_persist_ext.masking import Secrets, StreamMask
 from colab_persist_ext.protocol import wire
-from colab_persist_ext.protocol.layout import write_atomically
 from colab_persist_ext.protocol.records import ACTIVE, CellOutcome, JobRecord
 
 RECLAIMED = "Its runtime went away while it ran."

@@ -12,9 +12,10 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
+from colab_persist_ext.drafts import write_atomically
 from colab_persist_ext.errors import RuntimeUnreachableError
 from colab_persist_ext.protocol import wire
-from colab_persist_ext.protocol.layout import Layout, archive, write_atomically
+from colab_persist_ext.protocol.layout import Layout, archive
 
 Dispatch = Callable[[str, dict[str, Any]], object]
 _ATTEMPTS = 3

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
+from colab_persist_ext.drafts import write_atomically
 from colab_persist_ext.errors import CheckpointError, NewerFormatError
 
 VERSION = 1
@@ -223,6 +224,4 @@ def _read(file: Path) -> dict[str, _Entry]:
 def _write(file: Path, entries: Mapping[str, _Entry]) -> None:
     packages = {name: asdict(entries[name]) for name in sorted(entries)}
     file.parent.mkdir(parents=True, exist_ok=True)
-    unfinished = file.with_name(f"{file.name}.unfinished")
-    unfinished.write_text(json.dumps({"version": VERSION, "packages": packages}, indent=1))
-    unfinished.replace(file)
+    write_atomically(file, json.dumps({"version": VERSION, "packages": packages}, indent=1))

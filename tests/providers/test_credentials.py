@@ -47,7 +47,7 @@ def test_googles_variables_move_the_adc_file(control_plane, tmp_path, monkeypatc
 
 def test_with_no_sign_in_the_error_names_both_ways_on(control_plane, tmp_path):
     provider = ColabProvider(tmp_path, url=control_plane.url)
-    with pytest.raises(SignInError, match=r"%colab_login.*local provider"):
+    with pytest.raises(SignInError, match=r"login\(\).*local provider"):
         provider.check(Hardware("L4"))
     assert not provider.sign_in().found
     assert control_plane.requests == []
@@ -87,7 +87,7 @@ def test_a_sign_in_without_the_email_scope_is_explained(provider, control_plane)
 )
 def test_a_bad_sign_in_is_explained_and_not_quoted(provider, control_plane, change, words):
     edit(control_plane.credentials, **change)
-    with pytest.raises(SignInError, match=f"{words}.*%colab_login") as raised:
+    with pytest.raises(SignInError, match=rf"{words}.*login\(\)") as raised:
         provider.account.token()
     assert_no_leak(control_plane.secrets, raised.value)
 

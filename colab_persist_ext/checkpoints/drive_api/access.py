@@ -2,10 +2,11 @@
 
 import json
 import os
-import tempfile
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
+from ...advice import remedy
+from ...drafts import write_atomically
 from ...errors import StoreError
 
 
@@ -13,14 +14,9 @@ class AccessLapsedError(StoreError):
     """There is no good token now. There will be again once a client renews it."""
 
     def __init__(self, cause: str) -> None:
-        super().__init__(cause)
+        renewal = remedy("Run {} on a computer that is signed in.", "status")
+        super().__init__(f"{cause}, so saves are paused until a client renews it.", renewal)
         self.cause = cause
-
-    def __str__(self) -> str:
-        return (
-            f"{self.cause}, so saves are paused until a client renews it. "
-            "Run %colab_status or `colab-persist status` on a computer that is signed in."
-        )
 
 
 @dataclass(frozen=True)
@@ -36,13 +32,7 @@ class DriveAccess:
         """Only this user can read the file, and no reader sees half of it."""
         target = Path(path)
         target.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        descriptor, draft = tempfile.mkstemp(prefix=f".{target.name}.", dir=target.parent)
-        try:
-            with open(descriptor, "w", encoding="utf-8") as file:
-                json.dump(asdict(self), file)
-            os.replace(draft, target)
-        finally:
-            Path(draft).unlink(missing_ok=True)
+        write_atomically(target, json.dumps(asdict(self)))
 
     @classmethod
     def read(cls, path: str | os.PathLike[str]) -> "DriveAccess":

@@ -4,6 +4,7 @@ import re
 
 import requests
 
+from ...advice import Remedy, remedy
 from ...errors import StoreError
 from .access import DriveAccess
 
@@ -38,10 +39,10 @@ def explain(response: requests.Response, access: DriveAccess) -> StoreError:
         return NotFoundError(f"{answer}: a file or folder was removed meanwhile. Try again.")
     if reason == "storageQuotaExceeded":
         return StoreError(FULL)
-    return StoreError(f"{answer}. {_next_step(status, reason, access.quota_project)}")
+    return StoreError(f"{answer}.", _next_step(status, reason, access.quota_project))
 
 
-def _next_step(status: int, reason: str, project: str | None) -> str:
+def _next_step(status: int, reason: str, project: str | None) -> str | Remedy:
     if reason == "accessNotConfigured":
         enable = f"`gcloud services enable drive.googleapis.com --project {project or 'PROJECT'}`"
         if project:
@@ -51,14 +52,14 @@ def _next_step(status: int, reason: str, project: str | None) -> str:
             "and set quota_project to that project."
         )
     if reason == "insufficientPermissions":
-        return "The sign-in lacks the drive.file permission. Grant it with %colab_login."
+        return remedy("The sign-in lacks the drive.file permission. Grant it with {}.", "login")
     if reason in ("dailyLimitExceeded", "downloadQuotaExceeded"):
         return "A daily limit is used up. Try again tomorrow."
     if reason == "domainPolicy":
         return "Your organization forbids Drive apps. Ask its administrator, or use the mount."
     if status == 403 and project:
         return f"Check that quota_project ({project}) names a project that this account may use."
-    return "Check the sign-in with %colab_login, and the drive_url setting."
+    return remedy("Check the sign-in with {}, and the drive_url setting.", "login")
 
 
 def _reason(response: requests.Response) -> str:

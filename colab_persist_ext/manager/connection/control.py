@@ -24,10 +24,7 @@ from colab_persist_ext.protocol import layout, wire
 from colab_persist_ext.protocol.records import Report, Setup
 
 _PACKAGE = Path(__file__).parents[2]
-_SHIPPED = (
-    *("__init__.py", "connections.py", "errors.py", "events.py", "masking.py", "processes.py"),
-    *("vm", "protocol", "datasets", "checkpoints"),
-)
+_SHIPPED = ("vm", "protocol", "datasets", "checkpoints")  # And the modules beside them.
 _ATTEMPTS = 8
 
 
@@ -172,7 +169,7 @@ def build_archive() -> tuple[str, bytes]:
         "colab_persist/datasets.py": (_PACKAGE / "vm" / "datasets_alias.py").read_bytes(),
     }
     for file in sorted(_PACKAGE.rglob("*.py")):
-        if file.relative_to(_PACKAGE).parts[0] in _SHIPPED:
+        if file.parent == _PACKAGE or file.relative_to(_PACKAGE).parts[0] in _SHIPPED:
             members[file.relative_to(_PACKAGE.parent).as_posix()] = file.read_bytes()
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as bundle:

@@ -9,8 +9,15 @@ from typing import Literal
 
 from colab_persist_ext.checkpoints.file_systems import FileSystem, describe_misfits, is_within
 from colab_persist_ext.errors import InvalidRequestError, TransferError
-from colab_persist_ext.events import Listener, Notice, Progress, Receipt, format_bytes, format_count
-from colab_persist_ext.manager.receipts import some
+from colab_persist_ext.events import (
+    Listener,
+    Notice,
+    Progress,
+    Receipt,
+    format_bytes,
+    format_count,
+    format_names,
+)
 from colab_persist_ext.manager.results import TransferResult
 from colab_persist_ext.manager.transfers.private_files import PrivateFiles
 from colab_persist_ext.manager.transfers.transfer import FileTransfer
@@ -132,8 +139,8 @@ def _needed(
     if conflicts:
         what, remedy = ("newer", "--force") if overwrite == "older" else ("other", "overwrite")
         raise TransferError(
-            f"Nothing was copied, since it would replace {what} versions of {some(conflicts)}. "
-            f"Choose another destination, or use {remedy}."
+            f"Nothing was copied, since it would replace {what} versions of "
+            f"{format_names(conflicts)}. Choose another destination, or use {remedy}."
         )
     return needed
 
@@ -170,6 +177,8 @@ def _conclude(
     if result.unchanged:
         text += f" {result.unchanged:,} already up to date."
     if result.left_out:
-        text += f" Left out, as links, or special or private files: {some(result.left_out)}."
+        text += (
+            f" Left out, as links, or special or private files: {format_names(result.left_out)}."
+        )
     listener(Receipt("transfer", text))
     return result

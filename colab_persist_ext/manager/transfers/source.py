@@ -2,12 +2,19 @@
 
 from pathlib import Path, PurePosixPath
 
+from colab_persist_ext.advice import remedy
 from colab_persist_ext.checkpoints import Exclusions
 from colab_persist_ext.checkpoints.ignore_rules import Rules, read_ignore_file
 from colab_persist_ext.errors import InvalidRequestError
-from colab_persist_ext.events import Listener, Notice, Receipt, format_bytes, format_count
+from colab_persist_ext.events import (
+    Listener,
+    Receipt,
+    format_bytes,
+    format_count,
+    format_names,
+    warning,
+)
 from colab_persist_ext.manager.connection.runtime import Runtime
-from colab_persist_ext.manager.receipts import some
 from colab_persist_ext.manager.transfers.files import look_up, upload
 from colab_persist_ext.manager.transfers.private_files import PrivateFiles
 from colab_persist_ext.manager.transfers.transfer import FileTransfer
@@ -55,11 +62,15 @@ class SourceFolder:
         size = format_bytes(sum(entry.size for entry in needed))
         text = f"Sent {format_count(len(needed), 'file')} ({size}) from {self.root.name}."
         if self._tree.left_out and not sent:
-            text += f" Left out: {some(self._tree.left_out)}."
+            text += f" Left out: {format_names(self._tree.left_out)}."
         listener(Receipt("transfer", text if needed else ""))
         if kept:
-            text = f"Kept the workspace's newer {some(kept)}. %colab_put --force replaces a file."
-            listener(Notice(text, warning=True))
+            text = f"Kept the workspace's newer {format_names(kept)}."
+            listener(
+                warning(
+                    "kept_newer", text, remedy("{} replaces a file.", "put", overwrite="always")
+                )
+            )
 
     def _skips(self, path: str, is_folder: bool) -> bool:
         folder, _, name = path.rpartition("/")

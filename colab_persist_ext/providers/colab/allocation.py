@@ -38,10 +38,7 @@ class AssignRequest:
             if not self._in_doubt:
                 raise
             # A refusal would promise that no machine will come, which nobody knows any more.
-            raise ProviderError(
-                f"{error} An earlier request got no clear answer, so a runtime may still appear; "
-                "%colab_status will find it."
-            ) from error
+            raise ProviderError(error, "An earlier request got no clear answer.") from error
 
     def _obtain(self) -> Reply:
         pauses = list(RETRY_PAUSES)

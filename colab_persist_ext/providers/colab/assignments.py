@@ -6,6 +6,7 @@ import uuid
 from collections.abc import Mapping
 from typing import Any
 
+from colab_persist_ext.advice import Advice, remedy
 from colab_persist_ext.errors import AllocationRefusedError, InvalidRequestError
 from colab_persist_ext.providers.base import Machine
 from colab_persist_ext.providers.colab.tunnel import Reply
@@ -13,16 +14,20 @@ from colab_persist_ext.providers.hardware import CPU, TPUS, Hardware
 
 _BY_OUTCOME = {
     1: "your account has no quota for this kind of runtime. "
-    "Add compute units in Colab, or choose other hardware, such as --cpu.",
+    "Add compute units in Colab, or choose other hardware, such as a CPU.",
     2: "your account has used up its time for now. Wait some hours, or add compute units in Colab.",
     5: "your account is blocked from Colab. Open Colab in a browser to see why, and how to appeal.",
 }
 _BY_STATUS = {
     400: "your account is not entitled to it. Choose other hardware, or change your Colab plan.",
-    403: "your account may not use Colab this way. Check that Colab opens in a browser, "
-    "then sign in again with %colab_login.",
-    412: "your account has too many runtimes, or has met a passing limit. "
-    "Stop one (%colab_status lists them), or try again in a few minutes.",
+    403: Advice(
+        "your account may not use Colab this way.",
+        remedy("Check that Colab opens in a browser, then sign in again with {}.", "login"),
+    ),
+    412: Advice(
+        "your account has too many runtimes, or has met a passing limit.",
+        remedy("Stop one ({} lists them), or try again in a few minutes.", "status"),
+    ),
     429: "your account sent too many requests. Try again in a few minutes.",
     503: "none is available right now. Try again in a few minutes, or choose other hardware.",
 }
@@ -82,7 +87,7 @@ def refusal_in(reply: Reply, hardware: Hardware) -> AllocationRefusedError | Non
         code, reason = reply.summary, _BY_STATUS[status]
     else:
         return None  # Also for an outcome that we do not know: it may be a grant.
-    return AllocationRefusedError(f"Colab refused the {hardware} runtime ({code}): {reason}")
+    return AllocationRefusedError(f"Colab refused the {hardware} runtime ({code}):", reason)
 
 
 def number(value: Any) -> float | None:

@@ -16,6 +16,7 @@ from urllib.parse import urlsplit
 
 import requests
 
+from colab_persist_ext.advice import Remedy, remedy
 from colab_persist_ext.errors import ColabPersistError, ProviderError, SignInError
 
 if TYPE_CHECKING:
@@ -28,7 +29,7 @@ SCOPES = (
     "https://www.googleapis.com/auth/colaboratory",
     DRIVE_FILE_SCOPE,
 )
-SIGN_IN_AGAIN = "Sign in with %colab_login (in a terminal: colab-persist login)."
+SIGN_IN_AGAIN = remedy("Sign in with {}.", "login")
 TOKEN_TIMEOUT = 20
 # Relative to a home folder and to gcloud's configuration folder.
 CLI_TOKEN_FILE = Path(".config", "colab-cli", "token.json")
@@ -54,7 +55,7 @@ def is_private(url: str) -> bool:
     return parts.scheme == "https" and bool(host)
 
 
-def read_json(path: Path, remedy: str) -> dict[str, Any]:
+def read_json(path: Path, next_step: str | Remedy) -> dict[str, Any]:
     """Read a file of secrets. A parser's error holds the whole text, so none is chained."""
     try:
         content = json.loads(path.read_bytes())
@@ -65,7 +66,7 @@ def read_json(path: Path, remedy: str) -> dict[str, Any]:
         problem = error.strerror or type(error).__name__
     except ValueError:
         problem = "it is not JSON"
-    raise SignInError(f"Cannot read {path}: {problem}. {remedy}")
+    raise SignInError(f"Cannot read {path}: {problem}.", next_step)
 
 
 @dataclass(frozen=True)
@@ -74,7 +75,7 @@ class SignInFile:
 
     name: str
     path: Path
-    remedy: str = SIGN_IN_AGAIN
+    remedy: Remedy = SIGN_IN_AGAIN
 
     def __str__(self) -> str:
         return f"{self.name} ({self.path})"
@@ -102,7 +103,7 @@ class AuthorizedUser:
             problem = "its token_uri is neither HTTPS nor loopback"
         else:
             return cls(info["client_id"], info["client_secret"], info["refresh_token"], token_uri)
-        raise SignInError(f"Cannot use {source}: {problem}. {source.remedy}")
+        raise SignInError(f"Cannot use {source}: {problem}.", source.remedy)
 
 
 @dataclass(frozen=True)
@@ -123,17 +124,22 @@ class GoogleAccount:
     def source(self) -> SignInFile:
         """Say which file would be used. A broken one is never passed over for another account's."""
         if self._configured:
-            remedy = "Correct the `credentials` setting, or clear it and use %colab_login."
-            source = SignInFile("the `credentials` setting", self._configured.expanduser(), remedy)
+            step = remedy("Correct the `credentials` setting, or clear it and use {}.", "login")
+            source = SignInFile("the `credentials` setting", self._configured.expanduser(), step)
             if not os.path.exists(source.path):
-                raise SignInError(f"There is no file at {source}. {remedy}")
+                raise SignInError(f"There is no file at {source}.", step)
             return source
         for source in self._usual_sources():
             if os.path.exists(source.path):
                 return source
         raise SignInError(
-            f"You are not signed in to Google. {SIGN_IN_AGAIN} To rehearse on this computer "
-            "instead, use the local provider: %config SessionManager.provider = 'local'"
+            "You are not signed in to Google.",
+            SIGN_IN_AGAIN,
+            remedy(
+                "To rehearse on this computer instead, use the local provider: {}",
+                "SessionManager",
+                provider="local",
+            ),
         )
 
     def token(self) -> str:
@@ -162,7 +168,7 @@ class GoogleAccount:
         credentials = _refresh(AuthorizedUser.read(source), source, asked)
         if sorted(credentials.granted_scopes or asked) != asked:
             raise SignInError(
-                f"Google would not limit {source} to {', '.join(asked)}. {source.remedy}"
+                f"Google would not limit {source} to {', '.join(asked)}.", source.remedy
             )
         expiry = credentials.expiry and credentials.expiry.replace(tzinfo=UTC).timestamp()
         return AccessToken(str(credentials.token), expiry)
@@ -214,7 +220,7 @@ def _refresh(
         return credentials
     except RefreshError as error:
         if not error.retryable and (reason := _rejection(error)):
-            failure = SignInError(f"Google rejected {source}: {reason}. {source.remedy}")
+            failure = SignInError(f"Google rejected {source}: {reason}.", source.remedy)
     except (GoogleAuthError, TypeError, ValueError):
         pass  # No connection, or a reply that is not OAuth's, as from a captive portal.
     raise failure

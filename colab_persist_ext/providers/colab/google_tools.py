@@ -15,6 +15,7 @@ from pathlib import Path
 
 import psutil
 
+from colab_persist_ext.advice import remedy
 from colab_persist_ext.errors import SignInError
 from colab_persist_ext.providers.colab.credentials import (
     ADC_FILE,
@@ -30,7 +31,9 @@ _CLOUD_SCOPE = "https://www.googleapis.com/auth/cloud-platform"  # gcloud insist
 _LINK = re.compile(r"https?://\S+[?&]client_id=\S+")
 _SILENCE_TIMEOUT = 300  # uvx may have to download the CLI, and a Python for it.
 _EXCHANGE_TIMEOUT = 120
-_OTHER_WAYS = "Try again, install gcloud, or pass your own OAuth client with --client-file."
+_OTHER_WAYS = remedy(
+    "Try again, install gcloud, or pass your own OAuth client with {}.", client_file=None
+)
 
 
 @dataclass(frozen=True)
@@ -59,7 +62,8 @@ def sign_in(folder: Path, show: Callable[[str], None], ask: Callable[[str], str]
     if not tool.result.exists():
         raise SignInError(
             f"The sign-in through {tool.name} left no credentials. Most likely the code was "
-            f"mistyped or too old. {_OTHER_WAYS}"
+            f"mistyped or too old.",
+            _OTHER_WAYS,
         )
     return AuthorizedUser.read(SignInFile(f"the result of {tool.name}", tool.result, _OTHER_WAYS))
 
@@ -73,7 +77,8 @@ def _choose_tool(folder: Path) -> _Tool:
         return _colab_cli([uvx, "--python", ">=3.12", "--from", CLI_REQUIREMENT, "colab"], folder)
     raise SignInError(
         "Signing in needs gcloud, the Colab CLI or uvx, and none is on the PATH. Install one "
-        "(the quickest: pip install uv), or pass your own OAuth client with --client-file."
+        "(the quickest: pip install uv).",
+        remedy("Or pass your own OAuth client with {}.", client_file=None),
     )
 
 
@@ -128,7 +133,7 @@ def _running(
             stderr=subprocess.STDOUT,
         )
     except OSError as error:
-        raise SignInError(f"Could not run {tool.name}: {error}. {_OTHER_WAYS}") from error
+        raise SignInError(f"Could not run {tool.name}: {error}.", _OTHER_WAYS) from error
     lines: queue.SimpleQueue[str] = queue.SimpleQueue()
 
     def read() -> None:
@@ -153,7 +158,7 @@ def _await_link(tool: _Tool, lines: queue.SimpleQueue[str]) -> str:
                 return link.group()
             last_words = line.strip()[:300] or last_words
     raise SignInError(
-        f"Got no sign-in link from {tool.name}, which last said: {last_words}\n{_OTHER_WAYS}"
+        f"Got no sign-in link from {tool.name}, which last said: {last_words}", _OTHER_WAYS
     )
 
 

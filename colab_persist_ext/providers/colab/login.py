@@ -1,12 +1,12 @@
 """Signs the user in to Google. We have no OAuth client, so we borrow a tool's or use the user's."""
 
 import json
-import os
 import tempfile
 from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
 
+from colab_persist_ext.drafts import write_atomically
 from colab_persist_ext.errors import SignInError
 from colab_persist_ext.providers.colab import google_tools, own_client
 from colab_persist_ext.providers.colab.credentials import own_sign_in
@@ -36,8 +36,5 @@ def login(
             user = own_client.sign_in(client_file.expanduser(), show, ask)
         else:
             user = google_tools.sign_in(Path(folder).resolve(), show, ask)
-        draft = Path(folder, "draft.json")
-        draft.touch(mode=0o600)
-        draft.write_text(json.dumps({"type": "authorized_user", **asdict(user)}))
-        os.replace(draft, own_sign_in(home))
+    write_atomically(own_sign_in(home), json.dumps({"type": "authorized_user", **asdict(user)}))
     show(f"Signed in. The credentials are in {own_sign_in(home)}.")

@@ -121,8 +121,8 @@ class Tunnel:
         """The error for a 401 that a fresh token does not cure."""
         source = self._account.source()
         return SignInError(
-            f"Colab did not accept {source} (HTTP 401). It may lack the scope userinfo.email. "
-            f"{source.remedy}"
+            f"Colab did not accept {source} (HTTP 401). It may lack the scope userinfo.email.",
+            source.remedy,
         )
 
 

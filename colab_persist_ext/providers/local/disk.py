@@ -10,6 +10,7 @@ from pathlib import Path
 
 import psutil
 
+from colab_persist_ext.drafts import write_atomically
 from colab_persist_ext.processes import ProcessId, end_marked
 from colab_persist_ext.providers.hardware import Hardware
 
@@ -47,10 +48,7 @@ class Disk:
         )
 
     def write_record(self, record: ServerRecord) -> None:
-        draft = self._record.with_suffix(".partial")
-        draft.touch(mode=0o600)
-        draft.write_text(json.dumps(asdict(record)))
-        draft.replace(self._record)
+        write_atomically(self._record, json.dumps(asdict(record)))
 
     def destroy(self) -> None:
         """End every process of the runtime but the caller, then wipe the folder.

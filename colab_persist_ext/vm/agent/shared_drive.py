@@ -11,8 +11,9 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
+from colab_persist_ext.drafts import write_atomically
 from colab_persist_ext.errors import StoreError
-from colab_persist_ext.protocol.layout import Layout, write_atomically
+from colab_persist_ext.protocol.layout import Layout
 from colab_persist_ext.vm.agent.colab_requests import ColabRequests
 from colab_persist_ext.vm.agent.environment import KernelEnvironment
 from colab_persist_ext.vm.drive import is_mounted, mount_drive

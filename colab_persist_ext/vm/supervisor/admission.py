@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from colab_persist_ext.drafts import write_atomically
 from colab_persist_ext.errors import ColabPersistError, RuntimeBusyError
 from colab_persist_ext.protocol import wire
-from colab_persist_ext.protocol.layout import write_atomically
 from colab_persist_ext.protocol.records import Activity
 from colab_persist_ext.protocol.wire import SavingError, SealedError
 from colab_persist_ext.vm.kernels import KernelAddress

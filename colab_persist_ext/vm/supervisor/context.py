@@ -7,8 +7,9 @@ import time
 from collections.abc import Iterator
 from dataclasses import replace
 
+from colab_persist_ext.drafts import write_atomically
 from colab_persist_ext.protocol import wire
-from colab_persist_ext.protocol.layout import Layout, write_atomically
+from colab_persist_ext.protocol.layout import Layout
 from colab_persist_ext.protocol.records import Policy, Setup
 from colab_persist_ext.vm.supervisor import reserve
 from colab_persist_ext.vm.supervisor.admission import Gate, Keeper

@@ -9,10 +9,11 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
+from colab_persist_ext.drafts import write_atomically
 from colab_persist_ext.errors import CheckpointError, InvalidRequestError, StoreError, TransferError
 from colab_persist_ext.events import Event, Listener, Progress, ignore
 from colab_persist_ext.protocol import wire
-from colab_persist_ext.protocol.layout import Layout, archive, write_atomically
+from colab_persist_ext.protocol.layout import Layout, archive
 from colab_persist_ext.protocol.records import PROTOCOL, Activity, CellOutcome, Report
 from colab_persist_ext.vm.link import LinkServer
 from colab_persist_ext.vm.supervisor import reserve, resources

@@ -12,6 +12,7 @@ from io import BufferedReader
 from pathlib import Path
 from typing import TypedDict
 
+from colab_persist_ext.drafts import replacing
 from colab_persist_ext.errors import CheckpointError, NewerFormatError
 from colab_persist_ext.vm.values.records import Record, RecordLayout, record_size
 from colab_persist_ext.vm.values.reduction import UnfitError
@@ -115,9 +116,7 @@ class VariablesFolder:
 
     def _write(self, path: Path, parts: Iterable[memoryview | bytes]) -> None:
         self._records.mkdir(parents=True, exist_ok=True)
-        unfinished = self._records / "unfinished"
-        with unfinished.open("wb") as file:
+        with replacing(path) as file:
             file.writelines(parts)
             file.flush()
             os.fsync(file.fileno())
-        unfinished.replace(path)

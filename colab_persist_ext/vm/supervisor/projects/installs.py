@@ -8,8 +8,9 @@ import threading
 from contextlib import suppress
 from pathlib import Path
 
+from colab_persist_ext.drafts import write_atomically
 from colab_persist_ext.errors import ColabPersistError, KernelStartError
-from colab_persist_ext.protocol.layout import Layout, write_atomically
+from colab_persist_ext.protocol.layout import Layout
 from colab_persist_ext.vm import packages
 from colab_persist_ext.vm.supervisor.libraries import install_accelerators
 from colab_persist_ext.vm.supervisor.projects.project import Project

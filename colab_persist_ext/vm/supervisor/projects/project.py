@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any, Literal
 
 from colab_persist_ext.checkpoints import Checkpoint, Repository, SaveOptions, Unsaved, Workspace
+from colab_persist_ext.drafts import write_atomically
 from colab_persist_ext.errors import StoreError
 from colab_persist_ext.events import Listener
 from colab_persist_ext.protocol import wire
-from colab_persist_ext.protocol.layout import write_atomically
 from colab_persist_ext.protocol.records import PENDING, CellOutcome, ProjectSave, Variables
 from colab_persist_ext.vm.job_files import record_of_cell, store_job
 from colab_persist_ext.vm.kernels import KernelAddress

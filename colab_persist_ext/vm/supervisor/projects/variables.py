@@ -9,10 +9,10 @@ from typing import Any
 
 import psutil
 
+from colab_persist_ext.drafts import write_atomically
 from colab_persist_ext.errors import CheckpointError, ColabPersistError, KernelCrashedError
 from colab_persist_ext.events import Listener, Progress, Stage
 from colab_persist_ext.protocol import wire
-from colab_persist_ext.protocol.layout import write_atomically
 from colab_persist_ext.protocol.records import Variables
 from colab_persist_ext.vm.kernels import GIVE_UP_SIGNAL, KernelAddress
 from colab_persist_ext.vm.supervisor.context import Context

@@ -1,0 +1,132 @@
+"""How each front end says a remedy: as a magic, a command or a tool."""
+
+import json
+from collections.abc import Callable, Iterator
+from dataclasses import fields, is_dataclass
+from typing import Any, NamedTuple
+
+from colab_persist_ext.advice import Advice, Remedy
+from colab_persist_ext.providers.hardware import CPU, TPUS, Hardware
+
+
+class _Names(NamedTuple):
+    """`None` where a front end has no such thing. `{}` marks where the arguments go."""
+
+    magic: str | None
+    command: str | None
+    tool: str | None
+
+
+_CALLS = {
+    "": _Names("", "", ""),
+    "cancel": _Names("%colab_job {} --cancel", "job {} --cancel", "colab_compute_cancel"),
+    "checkpoints": _Names("%colab_checkpoints", "checkpoints", "list_checkpoints"),
+    "detach_cell": _Names("--detach", None, "run_script"),
+    "doctor": _Names(None, "doctor", None),
+    "get": _Names("%colab_get", None, "download_files"),
+    "job": _Names("%colab_job", "job", "colab_compute_job"),
+    "jobs": _Names("%colab_job", "job", "runtime_status"),
+    "login": _Names("%colab_login", "login", None),
+    "mount": _Names(None, "mount", "start_runtime"),
+    "put": _Names("%colab_put", None, "upload_files"),
+    "restart": _Names("%colab_restart", "restart", "restart_kernel"),
+    "restore": _Names("%colab_restore", "restore", "restore_workspace"),
+    "save": _Names("%colab_save", "save", "save_workspaces"),
+    "start": _Names("%colab_start", "start", "start_runtime"),
+    "status": _Names("%colab_status", "status", "runtime_status"),
+    "stop": _Names("%colab_stop", "stop", "safe_stop"),
+    "switch": _Names("%colab_switch", "stop and then start", "safe_stop and then start_runtime"),
+    "upload_dataset": _Names(None, "dataset-upload", None),
+    "write_manifest": _Names(None, "dataset-manifest", None),
+}
+_SETTING = "SessionManager"
+_POSITIONAL = ("id", "snapshot")
+_FLAGS = {"project": "-p", "runtime": "-r", "inputs": "-i", "outputs": "-o", "secrets": "--secret"}
+_TOOL_ARGUMENTS = {"id": "job_id", "source": "source_directory", "timeout": "timeout_seconds"}
+_NOT_FOR_AGENTS = {"client_file", "discard", "replace", "secrets", "store", "to"}
+
+
+def for_notebook(text: object) -> str:
+    return Advice(text, spell=_as_magic)
+
+
+def for_terminal(text: object) -> str:
+    return Advice(text, spell=_as_command)
+
+
+def for_agents(text: object) -> str:
+    return Advice(text, spell=_as_tool)
+
+
+def as_json(value: Any, word: Callable[[str], str]) -> Any:
+    """A result as plain data, with `word` applied to every text in it."""
+    if is_dataclass(value):
+        value = {field.name: getattr(value, field.name) for field in fields(value)}
+    match value:
+        case str():
+            return word(value)
+        case dict():
+            return {key: as_json(item, word) for key, item in value.items()}
+        case list() | tuple():
+            return [as_json(item, word) for item in value]
+    return value
+
+
+def _as_magic(step: Remedy) -> str:
+    if step.call == _SETTING:
+        return " ".join(f"%config {_SETTING}.{k} = {v!r}" for k, v in step.arguments.items())
+    magic = _CALLS[step.call].magic
+    if magic is None or "store" in step.arguments:
+        return _as_command(step)
+    return _with_flags(magic, step)
+
+
+def _as_command(step: Remedy) -> str:
+    if step.call == _SETTING:
+        return " ".join(f"COLAB_PERSIST_{k.upper()}={v}" for k, v in step.arguments.items())
+    command = _CALLS[step.call].command
+    if command is None:
+        return f"the notebook's {_as_magic(step)}"
+    return _with_flags(command and f"colab-persist {command}", step)
+
+
+def _as_tool(step: Remedy) -> str:
+    tool = None if step.call == _SETTING else _CALLS[step.call].tool
+    if tool is None or step.arguments.keys() & _NOT_FOR_AGENTS:
+        return f"`{_as_command(step)}` (by the person, in a terminal)"
+    arguments = ", ".join(
+        name if value is None else f"{name}={json.dumps(value)}"
+        for name, value in _tool_arguments(step)
+    )
+    return f"{tool}({arguments})" if tool and arguments else tool or arguments
+
+
+def _with_flags(name: str, step: Remedy) -> str:
+    flags = " ".join(_flags(step))
+    return (name.replace("{}", flags) if "{}" in name else f"{name} {flags}").strip()
+
+
+def _flags(step: Remedy) -> Iterator[str]:
+    for name, value in step.arguments.items():
+        if isinstance(value, Hardware):
+            kind = "--tpu" if value.accelerator in TPUS else "--gpu"
+            yield "--cpu" if value.accelerator == CPU else f"{kind} {value.accelerator}"
+            yield from ["--high-mem"] * value.high_mem
+        elif name == "overwrite":
+            yield "--force"
+        else:
+            if name not in _POSITIONAL:
+                yield _FLAGS.get(name, f"--{name.replace('_', '-')}")
+            if value not in (None, True):
+                yield str(value)
+
+
+def _tool_arguments(step: Remedy) -> Iterator[tuple[str, object]]:
+    for name, value in step.arguments.items():
+        if isinstance(value, Hardware):
+            yield "gpu", value.accelerator
+            yield from [("high_mem", True)] * value.high_mem
+        elif name == "follow":
+            yield "wait_seconds", 45
+        else:
+            yield _TOOL_ARGUMENTS.get(name, name), True if name == "overwrite" else value
