@@ -34,10 +34,12 @@ from colab_persist_ext.errors import (
 if TYPE_CHECKING:
     from colab_persist_ext.manager.results import (
         CellResult,
+        Check,
         Checkpoint,
         Hardware,
         History,
         Job,
+        LogPage,
         RuntimeStatus,
         Session,
         SignIn,
@@ -54,6 +56,7 @@ __all__ = [
     "CellError",
     "CellResult",
     "CellTimeoutError",
+    "Check",
     "Checkpoint",
     "CheckpointError",
     "ColabPersistError",
@@ -65,6 +68,7 @@ __all__ = [
     "Job",
     "KernelCrashedError",
     "KernelStartError",
+    "LogPage",
     "NewerFormatError",
     "NoRuntimeError",
     "ProviderError",

@@ -1,5 +1,6 @@
 """What long calls report while they run. Front ends render these; nothing below them prints."""
 
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -109,3 +110,7 @@ def format_names(names: Sequence[str], most: int = 6) -> str:
     """Eight names read as `a, b, c, d, e, f and 2 more`."""
     rest = f" and {len(names) - most} more" if len(names) > most else ""
     return ", ".join(names[:most]) + rest
+
+
+def format_age(moment: float) -> str:
+    return f"{format_duration(time.time() - moment)} ago"

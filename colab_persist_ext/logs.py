@@ -10,6 +10,7 @@ from typing import Any
 
 from colab_persist_ext.masking import Secrets
 
+CLIENT_LOG = "client.log"
 _FILE_BYTES = 1 << 20
 _ADDRESS = re.compile(r"\b(?:https?|wss?)://\S*[^\s.,)'\"]|(?<=url: )/\S+")
 _package = logging.getLogger(__package__)
@@ -63,11 +64,7 @@ def without_addresses(text: str) -> str:
     return _ADDRESS.sub("<url>", text)
 
 
-def attach(handler: logging.Handler) -> logging.Handler:
+def attach(handler: logging.Handler) -> None:
+    """It takes the place of an earlier one of its class."""
     handler.setFormatter(_Masking("%(asctime)s %(process)d %(name)s:%(lineno)d %(message)s"))
-    _package.addHandler(handler)
-    return handler
-
-
-def detach(handler: logging.Handler) -> None:
-    _package.removeHandler(handler)
+    _package.handlers = [*(h for h in _package.handlers if type(h) is not type(handler)), handler]

@@ -1,6 +1,7 @@
 """Keeping secrets out of output, even when one is split between two writes."""
 
 from collections.abc import Iterable
+from dataclasses import is_dataclass, replace
 from typing import Any
 
 from colab_persist_ext.advice import Advice
@@ -24,7 +25,7 @@ class Secrets:
         return tuple(value for value in self.values if len(value) >= _SHORTEST_SEARCHED)
 
     def mask(self, value: Any) -> Any:
-        """A copy of a string, or of JSON, without the secrets."""
+        """A copy of a string, a record or JSON, without the secrets."""
         if isinstance(value, Advice):
             return Advice(*map(self.mask, value.parts), kind=value.kind)
         if isinstance(value, str):
@@ -33,7 +34,9 @@ class Secrets:
         elif self.values and isinstance(value, dict):
             return {key: self.mask(item) for key, item in value.items()}
         elif self.values and isinstance(value, list | tuple):
-            return [self.mask(item) for item in value]
+            return (list if isinstance(value, list) else tuple)(map(self.mask, value))
+        elif self.values and is_dataclass(value) and not isinstance(value, type):
+            return replace(value, **self.mask(vars(value)))
         return value
 
 

@@ -1,6 +1,6 @@
 # A sample for ~/.ipython/profile_default/ipython_config.py. The values shown are the defaults.
 # These settings reach notebooks only. To share them with the command line and the MCP server,
-# put them in config.json instead: see docs/settings.md.
+# put them in config.json instead: see docs/reference/settings.md.
 
 c = get_config()  # noqa: F821
 

@@ -3,6 +3,7 @@ import shutil
 
 import pytest
 
+from tests.simulation.world import world  # noqa: F401
 from tests.standin.fixtures import colab, control_plane  # noqa: F401
 from tests.support import environments, loopback_guard  # noqa: F401  (reads the real environment)
 from tests.support.sites import cloud, events, local, shared_cloud, shared_local, site  # noqa: F401

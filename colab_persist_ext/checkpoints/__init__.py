@@ -1,4 +1,4 @@
-"""Deduplicated, verified checkpoints of a folder. `docs/checkpoint-format.md` has the format.
+"""Deduplicated, verified checkpoints of a folder. The manual has the format.
 
 A `Workspace` saves one folder into a `Repository`, which is one project's part of a `Store`.
 """

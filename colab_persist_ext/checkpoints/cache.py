@@ -10,6 +10,8 @@ from pathlib import Path
 from sys import intern
 from typing import Any
 
+from colab_persist_ext.logs import logged
+
 from ..drafts import replacing
 from .layout import DamageError, new_writer
 from .manifest import Ancestry, CheckpointManifest
@@ -87,7 +89,7 @@ class Cache:
         packs = []
         with suppress(FileNotFoundError), self._journal_file.open("rb") as file:
             for line in file:
-                with suppress(ValueError, TypeError):  # A line that a kill cut off.
+                with logged(ValueError, TypeError):  # A line that a kill cut off.
                     packs.append([Chunk(*row) for row in json.loads(line)])
         return packs
 

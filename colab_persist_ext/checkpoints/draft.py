@@ -3,7 +3,8 @@
 import os
 import stat
 from collections.abc import Container
-from contextlib import suppress
+
+from colab_persist_ext.logs import logged
 
 from .cache import View
 from .capture import FileCapture, UnstableError, open_file
@@ -107,7 +108,7 @@ class Draft:
         entry = self._base.entries.get(path)
         if not entry:
             return self._holds_secret(path, secrets)
-        with suppress(OSError), open_file(self._location(path)) as file:
+        with logged(OSError), open_file(self._location(path)) as file:
             now = os.fstat(file.fileno())
             return (
                 entry[:3] == ("file", stat.S_IMODE(now.st_mode), now.st_mtime_ns)
@@ -119,7 +120,7 @@ class Draft:
     def _gain(self, path: str) -> int | None:
         """The bytes that a file has beyond its saved version, or None if it does not begin so."""
         if (entry := self._base.entries.get(path)) and entry.kind == "file":
-            with suppress(OSError), open_file(self._location(path)) as file:
+            with logged(OSError), open_file(self._location(path)) as file:
                 if starts_with(file, entry.chunks):
                     return os.fstat(file.fileno()).st_size - entry.size
         return None
@@ -128,12 +129,12 @@ class Draft:
         entry = self._base.entries.get(path)
         if not entry or not entry.chunks:
             return False
-        with suppress(OSError), open_file(self._location(path)) as file:
+        with logged(OSError), open_file(self._location(path)) as file:
             return not starts_with(file, entry.chunks[-1:], entry.size - entry.chunks[-1].size)
         return True
 
     def _holds_secret(self, path: str, secrets: SecretSearch) -> bool:
-        with suppress(OSError), open_file(self._location(path)) as file:
+        with logged(OSError), open_file(self._location(path)) as file:
             return secrets.appear_in_file(file)
         return False
 

@@ -6,10 +6,11 @@ import shutil
 import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
+
+from colab_persist_ext.logs import logged
 
 from .tree import display_name
 
@@ -88,7 +89,7 @@ class FileSystem:
         """Of two names that are one here, the one that an earlier copy left keeps its place."""
         present: set[str] = set()
         if len(set(map(self._fold, names))) < len(names):
-            with suppress(OSError):
+            with logged(OSError):
                 present = set(os.listdir(folder))
         return sorted(names, key=lambda name: (name not in present, name))
 

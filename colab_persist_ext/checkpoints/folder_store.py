@@ -9,6 +9,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
+from colab_persist_ext.logs import logged
+
 from ..errors import InvalidRequestError, StoreError
 from .store import MissingObjectError
 
@@ -58,7 +60,7 @@ class FolderStore:
                     shutil.copyfileobj(source, file, 1 << 20)
                     _start_writeback(file)
             except BaseException:
-                with suppress(OSError):
+                with logged(OSError):
                     path.unlink()
                 raise
         self._unsynced.add(path)
@@ -83,7 +85,7 @@ class FolderStore:
             if os.name == "posix":
                 above = {folder for path in written for folder in path.parents}
                 for folder in above.difference(self.root.parent.parents):
-                    with suppress(PermissionError):  # The one above the root may not be ours.
+                    with logged(PermissionError):  # The one above the root may not be ours.
                         _fsync(folder, os.O_RDONLY)
         self._unsynced -= written
 
@@ -127,7 +129,7 @@ class FolderStore:
 def _start_writeback(file: BinaryIO) -> None:
     """Let the disk work while the next pack is made. Only a hint, which a mount may ignore."""
     if sys.platform == "linux":
-        with suppress(OSError):
+        with logged(OSError):
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 

@@ -1,4 +1,7 @@
-"""Patterns as in `.gitignore`, and the one reader of the files that hold them."""
+"""Patterns as in `.gitignore`, and the one reader of the files that hold them.
+
+Not by pathspec: a runtime may lack it, and it takes many times as long for each file of a save.
+"""
 
 import codecs
 import glob

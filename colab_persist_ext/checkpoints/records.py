@@ -98,6 +98,7 @@ class Verification:
     """The number of checkpoints."""
     damaged: tuple[str, ...]
     """Those that cannot be restored, each as `id: why`."""
+    damaged_ids: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

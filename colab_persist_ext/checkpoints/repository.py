@@ -91,7 +91,8 @@ class Repository:
         verifier = Verifier(self.reader(), Meter(listener, "verify"))
         faults |= verifier.check(whole)
         self.damaged_packs.update(chunk.pack for chunk in verifier.faults)
-        return Verification(len(inventory.manifests), _explain(faults))
+        damaged = tuple(name.snapshot for name in sorted(faults, reverse=True))
+        return Verification(len(inventory.manifests), _explain(faults), damaged)
 
     def prune(self, anchor: str, keep: Collection[str] = (), now: float | None = None) -> Pruned:
         """Thin the history behind `anchor`, which the caller saw whole on a fresh mount.

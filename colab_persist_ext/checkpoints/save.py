@@ -1,9 +1,11 @@
 """One save: read what changed, upload the packs, and write the manifest last."""
 
 import time
-from contextlib import closing, suppress
+from contextlib import closing
 from dataclasses import dataclass, field, replace
 from itertools import chain
+
+from colab_persist_ext.logs import logged
 
 from ..errors import CheckpointError, StoreError
 from .cache import Baseline, Cache, View
@@ -34,7 +36,7 @@ class PacksLostError(StoreError):
 
 
 @dataclass
-class Save:
+class SaveRun:
     repository: Repository
     cache: Cache
     secrets: SecretSearch
@@ -110,7 +112,7 @@ class Save:
             return Baseline.at(manifest, views)
 
         if inventory.manifests:
-            with suppress(CheckpointError):
+            with logged(CheckpointError):
                 return self.repository.first_usable("latest", inventory, load)[1]
         return None
 

@@ -5,8 +5,9 @@ import shutil
 import stat
 import tempfile
 from collections.abc import Iterable
-from contextlib import suppress
 from pathlib import Path
+
+from colab_persist_ext.logs import logged
 
 from ..errors import CheckpointError, InvalidRequestError
 from ..events import format_bytes
@@ -52,7 +53,7 @@ class Stage:
         leftovers = [path for path in self._target.parent.iterdir() if path.name.startswith(prefix)]
         self._private = Path(tempfile.mkdtemp(prefix=prefix, dir=self._target.parent))
         for leftover in leftovers:  # From restores that were killed.
-            with suppress(OSError):
+            with logged(OSError):
                 # Renamed first, so that one which is in fact alive fails instead of publishing.
                 _remove(leftover.rename(self._private / "leftover"))
         self.folder = self._private / "new"
@@ -129,6 +130,6 @@ def _remove(root: Path) -> None:
     for folder, folders, files in os.walk(root):
         for name in folders if os.name == "posix" else files:
             if not os.path.islink(location := os.path.join(folder, name)):
-                with suppress(OSError):
+                with logged(OSError):
                     os.chmod(location, stat.S_IRWXU)
     shutil.rmtree(root, ignore_errors=True)

@@ -6,8 +6,9 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor, Future, ThreadPoolExecutor, wait
-from contextlib import suppress
 from typing import TypeVar
+
+from colab_persist_ext.logs import logged
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -48,6 +49,6 @@ def at_low_priority(work: Callable[[], R], cancel: Callable[[], None]) -> R:
 
 def _lower_priority() -> None:
     if sys.platform == "linux":
-        with suppress(OSError):
+        with logged(OSError):
             thread = os.PRIO_PROCESS, threading.get_native_id()
             os.setpriority(*thread, os.getpriority(*thread) + _NICENESS)

@@ -2,9 +2,11 @@
 
 import threading
 import time
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import get_args
+
+from colab_persist_ext.logs import logged
 
 from ..errors import InvalidRequestError
 from ..events import Listener, Notice, ignore
@@ -18,7 +20,7 @@ from .manifest import CheckpointManifest, merge
 from .progress import Meter
 from .records import Checkpoint, Kind, Restored, Saved, SaveOptions, Unsaved
 from .repository import Repository, local_errors
-from .save import PacksLostError, Save
+from .save import PacksLostError, SaveRun
 from .scan import TICK_NS, Scan, has_settled, scan
 from .secrecy import SecretSearch
 from .stability import GrowthWatch
@@ -93,7 +95,7 @@ class Workspace:
             meter.begin("Looking for changes")
             scans = self._scan(options)
             scans[FILES].refuse_over(options.max_bytes)
-            save = Save(
+            save = SaveRun(
                 self.repository, self._cache, secrets, options.patience, self._watch, meter,
                 kind, message,
             )  # fmt: skip
@@ -102,7 +104,7 @@ class Workspace:
             return saved
 
         def work() -> Saved:
-            with suppress(PacksLostError):
+            with logged(PacksLostError):
                 return attempt()
             return attempt()  # This one knows what is gone, and stores it again.
 

@@ -1,16 +1,19 @@
 """The `colab-persist` command."""
 
 import json
+import logging
 import os
 import sys
 from argparse import Namespace
 from collections.abc import Sequence
 from dataclasses import asdict
 
+from colab_persist_ext import logs
 from colab_persist_ext.cli.parser import parse
 from colab_persist_ext.cli.terminal import Answer, Terminal
 from colab_persist_ext.errors import ColabPersistError, InvalidRequestError
 from colab_persist_ext.manager.session import SessionManager
+from colab_persist_ext.presentation.remedies import for_terminal, worded
 
 __all__ = ["main"]
 
@@ -20,12 +23,15 @@ _FAILED, _MISUSED, _INTERRUPTED, _PIPE_CLOSED = 1, 2, 130, 141
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run one command, and return its exit code."""
     options = parse(sys.argv[1:] if arguments is None else arguments)
+    logs.attach(_ToStderr(logging.DEBUG if options.verbose else logging.CRITICAL))
     terminal = Terminal(stdout_is_data=options.json)
     try:
         answer = _answer(options, terminal)
         terminal.clear()
         if options.json:
-            print(json.dumps(answer.data, default=asdict, indent=2), flush=True)
+            print(
+                json.dumps(worded(answer.data, for_terminal), default=asdict, indent=2), flush=True
+            )
         elif answer.text:
             terminal.write(sys.stdout, f"{answer.text}\n")
     except BrokenPipeError:
@@ -45,5 +51,10 @@ def _answer(options: Namespace, terminal: Terminal) -> Answer:
         code = _MISUSED if isinstance(error, InvalidRequestError) else _FAILED
         return terminal.fail(type(error).__name__, str(error), code)
     except KeyboardInterrupt:
-        message = "Interrupted. A job that has begun goes on: %colab_job lists it."
+        message = "Interrupted. A job that has begun goes on: colab-persist job lists it."
         return terminal.fail("KeyboardInterrupt", message, _INTERRUPTED)
+
+
+class _ToStderr(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        print(self.format(record), file=sys.stderr)

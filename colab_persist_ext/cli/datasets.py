@@ -7,7 +7,6 @@ from colab_persist_ext.cli.terminal import Answer, Terminal
 from colab_persist_ext.datasets import load_manifest, plan, write_manifest
 from colab_persist_ext.errors import ColabPersistError, InvalidRequestError
 from colab_persist_ext.events import format_bytes, format_count
-from colab_persist_ext.manager import drive_errands
 from colab_persist_ext.manager.session import SessionManager
 from colab_persist_ext.presentation.text import plan_text
 
@@ -36,8 +35,8 @@ def dataset_manifest(options: Namespace, manager: SessionManager, terminal: Term
 
 def dataset_upload(options: Namespace, manager: SessionManager, terminal: Terminal) -> Answer:
     """Upload a dataset's shards to Drive, for the drive-api store."""
-    root = drive_errands.upload_dataset(
-        manager, options.manifest, options.folder, options.name, terminal.listen
+    root = manager.upload_dataset(
+        options.manifest, options.folder, options.name, listener=terminal.listen
     )
     return Answer({"dataset_root": root}, f'Read the shards with dataset_root="{root}".')
 

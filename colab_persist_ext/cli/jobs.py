@@ -2,13 +2,13 @@
 
 from argparse import Namespace
 
-from colab_persist_ext.cli.runtimes import chosen_hardware
-from colab_persist_ext.cli.terminal import Answer, Terminal, for_terminals
+from colab_persist_ext.cli.terminal import Answer, Terminal
 from colab_persist_ext.errors import InvalidRequestError
 from colab_persist_ext.manager.results import Job
 from colab_persist_ext.manager.session import SessionManager
+from colab_persist_ext.presentation.options import hardware_of
+from colab_persist_ext.presentation.remedies import for_terminal, worded
 from colab_persist_ext.presentation.text import job_text, jobs_text
-from colab_persist_ext.vm.job_files import NOT_SAVED, NOT_STOPPED
 
 _EXIT_CODES = {"timed_out": 124, "cancelled": 130}  # As `timeout` and a shell have them.
 _TAIL_LINES = 20
@@ -21,7 +21,7 @@ def run(options: Namespace, manager: SessionManager, terminal: Terminal) -> Answ
         options.arguments,
         project=options.project,
         runtime=options.runtime,
-        hardware=chosen_hardware(options, manager),
+        hardware=hardware_of(options, manager.accelerator),
         source=options.source,
         secrets=options.secret,
         timeout=options.timeout,
@@ -32,7 +32,7 @@ def run(options: Namespace, manager: SessionManager, terminal: Terminal) -> Answ
         listener=terminal.listen,
     )
     if options.detach:
-        terminal.say(f"Follow it with %colab_job {started.id} --follow.")
+        terminal.say(f"Follow it with colab-persist job {started.id} --follow.")
         return Answer(started, started.id)
     return _ending(started, terminal)
 
@@ -41,22 +41,22 @@ def job(options: Namespace, manager: SessionManager, terminal: Terminal) -> Answ
     """List jobs, or show, follow or cancel one."""
     if options.id is None:
         if options.follow or options.cancel:
-            raise InvalidRequestError("Give the job's id. %colab_job lists them.")
+            raise InvalidRequestError("Give the job's id. colab-persist job lists them.")
         listed = manager.jobs(listener=terminal.listen)
-        return Answer({"jobs": listed}, for_terminals(jobs_text(listed)))
+        return Answer({"jobs": listed}, jobs_text(worded(listed, for_terminal)))
     if options.follow:
         return _ending(manager.job(options.id, follow=True, listener=terminal.listen), terminal)
     if not options.cancel:
         found = manager.job(options.id, listener=terminal.listen)
         tail = found.log_tail.splitlines()[-_TAIL_LINES:]
-        return Answer(found, "\n".join([*tail, for_terminals(job_text(found))]))
+        return Answer(found, "\n".join([*tail, job_text(worded(found, for_terminal))]))
     if cancelled := manager.cancel(options.id, listener=terminal.listen):
-        return Answer(cancelled, for_terminals(job_text(cancelled)), _loose_ends(cancelled))
+        return Answer(cancelled, job_text(worded(cancelled, for_terminal)), _loose_ends(cancelled))
     return Answer({"id": options.id, "status": "cancelled"}, f"Cell {options.id} was ended.")
 
 
 def _ending(job: Job, terminal: Terminal) -> Answer:
-    terminal.say(job_text(job))  # Not on stdout, which is the script's.
+    terminal.say(job_text(worded(job, for_terminal)))  # Not on stdout, which is the script's.
     return Answer(job, exit_code=_exit_code(job))
 
 
@@ -70,5 +70,4 @@ def _exit_code(job: Job) -> int:
 
 def _loose_ends(job: Job) -> int:
     """1 if the job has left its work unsaved, or a runtime that should be gone may still bill."""
-    troubles = (NOT_SAVED, NOT_STOPPED)
-    return int(job.runtime_cleanup == "unverified" or any(t in job.detail for t in troubles))
+    return int(job.runtime_cleanup == "unverified" or bool({*job.troubles} - {"reclaimed"}))

@@ -4,12 +4,12 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from colab_persist_ext.about import version
 from colab_persist_ext.cli import datasets, jobs, runtimes, setup
 from colab_persist_ext.cli.terminal import Answer, Terminal
 from colab_persist_ext.datasets.planning import CACHE_GIB, RESERVE_GIB
-from colab_persist_ext.manager.diagnostics.doctor import version
 from colab_persist_ext.manager.session import SessionManager
-from colab_persist_ext.providers.hardware import GPUS, TPUS
+from colab_persist_ext.presentation.options import add_hardware
 
 Command = Callable[[Namespace, SessionManager, Terminal], Answer]
 
@@ -22,7 +22,7 @@ def parse(arguments: Sequence[str]) -> Namespace:
     commands = _Commands()
     for add in (_add_jobs, _add_runtimes, _add_checkpoints, _add_setup, _add_datasets):
         add(commands)
-    if ours and ours[0].startswith(("--provider", "--json")):
+    if ours and ours[0].startswith(("--provider", "--json", "-v", "--verbose")):
         commands.parser.error(f"{ours[0]} goes after the command, as in: status --json")
     options, unknown = commands.parser.parse_known_args(ours)
     if unknown:
@@ -51,6 +51,7 @@ class _Commands:
         )
         parser.set_defaults(command=command, json=False)
         parser.add_argument("--provider", help="colab, or local to rehearse on this computer")
+        parser.add_argument("-v", "--verbose", action="store_true", help="show the log")
         if json:
             parser.add_argument("--json", action="store_true", help="print the result as JSON")
         if project:
@@ -60,19 +61,11 @@ class _Commands:
         return parser
 
 
-def _add_hardware(parser: ArgumentParser) -> None:
-    kind = parser.add_mutually_exclusive_group()
-    kind.add_argument("--gpu", metavar="|".join(GPUS))
-    kind.add_argument("--tpu", metavar="|".join(TPUS))
-    kind.add_argument("--cpu", action="store_true", help="no accelerator")
-    parser.add_argument("--high-mem", action="store_true", help="the shape with more RAM")
-
-
 def _add_jobs(commands: _Commands) -> None:
     run = commands.add(jobs.run, project=True, runtime=True)
     run.usage = "%(prog)s [options] SCRIPT [-- ARGS]"
     run.add_argument("script", metavar="SCRIPT", type=Path, help="a Python file on this computer")
-    _add_hardware(run)
+    add_hardware(run)
     run.add_argument("--source", metavar="DIR", type=Path, help="send this folder first")
     run.add_argument(
         "--secret", metavar="NAME", action="append", default=[], help="pass on a variable, masked"
@@ -93,7 +86,7 @@ def _add_jobs(commands: _Commands) -> None:
 
 
 def _add_runtimes(commands: _Commands) -> None:
-    _add_hardware(commands.add(runtimes.start, runtime=True))
+    add_hardware(commands.add(runtimes.start, runtime=True))
     commands.add(runtimes.status, project=True)
     commands.add(runtimes.mount, runtime=True)
     restart = commands.add(runtimes.restart, project=True, runtime=True)
@@ -126,6 +119,7 @@ def _add_setup(commands: _Commands) -> None:
     login.add_argument("--client-file", metavar="FILE", type=Path, help="your own OAuth client")
     doctor = commands.add(setup.doctor)
     doctor.add_argument("--live", action="store_true", help="also try it all on a CPU runtime")
+    doctor.add_argument("--report", action="store_true", help="add the logs, for a bug report")
     doctor.add_argument(
         "--unwatched",
         metavar="MINUTES",

@@ -3,14 +3,11 @@
 import getpass
 import sys
 from argparse import Namespace
-from dataclasses import replace
 
-from colab_persist_ext.cli.terminal import Answer, Terminal, for_terminals
-from colab_persist_ext.errors import InvalidRequestError, SignInError
-from colab_persist_ext.manager.diagnostics.doctor import examine, redact
-from colab_persist_ext.manager.diagnostics.live_check import LiveCheck
+from colab_persist_ext.cli.terminal import Answer, Terminal
+from colab_persist_ext.errors import SignInError
 from colab_persist_ext.manager.session import SessionManager
-from colab_persist_ext.manager.settings import check_positive
+from colab_persist_ext.presentation.remedies import for_terminal
 
 
 def login(options: Namespace, manager: SessionManager, terminal: Terminal) -> Answer:
@@ -31,18 +28,19 @@ def login(options: Namespace, manager: SessionManager, terminal: Terminal) -> An
 
 def doctor(options: Namespace, manager: SessionManager, terminal: Terminal) -> Answer:
     """Check the set-up. Only --live spends anything."""
-    check_positive("--unwatched", options.unwatched)
-    if options.unwatched and not options.live:
-        raise InvalidRequestError("--unwatched rents a runtime, so it goes with --live.")
-    checks = list(examine(manager))
-    if options.live:
-        if all(check.outcome != "failed" for check in checks):
-            checks += LiveCheck(manager, terminal.show_progress).run(options.unwatched)
-        checks = redact(manager, checks)
-    checks = [replace(check, detail=for_terminals(check.detail)) for check in checks]
+    checks = manager.doctor(
+        live=options.live,
+        unwatched=options.unwatched,
+        redact=options.report,
+        listener=terminal.show_progress,
+    )
     healthy = all(check.outcome != "failed" for check in checks)
-    lines = [f"{check.outcome:8} {check.name:17} {check.detail}" for check in checks]
-    return Answer({"ok": healthy, "checks": checks}, "\n".join(lines), int(not healthy))
+    lines = [f"{check.outcome:8} {check.name:17} {for_terminal(check.detail)}" for check in checks]
+    data: dict[str, object] = {"ok": healthy, "checks": checks}
+    if options.report:
+        data["logs"] = found = manager.logs()
+        lines += [f"\n{title}:\n{log}" for title, log in found.items()]
+    return Answer(data, "\n".join(lines), int(not healthy))
 
 
 def mcp(options: Namespace, manager: SessionManager, terminal: Terminal) -> Answer:

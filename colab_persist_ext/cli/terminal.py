@@ -9,16 +9,7 @@ from typing import TextIO
 from colab_persist_ext.advice import Advice
 from colab_persist_ext.events import ConsentNeeded, Event, Notice, Output, Progress, Receipt
 from colab_persist_ext.presentation.remedies import for_terminal
-from colab_persist_ext.presentation.text import progress_text, reword
-
-_COMMANDS = {
-    "%colab_start, or over MCP with start_runtime": "colab-persist start",
-    "%colab_login (in a terminal: colab-persist login)": "colab-persist login",
-    "%colab_switch": "colab-persist stop and then start",
-    "%colab_put": "the notebook's %colab_put",
-    "%colab_get": "the notebook's %colab_get",
-    "%colab_": "colab-persist ",
-}
+from colab_persist_ext.presentation.text import progress_text
 
 
 @dataclass(frozen=True)
@@ -28,10 +19,6 @@ class Answer:
     data: object
     text: str = ""
     exit_code: int = 0
-
-
-def for_terminals(text: str) -> str:
-    return reword(for_terminal(text), _COMMANDS)
 
 
 class Terminal:
@@ -59,7 +46,7 @@ class Terminal:
     def report(self, event: Event) -> None:
         """The listener of a command whose receipts are its result."""
         if isinstance(event, Receipt) and event.text and event.ok:
-            self.write(self._results, f"{for_terminals(event.text)}\n")
+            self.write(self._results, f"{for_terminal(event.text)}\n")
         else:
             self.listen(event)
 
@@ -68,11 +55,11 @@ class Terminal:
         self.listen(event if isinstance(event, Progress | ConsentNeeded) else Receipt("verify", ""))
 
     def say(self, text: str) -> None:
-        self.write(sys.stderr, "\n" * self._mid_line + f"{for_terminals(text)}\n")
+        self.write(sys.stderr, "\n" * self._mid_line + f"{for_terminal(text)}\n")
 
     def fail(self, kind: str, message: str, exit_code: int) -> Answer:
         self.say(Advice("Error:", message))
-        return Answer({"error": {"type": kind, "message": for_terminals(message)}}, "", exit_code)
+        return Answer({"error": {"type": kind, "message": for_terminal(message)}}, "", exit_code)
 
     def write(self, stream: TextIO, text: str) -> None:
         encoding = stream.encoding or "utf-8"

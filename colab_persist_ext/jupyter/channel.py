@@ -8,7 +8,7 @@ import time
 import uuid
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any, TypeVar, cast
 
 import websocket
@@ -23,6 +23,7 @@ from colab_persist_ext.jupyter.server import (
     NoSuchResourceError,
     is_loopback,
 )
+from colab_persist_ext.logs import logged
 
 T = TypeVar("T")
 _PING_SECONDS = 20
@@ -116,7 +117,7 @@ class KernelChannel:
     def ping(self) -> bool:
         """Whether the open socket, if there is one, still leads anywhere."""
         self._heard.clear()
-        with suppress(OSError, websocket.WebSocketException):
+        with logged(OSError, websocket.WebSocketException):
             if socket := self._socket:
                 socket.ping()
                 return self._heard.wait(_PONG_SECONDS) and self._socket is socket
@@ -219,7 +220,7 @@ class KernelChannel:
 
     def _read(self, socket: websocket.WebSocket) -> None:
         try:
-            with suppress(OSError, ValueError, websocket.WebSocketException):
+            with logged(OSError, ValueError, websocket.WebSocketException):
                 for message in self._receive(socket):
                     if message.state in ("restarting", "dead"):
                         self._tell_all(Break.KERNEL_DIED)
@@ -258,7 +259,7 @@ class KernelChannel:
             self._socket = None
             self._heard.set()
             self._tell_all(Break.DROPPED)
-            with suppress(OSError):
+            with logged(OSError):
                 socket.abort()  # type: ignore[no-untyped-call]
 
     def _tell_all(self, cause: Break) -> None:

@@ -2,6 +2,7 @@
 
 import ipaddress
 import json
+import logging
 import time
 from collections.abc import Callable, Iterator, Mapping
 from email.utils import parsedate_to_datetime
@@ -16,6 +17,7 @@ from colab_persist_ext.errors import RuntimeUnreachableError
 
 T = TypeVar("T")
 PATIENCE_SECONDS = 180  # A new Colab VM can take this long, and may restart its server once.
+_log = logging.getLogger(__name__)
 _TIMEOUTS = (10, 60)
 _PASSING = (None, 408, 429, 500, 502, 503, 504)
 _STALE_TOKEN = (401, 403, 404)
@@ -132,6 +134,7 @@ class JupyterServer:
                 failure = AttemptError(type(error).__name__)
             except AttemptError as error:
                 failure = error
+            _log.info("A request to the runtime failed: %s", failure)
             deadline = deadline or time.monotonic() + patience
             # An expired token, a missing file and a dead machine can all look like this.
             if failure.status == 404 and renewed and self._is_answering():

@@ -3,23 +3,23 @@
 import time
 from collections.abc import Iterator, Sequence
 
+from colab_persist_ext.advice import remedy
 from colab_persist_ext.checkpoints import Checkpoint
 from colab_persist_ext.events import (
     Event,
     Notice,
     Receipt,
+    format_age,
     format_bytes,
     format_count,
     format_duration,
     format_names,
+    notice,
+    warning,
 )
 from colab_persist_ext.protocol.records import Preparation, ProjectSave, Variables
 
 _SAME_SAVE_SECONDS = 30
-
-
-def age(checkpoint: Checkpoint) -> str:
-    return f"{format_duration(time.time() - checkpoint.created_at)} ago"
 
 
 def saved(saves: Sequence[ProjectSave]) -> Iterator[Event]:
@@ -31,16 +31,16 @@ def saved(saves: Sequence[ProjectSave]) -> Iterator[Event]:
     yield Receipt("checkpoint", "\n".join(lines) or "Nothing to save.")
     for save in saves:
         yield from _stale(save.checkpoint)
-        yield from skipped(save.variables, "saved")
+        yield from skipped(save.variables, "saved", save.checkpoint.project)
         if save.growing:
             names = format_names(save.growing)
             text = f"Still being appended to, so saved without the very end: {names}."
-            yield Notice(text, warning=True)
+            yield warning("growing", text)
 
 
 def restored(preparation: Preparation, checkpoint: Checkpoint) -> Iterator[Event]:
     variables = preparation.variables
-    text = f"Restored {_summary(checkpoint, variables)}, saved {age(checkpoint)}."
+    text = f"Restored {_summary(checkpoint, variables)}, saved {format_age(checkpoint.created_at)}."
     if variables and variables.saved_at:
         older = checkpoint.created_at - variables.saved_at
         if checkpoint.kind == "timed" or older > _SAME_SAVE_SECONDS:
@@ -49,17 +49,17 @@ def restored(preparation: Preparation, checkpoint: Checkpoint) -> Iterator[Event
         text += f" Installed again: {format_names(preparation.packages)}."
     yield Receipt("restore", text + _left_out(checkpoint))
     yield from _stale(checkpoint)
-    yield from skipped(variables, "restored")
-    yield from (Notice(warning, warning=True) for warning in preparation.warnings)
+    yield from skipped(variables, "restored", checkpoint.project)
+    yield from (Notice(text, warning=True) for text in preparation.warnings)
 
 
-def reloaded(variables: Variables) -> Iterator[Event]:
+def reloaded(variables: Variables, project: str) -> Iterator[Event]:
     """For a new kernel in a workspace that was already there."""
     if variables.names and variables.saved_at:
         then = format_duration(time.time() - variables.saved_at)
         count = format_count(len(variables.names), "variable")
-        yield Notice(f"This is a new kernel. It has the {count} saved {then} ago.")
-    yield from skipped(variables, "restored")
+        yield notice("new_kernel", f"This is a new kernel. It has the {count} saved {then} ago.")
+    yield from skipped(variables, "restored", project)
 
 
 def _summary(checkpoint: Checkpoint, variables: Variables | None) -> str:
@@ -78,19 +78,19 @@ def _stale(checkpoint: Checkpoint) -> Iterator[Notice]:
         text = (
             f"{checkpoint.snapshot} is stale: it lacks the latest {format_names(checkpoint.stale)}."
         )
-        yield Notice(text, warning=True)
+        yield warning("stale", text)
 
 
-def skipped(variables: Variables | None, verb: str) -> Iterator[Notice]:
+def skipped(variables: Variables | None, verb: str, project: str) -> Iterator[Notice]:
     if variables and variables.skipped:
         names: dict[str, list[str]] = {}
         for name, why in variables.skipped.items():
             names.setdefault(why, []).append(name)
         reasons = "; ".join(f"{', '.join(group)} ({why})" for why, group in names.items())
-        text = f"Variables not {verb}: {reasons}."
-        if variables.unloaded:
-            text += (
-                f" Checkpoints keep {format_names(variables.unloaded)} until you reuse or delete the name, "
-                "and %colab_restart tries again."
-            )
-        yield Notice(text, warning=True)
+        kept = variables.unloaded and remedy(
+            f"Checkpoints keep {format_names(variables.unloaded)} until you reuse or delete the "
+            "name, and {} tries again.",
+            "restart",
+            project=project,
+        )
+        yield warning(f"variables_not_{verb}", f"Variables not {verb}: {reasons}.", kept)

@@ -3,14 +3,17 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from colab_persist_ext.advice import remedy
 from colab_persist_ext.checkpoints import Checkpoint as Checkpoint
+from colab_persist_ext.errors import ReleaseUnverifiedError
 from colab_persist_ext.protocol.records import History as History
-from colab_persist_ext.protocol.records import JobStatus, Resources
+from colab_persist_ext.protocol.records import JobStatus, Resources, Trouble
 from colab_persist_ext.providers.base import SignIn as SignIn
 from colab_persist_ext.providers.base import Usage as Usage
 from colab_persist_ext.providers.hardware import Hardware as Hardware
 
 Cleanup = Literal["pending", "not_allocated", "verified", "unverified"]
+END_BY_HAND = "end it on Colab's site under Runtime > Manage sessions"
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,12 @@ class Job:
     log_path: str
     checkpoint: Checkpoint | None
     runtime_cleanup: Cleanup
+    troubles: tuple[Trouble, ...] = ()
+
+    def check_release(self) -> None:
+        """Raise if its runtime was told to go, and was not seen to."""
+        if self.runtime_cleanup == "unverified":
+            StopResult(self.runtime, self.runtime_cleanup).check_release()
 
 
 @dataclass(frozen=True)
@@ -58,6 +67,7 @@ class Status:
     balance: float | None
     sign_in: SignIn
     warnings: tuple[str, ...]
+    bills: bool = True
 
 
 @dataclass(frozen=True)
@@ -88,6 +98,18 @@ class StopResult:
     checkpoints: tuple[Checkpoint, ...] = ()
     spared: str | None = None
 
+    @property
+    def has_failed(self) -> bool:
+        """Whether a runtime may still bill, although nothing is using it."""
+        return self.runtime_cleanup in ("unverified", "pending") and not self.spared
+
+    def check_release(self) -> None:
+        if self.has_failed:
+            raise ReleaseUnverifiedError(
+                f"Runtime {self.runtime!r} was not seen to be gone, and may still bill.",
+                remedy(f"Run {{}} to check again, or {END_BY_HAND}.", "stop", runtime=self.runtime),
+            )
+
 
 @dataclass(frozen=True)
 class CellResult:
@@ -101,3 +123,20 @@ class TransferResult:
     bytes: int
     unchanged: int
     left_out: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class LogPage:
+    """The text from byte `start` to byte `end` of a log that has `size` bytes."""
+
+    text: str
+    start: int
+    end: int
+    size: int
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    outcome: Literal["ok", "failed", "unknown", "skipped"]
+    detail: str

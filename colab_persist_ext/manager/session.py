@@ -7,38 +7,50 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
+from colab_persist_ext import datasets
+from colab_persist_ext.advice import remedy
 from colab_persist_ext.checkpoints import Checkpoint
 from colab_persist_ext.errors import InvalidRequestError
-from colab_persist_ext.events import Listener, Notice, ignore
+from colab_persist_ext.events import Listener, Output, ignore, warning
+from colab_persist_ext.manager.arguments import (
+    Overwrite,
+    StrPath,
+    as_hardware,
+    check_name,
+    check_positive,
+    local_path,
+    names_folder,
+    workspace_path,
+)
 from colab_persist_ext.manager.cells.run import Ask
 from colab_persist_ext.manager.connection.runtime import Runtime
-from colab_persist_ext.manager.context import ClientContext
-from colab_persist_ext.manager.job_retries import follow_and_retry
+from colab_persist_ext.manager.diagnostics.doctor import examine, gather_logs, redactor
+from colab_persist_ext.manager.diagnostics.live_check import LiveCheck
+from colab_persist_ext.manager.history.folders import FolderProject
 from colab_persist_ext.manager.jobs.starting import Script
 from colab_persist_ext.manager.ledger import job_logs
 from colab_persist_ext.manager.lifecycle.runtimes import Target
 from colab_persist_ext.manager.parts import Parts
 from colab_persist_ext.manager.results import (
     CellResult,
+    Check,
     Job,
+    LogPage,
     Session,
     Status,
     StopResult,
     TransferResult,
     WorkspaceResult,
 )
-from colab_persist_ext.manager.settings import LOCATING, Settings, check_name, stray_variables
-from colab_persist_ext.manager.switching import switch
+from colab_persist_ext.manager.settings import LOCATING, Settings, stray_variables
 from colab_persist_ext.manager.transfers import files
-from colab_persist_ext.manager.transfers.files import Overwrite
 from colab_persist_ext.manager.transfers.private_files import PrivateFiles
 from colab_persist_ext.manager.transfers.transfer import FileTransfer
 from colab_persist_ext.manager.transfers.work import Work
+from colab_persist_ext.protocol import calls
 from colab_persist_ext.protocol.records import History
 from colab_persist_ext.providers.base import SignIn, Usage
 from colab_persist_ext.providers.hardware import Hardware
-
-StrPath = str | os.PathLike[str]
 
 
 class SessionManager(Settings):
@@ -66,8 +78,8 @@ class SessionManager(Settings):
         parts = self._for_work(listener)
 
         def ready(started: Runtime) -> Hardware:
-            parts.context.join(started.allocation)
-            started.control.call("check_ready", client=parts.context.client)
+            parts.ledger.join(started.allocation)
+            started.control.call(calls.CheckReady(parts.ledger.client))
             return started.allocation.hardware
 
         target = replace(self._target(runtime, None, hardware, True), project=None)
@@ -78,7 +90,22 @@ class SessionManager(Settings):
     ) -> None:
         """Save, release, start other hardware, and restore the same projects there."""
         parts = self._for_work(listener)
-        switch(parts, check_name("runtime", runtime), _hardware(hardware), listener)
+        parts.switching.switch(check_name("runtime", runtime), as_hardware(hardware), listener)
+
+    def mount(self, *, runtime: str = "default", listener: Listener = ignore) -> str | None:
+        """Make a running runtime's store ready, with consent if need be. Returns that store."""
+        parts = self._for_rescue(listener)
+
+        def ready(running: Runtime) -> str | None:
+            running.control.call(calls.CheckReady(parts.ledger.client))
+            return running.allocation.store
+
+        return parts.runtimes.with_runtime(Target(check_name("runtime", runtime)), ready, listener)
+
+    def granted(self, *, runtime: str = "default") -> Hardware | None:
+        """The hardware of a runtime that is on record, even if it is still being set up."""
+        allocation = self._parts.ledger.running(runtime)
+        return allocation.hardware if allocation else None
 
     def prepare(
         self, *, project: str | None = None, runtime: str = "default", listener: Listener = ignore
@@ -136,9 +163,20 @@ class SessionManager(Settings):
         """
         parts = self._for_work(listener)
         target = self._target(runtime, project, hardware, start, kernel=True)
-        work = Work(parts.context, target, timeout, stop, source, secrets, inputs, outputs)
+        work = Work(self, parts.ledger, target, timeout, stop, source, secrets, inputs, outputs)
         scope = {"__name__": "__main__"} if namespace is None else namespace
         return parts.cells.run(code, work, scope, ask, comms, listener)
+
+    def send_comm(
+        self,
+        message: Output,
+        *,
+        project: str | None = None,
+        runtime: str = "default",
+        listener: Listener = ignore,
+    ) -> bool:
+        """Pass a message from the page to a widget that `comms` heard of. False if it is gone."""
+        return self._parts.cells.send_comm(runtime, self._project(project), message, listener)
 
     def detach_cell(
         self,
@@ -157,8 +195,8 @@ class SessionManager(Settings):
         """Start code in the project's kernel as a job, which needs no client."""
         parts = self._for_work(listener)
         target = self._target(runtime, project, hardware, True, kernel=True)
-        work = Work(parts.context, target, timeout, stop, source, secrets, inputs)
-        return job_logs.describe(parts.context, parts.job_starts.start(code, work, None, listener))
+        work = Work(self, parts.ledger, target, timeout, stop, source, secrets, inputs)
+        return job_logs.describe(parts.ledger, parts.job_starts.start(code, work, None, listener))
 
     def run_script(
         self,
@@ -188,14 +226,14 @@ class SessionManager(Settings):
                 "Retries need a job that is followed, and a count of 0 or more."
             )
         parts = self._for_work(listener)
-        task = Script(_local(script), arguments, checkpoint_seconds)
+        task = Script(local_path(script), arguments, checkpoint_seconds)
         PrivateFiles(self).refuse(task.path)
         target = self._target(runtime, project, hardware, start)
-        work = Work(parts.context, target, timeout, stop, source, secrets)
+        work = Work(self, parts.ledger, target, timeout, stop, source, secrets)
         row = parts.job_starts.start(task, work, request_id, listener)
         if follow:
-            row = follow_and_retry(parts, row, task, work, retries, listener)
-        return job_logs.describe(parts.context, row)
+            row = parts.job_starts.follow_and_retry(row, task, work, retries, listener)
+        return job_logs.describe(parts.ledger, row)
 
     def start_compute(
         self,
@@ -207,27 +245,49 @@ class SessionManager(Settings):
     ) -> Job:
         """Queue code for a runtime of its own, which saves nothing and is then released."""
         parts = self._for_work(ignore)
-        row = parts.compute.start(code, _hardware(hardware), timeout, request_id)
-        return job_logs.describe(parts.context, row)
+        row = parts.compute.start(code, as_hardware(hardware), timeout, request_id)
+        return job_logs.describe(parts.ledger, row)
 
     def jobs(self, *, listener: Listener = ignore) -> tuple[Job, ...]:
         """Active and recent jobs, newest first."""
         parts = self._for_rescue(listener)
         return tuple(
-            job_logs.describe(parts.context, parts.jobs.peek(r)) for r in parts.jobs.recent()
+            job_logs.describe(parts.ledger, parts.jobs.peek(r)) for r in parts.jobs.recent()
         )
 
     def job(self, id: str, *, follow: bool = False, listener: Listener = ignore) -> Job:
         """How a job stands. `follow` shows the log that no follower has shown, until its end."""
         parts = self._for_rescue(listener)
         look = parts.jobs.follow if follow else parts.jobs.refresh
-        return job_logs.describe(parts.context, look(parts.jobs.find(id), listener))
+        return job_logs.describe(parts.ledger, look(parts.jobs.find(id), listener))
+
+    def wait(self, id: str, *, listener: Listener = ignore) -> Job:
+        """Like `job` with `follow`, but it leaves the log for another follower to show."""
+        parts = self._parts
+        row = parts.jobs.follow(parts.jobs.find(id), listener, show=False)
+        return job_logs.describe(parts.ledger, row)
+
+    def known_job(self, id: str) -> Job:
+        """A job as it was last seen. No runtime is asked, so this never waits for one."""
+        return job_logs.describe(self._parts.ledger, self._parts.jobs.find(id))
+
+    def job_log(self, id: str, offset: int | None = None) -> LogPage:
+        """Up to 64 KiB of the log that has arrived here: from byte `offset`, or else its end."""
+        return job_logs.page(
+            job_logs.log_file(self._parts.ledger, self._parts.jobs.find(id).id), offset
+        )
+
+    def recover(self, *, listener: Listener = ignore) -> tuple[str, ...]:
+        """Release what dead clients left empty. Returns the jobs that have a runtime to stop."""
+        self.status()
+        self._parts.machines.release_unclaimed(listener)
+        return tuple(row.id for row in self._parts.jobs.recent() if row.stop_after)
 
     def cancel(self, id: str, *, listener: Listener = ignore) -> Job | None:
         """End a job and its children, or a stuck cell, for which it returns `None`."""
         parts = self._for_rescue(listener)
         row = parts.jobs.cancel(id, listener)
-        return job_logs.describe(parts.context, row) if row else None
+        return job_logs.describe(parts.ledger, row) if row else None
 
     def save(
         self, message: str = "", *, runtime: str = "default", listener: Listener = ignore
@@ -235,6 +295,18 @@ class SessionManager(Settings):
         """Make a durable checkpoint of every project on a runtime."""
         stopping = self._for_rescue(listener).stopping
         return stopping.save(check_name("runtime", runtime), message, listener)
+
+    def save_folder(
+        self,
+        folder: StrPath,
+        store: StrPath,
+        message: str = "",
+        *,
+        project: str | None = None,
+        listener: Listener = ignore,
+    ) -> Checkpoint:
+        """Make a checkpoint of a local folder, in a store that is a folder. It needs no runtime."""
+        return FolderProject(self, os.fspath(store), project).save(Path(folder), message, listener)
 
     def stop(
         self, *, runtime: str = "default", discard: bool = False, listener: Listener = ignore
@@ -250,9 +322,15 @@ class SessionManager(Settings):
         runtime: str = "default",
         verify: bool = False,
         prune: bool = False,
+        store: StrPath | None = None,
         listener: Listener = ignore,
     ) -> History:
-        """List a project's checkpoints. `verify` reads them back, and `prune` thins them."""
+        """List a project's checkpoints. `verify` reads them back, and `prune` thins them.
+
+        With `store`, a folder's path, that store is read and no runtime is involved.
+        """
+        if store is not None:
+            return FolderProject(self, os.fspath(store), project).history(verify, prune, listener)
         restoring = self._for_rescue(listener, "store").restoring
         name = check_name("runtime", runtime)
         return restoring.history(name, self._project(project), verify, prune, listener)
@@ -266,9 +344,17 @@ class SessionManager(Settings):
         to: StrPath | None = None,
         replace: bool = False,
         start: bool = True,
+        store: StrPath | None = None,
         listener: Listener = ignore,
     ) -> WorkspaceResult:
         """Restore into an empty workspace, or a local folder. `replace` saves, then rolls back."""
+        if store is not None:
+            if to is None:
+                step = remedy("Name a folder with {}.", to=None)
+                raise InvalidRequestError(remedy("{} restores to this computer.", store=None), step)
+            return FolderProject(self, os.fspath(store), project).restore(
+                snapshot, Path(to), listener
+            )
         parts = self._for_work(listener) if to is None else self._for_rescue(listener, "store")
         restoring, name = parts.restoring, self._project(project)
         target = self._target(runtime, name, start=start)
@@ -276,9 +362,10 @@ class SessionManager(Settings):
             return restoring.restore(target, name, snapshot, replace, listener)
         if replace:
             raise InvalidRequestError(
-                "--replace rolls back a workspace. Give --to an empty folder."
+                remedy("{} rolls back a workspace.", replace=True),
+                remedy("Give {} an empty folder.", to=None),
             )
-        return restoring.export(runtime, name, snapshot, _local(to), listener)
+        return restoring.export(runtime, name, snapshot, local_path(to), listener)
 
     def put(
         self,
@@ -291,14 +378,12 @@ class SessionManager(Settings):
         listener: Listener = ignore,
     ) -> TransferResult:
         """Copy a file or folder into the workspace of a running runtime."""
-        parts, path, private = self._for_work(listener), _local(local), PrivateFiles(self)
+        parts, path, private = self._for_work(listener), local_path(local), PrivateFiles(self)
         private.refuse(path)
         if not path.exists():
             raise InvalidRequestError(f"There is nothing at {path}. Give a file or a folder.")
-        there = files.workspace_path(
-            Path(os.path.abspath(local)).name if remote is None else remote
-        )
-        into = files.names_folder(remote)
+        there = workspace_path(Path(os.path.abspath(local)).name if remote is None else remote)
+        into = names_folder(remote)
         return _copy(
             parts,
             self._target(runtime, project),
@@ -317,15 +402,57 @@ class SessionManager(Settings):
         listener: Listener = ignore,
     ) -> TransferResult:
         """Copy a file or folder out of the workspace of a running runtime."""
-        there = files.workspace_path(remote)
-        path = _local(there.rpartition("/")[2] if local is None else local)
-        into = files.names_folder(local)
+        there = workspace_path(remote)
+        path = local_path(there.rpartition("/")[2] if local is None else local)
+        into = names_folder(local)
         return _copy(
             self._for_rescue(listener),
             self._target(runtime, project),
             listener,
             lambda by: files.get(by, there, path, into, overwrite, listener),
         )
+
+    def upload_dataset(
+        self,
+        manifest: StrPath,
+        folder: StrPath,
+        name: str | None = None,
+        *,
+        listener: Listener = ignore,
+    ) -> str:
+        """Upload shards for the drive-api store. Returns the `dataset_root` that reads them."""
+        access, private = self._for_work(listener).stores.drive_access, PrivateFiles(self)
+        loaded = datasets.load_manifest(Path(manifest))
+        for shard in loaded.shards:
+            private.refuse(Path(folder).expanduser() / shard.path)
+        return datasets.upload_dataset(loaded, Path(folder), access, name, listener)
+
+    def doctor(
+        self,
+        *,
+        live: bool = False,
+        unwatched: float | None = None,
+        redact: bool = False,
+        listener: Listener = ignore,
+    ) -> tuple[Check, ...]:
+        """Check the set-up. Only `live` spends anything: it tries it all on a CPU runtime.
+
+        It leaves a job there alone for `unwatched` minutes. `redact`, like `live`, takes out what
+        tells of the person.
+        """
+        check_positive("The time to leave a job unwatched", unwatched)
+        if unwatched and not live:
+            step = remedy("so it goes with {}.", live=True)
+            raise InvalidRequestError(remedy("{} rents a runtime,", unwatched=None), step)
+        checks = list(examine(self))
+        if live and all(check.outcome != "failed" for check in checks):
+            checks += LiveCheck(self, listener).run(unwatched)
+        clean = redactor(self) if live or redact else str
+        return tuple(replace(check, detail=clean(check.detail)) for check in checks)
+
+    def logs(self) -> dict[str, str]:
+        """The ends of this computer's log and its runtimes', with nothing private, by title."""
+        return gather_logs(self)
 
     def status(self, *, project: str | None = None, listener: Listener = ignore) -> Status:
         """Our runtimes and jobs. It also finishes any release that a crash left open."""
@@ -339,11 +466,11 @@ class SessionManager(Settings):
         return self._for_rescue(listener).overview.sessions(listener)
 
     def usage(self) -> Usage:
-        return self._parts.context.provider.usage()
+        return self._parts.machines.provider.usage()
 
     def sign_in(self) -> SignIn:
         """Whether credentials exist, and whether Google accepts them."""
-        return self._parts.context.provider.sign_in()
+        return self._parts.machines.provider.sign_in()
 
     def login(
         self,
@@ -355,8 +482,8 @@ class SessionManager(Settings):
         """Run Google's own sign-in. `show` gets its lines, and `ask` its prompt for a code."""
         from colab_persist_ext.providers.colab.login import login
 
-        file = _local(client_file) if client_file else None
-        login(self._parts.context.home, show=show, ask=ask, client_file=file)
+        file = local_path(client_file) if client_file else None
+        login(self._parts.ledger.home, show=show, ask=ask, client_file=file)
 
     def close(self) -> None:
         """Disconnect. Runtimes stay up, and release themselves when idle."""
@@ -385,7 +512,7 @@ class SessionManager(Settings):
             if listener is not ignore:
                 self._strays = []  # They block nothing, so once is enough.
         for text in warnings:
-            listener(Notice(text, warning=True))
+            listener(warning("bad_setting", text))
         return self._parts
 
     def _fault_warnings(self) -> list[str]:
@@ -399,12 +526,9 @@ class SessionManager(Settings):
     def _parts(self) -> Parts:
         with self._wiring:
             self._require(*LOCATING)
-            if self._current is None or self._current.context.identity != ClientContext.identify(
-                self
-            ):
-                if self._current:
-                    self._current.close()
-                    self._current = None
+            wanted = self.provider, self._provider_options
+            if self._current is None or self._current.made_for != wanted:
+                self.close()
                 self._current = Parts(self)
             return self._current
 
@@ -416,7 +540,7 @@ class SessionManager(Settings):
         start: bool = False,
         kernel: bool = False,
     ) -> Target:
-        wanted = None if hardware is None else _hardware(hardware)
+        wanted = None if hardware is None else as_hardware(hardware)
         return Target(check_name("runtime", runtime), self._project(project), wanted, start, kernel)
 
 
@@ -426,17 +550,7 @@ def _copy(
     def attempt(running: Runtime) -> TransferResult:
         assert target.project is not None
         parts.workspaces.prepare(running, target.project, listener)
-        with FileTransfer(running, target.project, parts.context.client) as transfer:
+        with FileTransfer(running, target.project, parts.ledger.client) as transfer:
             return copy(transfer)
 
     return parts.runtimes.with_runtime(target, attempt, listener)
-
-
-def _hardware(hardware: Hardware | str) -> Hardware:
-    if isinstance(hardware, str):
-        return Hardware.parse(hardware)
-    return Hardware.parse(hardware.accelerator, hardware.high_mem)
-
-
-def _local(path: StrPath) -> Path:
-    return Path(path).expanduser().resolve()

@@ -1,9 +1,7 @@
 """The manager's settings: from code or `%config`, else the environment, else `config.json`."""
 
 import json
-import math
 import os
-import re
 from collections.abc import Callable, Collection
 from dataclasses import fields
 from difflib import get_close_matches
@@ -18,44 +16,18 @@ from traitlets.config import Configurable
 from colab_persist_ext.checkpoints.exclusions import check_patterns
 from colab_persist_ext.errors import InvalidRequestError, NewerFormatError
 from colab_persist_ext.jupyter.server import is_loopback
+from colab_persist_ext.manager.arguments import check_name, check_positive, check_store
 from colab_persist_ext.protocol import wire
 from colab_persist_ext.protocol.records import Policy
+from colab_persist_ext.providers import provider_type
+from colab_persist_ext.providers.base import Provider, ProviderOptions
 from colab_persist_ext.providers.hardware import Hardware
+from colab_persist_ext.stores import NAMED, storage_type
 
 _PREFIX = "COLAB_PERSIST_"
 _CONFIG_VERSION = 1
 LOCATING = ("provider", "home", "credentials", "colab_url", "drive_url")
 """The settings without which no runtime can be found."""
-
-_PROVIDERS = ("colab", "local")
-_DRIVE_STORES = ("drive", "drive-api")
-_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
-_URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
-
-
-def check_name(what: str, name: str) -> str:
-    if not _NAME.fullmatch(name):
-        raise InvalidRequestError(
-            f"{name!r} is not a {what} name. Use 1 to 64 letters, digits, _ and -."
-        )
-    return name
-
-
-def check_positive(what: str, value: float | None) -> None:
-    if value is not None and not (0 < value < math.inf):
-        raise InvalidRequestError(f"{what} must be a number above zero, not {value:g}.")
-
-
-def check_store(store: str | None) -> None:
-    if store and _URL.match(store):
-        raise InvalidRequestError(
-            f"The store {store!r} is a URL. Choose drive, drive-api, or a folder's path."
-        )
-
-
-def _check_provider(provider: str) -> None:
-    if provider not in _PROVIDERS:
-        raise InvalidRequestError(f"Unknown provider {provider!r}. Choose colab or local.")
 
 
 def _check_accelerator(accelerator: str) -> None:
@@ -71,7 +43,7 @@ def _check_url(name: str, url: str) -> None:
 
 
 _CHECKS: dict[str, Callable[[Any], object]] = {
-    "provider": _check_provider,
+    "provider": provider_type,
     "store": check_store,
     "accelerator": _check_accelerator,
     "project": partial(check_name, "project"),
@@ -177,7 +149,7 @@ class Settings(Configurable):
             self._load()
         faults = self._file_faults | self._refused
         if not self._has_suitable_store:
-            choices = "drive or drive-api" if self.provider == "colab" else "a folder"
+            choices = " or ".join(self._provider_type.stores).replace("folder", "a folder")
             text = f"The {self.provider} provider has no store {self.store!r}. Choose {choices}."
             faults.setdefault("store", text)
         return faults
@@ -196,19 +168,29 @@ class Settings(Configurable):
 
     @property
     def _has_suitable_store(self) -> bool:
-        return not self.store or (self.store in _DRIVE_STORES) == (self.provider == "colab")
+        return not self.store or storage_type(self.store).kind in self._provider_type.stores
 
     @property
-    def _home(self) -> Path:
+    def _provider_type(self) -> type[Provider]:
+        return provider_type(self.provider)
+
+    @property
+    def _provider_options(self) -> ProviderOptions:
+        credentials = Path(self.credentials).expanduser() if self.credentials else None
+        return ProviderOptions(self.home_path, credentials, self.colab_url)
+
+    @property
+    def home_path(self) -> Path:
+        """`home`, as a full path."""
         return Path(self.home).expanduser().absolute()
 
     @property
     def _store(self) -> str:
         """`drive`, `drive-api`, or the full path of a folder."""
         store = self.store if self._has_suitable_store else None
-        if self.provider == "colab":
-            return str(store or "drive")
-        return str(Path(store or self._home / "store").expanduser().absolute())
+        if (named := store or self._provider_type.stores[0]) in NAMED:
+            return str(named)
+        return str(Path(store or self.home_path / "store").expanduser().absolute())
 
     @property
     def _policy(self) -> Policy:
@@ -218,7 +200,7 @@ class Settings(Configurable):
     def _load(self) -> None:
         names = set(self.trait_names(config=True)) - {"home"}
         self._fill("home", {})
-        stored, self._file_faults = read_config(self._home / "config.json", names)
+        stored, self._file_faults = read_config(self.home_path / "config.json", names)
         for name in names:
             self._fill(name, stored)
         self._loaded = True
@@ -231,7 +213,7 @@ class Settings(Configurable):
             parse = json.loads if isinstance(trait, List) else trait.from_string
             self._take(name, lambda: parse(text), variable)
         else:
-            origin = f"{name} in {self._home / 'config.json'}"
+            origin = f"{name} in {self.home_path / 'config.json'}"
             self._take(name, lambda: stored.get(name, trait.default()), origin)
 
     def _take(self, name: str, read: Callable[[], Any], origin: str | None = None) -> None:

@@ -27,7 +27,7 @@ class HttpServer:
 
     def __init__(self, manager: SessionManager, roots: Sequence[Path]) -> None:
         tools, token = Server(manager, roots), secrets.token_urlsafe(32)
-        self.token_file = _keep_private(manager._home / "mcp", token)
+        self.token_file = _keep_private(manager.home_path / "mcp", token)
         listening = socket.create_server((_HOST, 0))
         port = listening.getsockname()[1]
         self.url = f"http://{_HOST}:{port}/mcp"

@@ -1,7 +1,6 @@
 """Tools for jobs: scripts in a workspace, and ephemeral code on a runtime of its own."""
 
 import time
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
@@ -9,9 +8,8 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from colab_persist_ext.errors import ColabPersistError, InvalidRequestError
-from colab_persist_ext.manager import watching
-from colab_persist_ext.manager.ledger import job_logs
-from colab_persist_ext.manager.results import Job, Session
+from colab_persist_ext.logs import logged
+from colab_persist_ext.manager.results import Job, LogPage, Session
 from colab_persist_ext.mcp_server.operations import (
     PATIENCE_SECONDS,
     Call,
@@ -29,7 +27,7 @@ from colab_persist_ext.mcp_server.toolbox import (
     Toolbox,
     Wait,
 )
-from colab_persist_ext.mcp_server.wording import for_agents
+from colab_persist_ext.presentation.remedies import for_agents
 from colab_persist_ext.protocol.records import ACTIVE
 
 Cursor = Annotated[
@@ -93,7 +91,7 @@ class JobTools(Toolbox):
         )
         if (id := seen.operation.job_id) is None:
             return ScriptRun(**seen.state())
-        job = seen.value or watching.last_known(self.manager, id)
+        job = seen.value or self.manager.known_job(id)
         return ScriptRun(log_tail=job.log_tail[-_SCRIPT_TAIL_CHARACTERS:], **_state(job, seen))
 
     async def colab_compute_start(
@@ -140,9 +138,9 @@ class JobTools(Toolbox):
             seen = await self.operations.run(
                 call, ("look", job_id), lambda op: self.manager.job(job_id, listener=op.listen)
             )
-        job = seen.value or watching.last_known(self.manager, job_id)
+        job = seen.value or self.manager.known_job(job_id)
         self._hand_in(job)
-        return JobOutput(**_state(job, seen), **_output(job, cursor))
+        return JobOutput(**_state(job, seen), **_output(self.manager.job_log(job.id, cursor)))
 
     async def colab_compute_cancel(self, call: Call, job_id: str) -> Cancelled:
         """End one of our own jobs with its child processes, or a cell that runtime_status lists.
@@ -153,37 +151,39 @@ class JobTools(Toolbox):
         def cancel(operation: Operation[Any]) -> tuple[Job | None, tuple[Session, ...] | None]:
             job = self.manager.cancel(job_id, listener=operation.listen)
             if job and job.runtime_cleanup == "unverified":
-                with suppress(ColabPersistError):  # Then there is no evidence to give.
+                with logged(ColabPersistError):  # Then there is no evidence to give.
                     evidence = self.manager.sessions()
-                    return watching.last_known(self.manager, job_id), evidence
+                    return self.manager.known_job(job_id), evidence
             return job, None
 
         seen = await self.operations.run(call, ("cancel", job_id), cancel)
         job, evidence = seen.value or (None, None)
         if not seen.done:
-            with suppress(InvalidRequestError):  # A cell is not in the ledger.
-                job = watching.last_known(self.manager, job_id)
+            with logged(InvalidRequestError):  # A cell is not in the ledger.
+                job = self.manager.known_job(job_id)
         if job is None:
             return Cancelled(
                 job_id=job_id, status="cancelled" if seen.done else "running", **seen.state()
             )
         self._hand_in(job)
-        return Cancelled(sessions=machines(evidence), **_state(job, seen), **_output(job, None))
+        return Cancelled(
+            sessions=machines(evidence),
+            **_state(job, seen),
+            **_output(self.manager.job_log(job.id, None)),
+        )
 
     def reconcile(self) -> None:
         """In the background, finish what an earlier client left open."""
 
         def catch_up(operation: Operation[None]) -> None:
-            self.manager.status()
-            for id in watching.owing_a_stop(self.manager):
+            for id in self.manager.recover(listener=operation.listen):
                 self.operations.begin(("follow", id), partial(self._await_end, id))
-            watching.release_unclaimed(self.manager, operation.listen)
 
         self.operations.begin("reconcile", catch_up)
 
     def _await_end(self, id: str, operation: Operation[Job]) -> Job:
         operation.activity = f"Job {id} is running"
-        return watching.await_end(self.manager, id, operation.listen)
+        return self.manager.wait(id, listener=operation.listen)
 
     def _hand_in(self, job: Job) -> None:
         """Once a job's end has been reported, the same run_script call means a new job."""
@@ -193,7 +193,7 @@ class JobTools(Toolbox):
 
 def _version(script: Path) -> int | None:
     """An edited script is other work, and does not join the job of the earlier text."""
-    with suppress(OSError):
+    with logged(OSError):
         return script.stat().st_mtime_ns
     return None
 
@@ -218,11 +218,11 @@ def _state(job: Job, seen: OperationState[Any]) -> dict[str, Any]:
     return state
 
 
-def _output(job: Job, cursor: int | None) -> dict[str, Any]:
-    page = job_logs.page(Path(job.log_path), cursor)
+def _output(page: LogPage) -> dict[str, Any]:
     if page.start > page.size:
         raise InvalidRequestError(
-            f"The cursor {cursor} is past the output's {page.size} bytes. Give 0 or a next_cursor."
+            f"The cursor {page.start} is past the output's {page.size} bytes. Give 0 or a "
+            "next_cursor."
         )
     return {
         "output_tail": page.text,

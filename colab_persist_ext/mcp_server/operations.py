@@ -12,7 +12,7 @@ from mcp.server.mcpserver import Context
 
 from colab_persist_ext.events import ConsentNeeded, Event, Notice, Output, Progress, Receipt
 from colab_persist_ext.mcp_server.transcript import Transcript
-from colab_persist_ext.mcp_server.wording import for_agents
+from colab_persist_ext.presentation.remedies import for_agents
 from colab_persist_ext.presentation.text import progress_text
 
 T = TypeVar("T")

@@ -7,6 +7,7 @@ from pydantic import BaseModel, Field, model_validator
 
 from colab_persist_ext.manager.results import Checkpoint, Cleanup
 from colab_persist_ext.mcp_server.wording import UNTRUSTED
+from colab_persist_ext.presentation.remedies import for_agents, worded
 from colab_persist_ext.protocol.records import JobStatus
 
 RuntimeCleanup = Annotated[
@@ -129,7 +130,7 @@ class Balance(Result):
     hourly_rate: float | None = Field(None, description="Units an hour, for the whole account.")
 
 
-class Machines(Result):
+class MachineList(Result):
     sessions: list[ListedMachine] | None = None
 
 
@@ -163,7 +164,7 @@ class DatasetPlan(Result):
 
 def fields_of(record: Any) -> dict[str, Any]:
     """A dataclass's fields, or none for a result that is not there yet."""
-    return {} if record is None else asdict(record)
+    return {} if record is None else asdict(worded(record, for_agents))
 
 
 def _encodable(value: Any) -> Any:

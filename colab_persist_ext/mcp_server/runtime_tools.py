@@ -5,14 +5,13 @@ from typing import Annotated
 
 from pydantic import Field
 
-from colab_persist_ext.manager import watching
-from colab_persist_ext.manager.results import Hardware, Job, Session, Status
+from colab_persist_ext.manager.results import Job, Session, Status
 from colab_persist_ext.mcp_server.operations import Call
 from colab_persist_ext.mcp_server.results import (
     Balance,
     Checkpoints,
     ListedMachine,
-    Machines,
+    MachineList,
     Result,
     RuntimeReport,
     RuntimeState,
@@ -21,7 +20,8 @@ from colab_persist_ext.mcp_server.results import (
     fields_of,
 )
 from colab_persist_ext.mcp_server.toolbox import Project, RuntimeName, Toolbox
-from colab_persist_ext.mcp_server.wording import for_agents
+from colab_persist_ext.presentation.remedies import for_agents
+from colab_persist_ext.providers.hardware import Hardware
 
 Gpu = Annotated[
     str | None,
@@ -55,7 +55,7 @@ class RuntimeTools(Toolbox):
             ("start", runtime, wanted),
             lambda op: self.manager.start(wanted, runtime=runtime, listener=op.listen),
         )
-        granted = seen.value or watching.granted(self.manager, runtime)
+        granted = seen.value or self.manager.granted(runtime=runtime)
         return RuntimeState(
             active=True if granted else None,  # A request that is on its way may already bill.
             accelerator=granted.accelerator if granted else None,
@@ -104,7 +104,7 @@ class RuntimeTools(Toolbox):
             lambda op: self.manager.stop(runtime=runtime, listener=op.listen),
         )
         stopped = Stopped(**fields_of(seen.value), **seen.state())
-        if stopped.runtime_cleanup == "unverified":
+        if seen.value and seen.value.has_failed:
             stopped.next_step = "It may still bill. Call safe_stop again, and tell the person."
         return stopped
 
@@ -122,12 +122,12 @@ class RuntimeTools(Toolbox):
         seen = await self.operations.run(call, "usage", lambda op: self.manager.usage())
         return Balance(**fields_of(seen.value), **seen.state())
 
-    async def colab_compute_sessions(self, call: Call) -> Machines:
+    async def colab_compute_sessions(self, call: Call) -> MachineList:
         """All the account's runtimes, ours or not. Never rents anything."""
         seen = await self.operations.run(
             call, "sessions", lambda op: self.manager.sessions(listener=op.listen)
         )
-        return Machines(sessions=machines(seen.value), **seen.state())
+        return MachineList(sessions=machines(seen.value), **seen.state())
 
 
 def machines(sessions: Sequence[Session] | None) -> list[ListedMachine] | None:

@@ -9,8 +9,8 @@ from mcp.server.mcpserver import MCPServer
 from mcp.server.mcpserver.exceptions import ToolError, UnexpectedToolError
 from mcp.types import CallToolResult, InputRequiredResult, ToolAnnotations
 
+from colab_persist_ext.about import version
 from colab_persist_ext.errors import ColabPersistError
-from colab_persist_ext.manager.diagnostics.doctor import version
 from colab_persist_ext.manager.session import SessionManager
 from colab_persist_ext.mcp_server.job_tools import JobTools
 from colab_persist_ext.mcp_server.operations import Call, Operations
@@ -38,7 +38,7 @@ _RUNS_CODE = _effect(destructive=True, idempotent=False)
 
 class Server(MCPServer[Any]):
     def __init__(self, manager: SessionManager, roots: Sequence[Path]) -> None:
-        allowed = Roots(roots, manager._home)
+        allowed = Roots(roots, manager.home_path)
         super().__init__(
             "colab-persist",
             version=version(),

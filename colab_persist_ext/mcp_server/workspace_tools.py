@@ -7,8 +7,9 @@ from mcp.types import CallToolResult, TextContent
 from pydantic import Field
 
 from colab_persist_ext import datasets
+from colab_persist_ext.datasets.planning import CACHE_GIB, RESERVE_GIB
 from colab_persist_ext.errors import CellError, RemoteError
-from colab_persist_ext.manager.transfers.files import Overwrite, names_folder, workspace_path
+from colab_persist_ext.manager.arguments import Overwrite, names_folder, workspace_path
 from colab_persist_ext.mcp_server.operations import PATIENCE_SECONDS, Call, Operation
 from colab_persist_ext.mcp_server.results import (
     CheckpointList,
@@ -180,7 +181,11 @@ class WorkspaceTools(Toolbox):
         return Transfer(**fields_of(seen.value), **seen.state())
 
     async def plan_dataset(
-        self, call: Call, manifest_path: LocalPath, cache_gib: float = 40, reserve_gib: float = 20
+        self,
+        call: Call,
+        manifest_path: LocalPath,
+        cache_gib: float = CACHE_GIB,
+        reserve_gib: float = RESERVE_GIB,
     ) -> DatasetPlan:
         """Size up a sharded dataset against a cache. Reads only the manifest, and needs no sign-in.
 

@@ -30,8 +30,7 @@ class AccountMagics(ManagerMagics):
             ask=lambda prompt: getpass.getpass(prompt),
             client_file=options.client_file,
         )
-        if self.manager.provider == "colab":
-            sign_in = self.manager.sign_in()
+        if (sign_in := self.manager.sign_in()).found:
             if not sign_in.verified:
                 raise SignInError(sign_in.detail)
             view.say(f"Using {sign_in.source}. {sign_in.detail}", style.GOOD)

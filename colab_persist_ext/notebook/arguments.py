@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 from IPython.utils.text import DollarFormatter
 
 from colab_persist_ext.errors import InvalidRequestError
-from colab_persist_ext.providers.hardware import CPU, GPUS, TPUS, Hardware
+from colab_persist_ext.presentation.options import add_hardware
 
 # A quote counts only at the start of a word or a value, and a backslash never does, so that
 # C:\Users\O'Brien\ arrives as it was typed.
@@ -65,21 +65,8 @@ class Parser(argparse.ArgumentParser):
         return self.option("-p", "--project", help="the project's name")
 
     def hardware(self) -> "Parser":
-        kinds = self.add_mutually_exclusive_group()
-        kinds.add_argument("--gpu", metavar="|".join(GPUS))
-        kinds.add_argument("--tpu", metavar="|".join(TPUS))
-        kinds.add_argument("--cpu", action="store_true", help="no accelerator")
-        return self.flag("--high-mem", "more RAM, where Colab offers a choice")
-
-
-def hardware_of(options: argparse.Namespace, configured: str) -> Hardware | None:
-    if options.gpu is not None:
-        return Hardware.parse(options.gpu, options.high_mem, GPUS)
-    if options.tpu is not None:
-        return Hardware.parse(options.tpu, options.high_mem, TPUS)
-    if options.cpu or options.high_mem:
-        return Hardware.parse(CPU if options.cpu else configured, options.high_mem)
-    return None
+        add_hardware(self)
+        return self
 
 
 def names(text: str) -> list[str]:

@@ -9,8 +9,7 @@ from typing import Any
 from IPython.core.error import UsageError
 from IPython.core.magic import Magics, no_var_expand
 
-from colab_persist_ext.errors import ColabPersistError, InvalidRequestError, ReleaseUnverifiedError
-from colab_persist_ext.manager.results import Cleanup
+from colab_persist_ext.errors import ColabPersistError, InvalidRequestError
 from colab_persist_ext.manager.session import SessionManager
 from colab_persist_ext.notebook.arguments import Parser, split
 from colab_persist_ext.notebook.view import CellView
@@ -52,14 +51,6 @@ def magic(parser: Parser) -> Callable[[Callable[..., None]], Callable[..., None]
         return no_var_expand(run)
 
     return decorate
-
-
-def require_proof(cleanup: Cleanup) -> None:
-    if cleanup == "unverified":
-        raise ReleaseUnverifiedError(
-            "The runtime was not seen to be gone, and may still bill. Run %colab_stop to check "
-            "again, or end it on Colab's site under Runtime > Manage sessions."
-        )
 
 
 def _parse(parser: Parser, words: list[str]) -> argparse.Namespace:

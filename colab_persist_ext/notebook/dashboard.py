@@ -12,6 +12,7 @@ from colab_persist_ext.manager.results import RuntimeStatus, Status
 from colab_persist_ext.manager.session import SessionManager
 from colab_persist_ext.notebook.progress import StageBar
 from colab_persist_ext.presentation import dashboard_html, style
+from colab_persist_ext.presentation.remedies import for_notebook, worded
 
 _CARD = {
     "border": "1px solid var(--jp-border-color2, #8884)",
@@ -67,7 +68,7 @@ class Dashboard:
         except ColabPersistError as error:
             self._say(str(error), style.BAD)
         finally:
-            self._draw(self._manager.status(project=self._project))
+            self._draw(worded(self._manager.status(project=self._project), for_notebook))
 
     def _listen(self, event: Event) -> None:
         if isinstance(event, Progress | ConsentNeeded):
@@ -89,4 +90,4 @@ class Dashboard:
             self._bar.close()
             self._bar = None
         if text:
-            self._log.children += (ipywidgets.HTML(style.line(text, colour)),)
+            self._log.children += (ipywidgets.HTML(style.line(for_notebook(text), colour)),)

@@ -12,11 +12,13 @@ from colab_persist_ext.errors import CellError, InvalidRequestError, RemoteError
 from colab_persist_ext.events import Output
 from colab_persist_ext.manager.results import Job
 from colab_persist_ext.manager.session import SessionManager
-from colab_persist_ext.notebook.arguments import Parser, hardware_of, names
-from colab_persist_ext.notebook.base import ManagerMagics, magic, require_proof
+from colab_persist_ext.notebook.arguments import Parser, names
+from colab_persist_ext.notebook.base import ManagerMagics, magic
 from colab_persist_ext.notebook.view import CellView
 from colab_persist_ext.notebook.widget_relay import WidgetRelay
 from colab_persist_ext.presentation import style
+from colab_persist_ext.presentation.options import hardware_of
+from colab_persist_ext.presentation.remedies import for_notebook, worded
 from colab_persist_ext.presentation.text import job_text, jobs_text
 
 _LIST = {"type": names, "action": "extend", "default": [], "metavar": "a,b"}
@@ -110,16 +112,18 @@ class RunMagics(ManagerMagics):
         if options.id is None and (options.follow or options.cancel):
             raise InvalidRequestError("Name the job, as in %colab_job ID. %colab_job lists them.")
         if options.id is None:
-            print(jobs_text(self.manager.jobs(listener=view)))
+            print(jobs_text(worded(self.manager.jobs(listener=view), for_notebook)))
         elif options.cancel:
             job = self.manager.cancel(options.id, listener=view)
-            view.say(job_text(job) if job else f"Cell {options.id} has ended.")
+            view.say(
+                job_text(worded(job, for_notebook)) if job else f"Cell {options.id} has ended."
+            )
         elif options.follow:
             _follow(view, lambda: self.manager.job(options.id, follow=True, listener=view))
         else:
             job = self.manager.job(options.id, listener=view)
             print("".join(job.log_tail.splitlines(keepends=True)[-_TAIL_LINES:]), end="")
-            view.say(job_text(job))
+            view.say(job_text(worded(job, for_notebook)))
 
     def _run_cell(
         self, code: str, options: Namespace, view: CellView, common: dict[str, Any]
@@ -138,7 +142,7 @@ class RunMagics(ManagerMagics):
             raise _as_if_local(error, self.shell.user_ns) from None
         self.shell.user_ns.update(result.variables)
         if result.stop:
-            require_proof(result.stop.runtime_cleanup)
+            result.stop.check_release()
 
     def _run_script(self, options: Namespace, view: CellView, common: dict[str, Any]) -> None:
         if options.script is None:
@@ -165,7 +169,9 @@ class RunMagics(ManagerMagics):
     def _relay(self, runtime: str, project: str) -> WidgetRelay:
         def send(message: Output) -> None:
             with CellView(self.shell) as view:
-                if not self.manager._parts.cells.send_comm(runtime, project, message, view):
+                if not self.manager.send_comm(
+                    message, project=project, runtime=runtime, listener=view
+                ):
                     view.say("This widget's runtime is gone. Run its cell again.", style.WARN)
 
         return self._relays.setdefault((runtime, project), WidgetRelay(self.shell, send))
@@ -183,9 +189,9 @@ def _follow(view: CellView, wait: Callable[[], Job]) -> None:
             "a job that has begun goes on. %colab_job lists it, to --follow or --cancel."
         ) from None
     if job.status != "completed":
-        raise CellError(job_text(job))
-    view.say(job_text(job), style.GOOD)
-    require_proof(job.runtime_cleanup)
+        raise CellError(job_text(worded(job, for_notebook)))
+    view.say(job_text(worded(job, for_notebook)), style.GOOD)
+    job.check_release()
 
 
 def _as_if_local(error: RemoteError, namespace: dict[str, Any]) -> RemoteError:

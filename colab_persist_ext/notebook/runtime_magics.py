@@ -6,11 +6,13 @@ from IPython.core.magic import line_magic, magics_class
 
 from colab_persist_ext.errors import InvalidRequestError
 from colab_persist_ext.events import Event, Receipt
-from colab_persist_ext.manager.settings import check_name
-from colab_persist_ext.notebook.arguments import Parser, hardware_of
-from colab_persist_ext.notebook.base import ManagerMagics, magic, require_proof
+from colab_persist_ext.manager.arguments import check_name
+from colab_persist_ext.notebook.arguments import Parser
+from colab_persist_ext.notebook.base import ManagerMagics, magic
 from colab_persist_ext.notebook.dashboard import Dashboard
 from colab_persist_ext.notebook.view import CellView
+from colab_persist_ext.presentation.options import hardware_of
+from colab_persist_ext.presentation.remedies import for_notebook, worded
 from colab_persist_ext.presentation.text import status_text
 
 
@@ -66,13 +68,13 @@ class RuntimeMagics(ManagerMagics):
         If the save fails, the runtime stays up.
         """
         result = self.manager.stop(runtime=options.runtime, discard=options.discard, listener=view)
-        require_proof(result.runtime_cleanup)
+        result.check_release()
 
     @line_magic
     @magic(Parser("%colab_status").project())
     def colab_status(self, options: Namespace, view: CellView) -> None:
         """Show every runtime, its costs, jobs and checkpoints. Looking keeps none awake."""
-        status = self.manager.status(project=options.project, listener=view)
+        status = worded(self.manager.status(project=options.project, listener=view), for_notebook)
         if view.has_widgets:
             widget = Dashboard(self.manager, options.project, status).widget
             bundle = widget._repr_mimebundle_() | {"text/plain": status_text(status)}

@@ -7,6 +7,7 @@ from typing import Any
 from IPython.core.magic import line_magic, magics_class
 
 from colab_persist_ext.datasets import plan
+from colab_persist_ext.datasets.planning import CACHE_GIB, RESERVE_GIB
 from colab_persist_ext.errors import CheckpointError
 from colab_persist_ext.events import format_count
 from colab_persist_ext.notebook.arguments import Parser
@@ -112,8 +113,8 @@ class StorageMagics(ManagerMagics):
     @magic(
         Parser("%colab_plan")
         .option("manifest", metavar="MANIFEST")
-        .option("--cache-gib", type=float, default=40, metavar="N")
-        .option("--reserve-gib", type=float, default=20, metavar="N")
+        .option("--cache-gib", type=float, default=CACHE_GIB, metavar="N")
+        .option("--reserve-gib", type=float, default=RESERVE_GIB, metavar="N")
     )
     def colab_plan(self, options: Namespace, view: CellView) -> None:
         """Check a dataset's manifest and size it up, with no sign-in, runtime or Drive."""

@@ -94,7 +94,7 @@ class CellView:
     def _end(self, name: Stage, text: str, colour: str) -> None:
         stage = self._stages.pop(name, None)
         if stage and stage.bar:
-            self._publish(_bundle(text, colour), stage, update=True)
+            self._publish(_bundle(for_notebook(text), colour), stage, update=True)
             stage.bar.close()
         elif text:
             self.say(text, colour)

@@ -2,10 +2,8 @@
 
 from html import escape
 
-from colab_persist_ext.checkpoints import Checkpoint
-from colab_persist_ext.events import format_bytes, format_duration
-from colab_persist_ext.manager.receipts import age
-from colab_persist_ext.manager.results import RuntimeStatus, Status
+from colab_persist_ext.events import format_age, format_bytes, format_duration
+from colab_persist_ext.manager.results import Checkpoint, RuntimeStatus, Status
 from colab_persist_ext.presentation import style
 from colab_persist_ext.presentation.text import sign_in_text
 
@@ -39,8 +37,8 @@ def account(status: Status) -> str:
     if status.last_checkpoint and not any(runtime.checkpoints for runtime in status.runtimes):
         rows.append(("Checkpoint", _checkpoint(status.last_checkpoint)))
     rows += [("Job", f"{job.id} · {job.label} · {job.status}") for job in status.jobs]
-    if status.provider == "local":
-        rows.append(("Provider", "local: a free rehearsal on this computer"))
+    if not status.bills:
+        rows.append(("Provider", f"{status.provider}: a free rehearsal on this computer"))
     else:
         rows.append(("Sign-in", sign_in_text(status.sign_in)))
         rows.append(
@@ -52,7 +50,8 @@ def account(status: Status) -> str:
 
 def _checkpoint(found: Checkpoint) -> str:
     stale = " · stale" if found.stale else ""
-    return f"{found.project} · {found.snapshot} · {age(found)} · {found.durability}{stale}"
+    age = format_age(found.created_at)
+    return f"{found.project} · {found.snapshot} · {age} · {found.durability}{stale}"
 
 
 def _meters(runtime: RuntimeStatus) -> str:

@@ -2,11 +2,11 @@
 
 import json
 from collections.abc import Callable, Iterator
-from dataclasses import fields, is_dataclass
-from typing import Any, NamedTuple
+from dataclasses import is_dataclass, replace
+from typing import Any, NamedTuple, TypeVar, cast
 
 from colab_persist_ext.advice import Advice, Remedy
-from colab_persist_ext.providers.hardware import CPU, TPUS, Hardware
+from colab_persist_ext.providers.hardware import Hardware
 
 
 class _Names(NamedTuple):
@@ -39,6 +39,7 @@ _CALLS = {
     "upload_dataset": _Names(None, "dataset-upload", None),
     "write_manifest": _Names(None, "dataset-manifest", None),
 }
+T = TypeVar("T")
 _SETTING = "SessionManager"
 _POSITIONAL = ("id", "snapshot")
 _FLAGS = {"project": "-p", "runtime": "-r", "inputs": "-i", "outputs": "-o", "secrets": "--secret"}
@@ -58,18 +59,18 @@ def for_agents(text: object) -> str:
     return Advice(text, spell=_as_tool)
 
 
-def as_json(value: Any, word: Callable[[str], str]) -> Any:
-    """A result as plain data, with `word` applied to every text in it."""
-    if is_dataclass(value):
-        value = {field.name: getattr(value, field.name) for field in fields(value)}
-    match value:
-        case str():
-            return word(value)
-        case dict():
-            return {key: as_json(item, word) for key, item in value.items()}
-        case list() | tuple():
-            return [as_json(item, word) for item in value]
-    return value
+def worded(result: T, word: Callable[[str], str]) -> T:
+    """A copy of a result, with `word` applied to every message in it."""
+    value: Any = result
+    if isinstance(value, Advice):
+        value = str.__str__(word(value))
+    elif is_dataclass(value) and not isinstance(value, type):
+        value = replace(value, **worded(vars(value), word))
+    elif isinstance(value, dict):
+        value = {key: worded(item, word) for key, item in value.items()}
+    elif isinstance(value, list | tuple):
+        value = type(value)(worded(item, word) for item in value)
+    return cast(T, value)
 
 
 def _as_magic(step: Remedy) -> str:
@@ -108,10 +109,8 @@ def _with_flags(name: str, step: Remedy) -> str:
 
 def _flags(step: Remedy) -> Iterator[str]:
     for name, value in step.arguments.items():
-        if isinstance(value, Hardware):
-            kind = "--tpu" if value.accelerator in TPUS else "--gpu"
-            yield "--cpu" if value.accelerator == CPU else f"{kind} {value.accelerator}"
-            yield from ["--high-mem"] * value.high_mem
+        if name == "hardware":
+            yield _as_hardware(value).flags
         elif name == "overwrite":
             yield "--force"
         else:
@@ -123,10 +122,15 @@ def _flags(step: Remedy) -> Iterator[str]:
 
 def _tool_arguments(step: Remedy) -> Iterator[tuple[str, object]]:
     for name, value in step.arguments.items():
-        if isinstance(value, Hardware):
+        if name == "hardware":
+            value = _as_hardware(value)
             yield "gpu", value.accelerator
             yield from [("high_mem", True)] * value.high_mem
         elif name == "follow":
             yield "wait_seconds", 45
         else:
             yield _TOOL_ARGUMENTS.get(name, name), True if name == "overwrite" else value
+
+
+def _as_hardware(value: Hardware | dict[str, Any]) -> Hardware:
+    return Hardware(**value) if isinstance(value, dict) else value  # As the ledger stores it.

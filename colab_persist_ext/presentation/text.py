@@ -1,27 +1,24 @@
 """The manager's results as plain text, for terminals and for notebooks without widgets."""
 
-import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 
 from colab_persist_ext.datasets import Plan
-from colab_persist_ext.events import Progress, format_bytes, format_count, format_duration
-from colab_persist_ext.manager.receipts import age
-from colab_persist_ext.manager.results import (
-    Checkpoint,
-    History,
-    Job,
-    RuntimeStatus,
-    SignIn,
-    Status,
+from colab_persist_ext.events import (
+    Progress,
+    format_age,
+    format_bytes,
+    format_count,
+    format_duration,
 )
-from colab_persist_ext.protocol.records import ACTIVE, Resources
+from colab_persist_ext.manager.results import Checkpoint, Job, RuntimeStatus, SignIn, Status
+from colab_persist_ext.protocol.records import ACTIVE, History, Resources
 
 _UNKNOWN = "unknown"
 
 
 def status_text(status: Status) -> str:
     heading = f"Provider: {status.provider}"
-    if status.provider != "local":
+    if status.bills:
         heading += f". Sign-in: {sign_in_text(status.sign_in)}. Balance: {_units(status.balance)}"
     lines = [heading]
     for runtime in status.runtimes:
@@ -29,7 +26,7 @@ def status_text(status: Status) -> str:
             f"Runtime {runtime.name!r}: {runtime.state}, {runtime.hardware}, "
             f"up {format_duration(runtime.uptime)}"
         )
-        lines += [f"  {fact}" for fact in _facts(runtime, billed=status.provider != "local")]
+        lines += [f"  {fact}" for fact in _facts(runtime, billed=status.bills)]
     if not status.runtimes:
         lines.append("No runtime is running.")
     if status.last_checkpoint:
@@ -100,7 +97,7 @@ def checkpoint_text(checkpoint: Checkpoint) -> str:
     facts = [
         format_count(checkpoint.files, "file"),
         format_bytes(checkpoint.size),
-        age(checkpoint),
+        format_age(checkpoint.created_at),
         _durability(checkpoint),
         *filter(None, [_staleness(checkpoint)]),
     ]
@@ -114,12 +111,6 @@ def progress_text(progress: Progress) -> str:
     if progress.files_total:
         return f"{progress.text}: {progress.files_done:,} of {progress.files_total:,}"
     return progress.text
-
-
-def reword(text: str, commands: Mapping[str, str]) -> str:
-    """Messages name the notebook's commands. This puts another front end's in their place."""
-    longest_first = sorted(commands, key=len, reverse=True)
-    return re.sub("|".join(map(re.escape, longest_first)), lambda m: commands[m[0]], text)
 
 
 def _facts(runtime: RuntimeStatus, billed: bool) -> Iterator[str]:
@@ -158,7 +149,7 @@ def _resources(resources: Resources) -> str:
 def _history_row(checkpoint: Checkpoint) -> tuple[str, ...]:
     return (
         checkpoint.snapshot,
-        age(checkpoint),
+        format_age(checkpoint.created_at),
         checkpoint.kind,
         f"{checkpoint.files:,}",
         format_bytes(checkpoint.size),

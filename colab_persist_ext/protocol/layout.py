@@ -6,6 +6,7 @@ HOME = "colab-persist"
 STATUS = f"{HOME}/status.json"
 RUNNING_CELLS = f"{HOME}/running-cells"
 BLOBS = f"{HOME}/blobs"
+LOGS = LOG, CRASH_LOG = f"{HOME}/runtime.log", f"{HOME}/supervisor.log"
 
 
 class Layout:
@@ -14,6 +15,8 @@ class Layout:
         self.home = content / HOME
         self.status = content / STATUS
         self.blobs = content / BLOBS
+        self.log = content / LOG
+        self.crash_log = content / CRASH_LOG  # The supervisor's stderr.
         self.drive = content / "drive"
         self.setup = self.home / "setup.json"
         self.address = self.home / "supervisor.json"

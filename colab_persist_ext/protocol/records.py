@@ -1,33 +1,31 @@
-"""What the client and the runtime tell each other."""
+"""What the calls carry."""
 
 import stat
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from colab_persist_ext.checkpoints import Pruned, Verification
 from colab_persist_ext.checkpoints.records import Checkpoint
+from colab_persist_ext.events import Progress
+from colab_persist_ext.processes import ProcessId
+from colab_persist_ext.protocol.wire import Failure
 
-PROTOCOL = 2  # In the greeting, which has none on a runtime of the first release.
 CELL_KEY = "colab_persist"  # Our part of a Jupyter message's metadata, and of a cell's reply.
 # Sent in place of a cell's code, so that a kernel without our agent runs nothing unsupervised.
 CELL_PLACEHOLDER = "raise RuntimeError('this kernel is not attached to a project')"
-NEEDS_COLABS_PAGE = "This needs Colab's own web page. For a secret, use --secret NAME."
+NEEDS_COLABS_PAGE = "This needs Colab's own web page, which a remote cell does not have."
 OUTPUT_KINDS = frozenset(
     ("stream", "display_data", "update_display_data", "execute_result", "clear_output", "error")
 )
 
-StoreKind = Literal["drive", "drive-api", "folder", "none"]
 StoreState = Literal["unmounted", "mounted", "flushed", "broken"]
 JobStatus = Literal[
     "queued", "running", "completed", "failed", "timed_out", "cancelled", "interrupted", "unknown"
 ]
 StopCause = Literal["timed_out", "cancelled", "interrupted"]
 PENDING = "pending_drive_flush"
-DURABILITY = {
-    "drive": "drive_flush_confirmed",
-    "drive-api": "drive_upload_verified",
-    "folder": "local_synced",
-}
+Trouble = Literal["reclaimed", "not_saved", "not_stopped"]
+FOLLOWER_SECONDS = 8  # A job's follower that has not asked for this long is gone.
 # The messages of the checkpoints that a runtime makes before it releases itself.
 SELF_RELEASES = IDLE, AT_LIMIT, JOB_DONE = ("idle", "time or unit limit", "job finished")
 ACTIVE: tuple[JobStatus, ...] = ("queued", "running")
@@ -54,10 +52,52 @@ class Policy:
 class Setup:
     """All that a supervisor needs to start, or to start again."""
 
-    store: StoreKind
+    store: str  # Its kind.
     folder: str | None
     policy: Policy
     age: float  # Seconds since the allocation, since the two sides' clocks may differ.
+
+    @property
+    def store_location(self) -> str | None:
+        return self.folder or (None if self.store == "none" else self.store)
+
+
+@dataclass(frozen=True)
+class Greeting:
+    archive: str
+    has_keeper: bool
+    protocol: int = 1
+    announces_marks: bool = False  # Whether a cell's first message shows if metadata gets through.
+
+
+@dataclass(frozen=True)
+class Welcome(Greeting):
+    """The supervisor's greeting, with what only a kernel knows."""
+
+    python: tuple[int, ...] = ()
+    is_first: bool = False  # Whether this client's setup stands.
+    kernel_module: str = ""
+
+
+@dataclass(frozen=True)
+class Turn:
+    """How a relayed call stands. `reply` is `None` until it has ended."""
+
+    progress: Progress | None
+    reply: dict[str, Any] | None
+
+
+@dataclass(frozen=True)
+class DriveToken:
+    url: str
+    token: str = field(repr=False)
+    quota_project: str | None
+
+
+@dataclass(frozen=True)
+class KernelAddress:
+    connection_file: str
+    process: ProcessId
 
 
 @dataclass(frozen=True)
@@ -102,13 +142,44 @@ class CellOutcome:
     ename: str = ""
     evalue: str = ""
     traceback: tuple[str, ...] = ()
-    failure: dict[str, str] | None = None  # An error of ours, such as an input that did not load.
+    failure: Failure | None = None  # An error of ours, such as an input that did not load.
     stopped: StopCause | None = None
     journal_size: int = 0
     outputs: dict[str, Blob] = field(default_factory=dict)
     pages: tuple[dict[str, str], ...] = ()  # What `name?` shows.
     warnings: tuple[str, ...] = ()
     lease: Activity | None = None  # The transfer that has begun for `outputs`.
+
+
+@dataclass(frozen=True)
+class CellNews:
+    """A cell that is withdrawn has not begun, and never will."""
+
+    state: Literal["running", "ended", "withdrawn", "unknown"]
+    outcome: CellOutcome | None = None
+
+
+@dataclass(frozen=True)
+class WorkspaceView:
+    """What a kernel must catch up with. `changed` names the modules that uploads replaced."""
+
+    generation: str
+    uploads: str
+    changed: tuple[str, ...]
+    environment: dict[str, str]
+
+
+@dataclass(frozen=True)
+class KernelTicket:
+    view: WorkspaceView
+    awaits_variables: bool
+
+
+@dataclass(frozen=True)
+class CellTicket:
+    view: WorkspaceView
+    secrets: tuple[str, ...] = field(repr=False)
+    is_job: bool
 
 
 @dataclass(frozen=True)
@@ -120,6 +191,7 @@ class JobRequest:
     cell: CellRequest | None = None
     timeout: float | None = None
     stop_after: bool = False
+    is_shared: bool = False  # Whether other clients were using the runtime.
     checkpoint_seconds: float | None = None
     max_log_bytes: int | None = None
     secrets: dict[str, str] = field(default_factory=dict, repr=False)
@@ -137,10 +209,18 @@ class JobRecord:
     log_size: int = 0
     log_tail: str = ""
     checkpoint: Checkpoint | None = None
+    troubles: tuple[Trouble, ...] = ()
     # Only for a cell that had a client, which may have slept through its end:
     outcome: CellOutcome | None = None
     journal_tail: str = ""
     journal_start: int = 0  # Where that tail begins.
+
+
+@dataclass(frozen=True)
+class JobNews:
+    record: JobRecord
+    text: str  # The next page of its log.
+    warnings: tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -157,6 +237,7 @@ class Attachment:
 
     needs_restart: bool = False  # It began before packages that it may have loaded came back.
     needs_variables: bool = False
+    variables: Variables | None = None  # Those that it loaded unasked.
 
 
 @dataclass(frozen=True)

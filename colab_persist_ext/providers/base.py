@@ -1,8 +1,10 @@
 """The seam between the manager and whoever rents out machines."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Protocol
+from pathlib import Path
+from typing import ClassVar, Self
 
 from colab_persist_ext.providers.hardware import Hardware
 
@@ -46,12 +48,34 @@ def as_tried(sign_in: SignIn, failure: Exception | None) -> SignIn:
     return replace(sign_in, verified=not failure, detail=str(failure or "Google accepted it."))
 
 
-class Provider(Protocol):
-    """Thread-safe. Every call has a timeout, and raises only our own errors."""
+@dataclass(frozen=True)
+class ProviderOptions:
+    """The settings that a provider is made from."""
 
+    home: Path
+    credentials: Path | None
+    colab_url: str
+
+
+class Provider(ABC):
+    """Thread-safe. Every call has a timeout, and raises only our own errors.
+
+    The class says what it can do. Code elsewhere asks that, and never what it is called.
+    """
+
+    stores: ClassVar[tuple[str, ...]] = ("drive", "drive-api")  # The first is the default.
+    bills = True  # And so needs a sign-in.
+    runs_here = False  # On this computer and this Python, whatever hardware is asked for.
+
+    @classmethod
+    @abstractmethod
+    def create(cls, options: ProviderOptions) -> Self: ...
+
+    @abstractmethod
     def check(self, hardware: Hardware) -> None:
         """Raise if it is already known that `allocate` would fail. Spends nothing."""
 
+    @abstractmethod
     def allocate(self, key: str, hardware: Hardware, timeout: float) -> Machine:
         """Return the machine of `key`, a UUID, and create it if there is none.
 
@@ -59,12 +83,15 @@ class Provider(Protocol):
         After any other error, one may still appear under `key`.
         """
 
+    @abstractmethod
     def find(self, key: str, hardware: Hardware) -> Machine | None:
         """Return the machine of `key`, without creating one."""
 
+    @abstractmethod
     def machines(self) -> list[Machine]:
         """List all the account's machines, with fresh headers. A failure is never an empty list."""
 
+    @abstractmethod
     def release(self, endpoint: str) -> None:
         """Ask for a machine to go. Only `machines` can tell whether it went."""
 
@@ -73,12 +100,16 @@ class Provider(Protocol):
 
         Returns `None` on success, else the link at which a person can consent.
         """
+        return None
 
     def owner(self) -> str | None:
         """Tells the account that is signed in from others, without naming it. `None` if unknown."""
+        return None
 
     def usage(self) -> Usage:
         """Report the balance and the rate at which all machines spend it."""
+        return Usage()
 
+    @abstractmethod
     def sign_in(self, verify: bool = True) -> SignIn:
         """Look for credentials, and with `verify`, ask whether they are accepted. Never raises."""

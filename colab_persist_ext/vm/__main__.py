@@ -11,6 +11,7 @@ import os
 import signal
 import time
 
+from colab_persist_ext import logs
 from colab_persist_ext.protocol import layout
 from colab_persist_ext.vm.link import LinkServer
 
@@ -38,6 +39,7 @@ def _guard(here: layout.Layout, server: LinkServer) -> None:
     from colab_persist_ext.vm.supervisor.libraries import load_all
     from colab_persist_ext.vm.supervisor.service import Supervisor
 
+    logs.attach(logs.LogFile(here.log))
     load_all(here)
     memory = mmap.mmap(-1, _MEMORY_BYTES)  # Shared by all our children, and never on a disk.
     while supervisor := os.fork():

@@ -1,58 +1,57 @@
 """What the control kernel and the keeper kernel are asked to do."""
 
-import functools
 import sys
-import time
 from typing import Any
 
-from colab_persist_ext.drafts import write_atomically
-from colab_persist_ext.protocol import layout, wire
-from colab_persist_ext.vm.drive import mount_drive
-from colab_persist_ext.vm.kernels import KernelAddress
+from IPython.core.getipython import get_ipython
+
+from colab_persist_ext.protocol import calls, layout
+from colab_persist_ext.protocol.records import Setup, Turn, Welcome
+from colab_persist_ext.protocol.wire import Router
+from colab_persist_ext.stores.drive_mount import mount_drive
+from colab_persist_ext.vm.kernels import own_address
 from colab_persist_ext.vm.link import Link
+from colab_persist_ext.vm.terms import Terms
+
+_here = layout.current()
+_link = Link(_here)
 
 
-@functools.cache
-def _link() -> Link:
-    return Link(layout.current())
-
-
-def boot(setup: dict[str, Any]) -> dict[str, object]:
+def _boot(setup: Setup) -> Welcome:
     """Make sure that a supervisor runs. The first client's setup stands."""
-    here = layout.current()
-    here.create()
-    if is_first := not here.setup.exists():
-        born = time.time() - setup["age"]
-        write_atomically(here.setup, wire.dumps({"setup": setup, "born": born}))
-    from IPython.core.getipython import get_ipython
-
+    _here.create()
+    is_first = Terms.propose(_here.setup, setup)
     shell: Any = get_ipython()
-    return {
-        "python": sys.version_info[:2],
-        "is_first": is_first,
-        "kernel_module": type(shell.kernel).__module__,
-        **_link().call("hello"),
-    }
+    return Welcome(
+        **vars(_link.call(calls.Hello())),
+        python=sys.version_info[:2],
+        is_first=is_first,
+        kernel_module=type(shell.kernel).__module__,
+    )
 
 
-def relay(**request: object) -> Any:
-    return _link().call("operate", **request)
+def _relay(id: str, method: str, arguments: dict[str, Any]) -> Turn:
+    return _link.call(calls.Operate(id, method, arguments))
 
 
-def mount(seconds: float = 120) -> None:
+def _mount(seconds: float) -> None:
     """Only a kernel can mount Drive, since Colab asks the client for credentials through it."""
     from google.colab import drive
 
-    _link().call("hello")  # Any call makes room on a full disk.
-    mount_drive(layout.current().drive, seconds, drive.mount)
-    _link().call("write_report")
+    _link.call(calls.Hello())  # Any call makes room on a full disk.
+    mount_drive(_here.drive, seconds, drive.mount)
+    _link.call(calls.WriteReport())
 
 
-def enlist() -> None:
+def _enlist() -> None:
     """Become the kernel that shows Colab when the supervisor is at work."""
-    _link().call("enlist_keeper", kernel=KernelAddress.of_this_kernel())
-    _link().call("write_report")
+    _link.call(calls.EnlistKeeper(own_address()))
+    _link.call(calls.WriteReport())
 
 
-def hold() -> None:
-    _link().call("wait_for_rest")
+router = Router()
+router.add(calls.Boot, _boot)
+router.add(calls.Relay, _relay)
+router.add(calls.Mount, _mount)
+router.add(calls.Enlist, _enlist)
+router.add(calls.Hold, lambda: _link.call(calls.WaitForRest()))

@@ -9,16 +9,16 @@ from colab_persist_ext.protocol import wire
 class JsonRepr:
     """A kernel sends back the `repr` of an expression, so ours is JSON."""
 
-    def __init__(self, **fields: object) -> None:
-        self._text = wire.dumps(fields)
+    def __init__(self, reply: object) -> None:
+        self._text = json.dumps(reply)
 
     def __repr__(self) -> str:
         return self._text
 
 
-def call(module: str, function: str, arguments: str) -> JsonRepr:
-    try:
-        target = getattr(importlib.import_module(f"{__package__}.{module}"), function)
-        return JsonRepr(result=target(**json.loads(arguments)))
-    except Exception as error:
-        return JsonRepr(error=wire.encode_error(error))
+def call(module: str, method: str, arguments: str) -> JsonRepr:
+    def answer() -> object:
+        router = importlib.import_module(f"{__package__}.{module}").router
+        return router.answer(method, json.loads(arguments))
+
+    return JsonRepr(wire.reply_to(answer))

@@ -10,14 +10,11 @@ from typing import Any
 
 from colab_persist_ext.checkpoints import Repository
 from colab_persist_ext.drafts import write_atomically
+from colab_persist_ext.logs import logged
 from colab_persist_ext.masking import Secrets, StreamMask
 from colab_persist_ext.protocol import wire
 from colab_persist_ext.protocol.records import ACTIVE, CellOutcome, JobRecord
 
-RECLAIMED = "Its runtime went away while it ran."
-NOT_SAVED = "The checkpoint after job"
-NOT_STOPPED = "Its runtime was not stopped."
-FOLLOWER_SECONDS = 8  # A follower that has not asked for this long is gone.
 _KEPT_JOBS = 50
 _KEPT_CELLS = 5
 _JOURNAL_TAIL_BYTES = 1 << 20
@@ -61,7 +58,7 @@ class JobLog:
             data = data[: self._limit - self.size].decode(errors="ignore").encode()
         if not data:
             return
-        with suppress(OSError):  # A full disk must not stop the job from being watched and saved.
+        with logged(OSError):  # A full disk must not stop the job from being watched and saved.
             with self._path.open("ab") as file:
                 file.write(data)
             self.size += len(data)
@@ -115,7 +112,7 @@ def read_log(path: Path, offset: int, limit: int = _PAGE_BYTES) -> str:
 def store_job(state: Path, record: JobRecord) -> None:
     kind, kept = ("cells", _KEPT_CELLS) if record.outcome else ("jobs", _KEPT_JOBS)
     folder = state / kind
-    with suppress(OSError):
+    with logged(OSError):
         folder.mkdir(parents=True, exist_ok=True)
         write_atomically(folder / f"{record.id}.json", wire.dumps(record))
         for old in sorted(folder.iterdir(), key=lambda file: file.stat().st_mtime)[:-kept]:
@@ -139,5 +136,10 @@ def _parse_stored_job(data: bytes) -> JobRecord:
     """Read a record whose supervisor is gone: a job that was active then was cut off."""
     record = wire.decode(JobRecord, json.loads(data))
     if record.status in ACTIVE:
-        return replace(record, status="interrupted", detail=RECLAIMED)
+        return cut_off(record)
     return record
+
+
+def cut_off(record: JobRecord) -> JobRecord:
+    detail = "Its runtime went away while it ran."
+    return replace(record, status="interrupted", detail=detail, troubles=("reclaimed",))

@@ -6,29 +6,36 @@ import queue
 import signal
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
-from typing import Any, Self
+from pathlib import Path
+from typing import Any, Self, TypeVar
 
 from colab_persist_ext.errors import KernelCrashedError
 from colab_persist_ext.processes import ProcessId
 from colab_persist_ext.protocol import wire
 from colab_persist_ext.protocol.layout import archive
-from colab_persist_ext.protocol.records import CELL_KEY, CELL_PLACEHOLDER, CellRequest
+from colab_persist_ext.protocol.records import (
+    CELL_KEY,
+    CELL_PLACEHOLDER,
+    CellRequest,
+    KernelAddress,
+)
+from colab_persist_ext.protocol.wire import KernelRequest
 
+R = TypeVar("R")
 _POLL_SECONDS = 0.25
 GIVE_UP_SIGNAL = signal.SIGURG  # Ignored by default, so a late one does no harm.
 
 
-@dataclass(frozen=True)
-class KernelAddress:
-    connection_file: str
-    process: ProcessId
+def own_address() -> KernelAddress:
+    from ipykernel.connect import get_connection_file
 
+    return KernelAddress(get_connection_file(), ProcessId.of(os.getpid()))
+
+
+class Kernel(KernelAddress):
     @classmethod
-    def of_this_kernel(cls) -> Self:
-        from ipykernel.connect import get_connection_file
-
-        return cls(get_connection_file(), ProcessId.of(os.getpid()))
+    def recorded_in(cls, file: Path) -> Self | None:
+        return wire.decode(cls, json.loads(file.read_bytes())) if file.exists() else None
 
     def is_alive(self) -> bool:
         return self.process.is_alive()
@@ -45,23 +52,17 @@ class KernelAddress:
             with suppress(ProcessLookupError):
                 os.kill(self.process.pid, number)
 
-    def call(
-        self,
-        module: str,
-        function: str,
-        waiting: Callable[[], None] = lambda: None,
-        **arguments: object,
-    ) -> Any:
-        """Call a shipped function in the kernel. `waiting` may raise to give up."""
-        expression = wire.call_expression(str(archive()), module, function, **arguments)
-        content = {"code": "", "silent": True, "user_expressions": {"call": expression}}
+    def call(self, request: KernelRequest[R], waiting: Callable[[], None] = lambda: None) -> R:
+        """`waiting` may raise to give up."""
+        expressions = {"call": request.expression(str(archive()))}
+        content = {"code": "", "silent": True, "user_expressions": expressions}
         answer = self._execute(content, {}, waiting).get("user_expressions", {}).get("call", {})
         if answer.get("status") != "ok":
             raise KernelCrashedError(f"the kernel failed with {answer.get('ename', 'no answer')}")
-        return wire.unwrap(json.loads(answer["data"]["text/plain"]))
+        return request.read(json.loads(answer["data"]["text/plain"]))
 
     def run_cell(self, request: CellRequest, waiting: Callable[[], None]) -> dict[str, Any]:
-        metadata = {CELL_KEY: json.loads(wire.dumps(request))}
+        metadata = {CELL_KEY: wire.encode(request)}
         return self._execute({"code": CELL_PLACEHOLDER, "silent": False}, metadata, waiting)
 
     def _execute(

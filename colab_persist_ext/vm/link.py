@@ -9,14 +9,18 @@ import subprocess
 import sys
 import threading
 from collections.abc import Callable
-from contextlib import suppress
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
+from colab_persist_ext.advice import remedy
 from colab_persist_ext.drafts import write_atomically
 from colab_persist_ext.errors import RuntimeUnreachableError
+from colab_persist_ext.logs import logged
 from colab_persist_ext.protocol import wire
 from colab_persist_ext.protocol.layout import Layout, archive
+from colab_persist_ext.protocol.wire import Request
 
+R = TypeVar("R")
 Dispatch = Callable[[str, dict[str, Any]], object]
 _ATTEMPTS = 3
 
@@ -26,31 +30,33 @@ class Link:
 
     def __init__(self, layout: Layout) -> None:
         self._layout = layout
-        self._log = layout.home / "supervisor.log"
+        self._log = layout.crash_log
         self._lock = threading.Lock()
         self._socket: socket.socket | None = None
         self._token = ""
 
-    def call(self, method: str, /, **arguments: object) -> Any:
+    def call(self, request: Request[R]) -> R:
         with self._lock:
             for attempt in range(_ATTEMPTS):
                 if attempt:
                     self._start_supervisor()
-                with suppress(OSError):
-                    return wire.unwrap(self._exchange(method, arguments))
+                with logged(OSError):
+                    return request.read(self._exchange(request))
         raise RuntimeUnreachableError(
-            "The runtime's supervisor does not run. Try again. As a last resort, %colab_stop "
-            "--discard gives up what is not saved.\n"
-            f"{self._log.read_text(errors='replace')[-2000:]}"
+            "The runtime's supervisor does not run. Try again.",
+            remedy("As a last resort, {} gives up what is not saved.", "stop", discard=True),
+            f"\n{self._log.read_text(errors='replace')[-2000:]}",
         )
 
-    def _exchange(self, method: str, arguments: dict[str, object]) -> Any:
+    def _exchange(self, request: Request[Any]) -> Any:
         try:
             if self._socket is None:
                 address = json.loads(self._layout.address.read_bytes())
                 self._socket = socket.create_connection(("127.0.0.1", address["port"]))
                 self._token = address["token"]
-            self._socket.sendall(wire.dumps([self._token, method, arguments]).encode() + b"\n")
+            self._socket.sendall(
+                wire.dumps([self._token, request.wire_name, request]).encode() + b"\n"
+            )
             with self._socket.makefile("rb") as replies:
                 line = replies.readline()
             if not line.endswith(b"\n"):
@@ -65,7 +71,7 @@ class Link:
     def _start_supervisor(self) -> None:
         path = os.pathsep.join(filter(None, [str(archive()), os.environ.get("PYTHONPATH")]))
         # The guardian may have started one meanwhile, so a Python that a cell broke is no failure.
-        with suppress(OSError), self._log.open("ab") as errors:
+        with logged(OSError), self._log.open("ab") as errors:
             # It returns once the socket is open, having left the kernel's family of processes.
             subprocess.run(
                 [sys.executable, "-P", "-m", __package__ or ""],
@@ -109,8 +115,5 @@ class _Handler(socketserver.StreamRequestHandler):
             token, method, arguments = json.loads(line)
             if not hmac.compare_digest(token, self.server.token):
                 return
-            try:
-                reply = wire.dumps({"result": self.server.dispatch(method, arguments)})
-            except Exception as error:
-                reply = wire.dumps({"error": wire.encode_error(error)})
-            self.wfile.write(reply.encode() + b"\n")
+            reply = wire.reply_to(partial(self.server.dispatch, method, arguments))
+            self.wfile.write(json.dumps(reply).encode() + b"\n")

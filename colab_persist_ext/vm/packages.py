@@ -7,7 +7,6 @@ import site
 import subprocess
 import sys
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -15,6 +14,7 @@ from urllib.parse import urlsplit
 
 from colab_persist_ext.drafts import write_atomically
 from colab_persist_ext.errors import CheckpointError, NewerFormatError
+from colab_persist_ext.logs import logged
 
 VERSION = 1
 
@@ -52,7 +52,7 @@ def installed() -> dict[str, str]:
     """
     found: dict[str, str] = {}
     for path in metadata_paths():
-        with suppress(OSError, ValueError, LookupError):  # pip may be halfway through it.
+        with logged(OSError, ValueError, LookupError):  # pip may be halfway through it.
             name, requirement = _describe(path)
             found.setdefault(name, requirement)
     return found
@@ -108,7 +108,7 @@ def site_folders() -> list[str]:
 
 def metadata_paths() -> Iterator[Path]:
     for folder in site_folders():
-        with suppress(OSError):
+        with logged(OSError):
             for name in sorted(os.listdir(folder)):
                 # pip renames a package to ~ackage while it removes it.
                 if name.endswith((".dist-info", ".egg-info", ".egg-link")) and name[0] != "~":

@@ -1,6 +1,7 @@
 """What every store must do. To add one, give it a fixture and name that in `STORES`."""
 
 import io
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -19,6 +20,12 @@ def folder_store(tmp_path):
 @pytest.fixture(params=STORES)
 def store(request):
     return request.getfixturevalue(request.param)
+
+
+@pytest.fixture
+def limit_room(tmp_path):
+    """Gives the store's medium a known room, and returns that."""
+    return lambda: shutil.disk_usage(tmp_path).free
 
 
 def put(store, key, data=b"0123456789"):
@@ -76,11 +83,6 @@ def test_threads_can_write_into_one_new_folder(store):
     assert store.list("demo").keys() == objects.keys()
 
 
-def test_free_space_is_a_count_or_unknown(store):
-    free = store.free_space()
-    assert free is None or free > 0
-
-
 def test_the_engine_runs_on_it(store, tmp_path):
     write(tmp_path / "root", {"a.txt": "text", "model/weights.bin": noise(2 * MIB)})
     repository = Repository(store, "demo")
@@ -88,3 +90,8 @@ def test_the_engine_runs_on_it(store, tmp_path):
     repository.restore("latest", tmp_path / "copy")
     assert picture(tmp_path / "copy") == picture(tmp_path / "root")
     assert repository.verify().damaged == ()
+
+
+def test_free_space_is_what_the_medium_has(store, limit_room):
+    room = limit_room()
+    assert store.free_space() == pytest.approx(room, rel=0.05)

@@ -113,3 +113,13 @@ def test_a_live_check_that_fails_says_where(command, account):
         "skipped",
         "ok",
     )
+
+
+def test_a_report_has_the_logs_of_both_sides_and_nothing_private(command, cloud):
+    started = command(cloud, "start --cpu -v")
+    assert "Asking runtime 'default' for check_ready" in started.err
+    report = command(cloud, "doctor --report").out
+    assert "was granted and is active" in report
+    assert "The supervisor has started" in report
+    private = [*cloud.colab.secrets, cloud.colab.vm.endpoint, str(cloud.home), "http://"]
+    assert [text for text in private if text in report] == []

@@ -1,5 +1,6 @@
 """The store contract, on a Drive that behaves and on Drives that do not."""
 
+import io
 import math
 
 import pytest
@@ -53,3 +54,14 @@ def rate_limits(drive):
 def store(request, drive_api, connect):
     request.param(drive_api)
     return connect()
+
+
+@pytest.fixture
+def limit_room(store, drive):
+    def limit():
+        assert store.free_space() is None  # As for an account with no limit.
+        store.write("demo/taken", io.BytesIO(bytes(4000)))
+        drive.faults.quota_bytes = drive.files.usage + 1000
+        return 1000
+
+    return limit

@@ -8,7 +8,6 @@ from pathlib import Path
 import pytest
 
 from colab_persist_ext import InvalidRequestError
-from colab_persist_ext.manager.watching import last_known
 from tests.support.waiting import until
 
 
@@ -75,7 +74,7 @@ def test_an_ephemeral_job_cancelled_during_its_allocation_never_runs(cloud):
     until(cloud.machines)
     cancelling = threading.Thread(target=manager.cancel, args=(job.id,))
     cancelling.start()
-    until(lambda: last_known(manager, job.id).status == "cancelled")
+    until(lambda: manager.known_job(job.id).status == "cancelled")
     faults.assign_reply_held = False
     cancelling.join()
     ended = manager.job(job.id)

@@ -88,7 +88,7 @@ def test_a_setting_that_cannot_work_stops_the_first_call(tmp_path, settings, mes
 
 def test_the_manual_and_the_sample_name_real_settings():
     root, names = Path(__file__).parents[2], set(SessionManager.class_trait_names(config=True))
-    manual = (root / "docs" / "settings.md").read_text()
+    manual = (root / "docs" / "reference" / "settings.md").read_text()
     assert {name for name in names if f"`{name}`" not in manual} == set()
     sample = (root / "jupyter-config" / "ipython_config.sample.py").read_text()
     for name, value in re.findall(r"c\.SessionManager\.(\w+) = (.*)", sample):

@@ -8,7 +8,8 @@ from contextlib import closing
 from pathlib import Path
 
 from colab_persist_ext.checkpoints import FolderStore, Repository
-from colab_persist_ext.manager.ledger.database import Allocation, Ledger
+from colab_persist_ext.manager.ledger.database import Ledger
+from colab_persist_ext.manager.ledger.rows import Allocation
 from colab_persist_ext.protocol import layout, wire
 from colab_persist_ext.protocol.records import Report
 from tests.support.waiting import until
@@ -72,8 +73,8 @@ def saved_variables(colab):
 
 
 def allocations(home):
-    with closing(Ledger(home)) as ledger:
-        return ledger.select(Allocation, provider="colab")
+    with closing(Ledger(home, "colab")) as ledger:
+        return ledger.select(Allocation)
 
 
 def notebook_hash(allocation):

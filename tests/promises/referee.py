@@ -3,7 +3,7 @@
 import json
 from collections import Counter
 
-from colab_persist_ext.manager.ledger.database import OPEN
+from colab_persist_ext.manager.ledger.states import OPEN
 from tests.promises import evidence
 from tests.standin.web import Request
 

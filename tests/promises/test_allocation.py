@@ -99,7 +99,7 @@ def test_a_retry_reuses_the_hash_and_the_intent_lapses_after_15_minutes(paper):
     (intent,) = evidence.allocations(paper.home)
     assert list(paper.colab.late_vms) == [evidence.notebook_hash(intent)]
     for minutes, state in [(14, "requested"), (16, "not_allocated")]:
-        with closing(Ledger(paper.home)) as ledger:
+        with closing(Ledger(paper.home, "colab")) as ledger:
             ledger.update(intent, requested_at=time.time() - minutes * 60)
         paper.manager().status()
         assert states(paper) == [state]

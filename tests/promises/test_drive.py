@@ -120,7 +120,7 @@ def test_only_the_flush_of_the_mount_that_took_the_save_permits_release(cloud, b
     colab, manager = cloud.colab, cloud.manager()
     manager.run_cell("open('model', 'w').write('trained')")
     colab.faults.flush_failing = True
-    with pytest.raises(StoreError, match=r"did not flush.*stays up.*%colab_get") as failure:
+    with pytest.raises(StoreError, match=r"did not flush.*stays up.*get\(\)") as failure:
         manager.stop()
     assert evidence.leaks(colab.secrets, failure.value) == []
     assert evidence.on_drive(colab) == {}
@@ -131,7 +131,7 @@ def test_only_the_flush_of_the_mount_that_took_the_save_permits_release(cloud, b
     evidence.await_flush(colab)
     colab.vm.mount.die()
     parts = cloud.manager()._parts  # Another client mends the mount, as it would for a listing.
-    parts.runtimes.connect(parts.context.running("default")).drive.open(ignore)
+    parts.runtimes.connect(parts.ledger.running("default")).drive.open(ignore)
     colab.faults.flush_held = False
     assert stopping.result(120).runtime_cleanup == "verified"
     assert evidence.on_drive(colab) == {"model": "trained"}

@@ -47,7 +47,7 @@ def test_broken_packages_stop_new_kernels_but_not_a_save(cloud, tmp_path):
     manager.run_cell("open('model', 'w').write('trained'); epoch = 3")
     manager.run_cell("!pip uninstall -qy colabdep")
     began = time.monotonic()
-    with pytest.raises(KernelStartError, match=r"No module named 'colabdep'.*%colab_stop"):
+    with pytest.raises(KernelStartError, match=r"No module named 'colabdep'.*stopping still work"):
         manager.run_cell("pass", project="other")
     assert time.monotonic() - began < 55  # Not by Jupyter's own timeout.
 

@@ -11,7 +11,7 @@ from tests.support.sites import Events, Site
 def test_a_switch_carries_the_work_and_a_refusal_loses_none(cloud, events):
     colab, manager = cloud.colab, cloud.manager()
     manager.run_cell("open('model', 'w').write('small'); epoch = 3", hardware="cpu")
-    with pytest.raises(InvalidRequestError, match="%colab_switch --gpu A100"):
+    with pytest.raises(InvalidRequestError, match=r"switch\(.*'A100'"):
         manager.run_cell("pass", hardware="A100")
     colab.eligible.remove("H100")
     with pytest.raises(AllocationRefusedError, match="not eligible for H100"):
@@ -23,7 +23,7 @@ def test_a_switch_carries_the_work_and_a_refusal_loses_none(cloud, events):
     assert (events.printed, colab.vm.accelerator) == ("small 4\n", "A100")
 
     colab.faults.refusal = Refusal.NO_QUOTA
-    with pytest.raises(AllocationRefusedError, match="Nothing is lost: %colab_start --gpu A100"):
+    with pytest.raises(AllocationRefusedError, match=r"Nothing is lost: start\(.*'A100'"):
         manager.switch("T4")
     assert cloud.machines() == []
     colab.faults.refusal = None

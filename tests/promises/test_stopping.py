@@ -35,7 +35,7 @@ def test_a_stop_spares_running_work_and_an_implicit_one_a_live_client(cloud, hel
         other.send("run_cell", cell.code)
         cell.wait_until_held()
         for discard in (True, False):
-            with pytest.raises(RuntimeBusyError, match=r"Cannot stop while cell .* --cancel"):
+            with pytest.raises(RuntimeBusyError, match=r"Cannot stop while cell .* cancel\(id="):
                 manager.stop(discard=discard)
         cell.finish()
         assert other.receive().error is None
@@ -73,8 +73,10 @@ def test_no_work_is_admitted_between_the_last_save_and_the_release(cloud, events
         stopper.send("stop")
         assert stopper.receive().killed
     os.kill(evidence.supervisor_pid(first), signal.SIGKILL)
-    with closing(Ledger(cloud.home)) as ledger:  # As if the kill had come a moment earlier.
-        ledger.update(evidence.allocations(cloud.home)[0], state="active")
+    with closing(
+        Ledger(cloud.home, "colab")
+    ) as ledger:  # As if the kill had come a moment earlier.
+        ledger._write(evidence.allocations(cloud.home)[0], {"state": "active"})
 
     manager.run_cell("print(step + 1)", listener=events)
     assert (events.printed, first.listed, colab.allocations) == ("2\n", False, 2)

@@ -101,11 +101,12 @@ def test_drive_needs_no_link_once_there_is_consent(connect, machine):
 
 
 def test_usage_and_sign_in_are_reported(connect, machine):
-    usage, sign_in = connect().usage(), connect().sign_in()
-    assert usage.hourly_rate >= 0
-    assert usage.balance is None or usage.balance >= 0
-    assert sign_in.found >= sign_in.verified
-    assert sign_in.detail
+    provider = connect()
+    usage, sign_in = provider.usage(), provider.sign_in()
+    expected = (100, 1.5 * len(provider.machines())) if provider.bills else (None, 0)
+    assert (usage.balance, usage.hourly_rate) == expected
+    assert (sign_in.found, sign_in.verified) == (provider.bills, provider.bills)
+    assert not provider.sign_in(verify=False).verified
 
 
 @pytest.mark.parametrize("released_by", ["a client", "itself"])

@@ -8,9 +8,10 @@ import json
 from collections.abc import Callable
 from typing import Any
 
-from colab_persist_ext.events import Listener, Notice, Output, format_bytes
+from colab_persist_ext.events import Listener, Output, format_bytes, warning
 from colab_persist_ext.jupyter.messages import Message
 from colab_persist_ext.manager.connection.control import Control
+from colab_persist_ext.protocol import calls
 from colab_persist_ext.protocol.records import CELL_KEY, OUTPUT_KINDS, CellOutcome, JobRecord
 
 _RATE_WARNINGS = ("IOPub message rate exceeded", "IOPub data rate exceeded")
@@ -20,12 +21,12 @@ _AHEAD_CHARACTERS = 4 << 20
 class CellOutput:
     def __init__(self, control: Control, cell: str, listener: Listener) -> None:
         self._read: Callable[[int], str] = lambda offset: control.call(
-            "read_journal", id=cell, offset=offset
+            calls.ReadJournal(cell, offset)
         )
         self._listener = listener
         self._position = 0
         self._error: Output | None = None
-        self.keeps_marks = control.is_first_release  # Which never shows it, so it is assumed.
+        self.keeps_marks = not control.welcome.announces_marks  # Then it must be assumed.
         self._ahead = {"stdout": "", "stderr": ""}  # Read from the journal, and yet to arrive.
 
     def add(self, message: Message) -> None:
@@ -67,7 +68,7 @@ class CellOutput:
                 f"[About {lost} of output is missing here: it was dropped on its way, and the "
                 "runtime kept no copy of so much. A job keeps its whole log in outputs/run.log.]"
             )
-            self._listener(Notice(text, warning=True))
+            self._listener(warning("output_dropped", text))
 
     def finish(self, outcome: CellOutcome) -> None:
         self.catch_up(outcome.journal_size)

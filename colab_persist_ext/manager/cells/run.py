@@ -5,7 +5,9 @@ import queue
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from enum import IntEnum, auto
 
+from colab_persist_ext.advice import remedy
 from colab_persist_ext.errors import (
     CellError,
     CellTimeoutError,
@@ -13,18 +15,35 @@ from colab_persist_ext.errors import (
     RuntimeUnreachableError,
     SignInError,
 )
-from colab_persist_ext.events import Listener, Notice, ignore
+from colab_persist_ext.events import Listener, Notice, ignore, notice
 from colab_persist_ext.jupyter.channel import Break, Inbox
 from colab_persist_ext.jupyter.messages import Message, execute_request
 from colab_persist_ext.manager.cells.output import CellOutput
 from colab_persist_ext.manager.connection.runtime import Runtime, as_output
 from colab_persist_ext.manager.lifecycle.runtimes import CutOffError
-from colab_persist_ext.protocol import wire
+from colab_persist_ext.protocol import calls, wire
 from colab_persist_ext.protocol.records import CELL_KEY, CELL_PLACEHOLDER, CellOutcome, CellRequest
 
 Ask = Callable[[str, bool], str]  # Gets a prompt, and whether the answer is a password.
 _WATCH_SECONDS = 5
 _STOP_SECONDS = 10
+
+
+class _Phase(IntEnum):
+    """How far the cell is known to have come. It never goes back."""
+
+    SENT = auto()
+    QUEUED = auto()  # Behind other work, as the user has been told.
+    RUNNING = auto()
+    DRAINED = auto()  # All its output has arrived.
+
+
+class _Reply(IntEnum):
+    """Whether the kernel's own reply can be counted on. If not, the supervisor is asked."""
+
+    EXPECTED = auto()
+    DOUBTFUL = auto()
+    LOST = auto()
 
 
 class CellRun:
@@ -38,11 +57,7 @@ class CellRun:
         self._channel = runtime.kernel(request.project)
         self.output = CellOutput(runtime.control, request.id, listener)
         self._outcome: CellOutcome | None = None
-        self._begun = False
-        self._idle = False
-        self._unsure = False  # Whether to ask the runtime, rather than only wait for the reply.
-        self._reply_lost = False
-        self._told_of_wait = False
+        self._phase, self._reply = _Phase.SENT, _Reply.EXPECTED
         self._give_up_at = float("inf")
         self.seen_at = time.time()  # When it had not yet ended, on the clock that counts sleep.
 
@@ -53,7 +68,7 @@ class CellRun:
         """
         self._channel.connect()
         self.seen_at = time.time()
-        metadata = {CELL_KEY: json.loads(wire.dumps(self._request))}
+        metadata = {CELL_KEY: wire.encode(self._request)}
         message = execute_request(CELL_PLACEHOLDER, metadata, allow_stdin=self._ask is not None)
         try:
             with self._channel.request(message) as inbox:
@@ -68,11 +83,12 @@ class CellRun:
                 "not run again. The next cell resumes from the newest checkpoint."
             ) from None
         except (RuntimeUnreachableError, SignInError) as error:
-            raise type(error)(f"{error} The cell may still be running there.") from None
+            raise type(error)(error, "The cell may still be running there.") from None
 
     def _interrupt(self, inbox: Inbox) -> None:
-        if self._runtime.control.call("interrupt_cell", id=self._request.id, cause="cancelled"):
-            self._unsure, self._give_up_at = True, time.monotonic() + _STOP_SECONDS
+        if self._runtime.control.call(calls.InterruptCell(self._request.id, "cancelled")):
+            self._reply = max(self._reply, _Reply.DOUBTFUL)
+            self._give_up_at = time.monotonic() + _STOP_SECONDS
             try:
                 self._follow(inbox)
             except CellTimeoutError as error:
@@ -80,13 +96,13 @@ class CellRun:
 
     def _follow(self, inbox: Inbox) -> CellOutcome:
         watch_at = time.monotonic() + 1
-        while self._outcome is None or not self._idle:
+        while self._outcome is None or self._phase < _Phase.DRAINED:
             try:
                 item = inbox.get(timeout=0.5)
             except queue.Empty:
                 if self._outcome is not None:
                     break
-                if self._unsure:
+                if self._reply > _Reply.EXPECTED:
                     self._settle()
             else:
                 if isinstance(item, Break):
@@ -97,8 +113,10 @@ class CellRun:
                 watch_at = time.monotonic() + self._watch()
             if self._outcome is None and time.monotonic() > self._give_up_at:
                 raise CellTimeoutError(
-                    "The cell was interrupted, but is still running. Wait for it, or end its "
-                    f"kernel with %colab_job {self._request.id} --cancel."
+                    "The cell was interrupted, but is still running.",
+                    remedy(
+                        "Wait for it, or end its kernel with {}.", "cancel", id=self._request.id
+                    ),
                 )
         self.output.finish(self._outcome)
         return self._outcome
@@ -106,16 +124,17 @@ class CellRun:
     def _handle(self, message: Message) -> None:
         self.output.add(message)
         if message.state == "busy":
-            self._begun = True
+            self._phase = max(self._phase, _Phase.RUNNING)
             if self._request.timeout:
                 self._give_up_at = time.monotonic() + self._request.timeout + _STOP_SECONDS
         elif message.state == "idle":
-            self._idle = True
+            self._phase = _Phase.DRAINED
         elif message.kind == "execute_reply":
             if CELL_KEY in message.content:
-                self._outcome = wire.decode(CellOutcome, wire.unwrap(message.content[CELL_KEY]))
+                reply = self._runtime.control.parse(json.dumps(message.content[CELL_KEY]))
+                self._outcome = wire.decode(CellOutcome, wire.unwrap(reply))
             else:
-                self._reply_lost = True
+                self._reply = _Reply.LOST
                 self._settle()
         elif message.kind == "input_request":
             self._answer(message)
@@ -133,28 +152,25 @@ class CellRun:
 
     def _recover(self) -> None:
         if self._outcome is None:
-            self._unsure = self._reply_lost = True
+            self._reply = _Reply.LOST
             self._channel.connect()
             self._settle()
 
     def _settle(self) -> None:
         request = self._request
-        news = self._runtime.control.call(
-            "settle_cell", id=request.id, generation=request.generation
-        )
-        if news["state"] == "withdrawn":
+        news = self._runtime.control.call(calls.SettleCell(request.id, request.generation))
+        if news.state == "withdrawn":
             raise wire.UnpreparedError("The project's kernel did not take the cell.")
-        if news["state"] == "unknown" and not self._reply_lost:
+        if news.state == "unknown" and self._reply < _Reply.LOST:
             return  # The supervisor is a new one, but the kernel has yet to have its say.
-        if news["state"] == "unknown":
+        if news.state == "unknown":
             raise CellError(
                 "The connection broke, and the runtime no longer knows how this cell ended. It was "
                 "not run again: check its results, and run it yourself if need be."
             )
-        self._begun = True
+        self._phase = max(self._phase, _Phase.DRAINED if news.outcome else _Phase.RUNNING)
         self.output.catch_up()
-        if news["outcome"]:
-            self._outcome, self._idle = wire.decode(CellOutcome, news["outcome"]), True
+        self._outcome = news.outcome
 
     def _watch(self) -> float:
         """Returns the time until the next look."""
@@ -166,9 +182,10 @@ class CellRun:
         here = [work for work in report.activities if work.project == self._request.project]
         if any(work.id == self._request.id for work in here):
             self.seen_at = asked_at
-        if self._begun:
-            self._unsure |= all(work.id != self._request.id for work in here)
-        elif here and not self._told_of_wait:
-            self._told_of_wait = True
-            self._listener(Notice(f"Waiting for the kernel, which is busy with {here[0]}."))
+        elif self._phase >= _Phase.RUNNING:
+            self._reply = max(self._reply, _Reply.DOUBTFUL)
+        elif here and self._phase == _Phase.SENT:
+            self._phase = _Phase.QUEUED
+            text = f"Waiting for the kernel, which is busy with {here[0]}."
+            self._listener(notice("kernel_busy", text))
         return min(max(report.checkpoint_seconds / 2, 0.5), _WATCH_SECONDS)

@@ -3,9 +3,10 @@
 import queue
 import time
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
+from colab_persist_ext.advice import remedy
 from colab_persist_ext.errors import (
     CellError,
     CellTimeoutError,
@@ -14,41 +15,35 @@ from colab_persist_ext.errors import (
     RuntimeLostError,
     TransferError,
 )
-from colab_persist_ext.events import Listener, Notice, Output
+from colab_persist_ext.events import Listener, Output, notice
 from colab_persist_ext.jupyter.channel import Break
 from colab_persist_ext.jupyter.messages import Message
 from colab_persist_ext.manager.cells.run import Ask, CellRun
 from colab_persist_ext.manager.connection.runtime import Runtime, as_output
-from colab_persist_ext.manager.context import ClientContext
 from colab_persist_ext.manager.jobs.following import JobFollower
-from colab_persist_ext.manager.ledger.database import JobRow
+from colab_persist_ext.manager.ledger.database import Ledger
+from colab_persist_ext.manager.ledger.rows import JobRow
 from colab_persist_ext.manager.lifecycle.runtimes import CutOffError, Runtimes
 from colab_persist_ext.manager.lifecycle.stopping import Stopping
 from colab_persist_ext.manager.lifecycle.workspaces import Workspaces
 from colab_persist_ext.manager.results import CellResult
+from colab_persist_ext.manager.settings import Settings
 from colab_persist_ext.manager.transfers import variables
 from colab_persist_ext.manager.transfers.work import Work, new_id
-from colab_persist_ext.protocol import wire
 from colab_persist_ext.protocol.records import OUTPUT_KINDS, CellOutcome, CellRequest
 
 _CALLBACK_SECONDS = 30
 _JUST_SEEN_SECONDS = 30
 
 
+@dataclass
 class CellRunner:
-    def __init__(
-        self,
-        context: ClientContext,
-        runtimes: Runtimes,
-        workspaces: Workspaces,
-        stopping: Stopping,
-        jobs: JobFollower,
-    ) -> None:
-        self._jobs = jobs
-        self._context = context
-        self._runtimes = runtimes
-        self._workspaces = workspaces
-        self._stopping = stopping
+    _settings: Settings
+    _ledger: Ledger
+    _runtimes: Runtimes
+    _workspaces: Workspaces
+    _stopping: Stopping
+    _jobs: JobFollower
 
     def run(
         self,
@@ -92,7 +87,7 @@ class CellRunner:
 
     def send_comm(self, name: str, project: str, message: Output, listener: Listener) -> bool:
         """Pass a widget's message on, and relay what its callbacks do. False if it is gone."""
-        allocation = self._context.running(name)
+        allocation = self._ledger.running(name)
         if allocation is None:
             return False
         runtime = self._runtimes.connect(allocation)
@@ -120,27 +115,30 @@ class CellRunner:
         listener: Listener,
     ) -> CellOutcome:
         """The runtime is gone. While this client slept, it may have finished the cell and saved."""
-        context, allocation = self._context, runtime.allocation
+        allocation = runtime.allocation
         record = self._jobs.stored_record(allocation, request.project, request.id)
         if record and record.outcome:
             run.output.read_from(record)
             run.output.finish(record.outcome)
             listener(
-                Notice(f"Runtime {allocation.name!r} has since saved this cell's work and gone.")
+                notice(
+                    "saved_and_gone",
+                    f"Runtime {allocation.name!r} has since saved this cell's work and gone.",
+                )
             )
             return record.outcome
-        if time.time() < run.seen_at + min(_JUST_SEEN_SECONDS, context.settings.idle_seconds):
-            context.ledger.update(allocation, fate="went away during a cell")
+        if time.time() < run.seen_at + min(_JUST_SEEN_SECONDS, self._settings.idle_seconds):
+            self._ledger.update(allocation, fate="went away during a cell")
             raise cut_off
-        context.ledger.add(
+        self._ledger.add(
             JobRow(
                 request.id,
-                context.provider_name,
+                self._ledger.provider,
                 allocation.name,
                 request.project,
                 kind="cell",
                 label="cell",
-                client=context.client,
+                client=self._ledger.client,
                 stop_after=False,
                 allocation=allocation.id,
                 submitted=True,
@@ -162,7 +160,8 @@ def _fetch_outputs(
     except RuntimeLostError:
         raise TransferError(
             f"The cell completed, but its runtime went away before {', '.join(outcome.outputs)} "
-            "could be fetched. A cell that only says pass, with -o, fetches what was saved."
+            "could be fetched.",
+            remedy("A cell that only says pass, with {}, fetches what was saved.", outputs=None),
         ) from None
 
 
@@ -176,8 +175,9 @@ def _raise_failure(outcome: CellOutcome, work: Work) -> None:
         )
     if outcome.stopped == "timed_out":
         raise CellTimeoutError(
-            f"The cell was interrupted after {work.timeout:g} s. Its variables are kept; raise "
-            "--timeout, or run it with --detach."
+            f"The cell was interrupted after {work.timeout:g} s. Its variables are kept.",
+            remedy("Raise {},", timeout=None),
+            remedy("or use {}.", "detach_cell"),
         )
     if outcome.stopped == "interrupted":
         raise CellError(
@@ -185,7 +185,7 @@ def _raise_failure(outcome: CellOutcome, work: Work) -> None:
             "saving and releasing itself, and the next cell resumes on a new one."
         )
     if outcome.failure:
-        raise wire.decode_error(outcome.failure)
+        raise outcome.failure.as_error()
     raise RemoteError(outcome.ename or "KeyboardInterrupt", outcome.evalue, outcome.traceback)
 
 

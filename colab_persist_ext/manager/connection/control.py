@@ -4,6 +4,7 @@ import functools
 import hashlib
 import io
 import json
+import logging
 import queue
 import threading
 import time
@@ -13,35 +14,42 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
+from colab_persist_ext.advice import remedy
 from colab_persist_ext.errors import ColabPersistError, RuntimeUnreachableError
-from colab_persist_ext.events import Listener, Notice, Progress, ignore
+from colab_persist_ext.events import Listener, ignore, warning
 from colab_persist_ext.jupyter.channel import Break, KernelChannel
 from colab_persist_ext.jupyter.messages import Message, execute_request
 from colab_persist_ext.jupyter.server import PATIENCE_SECONDS, JupyterServer
-from colab_persist_ext.protocol import layout, wire
-from colab_persist_ext.protocol.records import Report, Setup
+from colab_persist_ext.logs import logged
+from colab_persist_ext.manager.connection import first_release
+from colab_persist_ext.protocol import calls, layout, wire
+from colab_persist_ext.protocol.records import Report, Setup, Welcome
+from colab_persist_ext.protocol.wire import KernelRequest, Request
 
 _PACKAGE = Path(__file__).parents[2]
-_SHIPPED = ("vm", "protocol", "datasets", "checkpoints")  # And the modules beside them.
+_SHIPPED = ("vm", "stores", "protocol", "datasets", "checkpoints")  # And the modules beside them.
 _ATTEMPTS = 8
+_CALLS_ON_A_RUNTIME = ("checkpoints", "get", "restart", "restore", "save", "stop")
+_log = logging.getLogger(__name__)
+
+R = TypeVar("R")
+T = TypeVar("T")
 
 
 class Control:
     """Every call here is safe to repeat, so a dropped socket or a restarted kernel is retried."""
 
     def __init__(
-        self, server: JupyterServer, on_stray: Callable[[KernelChannel, Message], None]
+        self, name: str, server: JupyterServer, on_stray: Callable[[KernelChannel, Message], None]
     ) -> None:
-        self._server = server
+        self._name, self._server = name, server
         self.channel = KernelChannel(server, "content/colab-persist-control", on_stray)
         self._keeper = KernelChannel(server, "content/colab-persist-keeper", on_stray)
-        self._archive, _ = build_archive()
         self._enlisting: threading.Thread | None = None
-        self._kernel_module = ""
-        self.python = (0, 0)
-        self.is_first_release = False  # A runtime keeps the code that it started with.
+        # A runtime keeps the code that it started with. Until it has said which, take it for ours.
+        self.welcome = Welcome(build_archive()[0], False, calls.VERSION)
 
     def boot(self, setup: Setup) -> bool:
         """Ship our code and start the supervisor. False if an earlier client's setup stands."""
@@ -49,18 +57,18 @@ class Control:
             shipped = pool.submit(self._ship)
             self.channel.start_for(self.channel.connect)
             shipped.result()
-        hello = self.evaluate(self.channel, "control", "boot", setup=setup)
-        self._archive, self.python = hello["archive"], tuple(hello["python"])
-        self.is_first_release = "protocol" not in hello
-        self._kernel_module = hello.get("kernel_module", "")
-        if not hello["has_keeper"]:
+        self.welcome = self.call(calls.Boot(setup))
+        _log.info("Runtime %r speaks version %d", self._name, self.welcome.protocol)
+        if not self.welcome.has_keeper:
             self._enlisting = threading.Thread(target=self._enlist_keeper, daemon=True)
             self._enlisting.start()  # In the background, since no cell waits for it.
-        return bool(hello.get("is_first"))
+        return self.welcome.is_first
+
+    def knows(self, request: type[Request[Any]]) -> bool:
+        return request.since <= self.welcome.protocol
 
     def check_kernels_start(self) -> None:
-        if not self.is_first_release:
-            self.call("check_kernel", module=self._kernel_module)
+        self.call(calls.CheckKernel(self.welcome.kernel_module))
 
     @contextmanager
     def interrupting_variables(self, listener: Listener) -> Iterator[None]:
@@ -68,46 +76,65 @@ class Control:
         try:
             yield
         except KeyboardInterrupt:
-            if not self.is_first_release:
-                with suppress(ColabPersistError):
-                    for step in self.call("interrupt_variables"):
-                        listener(Notice(f"Interrupted {step}.", warning=True))
+            with logged(ColabPersistError):
+                for step in self.call(calls.InterruptVariables()):
+                    listener(warning("interrupted", f"Interrupted {step}."))
             raise
 
     def ensure_keeper(self) -> None:
         """Before a job, which Colab would take for idleness without a busy kernel."""
         if self._enlisting:
             self._enlisting.join()
-        if not self.call("hello")["has_keeper"]:
+        if not self.call(calls.Hello()).has_keeper:
             self._enlist_keeper()
 
-    def call(self, method: str, listener: Listener = ignore, /, **arguments: object) -> Any:
-        id, shown = uuid.uuid4().hex, None
-        while True:
-            turn = self.evaluate(
-                self.channel, "control", "relay", id=id, method=method, arguments=arguments
-            )
-            if turn["progress"] not in (None, shown):
-                shown = turn["progress"]
-                listener(wire.decode(Progress, shown))
-            if turn["reply"] is not None:
-                return wire.unwrap(turn["reply"])
+    def call(
+        self,
+        request: Request[R],
+        listener: Listener = ignore,
+        channel: KernelChannel | None = None,
+        patience: float = PATIENCE_SECONDS,
+    ) -> R:
+        """A `KernelRequest` goes to `channel` or the control kernel, others to the supervisor."""
+
+        def send(sent: Request[T]) -> T:
+            _log.debug("Asking runtime %r for %s", self._name, sent.wire_name)
+            if isinstance(sent, KernelRequest):
+                reply = self._evaluate(channel or self.channel, sent, patience)
+            else:
+                reply = self._relay(sent, listener)
+            result: T = sent.read(reply)
+            return result
+
+        if self.welcome.protocol == 1:
+            return first_release.adapt(request, send, self._name)
+        return send(request)
 
     def report(self, patience: float = PATIENCE_SECONDS) -> Report:
-        return wire.decode(
-            Report, json.loads(self._server.read(f"content/{layout.STATUS}", patience))
-        )
+        status = self._server.read(f"content/{layout.STATUS}", patience)
+        return wire.decode(Report, self.parse(status))
 
-    def evaluate(
-        self,
-        channel: KernelChannel,
-        module: str,
-        function: str,
-        patience: float = PATIENCE_SECONDS,
-        /,
-        **arguments: object,
-    ) -> Any:
-        expression = wire.call_expression(self._archive, module, function, **arguments)
+    def parse(self, text: str | bytes) -> Any:
+        """JSON from the runtime, whose remedies need the name that only clients know it by."""
+
+        def aim(fields: dict[str, Any]) -> dict[str, Any]:
+            if "sentence" in fields and fields.get("call") in _CALLS_ON_A_RUNTIME:
+                fields["arguments"]["runtime"] = self._name
+            return fields
+
+        return json.loads(text, object_hook=None if self._name == "default" else aim)
+
+    def _relay(self, request: Request[Any], listener: Listener) -> dict[str, Any]:
+        relay, shown = calls.Relay(uuid.uuid4().hex, request.wire_name, wire.encode(request)), None
+        while True:
+            turn = relay.read(self._evaluate(self.channel, relay, PATIENCE_SECONDS))
+            if turn.progress and turn.progress != shown:
+                listener(shown := turn.progress)
+            if turn.reply is not None:
+                return turn.reply
+
+    def _evaluate(self, channel: KernelChannel, call: KernelRequest[Any], patience: float) -> Any:
+        expression = call.expression(self.welcome.archive)
         for _ in range(_ATTEMPTS):
             channel.connect()
             request = execute_request("", silent=True, user_expressions={"call": expression})
@@ -115,7 +142,7 @@ class Control:
                 continue
             answer = reply.get("user_expressions", {}).get("call", reply)
             if answer["status"] == "ok":
-                return wire.unwrap(json.loads(answer["data"]["text/plain"]))
+                return self.parse(answer["data"]["text/plain"])
             if answer["status"] == "error":
                 raise RuntimeUnreachableError(
                     f"Our code failed on the runtime ({answer['ename']}: {answer['evalue']}). "
@@ -134,8 +161,8 @@ class Control:
         self._keeper.close()
 
     def _enlist_keeper(self) -> None:
-        with suppress(ColabPersistError):
-            self.evaluate(self._keeper, "control", "enlist")
+        with logged(ColabPersistError):
+            self.call(calls.Enlist(), channel=self._keeper)
         self._keeper.close()
 
     def _ship(self) -> None:
@@ -157,7 +184,8 @@ def _await_reply(
                 if message.kind == "execute_reply":
                     return message.content
     raise RuntimeUnreachableError(
-        f"A remote kernel gave no answer in {patience:g} s. See %colab_status, and try again."
+        f"A remote kernel gave no answer in {patience:g} s.",
+        remedy("See {}, and try again.", "status"),
     )
 
 

@@ -2,18 +2,19 @@
 
 import threading
 import time
-from contextlib import suppress
 
 from colab_persist_ext.errors import ColabPersistError, ConsentError, ProviderError, StoreError
 from colab_persist_ext.events import ConsentNeeded, Listener, Progress
 from colab_persist_ext.jupyter.channel import KernelChannel
 from colab_persist_ext.jupyter.messages import Message
+from colab_persist_ext.logs import logged
+from colab_persist_ext.manager.connection.access import Locator
 from colab_persist_ext.manager.connection.control import Control
 from colab_persist_ext.manager.connection.stores import Stores
-from colab_persist_ext.manager.context import ClientContext
-from colab_persist_ext.manager.ledger.database import Allocation
-from colab_persist_ext.manager.release import locate
-from colab_persist_ext.protocol.records import NEEDS_COLABS_PAGE
+from colab_persist_ext.manager.ledger.rows import Allocation
+from colab_persist_ext.manager.settings import Settings
+from colab_persist_ext.protocol import calls
+from colab_persist_ext.protocol.records import NEEDS_COLABS_PAGE, DriveToken
 
 _CONSENT_POLL_SECONDS = 3
 # A mount whose client dies blocks the control kernel for this long, so the first is the shortest.
@@ -21,11 +22,16 @@ _MOUNT_SECONDS = (30, 120, 120)
 _RENEW_RETRY_SECONDS = 30
 
 
-class Drive:
+class DriveLink:
     def __init__(
-        self, context: ClientContext, allocation: Allocation, control: Control, stores: Stores
+        self,
+        settings: Settings,
+        machines: Locator,
+        stores: Stores,
+        allocation: Allocation,
+        control: Control,
     ) -> None:
-        self._context = context
+        self._settings, self._machines = settings, machines
         self._allocation = allocation
         self._control = control
         self._stores = stores
@@ -37,14 +43,14 @@ class Drive:
 
     def authorize_early(self) -> None:
         """Ask while the runtime boots. If that is enough, `open` need not ask again."""
-        if self._allocation.store == "drive":
-            with self._authorizing, suppress(ColabPersistError):
+        if self._allocation.storage.needs_mount:
+            with self._authorizing, logged(ColabPersistError):
                 self._authorized = self._ask_provider() is None
 
     def open(self, listener: Listener, wait_for_consent: bool = True) -> None:
-        if self._allocation.store == "drive-api":
+        if self._allocation.storage.needs_token:
             self._send_token()
-        elif self._allocation.store == "drive":
+        elif self._allocation.storage.needs_mount:
             with self._authorizing:
                 authorized, self._authorized = self._authorized, False
             if not authorized:
@@ -61,11 +67,11 @@ class Drive:
             try:
                 if self._authorize():
                     reply["error"] = (
-                        "This runtime has no consent for Drive. Run colab-persist mount."
+                        "This runtime has no consent for Drive yet. Mount it from a client."
                     )
             except ColabPersistError as error:
                 reply["error"] = str(error)
-        with suppress(ColabPersistError):
+        with logged(ColabPersistError):
             while not channel.send(Message("input_reply", {"value": reply}, channel="stdin")):
                 channel.connect()
 
@@ -80,17 +86,17 @@ class Drive:
 
     def _ask_provider(self) -> str | None:
         assert self._allocation.endpoint is not None
-        return self._context.provider.authorize_drive(self._allocation.endpoint)
+        return self._machines.provider.authorize_drive(self._allocation.endpoint)
 
     def _await_consent(self, listener: Listener, wait: bool) -> None:
-        patience = self._context.settings.consent_seconds if wait else 0
+        patience = self._settings.consent_seconds if wait else 0
         deadline, shown, pause = time.monotonic() + patience, None, 0.25
         while True:
             try:
                 if (link := self._authorize()) is None:
                     return
             except ProviderError:
-                if locate(self._context, self._allocation) is None:
+                if self._machines.locate(self._allocation) is None:
                     self._control.report()  # Raises the loss in its usual words.
                 if shown is None:
                     raise
@@ -110,12 +116,10 @@ class Drive:
             for attempt, seconds in enumerate(_MOUNT_SECONDS, 1):
                 listener(Progress("provision", "Mounting Drive"))
                 try:
-                    self._control.evaluate(
-                        self._control.channel, "control", "mount", seconds=seconds
-                    )
+                    self._control.call(calls.Mount(seconds))
                 except StoreError as error:  # A first mount often fails, and the next one works.
                     if attempt == len(_MOUNT_SECONDS):
-                        raise StoreError(f"{error} Try again in a minute.") from None
+                        raise StoreError(error, "Try again in a minute.") from None
                 else:
                     return
 
@@ -124,12 +128,8 @@ class Drive:
         try:
             access = self._stores.drive_access()
             lifetime = access.expires_at - time.time()
-            fields = {
-                "url": access.url,
-                "token": access.token,
-                "quota_project": access.quota_project,
-            }
-            self._control.call("set_drive_access", access=fields, lifetime=lifetime)
+            token = DriveToken(access.url, access.token, access.quota_project)
+            self._control.call(calls.SetDriveAccess(token, lifetime))
             pause = lifetime / 3
         finally:
             if self._renewal:
@@ -140,6 +140,6 @@ class Drive:
                 self._renewal.start()
 
     def _renew(self) -> None:
-        with suppress(ColabPersistError):  # If the token lapses, the runtime says so.
-            if self._context.ledger.reread(self._allocation).state in ("granted", "active"):
+        with logged(ColabPersistError):  # If the token lapses, the runtime says so.
+            if self._machines.is_live(self._allocation):
                 self._send_token()

@@ -4,35 +4,44 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from dataclasses import asdict, replace
 from typing import TypeVar
 
+from colab_persist_ext.advice import remedy
 from colab_persist_ext.errors import (
     ColabPersistError,
     ConsentError,
     ProviderError,
-    RuntimeLostError,
-    RuntimeUnreachableError,
     SignInError,
     StoreError,
 )
-from colab_persist_ext.events import Event, Listener, Notice, Output, Progress, Receipt, ignore
+from colab_persist_ext.events import (
+    Event,
+    Listener,
+    Notice,
+    Output,
+    Progress,
+    Receipt,
+    ignore,
+    notice,
+)
 from colab_persist_ext.jupyter.channel import KernelChannel
 from colab_persist_ext.jupyter.messages import Message
 from colab_persist_ext.jupyter.server import PATIENCE_SECONDS, JupyterServer
+from colab_persist_ext.logs import logged
+from colab_persist_ext.manager.connection.access import Locator, MachineAccess
 from colab_persist_ext.manager.connection.control import Control
-from colab_persist_ext.manager.connection.drive import Drive
-from colab_persist_ext.manager.connection.stores import Stores, kind_of
-from colab_persist_ext.manager.context import ClientContext
-from colab_persist_ext.manager.ledger.database import Allocation, closed_error
-from colab_persist_ext.manager.release import locate
+from colab_persist_ext.manager.connection.drive import DriveLink
+from colab_persist_ext.manager.connection.stores import Stores
+from colab_persist_ext.manager.ledger.rows import Allocation
+from colab_persist_ext.manager.ledger.states import State
+from colab_persist_ext.manager.settings import Settings
+from colab_persist_ext.protocol import calls
 from colab_persist_ext.protocol.records import FileEntry, Policy, Preparation, Report, Setup
 from colab_persist_ext.protocol.wire import SavingError, StoreOfflineError, UnpreparedError
 from colab_persist_ext.providers.base import Machine
+from colab_persist_ext.stores import NAMED
 
-_EARLY_SECONDS = 300
-_RETRY_SECONDS = 20
 T = TypeVar("T")
 _MENDS = 4
 
@@ -40,21 +49,22 @@ _MENDS = 4
 class Runtime:
     def __init__(
         self,
-        context: ClientContext,
+        settings: Settings,
+        machines: Locator,
         stores: Stores,
         allocation: Allocation,
         machine: Machine | None,
     ) -> None:
         self.allocation = allocation
-        self._access = MachineAccess(context, allocation, machine)
+        self._access = MachineAccess(machines, allocation, machine)
         self.server = JupyterServer(self._access)
-        self.control = Control(self.server, self._on_stray)
-        self.drive = Drive(context, allocation, self.control, stores)
+        self.control = Control(allocation.name, self.server, self._on_stray)
+        self.drive = DriveLink(settings, machines, stores, allocation, self.control)
         self.prepared: dict[str, Preparation] = {}
         self.sources: dict[str, dict[str, FileEntry]] = {}  # What --source last sent, by project.
         self.comms: dict[KernelChannel, Listener] = {}  # Who hears from widgets between cells.
         self.predecessor: Allocation | None = None  # The lost runtime that this one replaces.
-        self._context = context
+        self._settings, self._machines = settings, machines
         self._kernels: dict[str, KernelChannel] = {}
         self._policy: Policy | None = None
         self._warned: set[str] = set()
@@ -66,7 +76,7 @@ class Runtime:
 
     def boot(self, kernel_for: str | None = None) -> None:
         """Reach the supervisor, and pass on the settings that have changed since we last did."""
-        wanted = self._context.settings._policy
+        wanted = self._settings._policy
         with self._booting:
             if self._policy is None:
                 self._first_boot(wanted, kernel_for)
@@ -75,7 +85,7 @@ class Runtime:
                 changes = {
                     key: value for key, value in asdict(wanted).items() if value != known[key]
                 }
-                self.control.call("configure", changes=changes)
+                self.control.call(calls.Configure(changes))
                 self._policy = wanted
 
     def kernel(self, project: str) -> KernelChannel:
@@ -96,11 +106,13 @@ class Runtime:
             except SavingError:
                 listener(Progress("checkpoint", "Waiting for the runtime to finish a save"))
                 with self.control.interrupting_variables(listener):
-                    self.control.call("wait_for_save")
+                    self.control.call(calls.WaitForSave())
                 listener(Receipt("checkpoint", ""))
             except (StoreOfflineError, UnpreparedError) as error:
                 if (mends := mends + 1) > _MENDS:
-                    raise ColabPersistError(f"{error} Try again, or see %colab_status.") from None
+                    raise ColabPersistError(
+                        error, remedy("Try again, or see {}.", "status")
+                    ) from None
                 if isinstance(error, StoreOfflineError):
                     self.drive.open(listener)
                     listener(Receipt("provision", ""))
@@ -116,9 +128,9 @@ class Runtime:
             report = self.control.report(patience)
         self.warn(report.warnings, listener)
         if report.store == "broken":
-            with suppress(StoreError, ConsentError, ProviderError, SignInError):
+            with logged(StoreError, ConsentError, ProviderError, SignInError):
                 self.drive.open(ignore, wait_for_consent=False)
-                listener(Notice("Drive is back, and checkpoints go on."))
+                listener(notice("store_back", "Drive is back, and checkpoints go on."))
         return report
 
     def warn(self, warnings: tuple[str, ...], listener: Listener) -> None:
@@ -138,15 +150,15 @@ class Runtime:
         self.server.close()
 
     def _first_boot(self, wanted: Policy, kernel_for: str | None) -> None:
-        allocation, store = self.allocation, kind_of(self.allocation.store)
-        rate = 0 if allocation.provider == "local" else allocation.hourly_rate
+        allocation, storage = self.allocation, self.allocation.storage
+        rate = allocation.hourly_rate if self._machines.provider.bills else 0
         setup = Setup(
-            store=store,
-            folder=allocation.store if store == "folder" else None,
+            store=storage.kind,
+            folder=None if allocation.store in NAMED else allocation.store,
             policy=replace(allocation.policy or wanted, hourly_rate=rate),
             age=time.time() - allocation.requested_at,
         )
-        is_new = allocation.state == "granted"
+        is_new = allocation.state == State.GRANTED
         pool = ThreadPoolExecutor(2)
         if is_new:
             pool.submit(self.drive.authorize_early)
@@ -154,7 +166,7 @@ class Runtime:
             pool.submit(self.kernel(kernel_for).connect)
         pool.shutdown(wait=False)
         is_first = self.control.boot(setup)
-        if store == "drive-api" and not is_new:
+        if storage.needs_token and not is_new:
             self.drive.open(ignore)
         # A client that merely has the defaults must not undo another client's limits.
         self._policy = wanted if is_first and allocation.policy in (None, wanted) else Policy()
@@ -168,66 +180,3 @@ class Runtime:
 
 def as_output(message: Message) -> Event:
     return Output(message.kind, message.content, tuple(message.buffers))
-
-
-class MachineAccess:
-    """Implements `jupyter.server.Access`. Once it has ended, nothing reaches the machine."""
-
-    def __init__(
-        self, context: ClientContext, allocation: Allocation, machine: Machine | None
-    ) -> None:
-        self._context = context
-        self._allocation = allocation
-        self._ended = threading.Event()
-        self._lost = False
-        self._renew_at = 0.0
-        self._adopt(machine or self._locate())
-
-    @property
-    def has_ended(self) -> bool:
-        return self._ended.is_set()
-
-    def current(self) -> Machine:
-        self.pause(0)
-        if time.time() > self._renew_at:
-            self._renew_at = time.time() + _RETRY_SECONDS
-            with suppress(SignInError):  # The token that we have may still work.
-                self.renew()
-        return self._machine
-
-    def renew(self) -> bool:
-        self.pause(0)
-        try:
-            self._adopt(self._locate())
-        except ProviderError:  # It proves nothing.
-            return False
-        return True
-
-    def pause(self, seconds: float) -> None:
-        if self._ended.wait(seconds):
-            raise self._ending()
-
-    def end(self, lost: bool) -> None:
-        self._lost |= lost
-        self._ended.set()
-
-    def _locate(self) -> Machine:
-        machine = locate(self._context, self._allocation)
-        if machine is None:
-            self.end(lost=True)
-            raise self._ending()
-        return machine
-
-    def _ending(self) -> RuntimeLostError | RuntimeUnreachableError:
-        if not self._lost:
-            return closed_error()
-        return RuntimeLostError(
-            f"Runtime {self._allocation.name!r} is gone: it released itself or was reclaimed. "
-            "The next cell resumes from the newest checkpoint."
-        )
-
-    def _adopt(self, machine: Machine) -> None:
-        self._machine, self._renew_at = machine, float("inf")
-        if machine.expires_at is not None:
-            lifetime = machine.expires_at - time.time()
-            self._renew_at = machine.expires_at - min(_EARLY_SECONDS, lifetime / 2)

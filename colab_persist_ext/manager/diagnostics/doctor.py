@@ -2,29 +2,27 @@
 
 import platform
 import re
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, replace
-from importlib import metadata
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Literal
+from typing import TYPE_CHECKING
 
-from colab_persist_ext.errors import ColabPersistError, ReleaseUnverifiedError
+from colab_persist_ext import logs
+from colab_persist_ext.about import version
+from colab_persist_ext.advice import Advice, remedy
+from colab_persist_ext.errors import ColabPersistError
 from colab_persist_ext.events import Event, Notice, format_count
-from colab_persist_ext.manager.connection.stores import kind_of
-from colab_persist_ext.manager.ledger.database import Allocation
-from colab_persist_ext.manager.release import cleanup_of
-from colab_persist_ext.manager.session import SessionManager
+from colab_persist_ext.logs import logged
+from colab_persist_ext.manager.ledger.rows import Allocation
+from colab_persist_ext.manager.ledger.states import LIVE
+from colab_persist_ext.manager.results import Check, StopResult
+from colab_persist_ext.protocol import layout
+from colab_persist_ext.stores import NAMED, storage_type
 
-Outcome = Literal["ok", "failed", "unknown", "skipped"]
-_PATTERNS = {"<url>": r"\b(?:https?|wss?)://\S*[^\s.,)]", "<email>": r"[\w.+-]+@[\w-]+\.[\w.-]*\w"}
+if TYPE_CHECKING:
+    from colab_persist_ext.manager.session import SessionManager
 
-
-@dataclass(frozen=True)
-class Check:
-    name: str
-    outcome: Outcome
-    detail: str
+_EMAIL = re.compile(r"[\w.+-]+@[\w-]+\.[\w.-]*\w")
+_LOG_LINES = 300
 
 
 def attempt(name: str, action: Callable[[], str]) -> Check:
@@ -32,16 +30,16 @@ def attempt(name: str, action: Callable[[], str]) -> Check:
     try:
         return Check(name, "ok", action())
     except ColabPersistError as error:
-        return Check(name, "failed", f"{type(error).__name__}: {error}")
+        return Check(name, "failed", Advice(f"{type(error).__name__}:", error))
 
 
-def examine(manager: SessionManager) -> Iterator[Check]:
+def examine(manager: "SessionManager") -> Iterator[Check]:
     """Stops at a failure that all later checks would only repeat."""
     yield Check("Software", "ok", _software())
     yield (settings := attempt("Settings", lambda: _settings(manager)))
     if settings.outcome == "failed":
         return
-    if manager.provider == "local":
+    if not manager._provider_type.bills:
         yield Check("Sign-in", "skipped", manager.sign_in().detail)
     else:
         sign_in = manager.sign_in()
@@ -57,33 +55,45 @@ def examine(manager: SessionManager) -> Iterator[Check]:
     yield _store(manager)
 
 
-def redact(manager: SessionManager, checks: Sequence[Check]) -> list[Check]:
-    """Take out whatever tells of the person, their computer or their runtimes."""
-    known = {str(Path.home()): "~", str(manager._home): "<home>"}
-    if kind_of(manager._store) == "folder":
+def redactor(manager: "SessionManager") -> Callable[[str], str]:
+    """Takes out whatever tells of the person, their computer or their runtimes."""
+    known = {str(Path.home()): "~", str(manager.home_path): "<home>"}
+    if manager._store not in NAMED:
         known[manager._store] = "<store>"
     if manager.credentials:
         known[str(Path(manager.credentials).expanduser())] = "<credentials>"
     if manager.quota_project:
         known[manager.quota_project] = "<quota project>"
-    with suppress(ColabPersistError):
-        for row in manager._parts.context.ledger.select(Allocation, provider=manager.provider):
+    with logged(ColabPersistError):
+        for row in manager._parts.ledger.select(Allocation):
             known |= {row.id: "<key>", row.endpoint or row.id: "<endpoint>"}
 
     def clean(text: str) -> str:
-        for stand_in, pattern in _PATTERNS.items():
-            text = re.sub(pattern, stand_in, text)
+        text = _EMAIL.sub("<email>", logs.without_addresses(logs.hidden.mask(text)))
         for private in sorted(known.keys() - {"/"}, key=len, reverse=True):
             text = text.replace(private, known[private])
         return text
 
-    return [replace(check, detail=clean(check.detail)) for check in checks]
+    def clean_parts(text: str) -> str:
+        return Advice(*(clean(p) if isinstance(p, str) else p for p in Advice(text).parts))
+
+    return clean_parts
 
 
-def version() -> str:
-    with suppress(metadata.PackageNotFoundError):
-        return metadata.version("colab-persist-ext")
-    return "unknown"
+def gather_logs(manager: "SessionManager") -> dict[str, str]:
+    """The end of this computer's log, and of those of each runtime that answers."""
+    found = {}
+    with logged(OSError):
+        found["This computer"] = (manager.home_path / logs.CLIENT_LOG).read_bytes()
+    with logged(ColabPersistError):
+        for row in manager._parts.ledger.allocations(LIVE):
+            for path in layout.LOGS:
+                with logged(ColabPersistError):
+                    log = manager._parts.runtimes.connect(row).server.read(f"content/{path}", 0)
+                    found[f"Runtime {row.name!r}, {Path(path).name}"] = log
+    clean = redactor(manager)
+    texts = {name: log.decode(errors="replace").splitlines() for name, log in found.items()}
+    return {name: clean("\n".join(lines[-_LOG_LINES:])) for name, lines in texts.items() if lines}
 
 
 def _software() -> str:
@@ -91,39 +101,36 @@ def _software() -> str:
     return f"colab-persist-ext {version()}, Python {platform.python_version()}, {system}."
 
 
-def _settings(manager: SessionManager) -> str:
+def _settings(manager: "SessionManager") -> str:
     warnings: list[Event] = []
-    home = manager._for_work(warnings.append).context.home  # This opens the ledger too.
+    home = manager._for_work(warnings.append).ledger.home  # This opens the ledger too.
     found = f"Provider {manager.provider}, accelerator {manager.accelerator}, home {home}."
     return " ".join([found, *(event.text for event in warnings if isinstance(event, Notice))])
 
 
-def _balance(manager: SessionManager) -> Check:
-    with suppress(ColabPersistError):
+def _balance(manager: "SessionManager") -> Check:
+    with logged(ColabPersistError):
         if (balance := manager.usage().balance) is not None:
             return Check("Balance", "ok", f"{balance:.2f} compute units.")
     return Check("Balance", "unknown", "Colab did not give it.")
 
 
-def _runtimes(manager: SessionManager) -> str:
+def _runtimes(manager: "SessionManager") -> str:
     sessions = manager.sessions()
-    for row in manager._parts.context.allocations():
-        if cleanup_of(row) == "unverified":
-            raise ReleaseUnverifiedError(
-                f"Runtime {row.name!r} has not been seen to be gone, and may still bill. Try "
-                "%colab_stop, or end it on Colab's site under Runtime > Manage sessions."
-            )
+    for row in manager._parts.machines.unverified():
+        StopResult(row.name, row.cleanup).check_release()
     ours = sum(session.name is not None for session in sessions)
     return f"{format_count(ours, 'runtime')} of ours, and {len(sessions) - ours} unmanaged."
 
 
-def _store(manager: SessionManager) -> Check:
+def _store(manager: "SessionManager") -> Check:
     store = manager._store
-    if store == "drive":
-        return Check("Store", "skipped", "Only a runtime can mount Drive. doctor --live tries it.")
+    if storage_type(store).needs_mount:
+        step = remedy("{} tries it.", "doctor", live=True)
+        return Check("Store", "skipped", Advice("Only a runtime can mount Drive.", step))
 
     def reach() -> str:
-        manager._parts.stores.check(store)
+        manager._parts.stores.at(store).check()
         return f"{store} can be reached."
 
     return attempt("Store", reach)

@@ -10,17 +10,20 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from colab_persist_ext.errors import ColabPersistError, ReleaseUnverifiedError
+from colab_persist_ext.advice import Advice, remedy
+from colab_persist_ext.errors import ColabPersistError
 from colab_persist_ext.events import Event, Listener, Output, format_duration
 from colab_persist_ext.jupyter.messages import Message, execute_request
 from colab_persist_ext.manager.connection.runtime import Runtime
-from colab_persist_ext.manager.connection.stores import kind_of
-from colab_persist_ext.manager.diagnostics.doctor import Check, attempt
-from colab_persist_ext.manager.session import SessionManager
-from colab_persist_ext.protocol.records import DURABILITY
+from colab_persist_ext.manager.diagnostics.doctor import attempt
+from colab_persist_ext.manager.results import Check
+from colab_persist_ext.stores import storage_type
 from colab_persist_ext.vm.files import BATCH_BYTES
+
+if TYPE_CHECKING:
+    from colab_persist_ext.manager.session import SessionManager
 
 STEP_SECONDS = 120
 _LISTINGS = 5
@@ -45,13 +48,13 @@ _SCRIPT = "import pathlib, sys; pathlib.Path('marker').write_text(sys.argv[1]); 
 
 
 class LiveCheck:
-    def __init__(self, manager: SessionManager, listener: Listener) -> None:
+    def __init__(self, manager: "SessionManager", listener: Listener) -> None:
         self._manager = manager
         self._listener = listener
         self._marker = secrets.token_hex(4)
         self._runtime = f"doctor-{self._marker}"
-        self._store = kind_of(manager._store)
-        self._project = f"doctor-{self._store}"  # One project cannot move between stores.
+        self._store = storage_type(manager._store)
+        self._project = f"doctor-{self._store.kind}"  # One project cannot move between stores.
 
     def run(self, unwatched_minutes: float | None = None) -> list[Check]:
         """The runtime is released however this ends."""
@@ -116,7 +119,7 @@ class LiveCheck:
 
     def _save(self) -> str:
         saved = self._manager.save("doctor", runtime=self._runtime, listener=self._listener)
-        durable = DURABILITY[self._store]
+        durable = self._store.durability
         expect("The durability was", [found.durability for found in saved], [durable])
         return f"The checkpoint is {durable}."
 
@@ -141,24 +144,24 @@ class LiveCheck:
             if save:
                 self._release(save=False)
             raise
-        if stopped.runtime_cleanup in ("unverified", "pending"):
-            raise ReleaseUnverifiedError(
-                f"Cleanup {stopped.runtime_cleanup}: the runtime may still bill. Try "
-                f"%colab_stop -r {self._runtime}."
-            )
+        stopped.check_release()
         return f"Cleanup {stopped.runtime_cleanup}."
 
 
 def _timed(name: str, step: Callable[[], str]) -> Check:
     began = time.monotonic()
     check = attempt(name, step)
-    return replace(check, detail=f"{check.detail} ({format_duration(time.monotonic() - began)})")
+    return replace(
+        check, detail=Advice(check.detail, f"({format_duration(time.monotonic() - began)})")
+    )
 
 
 class Assumptions:
     """Each check says what it found, or raises. They run on a runtime that holds nobody's work."""
 
-    def __init__(self, manager: SessionManager, runtime: str, project: str, scratch: Path) -> None:
+    def __init__(
+        self, manager: "SessionManager", runtime: str, project: str, scratch: Path
+    ) -> None:
         self._manager = manager
         self._where: dict[str, Any] = {"runtime": runtime, "project": project}
         self._scratch = scratch
@@ -173,9 +176,9 @@ class Assumptions:
             "Busy kernel": self._busy_kernel,
             "Self-release": self._self_release,
         }
-        if self._manager.provider == "colab":
+        if not self._manager._provider_type.runs_here:
             checks |= {"Account": self._account, "Secrets": self._secrets}
-        if self._manager._store == "drive":
+        if storage_type(self._manager._store).needs_mount:
             checks["Remount"] = self._remount
         return checks
 
@@ -197,7 +200,7 @@ class Assumptions:
     @property
     def _runtime(self) -> Runtime:
         parts = self._manager._parts
-        if (allocation := parts.context.running(self._where["runtime"])) is None:
+        if (allocation := parts.ledger.running(self._where["runtime"])) is None:
             raise ColabPersistError("The runtime is gone. Try again.")
         return parts.runtimes.connect(allocation)
 
@@ -254,7 +257,10 @@ class Assumptions:
                 time.sleep(0.2)
         finally:
             self._manager.cancel(job)
-        return "Jupyter shows a busy kernel during a job. --unwatched tells if Colab counts that."
+        return Advice(
+            "Jupyter shows a busy kernel during a job.",
+            remedy("{} tells if Colab counts that.", unwatched=None),
+        )
 
     def _self_release(self) -> str:
         found = self._printed("print('TBE_RUNTIME_ADDR' in __import__('os').environ)")
@@ -262,7 +268,7 @@ class Assumptions:
         return "The runtime has the address at which it can release itself."
 
     def _account(self) -> str:
-        known = self._manager._parts.context.provider.owner() is not None
+        known = self._manager._parts.machines.provider.owner() is not None
         expect("Whether the sign-in names its account is", known, True)
         return "The sign-in tells its account from others."
 

@@ -2,8 +2,9 @@
 
 import math
 import time
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
+from colab_persist_ext.advice import Advice, remedy
 from colab_persist_ext.errors import (
     ProviderError,
     RuntimeLostError,
@@ -11,14 +12,15 @@ from colab_persist_ext.errors import (
     SignInError,
 )
 from colab_persist_ext.events import Listener, format_duration
-from colab_persist_ext.manager.context import ClientContext
 from colab_persist_ext.manager.jobs.following import JobFollower
 from colab_persist_ext.manager.ledger import job_logs
-from colab_persist_ext.manager.ledger.database import OPEN, Allocation, JobRow
-from colab_persist_ext.manager.lifecycle.machines import reclaim_strays, reconcile
+from colab_persist_ext.manager.ledger.database import Ledger
+from colab_persist_ext.manager.ledger.rows import Allocation, JobRow
+from colab_persist_ext.manager.ledger.states import LIVE, OPEN, State
+from colab_persist_ext.manager.lifecycle.machines import Machines
 from colab_persist_ext.manager.lifecycle.runtimes import Runtimes
-from colab_persist_ext.manager.release import locate
 from colab_persist_ext.manager.results import RuntimeStatus, Session, Status
+from colab_persist_ext.manager.settings import Settings
 from colab_persist_ext.protocol.records import PENDING
 from colab_persist_ext.providers.base import as_tried
 
@@ -26,48 +28,50 @@ _PATIENCE_SECONDS = 3
 _STALE_SECONDS = 30
 
 
+@dataclass
 class Overview:
-    def __init__(self, context: ClientContext, runtimes: Runtimes, jobs: JobFollower) -> None:
-        self._context = context
-        self._runtimes = runtimes
-        self._jobs = jobs
+    _settings: Settings
+    _ledger: Ledger
+    _machines: Machines
+    _runtimes: Runtimes
+    _jobs: JobFollower
 
     def sessions(self, listener: Listener) -> tuple[Session, ...]:
-        reconcile(self._context, listener)
-        machines = self._context.provider.machines()
-        reclaim_strays(self._context, machines)
-        names = {row.endpoint: row.name for row in self._context.allocations()}
+        self._machines.reconcile(listener)
+        machines = self._machines.listing()
+        names = {row.endpoint: row.name for row in self._ledger.allocations()}
         return tuple(Session(m.endpoint, m.hardware, names.get(m.endpoint)) for m in machines)
 
     def status(self, project: str, listener: Listener) -> Status:
-        context, balance, failure = self._context, None, None
+        balance, failure = None, None
         try:
             listed = {session.endpoint for session in self.sessions(listener)}
-            for allocation in context.allocations(("granted", "active")):
+            for allocation in self._ledger.allocations(LIVE):
                 if allocation.endpoint not in listed:
-                    locate(context, allocation)
-            balance = context.provider.usage().balance
+                    self._machines.locate(allocation)
+            balance = self._machines.provider.usage().balance
         except (ProviderError, SignInError) as error:
             failure = error
         warnings = [str(failure)] if failure else []
-        runtimes = [self._look_at(allocation) for allocation in context.allocations()]
+        runtimes = [self._look_at(allocation) for allocation in self._ledger.allocations()]
         self._runtimes.forget_closed()
-        for other in context.ledger.select(Allocation, state=OPEN):
-            if other.provider != context.provider_name:
+        for other in self._ledger.select_everywhere(Allocation, state=OPEN):
+            if other.provider != self._ledger.provider:
                 warnings.append(f"The {other.provider} provider has a runtime, {other.name!r}.")
         present = tuple(filter(None, runtimes))
-        known = context.ledger.checkpoints(context.settings._store, project)
+        known = self._ledger.checkpoints(self._settings._store, project)
         return Status(
-            provider=context.provider_name,
+            provider=self._ledger.provider,
             runtimes=present,
             jobs=tuple(
-                job_logs.describe(context, self._update(row, present))
+                job_logs.describe(self._ledger, self._update(row, present))
                 for row in self._jobs.recent(5)
             ),
             last_checkpoint=known[0] if known else None,
             balance=balance,
-            sign_in=as_tried(context.provider.sign_in(verify=False), failure),
+            sign_in=as_tried(self._machines.provider.sign_in(verify=False), failure),
             warnings=tuple(warnings),
+            bills=self._machines.provider.bills,
         )
 
     def _update(self, row: JobRow, runtimes: tuple[RuntimeStatus, ...]) -> JobRow:
@@ -90,20 +94,23 @@ class Overview:
             units_spent=None if rate is None else rate * uptime / 3600,
         )
         match allocation.state:
-            case "requested" | "abandoned":
+            case State.REQUESTED | State.ABANDONED:
                 return replace(status, state="requested")
-            case "granted" if allocation.is_unclaimed:
-                text = "Nobody is setting it up, and it bills. Use it, or run %colab_stop."
+            case State.GRANTED if allocation.is_unclaimed:
+                step = remedy("Use it, or run {}.", "stop", runtime=allocation.name)
+                text = Advice("Nobody is setting it up, and it bills.", step, kind="unclaimed")
                 return replace(status, state="starting", warnings=(text,))
-            case "granted":
+            case State.GRANTED:
                 return replace(status, state="starting")
-            case "releasing" | "unverified":
-                text = "Its release is not verified yet, so it may still bill."
+            case State.RELEASING | State.UNVERIFIED:
+                text = Advice(
+                    "Its release is not verified yet, so it may still bill.", kind="may_be_up"
+                )
                 return replace(status, state="releasing", warnings=(text,))
         try:
             runtime = self._runtimes.connect(allocation)
             report = runtime.control.report(_PATIENCE_SECONDS)
-            if allocation.store == "drive-api" and report.store != "mounted":
+            if allocation.storage.needs_token and report.store != "mounted":
                 runtime.boot()
                 runtime.drive.open(lambda event: None)
                 report = runtime.control.report(_PATIENCE_SECONDS)
@@ -114,11 +121,13 @@ class Overview:
         if allocation.store:
             # One that is pending dies with the runtime, and the ledger would go on listing it.
             durable = [found for found in report.checkpoints if found.durability != PENDING]
-            self._context.ledger.remember(allocation.store, durable)
+            self._ledger.remember(allocation.store, durable)
         if (age := runtime.server.clock - (report.written_at or math.inf)) > _STALE_SECONDS:
-            text = (
+            text = Advice(
                 f"It last reported {format_duration(age)} ago, so how it stands is unknown, and "
-                "it may not release itself. Try a cell, or %colab_stop."
+                "it may not release itself.",
+                remedy("Try a cell, or {}.", "stop", runtime=allocation.name),
+                kind="silent",
             )
             return replace(status, state="unreachable", warnings=(text, *report.warnings))
         return replace(

@@ -3,11 +3,12 @@
 import hashlib
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 from filelock import FileLock
 
+from colab_persist_ext.advice import remedy
 from colab_persist_ext.checkpoints import (
     Checkpoint,
     FolderStore,
@@ -20,23 +21,25 @@ from colab_persist_ext.checkpoints.file_systems import FileSystem
 from colab_persist_ext.checkpoints.fitting import FittedRepository
 from colab_persist_ext.checkpoints.ignore_rules import pattern_for
 from colab_persist_ext.errors import CheckpointError, ColabPersistError, InvalidRequestError
-from colab_persist_ext.events import Listener, Notice
+from colab_persist_ext.events import Listener, notice, warning
+from colab_persist_ext.logs import logged
 from colab_persist_ext.manager import receipts
-from colab_persist_ext.manager.connection.stores import kind_of, stamped
-from colab_persist_ext.manager.results import History, WorkspaceResult
-from colab_persist_ext.manager.settings import Settings, check_store
+from colab_persist_ext.manager.arguments import check_store
+from colab_persist_ext.manager.results import WorkspaceResult
+from colab_persist_ext.manager.settings import Settings
 from colab_persist_ext.manager.transfers.private_files import PrivateFiles
-from colab_persist_ext.protocol.records import Preparation, ProjectSave
-from colab_persist_ext.vm.history import survey
+from colab_persist_ext.protocol.records import History, Preparation, ProjectSave
+from colab_persist_ext.stores import NAMED, storage_type
+from colab_persist_ext.stores.history import list_history, passed_over
 
 
 class FolderProject:
     """One project in a store that is a folder, such as a synced `MyDrive/colab-persist`."""
 
     def __init__(self, settings: Settings, store: str, project: str | None) -> None:
-        if not store or kind_of(store) != "folder":
+        if not store or store in NAMED:
             raise InvalidRequestError(
-                f"--store takes a folder's path, such as ./{store or 'store'}."
+                remedy(f"{{}} takes a folder's path, such as ./{store or 'store'}.", store=None)
             )
         check_store(store)
         settings._require("home")
@@ -55,18 +58,18 @@ class FolderProject:
         for event in receipts.saved([ProjectSave(checkpoint)]):
             listener(event)
         if not saved.created:
-            listener(Notice("Nothing has changed since that checkpoint."))
+            listener(notice("unchanged", "Nothing has changed since that checkpoint."))
         elif is_new_store:
-            listener(Notice(f"There was no store at {self._store}, so one was made.", warning=True))
+            listener(warning("new_store", f"There was no store at {self._store}, so one was made."))
         elif checkpoint.parent and self._has_state(checkpoint.parent):
             text = (
                 f"It holds files only. The variables and packages are still in {checkpoint.parent}."
             )
-            listener(Notice(text, warning=True))
+            listener(warning("files_only", text))
         if saved.created and checkpoint.parent:
-            with suppress(ColabPersistError):  # It may have been pruned.
+            with logged(ColabPersistError):  # It may have been pruned.
                 for text in self._fitted(folder).warnings(checkpoint.parent):
-                    listener(Notice(text, warning=True))
+                    listener(warning("misfits", text))
         return checkpoint
 
     def restore(self, snapshot: str, folder: Path, listener: Listener) -> WorkspaceResult:
@@ -77,19 +80,18 @@ class FolderProject:
             restored = workspace.restore(snapshot, listener=listener)
         if restored is None:
             raise CheckpointError(
-                f"{self._store} has no checkpoint of project {self._name!r}. Check --store, and "
-                "name the project with -p."
+                f"{self._store} has no checkpoint of project {self._name!r}.",
+                remedy("Check the store, and name the project with {}.", project=None),
             )
         checkpoint = self._stamp(restored.checkpoint)
-        warnings = tuple(f"Passed over checkpoint {reason}" for reason in restored.passed_over)
-        warnings += fitted.warnings(checkpoint.snapshot)
+        warnings = passed_over(restored) + fitted.warnings(checkpoint.snapshot)
         for event in receipts.restored(Preparation("", "", False, warnings=warnings), checkpoint):
             listener(event)
         return WorkspaceResult(self._name, str(workspace.root), checkpoint, warnings)
 
     def history(self, verify: bool, prune: bool, listener: Listener) -> History:
         self._require_store()
-        return survey(self._repository, self._stamp, verify, prune, listener)
+        return list_history(self._repository, self._stamp, verify, prune, listener)
 
     def _fitted(self, folder: Path) -> FittedRepository:
         root = folder.expanduser().resolve()
@@ -99,13 +101,13 @@ class FolderProject:
     def _workspace(self, repository: Repository, folder: Path) -> Iterator[Workspace]:
         settings, root = self._settings, folder.expanduser().resolve()
         pair = hashlib.sha256(os.fsencode(f"{self._store}\0{root}")).hexdigest()[:16]
-        cache = settings._home / "folders" / pair
+        cache = settings.home_path / "folders" / pair
         try:
-            settings._home.mkdir(mode=0o700, parents=True, exist_ok=True)
+            settings.home_path.mkdir(mode=0o700, parents=True, exist_ok=True)
             cache.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise InvalidRequestError(
-                f"Cannot write to {settings._home}: {error.strerror}. Set another home."
+                f"Cannot write to {settings.home_path}: {error.strerror}. Set another home."
             ) from None
         with FileLock(cache / f"{self._name}.lock"):
             yield Workspace(repository, root, None, cache)
@@ -119,15 +121,16 @@ class FolderProject:
         return SaveOptions((*settings.exclude, *withheld), int(settings.max_workspace_gib * 2**30))
 
     def _has_state(self, snapshot: str) -> bool:
-        with suppress(ColabPersistError):  # It may have been pruned.
+        with logged(ColabPersistError):  # It may have been pruned.
             return self._repository.has_state(snapshot)
         return False
 
     def _require_store(self) -> None:
         if not self._store.is_dir():
             raise InvalidRequestError(
-                f"{self._store} is not a folder. Give --store the one that holds the projects."
+                f"{self._store} is not a folder.",
+                remedy("Give {} the one that holds the projects.", store=None),
             )
 
     def _stamp(self, checkpoint: Checkpoint) -> Checkpoint:
-        return stamped(str(self._store), checkpoint)
+        return storage_type(str(self._store)).stamp(checkpoint)

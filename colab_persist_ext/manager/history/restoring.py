@@ -1,37 +1,40 @@
 """Lists a project's checkpoints, and brings one back to a workspace or to this computer."""
 
-from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import BinaryIO, NoReturn
 
+from colab_persist_ext.advice import remedy
 from colab_persist_ext.checkpoints import MissingObjectError, Repository, Restored, Store
 from colab_persist_ext.checkpoints.file_systems import FileSystem
 from colab_persist_ext.checkpoints.fitting import FittedRepository
 from colab_persist_ext.checkpoints.staging import require_vacant
 from colab_persist_ext.errors import NoRuntimeError, RuntimeLostError, StoreError
 from colab_persist_ext.events import Listener, Progress, Receipt
+from colab_persist_ext.logs import logged
 from colab_persist_ext.manager import receipts
 from colab_persist_ext.manager.connection.runtime import Runtime
-from colab_persist_ext.manager.connection.stores import Stores, stamped
-from colab_persist_ext.manager.context import ClientContext
+from colab_persist_ext.manager.connection.stores import Stores
+from colab_persist_ext.manager.ledger.database import Ledger
 from colab_persist_ext.manager.lifecycle.runtimes import Runtimes, Target
 from colab_persist_ext.manager.lifecycle.workspaces import Workspaces
 from colab_persist_ext.manager.results import WorkspaceResult
+from colab_persist_ext.manager.settings import Settings
 from colab_persist_ext.manager.transfers.transfer import FileTransfer
-from colab_persist_ext.protocol import wire
-from colab_persist_ext.protocol.records import Blob, History, Preparation
-from colab_persist_ext.vm.history import survey
+from colab_persist_ext.protocol import calls
+from colab_persist_ext.protocol.records import History, Preparation
+from colab_persist_ext.providers.hardware import CPU, Hardware
+from colab_persist_ext.stores import storage_type
+from colab_persist_ext.stores.history import list_history, passed_over
 
 
+@dataclass
 class Restoring:
-    def __init__(
-        self, context: ClientContext, runtimes: Runtimes, workspaces: Workspaces, stores: Stores
-    ) -> None:
-        self._context = context
-        self._runtimes = runtimes
-        self._workspaces = workspaces
-        self._stores = stores
+    _settings: Settings
+    _ledger: Ledger
+    _stores: Stores
+    _runtimes: Runtimes
+    _workspaces: Workspaces
 
     def history(
         self, name: str, project: str, verify: bool, prune: bool, listener: Listener
@@ -39,42 +42,36 @@ class Restoring:
         store, history = self._store_of(name, project), None
 
         def ask(runtime: Runtime) -> History:
-            options = {"client": self._context.client, "verify": verify, "prune": prune}
-            reply = runtime.control.call("list_checkpoints", listener, project=project, **options)
-            return wire.decode(History, reply)
+            request = calls.ListCheckpoints(project, self._ledger.client, verify, prune)
+            return runtime.control.call(request, listener)
 
         direct = self._stores.direct(store)
         # A runtime must know of a prune, and of damage, or its next save would build on them.
         if direct is None or verify or prune:
-            with suppress(NoRuntimeError, RuntimeLostError):
+            with logged(NoRuntimeError, RuntimeLostError):
                 history = self._runtimes.with_runtime(Target(name), ask, listener)
         if history is None and direct is not None:
-            repository = Repository(direct, project)
-            history = survey(
-                repository, lambda found: stamped(store, found), verify, prune, listener
-            )
+            stamp = storage_type(store).stamp
+            history = list_history(Repository(direct, project), stamp, verify, prune, listener)
         listener(Receipt("verify", ""))
         if history is not None:
-            self._context.ledger.remember_all(store, project, history.checkpoints)
+            self._ledger.remember_all(store, project, history.checkpoints)
             return history
         if verify or prune:
             raise _needs_runtime("check or thin checkpoints")
-        return History(project, self._context.ledger.checkpoints(store, project), last_known=True)
+        return History(project, self._ledger.checkpoints(store, project), last_known=True)
 
     def restore(
         self, target: Target, project: str, snapshot: str, overwrite: bool, listener: Listener
     ) -> WorkspaceResult:
-        would_start = target.start and self._context.running(target.runtime) is None
+        would_start = target.start and self._ledger.running(target.runtime) is None
         if would_start and (direct := self._stores.direct(self._store_of(target.runtime, project))):
             Repository(direct, project).find(snapshot)
 
         def restore(runtime: Runtime) -> Preparation:
             self._workspaces.claim(runtime, project)
             listener(Progress("restore", "Looking for the checkpoint"))
-            reply = runtime.control.call(
-                "restore", listener, project=project, snapshot=snapshot, overwrite=overwrite
-            )
-            fresh = wire.decode(Preparation, reply)
+            fresh = runtime.control.call(calls.Restore(project, snapshot, overwrite), listener)
             return self._workspaces.adopt(runtime, project, fresh, listener, kernel=False)
 
         done = self._runtimes.with_runtime(target, restore, listener)
@@ -92,17 +89,17 @@ class Restoring:
             return done, repository.warnings(done.checkpoint.snapshot)
 
         def through(runtime: Runtime) -> tuple[Restored, tuple[str, ...]]:
-            with FileTransfer(runtime, project, self._context.client) as transfer:
+            with FileTransfer(runtime, project, self._ledger.client) as transfer:
                 return restore_from(_RelayedStore(transfer))
 
         if direct := self._stores.direct(store):
             done, warnings = restore_from(direct)
-            done = replace(done, checkpoint=stamped(store, done.checkpoint))
-        elif self._context.running(name):
+            done = replace(done, checkpoint=storage_type(store).stamp(done.checkpoint))
+        elif self._ledger.running(name):
             done, warnings = self._runtimes.with_runtime(Target(name), through, listener)
         else:
             raise _needs_runtime("restore to this computer")
-        warnings += tuple(f"Passed over checkpoint {reason}" for reason in done.passed_over)
+        warnings += passed_over(done)
         for event in receipts.restored(
             Preparation("", "", False, warnings=warnings), done.checkpoint
         ):
@@ -110,8 +107,8 @@ class Restoring:
         return WorkspaceResult(project, str(folder), done.checkpoint, warnings)
 
     def _store_of(self, name: str, project: str) -> str:
-        running = self._context.running(name)
-        store = (running and running.store) or self._context.settings._store
+        running = self._ledger.running(name)
+        store = (running and running.store) or self._settings._store
         self._stores.refuse_foreign(store, project)
         return store
 
@@ -123,13 +120,13 @@ class _RelayedStore(Store):
         self._transfer = transfer
 
     def list(self, folder: str) -> dict[str, int]:
-        return dict(self._transfer.call("list_objects", folder=folder))
+        return self._transfer.call(calls.ListObjects, folder)
 
     def read(self, key: str, offset: int = 0, length: int | None = None) -> bytes:
-        blob = self._transfer.call("read_object", key=key, offset=offset, length=length)
+        blob = self._transfer.call(calls.ReadObject, key, offset, length)
         if blob is None:
             raise MissingObjectError(f"The store has no {key}.")
-        return self._transfer.fetch(wire.decode(Blob, blob))
+        return self._transfer.fetch(blob)
 
     def write(self, key: str, source: BinaryIO) -> NoReturn:
         raise StoreError("Only its runtime writes to the mount.")
@@ -143,7 +140,7 @@ class _RelayedStore(Store):
 
 def _needs_runtime(action: str) -> NoRuntimeError:
     return NoRuntimeError(
-        f"Only a runtime can read the Drive mount. To {action}, start a cheap one with "
-        "%colab_start --cpu. With Drive synced here, colab-persist restore --store FOLDER "
-        "needs none."
+        "Only a runtime can read the Drive mount.",
+        remedy(f"To {action}, start a cheap one with {{}}.", "start", hardware=Hardware(CPU)),
+        remedy("With Drive synced here, {} needs none.", "restore", store="FOLDER"),
     )

@@ -2,9 +2,9 @@
 
 import math
 import time
-from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
+from colab_persist_ext.advice import remedy
 from colab_persist_ext.checkpoints import Repository
 from colab_persist_ext.errors import (
     ColabPersistError,
@@ -13,46 +13,52 @@ from colab_persist_ext.errors import (
     RuntimeLostError,
     RuntimeUnreachableError,
 )
-from colab_persist_ext.events import Listener, Notice, Output, ignore
+from colab_persist_ext.events import Listener, Notice, Output, ignore, warning
+from colab_persist_ext.logs import logged
 from colab_persist_ext.manager.connection.runtime import Runtime
-from colab_persist_ext.manager.connection.stores import Stores, stamped
-from colab_persist_ext.manager.context import ClientContext
+from colab_persist_ext.manager.connection.stores import Stores
 from colab_persist_ext.manager.ledger import job_logs
-from colab_persist_ext.manager.ledger.database import Allocation, JobRow
-from colab_persist_ext.manager.lifecycle.machines import reconcile
+from colab_persist_ext.manager.ledger.database import Ledger
+from colab_persist_ext.manager.ledger.rows import Allocation, JobRow, detailed
+from colab_persist_ext.manager.ledger.states import State
+from colab_persist_ext.manager.lifecycle.machines import Machines
 from colab_persist_ext.manager.lifecycle.runtimes import Runtimes
 from colab_persist_ext.manager.lifecycle.stopping import Stopping
-from colab_persist_ext.protocol import wire
-from colab_persist_ext.protocol.records import ACTIVE, JobRecord
-from colab_persist_ext.vm.job_files import FOLLOWER_SECONDS, NOT_STOPPED, RECLAIMED, read_stored_job
+from colab_persist_ext.manager.settings import Settings
+from colab_persist_ext.protocol import calls
+from colab_persist_ext.protocol.records import ACTIVE, FOLLOWER_SECONDS, JobRecord
+from colab_persist_ext.stores import storage_type
+from colab_persist_ext.vm.job_files import cut_off, read_stored_job
 
 _OUTAGE_SECONDS = 600
 
 
+@dataclass
 class JobFollower:
-    def __init__(
-        self, context: ClientContext, runtimes: Runtimes, stores: Stores, stopping: Stopping
-    ) -> None:
-        self._context = context
-        self._runtimes = runtimes
-        self._stores = stores
-        self._stopping = stopping
+    _settings: Settings
+    _ledger: Ledger
+    _machines: Machines
+    _stores: Stores
+    _runtimes: Runtimes
+    _stopping: Stopping
 
     def find(self, id: str) -> JobRow:
-        row = self._context.ledger.get(JobRow, id)
+        row = self._ledger.get(JobRow, id)
         if row is None:
-            raise InvalidRequestError(f"There is no job {id!r} of ours. %colab_job lists them.")
-        if row.provider != self._context.provider_name:
+            raise InvalidRequestError(
+                f"There is no job {id!r} of ours.", remedy("{} lists them.", "jobs")
+            )
+        if row.provider != self._ledger.provider:
             raise InvalidRequestError(f"Job {id} ran elsewhere. Set provider to {row.provider!r}.")
         return row
 
     def recent(self, most: int = 20) -> list[JobRow]:
-        rows = self._context.ledger.select(JobRow, provider=self._context.provider_name)
+        rows = self._ledger.select(JobRow)
         return [row for age, row in enumerate(rows) if age < most or row.status in ACTIVE]
 
     def peek(self, row: JobRow) -> JobRow:
         """Like `refresh`, but what cannot be learned now stays as it was last known."""
-        with suppress(ColabPersistError):
+        with logged(ColabPersistError):
             return self.refresh(row)
         return row
 
@@ -61,17 +67,18 @@ class JobFollower:
         row = self._learn(row, listener)
         if row.stop_after and row.status not in ACTIVE:
             self._stop_runtime(row, listener)
-        return self._context.ledger.reread(row)
+        return self._ledger.reread(row)
 
     def follow(self, row: JobRow, listener: Listener, show: bool = True) -> JobRow:
         """Wait for a job's end. Its log is shown from where the last follower left off."""
         pause, seen_at, position = 0.05, -math.inf, row.shown
-        log, was_to_stop = job_logs.log_file(self._context, row.id), row.stop_after
+        log, was_to_stop = job_logs.log_file(self._ledger, row.id), row.stop_after
         while True:
             before, asked_at = log.stat().st_size, time.time()
             row = self._learn_patiently(row, listener)
             if row.status == "unknown" and self._was_reclaimed(row, seen_at, was_to_stop):
-                row = self._context.ledger.advance(row, status="interrupted", detail=RECLAIMED)
+                record = cut_off(JobRecord(row.id, row.project, "running"))
+                row = job_logs.settle(self._ledger, row, record)
             if show:
                 position = self._show(row, position, listener)
             if row.status not in ACTIVE:
@@ -81,19 +88,18 @@ class JobFollower:
 
     def cancel(self, id: str, listener: Listener) -> JobRow | None:
         """Returns `None` for a foreground cell, which can be cancelled but is no job."""
-        context = self._context
-        if context.ledger.get(JobRow, id) is None and self._cancel_cell(id):
+        if self._ledger.get(JobRow, id) is None and self._cancel_cell(id):
             return None
-        with context.ledger.transaction():
+        with self._ledger.transaction():
             row = self.find(id)
             if row.status == "queued" and row.allocation is None:
-                row = context.ledger.update(row, status="cancelled")
-        if job_logs.cleanup(context, row) == "unverified":
-            reconcile(context, listener)
+                row = self._ledger.update(row, status="cancelled")
+        if job_logs.cleanup(self._ledger, row) == "unverified":
+            self._machines.reconcile(listener)
         while (row := self.refresh(row, listener)).status in ACTIVE:
             if row.submitted and (runtime := self._reach(row)):
-                with suppress(RuntimeLostError):
-                    runtime.control.call("stop_job", id=id, cause="cancelled")
+                with logged(RuntimeLostError):
+                    runtime.control.call(calls.StopJob(id, "cancelled"))
             time.sleep(0.05)
         return row
 
@@ -101,30 +107,31 @@ class JobFollower:
         """How a job or a cell ended on a runtime that is gone, if its store can be read now."""
         if allocation.store is None:
             return None
-        with suppress(ColabPersistError):
+        with logged(ColabPersistError):
             if store := self._stores.direct(allocation.store):
                 record = read_stored_job(Repository(store, project), id)
                 if record and record.checkpoint:
-                    return replace(record, checkpoint=stamped(allocation.store, record.checkpoint))
-            for other in self._context.allocations(("active",), store=allocation.store):
+                    return replace(
+                        record, checkpoint=storage_type(allocation.store).stamp(record.checkpoint)
+                    )
+            for other in self._ledger.allocations((State.ACTIVE,), store=allocation.store):
                 runtime = self._runtimes.connect(other)
                 runtime.boot()
-                reply = runtime.control.call("stored_job", project=project, id=id)
-                return wire.decode(JobRecord, reply) if reply else None
+                return runtime.control.call(calls.StoredJob(project, id))
         return None
 
     def _cancel_cell(self, id: str) -> bool:
-        for allocation in self._context.allocations(("active",)):
-            with suppress(RuntimeLostError, InvalidRequestError):
+        for allocation in self._ledger.allocations((State.ACTIVE,)):
+            with logged(RuntimeLostError, InvalidRequestError):
                 runtime = self._runtimes.connect(allocation)
                 runtime.boot()
-                runtime.control.call("stop_job", id=id, cause="cancelled")
+                runtime.control.call(calls.StopJob(id, "cancelled"))
                 return True
         return False
 
     def _show(self, row: JobRow, position: int, listener: Listener) -> int:
         """Each follower keeps its own position, or two at once would take lines from each other."""
-        ledger, log = self._context.ledger, job_logs.log_file(self._context, row.id)
+        ledger, log = self._ledger, job_logs.log_file(self._ledger, row.id)
         while (page := job_logs.page(log, position)).text:
             position = page.end
             with ledger.transaction():  # First, since a reader interrupts at what it has just seen.
@@ -133,8 +140,8 @@ class JobFollower:
         return position
 
     def _reach(self, row: JobRow) -> Runtime | None:
-        allocation = self._context.ledger.get(Allocation, row.allocation)
-        if allocation is None or allocation.state != "active":
+        allocation = self._ledger.get(Allocation, row.allocation)
+        if allocation is None or allocation.state != State.ACTIVE:
             return None
         runtime = self._runtimes.connect(allocation)
         runtime.boot()
@@ -145,8 +152,8 @@ class JobFollower:
 
         A follower on a sleeping laptop misses a good end, and the release that comes after it.
         """
-        allocation = self._context.ledger.get(Allocation, row.allocation)
-        idle = self._context.settings.idle_seconds
+        allocation = self._ledger.get(Allocation, row.allocation)
+        idle = self._settings.idle_seconds
         soonest = min(FOLLOWER_SECONDS, idle) if was_to_stop else idle
         return bool(allocation and allocation.state == "lost" and time.time() < seen_at + soonest)
 
@@ -160,12 +167,12 @@ class JobFollower:
                 if time.monotonic() > deadline:
                     raise
                 if not told:
-                    listener(Notice(f"{error} Still following job {row.id}.", warning=True))
+                    listener(warning("outage", error, f"Still following job {row.id}."))
                 told = True
             time.sleep(1)
 
     def _learn(self, row: JobRow, listener: Listener) -> JobRow:
-        row = self._context.ledger.reread(row)
+        row = self._ledger.reread(row)
         is_on_its_way = not row.submitted and row.owner.is_alive()
         if row.status not in (*ACTIVE, "unknown") or is_on_its_way:
             return row
@@ -176,58 +183,53 @@ class JobFollower:
                 return self._read_from_runtime(runtime, row, listener)
         except RuntimeLostError:
             self._runtimes.forget_closed()
-        allocation = self._context.ledger.get(Allocation, row.allocation)
+        allocation = self._ledger.get(Allocation, row.allocation)
         if allocation and (record := self.stored_record(allocation, row.project, row.id)):
-            return job_logs.settle(self._context, row, record)
+            return job_logs.settle(self._ledger, row, record)
         detail = "Its runtime is gone. The project's next use reads its record from the checkpoint."
         if row.kind == "compute":
             detail = "Its runtime went away before its result was read."
-        return self._context.ledger.advance(row, status="unknown", detail=detail)
+        return self._ledger.advance(row, status="unknown", detail=detail)
 
     def _read_from_runtime(self, runtime: Runtime, row: JobRow, listener: Listener) -> JobRow:
-        ledger, log = self._context.ledger, job_logs.log_file(self._context, row.id)
+        ledger, log = self._ledger, job_logs.log_file(self._ledger, row.id)
         while True:
             offset = log.stat().st_size
-            news = runtime.control.call("look_at_job", id=row.id, offset=offset)
+            news = runtime.control.call(calls.LookAtJob(row.id, offset))
             if news is None:
                 return self._never_began(row)
-            record = wire.decode(JobRecord, news["record"])
-            job_logs.write_at(log, offset, news["text"])
-            if not news["text"] or log.stat().st_size >= record.log_size:
+            record = news.record
+            job_logs.write_at(log, offset, news.text)
+            if not news.text or log.stat().st_size >= record.log_size:
                 break
         if record.status in ACTIVE:
-            if news["warnings"]:
+            if news.warnings:
                 runtime.watch(listener)
             if record.status != row.status:
                 return ledger.advance(row, status=record.status, submitted=True)
             return ledger.reread(row)
-        runtime.warn(tuple(news["warnings"]), listener)
+        runtime.warn(news.warnings, listener)
         if record.checkpoint and runtime.allocation.store:
             ledger.remember(runtime.allocation.store, [record.checkpoint])
-        if row.stop_after and news["moved_on"]:
-            listener(Notice(f"Runtime {row.runtime!r} stays up, since it has been used again."))
-            row = ledger.update(row, stop_after=False)
-        return job_logs.settle(self._context, row, record)
+        return job_logs.settle(self._ledger, row, record)
 
     def _never_began(self, row: JobRow) -> JobRow:
         detail = "Its client went away before it began."
-        return self._context.ledger.advance(row, status="interrupted", detail=detail)
+        return self._ledger.advance(row, status="interrupted", detail=detail)
 
     def _stop_runtime(self, row: JobRow, listener: Listener) -> None:
-        context = self._context
-        allocation = context.ledger.get(Allocation, row.allocation)
-        with context.lock(f"job.{row.id}"):
-            if not context.ledger.reread(row).stop_after:
+        allocation = self._ledger.get(Allocation, row.allocation)
+        with self._ledger.lock(f"job.{row.id}"):
+            if not self._ledger.reread(row).stop_after:
                 return
             try:
                 if row.kind == "compute":
                     self._stopping.stop(row.runtime, True, listener)
-                elif allocation and allocation.state == "active":
-                    result = self._stopping.stop_implicitly(allocation, listener, row.client)
-                    if result.spared and (runtime := self._reach(row)):
-                        runtime.control.call("spare_job", id=row.id)
-                        context.ledger.update(row, detail=f"{row.detail} {result.spared}".strip())
+                elif allocation and allocation.state == State.ACTIVE:
+                    spared = self._stopping.stop_implicitly(allocation, listener, row).spared
+                    self._ledger.update(row, **detailed(row.detail, *row.remedies, spared))
             except ColabPersistError as error:
                 listener(Notice(str(error), warning=True))
-                context.ledger.update(row, detail=f"{row.detail} {NOT_STOPPED} {error}".strip())
-            context.ledger.update(row, stop_after=False)
+                detail = detailed(row.detail, "Its runtime was not stopped.", error)
+                self._ledger.update(row, troubles=(*row.troubles, "not_stopped"), **detail)
+            self._ledger.update(row, stop_after=False)

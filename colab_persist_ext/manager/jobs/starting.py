@@ -5,17 +5,19 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from colab_persist_ext.errors import InvalidRequestError, RuntimeLostError, RuntimeUnreachableError
-from colab_persist_ext.events import Listener, Notice
+from colab_persist_ext.events import Listener, notice, warning
+from colab_persist_ext.manager.arguments import check_positive
 from colab_persist_ext.manager.connection.runtime import Runtime
-from colab_persist_ext.manager.context import ClientContext
-from colab_persist_ext.manager.ledger.database import JobRow
+from colab_persist_ext.manager.jobs.following import JobFollower
+from colab_persist_ext.manager.ledger.database import Ledger
+from colab_persist_ext.manager.ledger.rows import JobRow, detailed
 from colab_persist_ext.manager.lifecycle.runtimes import CutOffError, Runtimes
 from colab_persist_ext.manager.lifecycle.stopping import Stopping
 from colab_persist_ext.manager.lifecycle.workspaces import Workspaces
-from colab_persist_ext.manager.settings import check_positive
 from colab_persist_ext.manager.transfers import files
 from colab_persist_ext.manager.transfers.transfer import FileTransfer
 from colab_persist_ext.manager.transfers.work import Work, new_id
+from colab_persist_ext.protocol import calls
 from colab_persist_ext.protocol.records import JobRequest
 from colab_persist_ext.vm.files import scan
 
@@ -47,20 +49,19 @@ class Script:
             )
 
 
+@dataclass
 class JobStarts:
-    def __init__(
-        self, context: ClientContext, runtimes: Runtimes, workspaces: Workspaces, stopping: Stopping
-    ) -> None:
-        self._stopping = stopping
-        self._context = context
-        self._runtimes = runtimes
-        self._workspaces = workspaces
+    _ledger: Ledger
+    _runtimes: Runtimes
+    _workspaces: Workspaces
+    _stopping: Stopping
+    _jobs: JobFollower
 
     def start(
         self, task: Script | str, work: Work, request_id: str | None, listener: Listener
     ) -> JobRow:
         """`task` is a script or a cell's code. A repeated `request_id` gets the first job."""
-        ledger = self._context.ledger
+        ledger = self._ledger
         with ledger.transaction():
             if earlier := self.repeated(request_id):
                 return earlier
@@ -70,26 +71,25 @@ class JobStarts:
     def repeated(self, request_id: str | None) -> JobRow | None:
         if not request_id:
             return None
-        provider = self._context.provider_name
-        rows = self._context.ledger.select(JobRow, request_id=request_id, provider=provider)
+        rows = self._ledger.select(JobRow, request_id=request_id)
         return next(iter(rows), None)
 
     def describe(self, task: Script | str, work: Work, request_id: str | None) -> JobRow:
         is_script = isinstance(task, Script)
         return JobRow(
             id=new_id(),
-            provider=self._context.provider_name,
+            provider=self._ledger.provider,
             runtime=work.target.runtime,
             project=work.project,
             kind="script" if is_script else "cell",
             label=task.path.name if isinstance(task, Script) else "cell",
-            client=self._context.client,
+            client=self._ledger.client,
             stop_after=work.stop,
             request_id=request_id,
         )
 
     def submit(self, row: JobRow, task: Script | str, work: Work, listener: Listener) -> JobRow:
-        ledger, used = self._context.ledger, list[Runtime]()
+        ledger, used = self._ledger, list[Runtime]()
 
         def hand_over(runtime: Runtime) -> None:
             used.append(runtime)
@@ -113,24 +113,58 @@ class JobStarts:
             raise
         return ledger.update(row, submitted=True)
 
+    def follow_and_retry(
+        self, row: JobRow, task: Script | str, work: Work, retries: int, listener: Listener
+    ) -> JobRow:
+        """Follow a job to its end, and start it again only if its runtime was lost under it."""
+        for _ in range(retries):
+            row = self._jobs.follow(row, listener)
+            if row.status == "unknown":
+                row = self._look_up(row, work, listener)
+            if not _was_cut_off(row):
+                break
+            text = f"Job {row.id} lost its runtime. Starting it again on a new one."
+            listener(notice("retrying", text))
+            row = self.start(task, work, None, listener)
+        return self._jobs.follow(row, listener)
+
+    def _look_up(self, row: JobRow, work: Work, listener: Listener) -> JobRow:
+        """It may have ended well while we were cut off. The project's checkpoint has its record."""
+        used: list[Runtime] = []
+
+        def restore(runtime: Runtime) -> None:
+            used.append(runtime)
+            self._workspaces.prepare(runtime, work.project, listener)
+
+        try:
+            self._runtimes.with_runtime(work.target, restore, listener)
+        except BaseException:
+            if work.stop and used:
+                self._stopping.stop_after_failure(used[-1].allocation, listener)
+            raise
+        row = self._ledger.reread(row)
+        if work.stop and not _was_cut_off(row):
+            self._stopping.stop_implicitly(used[-1].allocation, listener)
+        return row
+
     def _record_failure(self, row: JobRow, detail: str) -> None:
         # The caller gets an error, not this job, so a repeat must be free to try again. An
         # ephemeral job's caller already has its id, and its runtime is of no use to anyone.
         undone = {} if row.kind == "compute" else {"stop_after": False, "request_id": None}
-        self._context.ledger.advance(row, status="failed", detail=detail, **undone)
+        self._ledger.advance(row, status="failed", **detailed(detail), **undone)
 
     def _hand_over(
         self, runtime: Runtime, row: JobRow, task: Script | str, work: Work, listener: Listener
     ) -> None:
-        context = self._context
         ready = self._workspaces.prepare(runtime, work.project, listener, isinstance(task, str))
         work.deliver(runtime, listener)
         request = JobRequest(
             row.id,
-            context.client,
+            self._ledger.client,
             work.project,
             timeout=work.timeout,
-            stop_after=work.stop and not context.has_other_users(runtime.allocation),
+            stop_after=work.stop,
+            is_shared=self._ledger.has_other_users(runtime.allocation),
             secrets=work.secrets,
         )
         if isinstance(task, str):
@@ -144,22 +178,22 @@ class JobStarts:
                 max_log_bytes=task.max_log_bytes,
             )
         if (
-            runtime.allocation.store == "drive-api"
+            runtime.allocation.storage.needs_token
             and (work.timeout or _TOKEN_SECONDS + 1) > _TOKEN_SECONDS
         ):
             text = (
                 "With the drive-api store, saves pause within the hour once no client is running. "
                 "For a long job with the laptop closed, the drive store suits better."
             )
-            listener(Notice(text, warning=True))
-        if context.ledger.update(row, allocation=runtime.allocation.id).status != "queued":
+            listener(warning("token_lapses", text))
+        if self._ledger.update(row, allocation=runtime.allocation.id).status != "queued":
             raise InvalidRequestError(f"Job {row.id} was cancelled before it began.")
         runtime.control.ensure_keeper()
         try:
-            runtime.control.call("start_job", request=request, generation=ready.generation)
+            runtime.control.call(calls.StartJob(request, ready.generation))
         except RuntimeLostError as error:
             raise CutOffError(
-                f"{error} Job {row.id} may have begun, and was not run again."
+                error, f"Job {row.id} may have begun, and was not run again."
             ) from None
 
     def _place(self, runtime: Runtime, script: Script, work: Work) -> str:
@@ -167,8 +201,12 @@ class JobStarts:
         remote = script.path.name
         if work.source and script.path.is_relative_to(work.source.root):
             remote = script.path.relative_to(work.source.root).as_posix()
-        with FileTransfer(runtime, work.project, self._context.client) as transfer:
+        with FileTransfer(runtime, work.project, self._ledger.client) as transfer:
             files.upload(
                 transfer, script.path, remote, scan(script.path).entries, lambda event: None
             )
         return remote
+
+
+def _was_cut_off(row: JobRow) -> bool:
+    return row.status == "unknown" or "reclaimed" in row.troubles

@@ -1,26 +1,30 @@
 """The local record of allocations, jobs and last known checkpoints, shared by all front ends."""
 
 import json
+import logging
 import os
 import sqlite3
 import threading
-import time
+import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, TypeVar
 
-from filelock import FileLock
+from filelock import BaseFileLock, FileLock
 
+from colab_persist_ext.advice import remedy
 from colab_persist_ext.checkpoints import Checkpoint
 from colab_persist_ext.errors import ColabPersistError, NewerFormatError, RuntimeUnreachableError
+from colab_persist_ext.manager.ledger.rows import Allocation, JobRow
+from colab_persist_ext.manager.ledger.states import LIVE, OPEN, Change, State
 from colab_persist_ext.processes import ProcessId
 from colab_persist_ext.protocol import wire
-from colab_persist_ext.protocol.records import ACTIVE, JobStatus, Policy
-from colab_persist_ext.providers.hardware import Hardware
+from colab_persist_ext.protocol.records import ACTIVE
 
 _VERSION = 1
+_log = logging.getLogger(__name__)
 # Rows are JSON, so that a later release can add a field without a migration.
 _SCHEMA = f"""
 BEGIN;
@@ -35,66 +39,6 @@ PRAGMA user_version = {_VERSION};
 COMMIT;
 """
 
-State = Literal[
-    "requested",  # The request may have gone out. No machine has been seen yet.
-    "abandoned",  # Likewise, but nobody wants it any more: release it if it appears.
-    "granted",  # The machine exists, and no work has touched it.
-    "active",  # It may hold unsaved work.
-    "releasing",  # It holds nothing that is still wanted.
-    "unverified",  # Likewise, and an attempt to prove it gone has failed.
-    "released",
-    "lost",  # Gone, but not at a client's request.
-    "not_allocated",
-]
-OPEN: tuple[State, ...] = ("requested", "abandoned", "granted", "active", "releasing", "unverified")
-
-
-@dataclass(frozen=True)
-class Allocation:
-    id: str  # The key under which the provider knows it; on Colab, the notebook hash.
-    provider: str
-    name: str
-    hardware: Hardware
-    store: str | None  # None for an ephemeral runtime.
-    state: State = "requested"
-    requested_at: float = field(default_factory=time.time)
-    endpoint: str | None = None
-    hourly_rate: float | None = None
-    rate_before: float | None = None  # The account's, when this one was asked for.
-    projects: tuple[str, ...] = ()
-    clients: dict[str, ProcessId] = field(default_factory=dict)
-    owner: str | None = None  # The provider's word for the account that asked for it.
-    was_ready: bool = False  # Whether it ever became active.
-    fate: str = ""  # How it was lost, where that is known.
-    policy: Policy | None = None  # The limits that it was asked for with, whoever sets it up.
-
-    @property
-    def is_unclaimed(self) -> bool:
-        """Granted and never used, with nobody left who is waiting for it."""
-        return self.state == "granted" and not any(map(ProcessId.is_alive, self.clients.values()))
-
-
-@dataclass(frozen=True)
-class JobRow:
-    id: str
-    provider: str
-    runtime: str
-    project: str
-    kind: Literal["script", "cell", "compute"]
-    label: str
-    client: str
-    stop_after: bool
-    request_id: str | None = None
-    owner: ProcessId = field(default_factory=lambda: ProcessId.of(os.getpid()))
-    created_at: float = field(default_factory=time.time)
-    allocation: str | None = None
-    submitted: bool = False
-    status: JobStatus = "queued"
-    exit_code: int | None = None
-    detail: str = ""
-    checkpoint: Checkpoint | None = None
-    shown: int = 0  # How many bytes of its log have been followed.
-
 
 Row = TypeVar("Row", Allocation, JobRow)
 _TABLES = {Allocation: "allocations", JobRow: "jobs"}
@@ -102,12 +46,17 @@ _TABLES = {Allocation: "allocations", JobRow: "jobs"}
 
 def closed_error() -> RuntimeUnreachableError:
     return RuntimeUnreachableError(
-        "The manager was closed during this call. Work that had begun goes on: see %colab_status."
+        "The manager was closed during this call.",
+        remedy("Work that had begun goes on: see {}.", "status"),
     )
 
 
 class Ledger:
-    def __init__(self, home: Path) -> None:
+    """One client's view of the record: the rows of one provider, and the locks that guard them."""
+
+    def __init__(self, home: Path, provider: str) -> None:
+        self.home, self.provider = home, provider
+        self.client = uuid.uuid4().hex
         self._path = home / "ledger.sqlite"
         self._lock = threading.RLock()
         self._closed = False
@@ -151,6 +100,9 @@ class Ledger:
 
     def select(self, kind: type[Row], /, **wanted: str | tuple[str, ...]) -> list[Row]:
         """The rows whose fields have these values, or one of these values. Newest first."""
+        return self.select_everywhere(kind, provider=self.provider, **wanted)
+
+    def select_everywhere(self, kind: type[Row], /, **wanted: str | tuple[str, ...]) -> list[Row]:
         choices = {
             key: (value,) if isinstance(value, str) else value for key, value in wanted.items()
         }
@@ -164,7 +116,44 @@ class Ledger:
         )
         return [wire.decode(kind, json.loads(data)) for (data,) in rows]
 
+    def allocations(self, states: tuple[State, ...] = OPEN, **wanted: str) -> list[Allocation]:
+        return self.select(Allocation, state=states, **wanted)
+
+    def running(self, name: str) -> Allocation | None:
+        return next(iter(self.allocations(LIVE, name=name)), None)
+
+    def predecessor(self, name: str) -> Allocation | None:
+        """The last runtime that was in use under this name, if it was lost rather than stopped."""
+        last = next((row for row in self.select(Allocation, name=name) if row.was_ready), None)
+        return last if last and last.state == State.LOST else None
+
+    def lock(self, name: str) -> BaseFileLock:
+        """Excludes other threads and processes, and ends with its holder."""
+        return FileLock(self.home / "locks" / f"{self.provider}-{name}.lock")
+
+    def join(self, allocation: Allocation, project: str | None = None) -> Allocation:
+        """Record that this client uses a runtime, and a project on it."""
+        with self.transaction():
+            row = self.reread(allocation)
+            projects = tuple(sorted({*row.projects, *filter(None, [project])}))
+            clients = row.clients | {self.client: ProcessId.of(os.getpid())}
+            return self.update(row, clients=clients, projects=projects)
+
+    def leave(self, allocation: Allocation) -> None:
+        with self.transaction():
+            clients = self.reread(allocation).clients
+            if clients.pop(self.client, None):
+                self.update(allocation, clients=clients)
+
+    def has_other_users(self, allocation: Allocation, *besides: str) -> bool:
+        clients = self.reread(allocation).clients
+        return any(clients[id].is_alive() for id in clients.keys() - {self.client, *besides})
+
     def update(self, row: Row, **changes: Any) -> Row:
+        assert "state" not in changes, "A state changes only by the table."
+        return self._write(row, changes)
+
+    def _write(self, row: Row, changes: dict[str, Any]) -> Row:
         with self.transaction():
             row = replace(self.reread(row), **changes)
             table = _TABLES[type(row)]
@@ -177,11 +166,14 @@ class Ledger:
                 )
         return row
 
-    def move(self, row: Allocation, origins: Iterable[State], **changes: Any) -> Allocation:
-        """Update an allocation only if it is still in one of these states. Returns it as it is."""
+    def apply(self, row: Allocation, change: Change, **fields: Any) -> Allocation:
+        """Make a change, if the allocation's present state allows it. Returns the row as it is."""
         with self.transaction():
             row = self.reread(row)
-            return self.update(row, **changes) if row.state in origins else row
+            if (state := change.value.get(row.state)) is None:
+                return row
+            _log.info("Runtime %r was %s and is %s (%s)", row.name, row.state, state, change.name)
+            return self._write(row, fields | {"state": state})
 
     def advance(self, row: JobRow, **changes: Any) -> JobRow:
         """Update a job unless it has ended, as another follower may have seen. Returns it."""

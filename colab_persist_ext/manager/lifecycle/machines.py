@@ -1,14 +1,20 @@
-"""Gets machines, and never loses track of one: the ledger hears of each before the provider."""
+"""Gets machines and gives them back, and never loses track of one.
 
+The ledger hears of each before the provider does, and one is gone only when two listings agree.
+"""
+
+import functools
 import json
 import subprocess
 import sys
 import time
 import uuid
 from contextlib import suppress
+from typing import Any
 
 from filelock import Timeout
 
+from colab_persist_ext.advice import remedy
 from colab_persist_ext.errors import (
     AllocationRefusedError,
     ColabPersistError,
@@ -16,189 +22,265 @@ from colab_persist_ext.errors import (
     ReleaseUnverifiedError,
     SignInError,
 )
-from colab_persist_ext.events import Listener, Notice, Progress
-from colab_persist_ext.manager.context import ClientContext
-from colab_persist_ext.manager.ledger.database import Allocation, State
-from colab_persist_ext.manager.release import cleanup_of, release
-from colab_persist_ext.providers.base import Machine
+from colab_persist_ext.events import Listener, Progress, Receipt, notice, warning
+from colab_persist_ext.logs import logged
+from colab_persist_ext.manager.ledger.database import Ledger
+from colab_persist_ext.manager.ledger.rows import Allocation
+from colab_persist_ext.manager.ledger.states import GONE, LEAVING, LIVE, UNANSWERED, Change, State
+from colab_persist_ext.manager.results import END_BY_HAND, Cleanup
+from colab_persist_ext.manager.settings import Settings
+from colab_persist_ext.providers.base import Machine, Provider
 from colab_persist_ext.providers.hardware import Hardware
 
 INTENT_SECONDS = 15 * 60  # A machine has appeared ten minutes after a request without an answer.
-_UNANSWERED: tuple[State, ...] = ("requested", "abandoned")
-_UNSETTLED: tuple[State, ...] = (*_UNANSWERED, "releasing", "unverified")
+_PROOFS = 2
+_PAUSE_SECONDS = 0.25
+_ASK_AGAIN_SECONDS = 10
 
 
-def allocate(
-    context: ClientContext, name: str, hardware: Hardware, store: str | None, listener: Listener
-) -> tuple[Allocation, Machine]:
-    """The caller holds the lock of `name`, under which nothing is running."""
-    context.provider.check(hardware)
-    rate = context.provider.usage().hourly_rate
-    intent, is_retry = _record_intent(context, name, hardware, store, rate)
-    try:
-        watch_for_late_grants(context, listener)
-        listener(Progress("provision", f"Asking for {hardware}"))
-        machine = context.provider.allocate(intent.id, hardware, context.settings.provision_seconds)
-        allocation = _record_grant(context, intent, machine, listener)
-    except (AllocationRefusedError, SignInError):
-        if not is_retry:  # The earlier request may yet bring a machine.
-            context.ledger.update(intent, state="not_allocated")
-        raise
-    except ProviderError as error:
-        raise ProviderError(
-            f"{error} A runtime may still appear in the next 15 minutes. The request is on "
-            "record, so trying again, %colab_status and %colab_stop all find it."
-        ) from None
-    except BaseException:  # Nobody wants it now, and it has no supervisor to release it.
-        intent = context.ledger.move(intent, ("requested",), state="abandoned")
+class Machines:
+    def __init__(self, settings: Settings, ledger: Ledger) -> None:
+        self._settings, self._ledger = settings, ledger
+        self._type, self._options = settings._provider_type, settings._provider_options
+
+    @functools.cached_property
+    def provider(self) -> Provider:
+        return self._type.create(self._options)
+
+    def allocate(
+        self, name: str, hardware: Hardware, store: str | None, listener: Listener
+    ) -> tuple[Allocation, Machine]:
+        """The caller holds the lock of `name`, under which nothing is running."""
+        ledger, provider = self._ledger, self.provider
+        provider.check(hardware)
+        intent, is_retry = self._record_intent(name, hardware, store, provider.usage().hourly_rate)
         try:
-            with suppress(ColabPersistError):
-                _resolve(
-                    context, context.ledger.move(intent, ("granted",), state="releasing"), listener
-                )
-        finally:
-            watch_for_late_grants(context, listener)
-        raise
-    if allocation.state != "granted":
-        raise AllocationRefusedError(
-            f"Colab granted {machine.hardware} instead of {hardware}, so it was given back "
-            f"(cleanup {cleanup_of(allocation)}). Try again later, or ask for "
-            f"{machine.hardware.flags}."
-        )
-    return allocation, machine
-
-
-def watch_for_late_grants(context: ClientContext, listener: Listener) -> None:
-    """Hand the requests that nobody wants any more to a process that outlives this one."""
-    if not (abandoned := context.allocations(("abandoned",))):
-        return
-    names = ("provider", "credentials", "colab_url", "release_seconds")
-    settings = {name: getattr(context.settings, name) for name in names}
-    settings |= {"home": str(context.home), "credentials": context.credentials}
-    try:
-        subprocess.Popen(
-            [
-                sys.executable,
-                "-P",
-                "-m",
-                f"{__package__}.late_grants",
-                json.dumps(settings, default=str),
-            ],
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
-            start_new_session=True,
-            creationflags=getattr(subprocess, "DETACHED_PROCESS", 0),
-        )
-        remedy = (
-            "This computer watches for it, and releases it; if it sleeps first, run %colab_stop."
-        )
-    except OSError:
-        remedy = "Run %colab_stop again then; any call that finds it releases it."
-    for row in abandoned:
-        text = (
-            f"The request for runtime {row.name!r} ({row.hardware}) got no answer, so one may "
-            f"still appear for 15 minutes. {remedy}"
-        )
-        listener(Notice(text, warning=True))
-
-
-def note_rate(context: ClientContext, allocation: Allocation) -> Allocation:
-    """Colab gives only the account's rate, so a runtime's is the rise in it."""
-    with suppress(ColabPersistError):
-        rise = (context.provider.usage().hourly_rate or 0) - (allocation.rate_before or 0)
-        if rise > 0:
-            return context.ledger.update(allocation, hourly_rate=rise)
-    return allocation
-
-
-def reconcile(
-    context: ClientContext,
-    listener: Listener,
-    held: str | None = None,
-    states: tuple[State, ...] = _UNSETTLED,
-) -> None:
-    """Finish what crashes and outages left open. `held` names a lock that the caller holds."""
-    for allocation in context.allocations(states):
-        with suppress(Timeout, ProviderError, SignInError):
-            if allocation.name == held:
-                _resolve(context, allocation, listener)
-                continue
-            with context.lock(allocation.name).acquire(timeout=0):  # Else someone is at it.
-                _resolve(context, context.ledger.reread(allocation), listener)
-
-
-def reclaim_strays(context: ClientContext, machines: list[Machine]) -> None:
-    """Take back on the books any machine that two listings wrongly left out."""
-    endpoints = tuple(machine.endpoint for machine in machines)
-    with context.ledger.transaction():
-        for row in context.ledger.select(
-            Allocation, state=("released", "lost"), endpoint=endpoints
-        ):
-            if row.state == "released":
-                context.ledger.update(row, state="unverified")
-            else:
-                name = f"{row.name[:55]}-{row.id[:8]}" if context.running(row.name) else row.name
-                context.ledger.update(row, state="active", name=name)
-
-
-def _resolve(context: ClientContext, allocation: Allocation, listener: Listener) -> None:
-    if allocation.state in ("releasing", "unverified"):
-        release(context, allocation, listener)
-    elif allocation.state in _UNANSWERED:
-        if allocation.store is None:  # The job that it was meant for is not coming back.
-            allocation = context.ledger.update(allocation, state="abandoned")
-        if machine := context.provider.find(allocation.id, allocation.hardware):
-            if _record_grant(context, allocation, machine, listener).state == "granted":
-                listener(Notice(f"Found runtime {allocation.name!r}, from an unanswered request."))
-        elif time.time() > allocation.requested_at + INTENT_SECONDS:
-            context.require_owner(allocation)
-            context.ledger.update(allocation, state="not_allocated")
-
-
-def _record_intent(
-    context: ClientContext, name: str, hardware: Hardware, store: str | None, rate: float | None
-) -> tuple[Allocation, bool]:
-    ledger, owner = context.ledger, context.provider.owner()
-    with ledger.transaction():
-        if stuck := [row for row in context.allocations() if cleanup_of(row) == "unverified"]:
-            raise ReleaseUnverifiedError(
-                f"Runtime {stuck[0].name!r} ({stuck[0].endpoint or 'not yet identified'}) has not "
-                "been seen to be gone, so no other is started. Try again in a few minutes, or end "
-                "it on Colab's site under Runtime > Manage sessions."
+            self.watch_for_late_grants(listener)
+            listener(Progress("provision", f"Asking for {hardware}"))
+            machine = provider.allocate(intent.id, hardware, self._settings.provision_seconds)
+            allocation = self._record_grant(intent, machine, listener)
+        except (AllocationRefusedError, SignInError):
+            if not is_retry:  # The earlier request may yet bring a machine.
+                ledger.apply(intent, Change.NEVER_CAME)
+            raise
+        except ProviderError as error:
+            raise ProviderError(
+                error,
+                "A runtime may still appear in the next 15 minutes.",
+                remedy(
+                    "The request is on record, so a new try or {} finds it.", "stop", runtime=name
+                ),
+            ) from None
+        except BaseException:  # Nobody wants it now, and it has no supervisor to release it.
+            ledger.apply(intent, Change.ABANDON)
+            try:
+                with logged(ColabPersistError):
+                    self._resolve(ledger.apply(intent, Change.GIVE_BACK_UNUSED), listener)
+            finally:
+                self.watch_for_late_grants(listener)
+            raise
+        if allocation.state != State.GRANTED:
+            raise AllocationRefusedError(
+                f"Colab granted {machine.hardware} instead of {hardware}, so it was given back "
+                f"(cleanup {allocation.cleanup}).",
+                remedy("Try again later, or ask for {}.", hardware=machine.hardware),
             )
-        earlier = context.allocations(_UNANSWERED, name=name)
-        for intent in earlier:
-            ledger.update(intent, state="abandoned")
-        for intent in earlier:
-            if (intent.hardware, intent.owner) == (hardware, owner):
-                changes = {"state": "requested", "requested_at": time.time(), "store": store}
-                changes["policy"] = context.settings._policy
-                return ledger.update(intent, **changes), True
-        key = str(uuid.uuid4())
-        intent = Allocation(
-            key,
-            context.provider_name,
-            name,
-            hardware,
-            store,
-            owner=owner,
-            rate_before=rate,
-            policy=context.settings._policy,
+        return allocation, machine
+
+    def note_rate(self, allocation: Allocation) -> Allocation:
+        """Colab gives only the account's rate, so a runtime's is the rise in it."""
+        with logged(ColabPersistError):
+            rise = (self.provider.usage().hourly_rate or 0) - (allocation.rate_before or 0)
+            if rise > 0:
+                return self._ledger.update(allocation, hourly_rate=rise)
+        return allocation
+
+    def locate(self, allocation: Allocation) -> Machine | None:
+        """The allocation's machine. `None` once it is proven gone, which the ledger records."""
+        for attempt in range(_PROOFS):
+            time.sleep(attempt * _PAUSE_SECONDS)
+            if machine := self._look_up(allocation):
+                return machine
+        self._ledger.apply(allocation, Change.SEE_GONE)
+        return None
+
+    def is_live(self, allocation: Allocation) -> bool:
+        return self._ledger.reread(allocation).state in LIVE
+
+    def release(self, allocation: Allocation, listener: Listener) -> Cleanup:
+        """The caller has made sure that the machine holds nothing that is still wanted."""
+        allocation = self._ledger.apply(allocation, Change.RELEASE)
+        if allocation.state != State.RELEASING:
+            return allocation.cleanup
+        name, is_gone = allocation.name, False
+        try:
+            is_gone = self._prove_gone(allocation, listener)
+        finally:
+            change = Change.SEE_GONE if is_gone else Change.FAIL_TO_PROVE
+            allocation = self._ledger.apply(allocation, change)
+        if is_verified := allocation.cleanup == "verified":
+            text = f"Released runtime {name!r} ({allocation.hardware}). Cleanup verified."
+        else:
+            text = (
+                f"Cleanup unverified: runtime {name!r} was not seen to be gone, and may still bill."
+            )
+        listener(Receipt("cleanup", text, ok=is_verified))
+        return allocation.cleanup
+
+    def release_unclaimed(self, listener: Listener) -> None:
+        """Give back the empty runtimes whose clients died while starting them."""
+        for allocation in self._ledger.allocations((State.GRANTED,)):
+            with self._ledger.lock(allocation.name):
+                if self._ledger.reread(allocation).is_unclaimed:
+                    self.release(allocation, listener)
+
+    def reconcile(
+        self,
+        listener: Listener,
+        held: str | None = None,
+        states: tuple[State, ...] = UNANSWERED + LEAVING,
+    ) -> None:
+        """Finish what crashes and outages left open. `held` names a lock that the caller holds."""
+        for allocation in self._ledger.allocations(states):
+            with suppress(Timeout), logged(ProviderError, SignInError):
+                if allocation.name == held:
+                    self._resolve(allocation, listener)
+                    continue
+                with self._ledger.lock(allocation.name).acquire(
+                    timeout=0
+                ):  # Else someone is at it.
+                    self._resolve(self._ledger.reread(allocation), listener)
+
+    def listing(self) -> list[Machine]:
+        """The account's machines. Any that two listings wrongly left out is back on the books."""
+        ledger, machines = self._ledger, self.provider.machines()
+        endpoints = tuple(machine.endpoint for machine in machines)
+        with ledger.transaction():
+            for row in ledger.select(Allocation, state=GONE, endpoint=endpoints):
+                is_taken = row.state == State.LOST and ledger.running(row.name)
+                name = f"{row.name[:55]}-{row.id[:8]}" if is_taken else row.name
+                ledger.apply(row, Change.SEE_AGAIN, name=name)
+        return machines
+
+    def unverified(self) -> list[Allocation]:
+        return [row for row in self._ledger.allocations() if row.cleanup == "unverified"]
+
+    def refuse_while_unverified(self) -> None:
+        for row in self.unverified():
+            raise ReleaseUnverifiedError(
+                f"Runtime {row.name!r} ({row.endpoint or 'not yet identified'}) has not been seen "
+                f"to be gone, so no other is started. Try again in a few minutes, or {END_BY_HAND}."
+            )
+
+    def watch_for_late_grants(self, listener: Listener) -> None:
+        """Hand the requests that nobody wants any more to a process that outlives this one."""
+        if not (abandoned := self._ledger.allocations((State.ABANDONED,))):
+            return
+        settings = vars(self._options) | {
+            "provider": self._ledger.provider,
+            "release_seconds": self._settings.release_seconds,
+        }
+        module = f"{__package__}.late_grants"
+        step = "Run {} again then; any call that finds it releases it."
+        with logged(OSError):
+            subprocess.Popen(
+                [sys.executable, "-P", "-m", module, json.dumps(settings, default=str)],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                start_new_session=True,
+                creationflags=getattr(subprocess, "DETACHED_PROCESS", 0),
+            )
+            step = "This computer watches for it, and releases it; if it sleeps first, run {}."
+        for row in abandoned:
+            text = (
+                f"The request for runtime {row.name!r} ({row.hardware}) got no answer, so one may "
+                "still appear for 15 minutes."
+            )
+            listener(warning("late_grant", text, remedy(step, "stop", runtime=row.name)))
+
+    def _resolve(self, allocation: Allocation, listener: Listener) -> None:
+        if allocation.state in LEAVING:
+            self.release(allocation, listener)
+        elif allocation.state in UNANSWERED:
+            if allocation.store is None:  # The job that it was meant for is not coming back.
+                allocation = self._ledger.apply(allocation, Change.ABANDON)
+            if machine := self.provider.find(allocation.id, allocation.hardware):
+                if self._record_grant(allocation, machine, listener).state == State.GRANTED:
+                    text = f"Found runtime {allocation.name!r}, from an unanswered request."
+                    listener(notice("found_runtime", text))
+            elif time.time() > allocation.requested_at + INTENT_SECONDS:
+                self._require_owner(allocation)
+                self._ledger.apply(allocation, Change.NEVER_CAME)
+
+    def _record_intent(
+        self, name: str, hardware: Hardware, store: str | None, rate: float | None
+    ) -> tuple[Allocation, bool]:
+        ledger, owner = self._ledger, self.provider.owner()
+        terms: dict[str, Any] = {"store": store, "policy": self._settings._policy}
+        with ledger.transaction():
+            self.refuse_while_unverified()
+            earlier = [
+                ledger.apply(row, Change.ABANDON)
+                for row in ledger.allocations(UNANSWERED, name=name)
+            ]
+            for row in earlier:
+                if (row.hardware, row.owner) == (hardware, owner):
+                    return ledger.apply(
+                        row, Change.ASK_AGAIN, requested_at=time.time(), **terms
+                    ), True
+            terms |= {"owner": owner, "rate_before": rate}
+            intent = Allocation(str(uuid.uuid4()), ledger.provider, name, hardware, **terms)
+            return ledger.add(intent), False
+
+    def _record_grant(self, intent: Allocation, machine: Machine, listener: Listener) -> Allocation:
+        suits = machine.hardware.satisfies(intent.hardware)
+        allocation = self._ledger.apply(
+            intent,
+            Change.GRANT if suits else Change.GRANT_OTHER_HARDWARE,
+            endpoint=machine.endpoint,
+            hardware=machine.hardware,
         )
-        return ledger.add(intent), False
+        if allocation.state == State.RELEASING:
+            self.release(allocation, listener)
+        return self._ledger.reread(allocation)
 
+    def _prove_gone(self, allocation: Allocation, listener: Listener) -> bool:
+        assert allocation.endpoint is not None
+        with logged(ProviderError):
+            self._require_owner(allocation)
+        deadline = time.monotonic() + self._settings.release_seconds
+        proofs, ask_at, pause = 0, 0.0, _PAUSE_SECONDS
+        while True:
+            if not proofs and time.monotonic() >= ask_at:
+                listener(Progress("cleanup", f"Releasing runtime {allocation.name!r}"))
+                ask_at = time.monotonic() + _ASK_AGAIN_SECONDS
+                with logged(ProviderError, SignInError):  # The listing decides, either way.
+                    self.provider.release(allocation.endpoint)
+            listener(Progress("cleanup", "Checking that it is gone", proofs, _PROOFS))
+            answered = False
+            with logged(ProviderError, SignInError):
+                proofs, answered = 0 if self._look_up(allocation) else proofs + 1, True
+            if proofs == _PROOFS:
+                return True
+            if time.monotonic() > deadline and not (proofs and answered):
+                return False
+            time.sleep(_PAUSE_SECONDS if proofs else pause)
+            pause = min(pause * 1.5, 3)
 
-def _record_grant(
-    context: ClientContext, intent: Allocation, machine: Machine, listener: Listener
-) -> Allocation:
-    wanted = intent.state == "requested" and machine.hardware.satisfies(intent.hardware)
-    allocation = context.ledger.update(
-        intent,
-        state="granted" if wanted else "releasing",
-        endpoint=machine.endpoint,
-        hardware=machine.hardware,
-    )
-    if not wanted:
-        release(context, allocation, listener)
-    return context.ledger.reread(allocation)
+    def _look_up(self, allocation: Allocation) -> Machine | None:
+        for machine in self.provider.machines():
+            if machine.endpoint == allocation.endpoint:
+                return machine
+        self._require_owner(allocation)
+        return None
+
+    def _require_owner(self, allocation: Allocation) -> None:
+        """Another account's listing lacks our machine too, so its absence there proves nothing."""
+        if allocation.owner and self.provider.owner() not in (None, allocation.owner):
+            raise SignInError(
+                f"Runtime {allocation.name!r} was started under another Google account, and may "
+                "still bill it.",
+                remedy("Sign in to that account with {} and stop it.", "login"),
+                "Or set another `home` for this account.",
+            )

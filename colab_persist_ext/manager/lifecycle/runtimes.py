@@ -3,10 +3,10 @@
 import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import TypeVar
 
+from colab_persist_ext.advice import Remedy, remedy
 from colab_persist_ext.errors import (
     InvalidRequestError,
     NoRuntimeError,
@@ -14,17 +14,14 @@ from colab_persist_ext.errors import (
     RuntimeLostError,
 )
 from colab_persist_ext.events import Listener, Progress, Receipt, format_duration
+from colab_persist_ext.logs import logged
 from colab_persist_ext.manager.connection.runtime import Runtime
 from colab_persist_ext.manager.connection.stores import Stores
-from colab_persist_ext.manager.context import ClientContext
-from colab_persist_ext.manager.ledger.database import Allocation, closed_error
-from colab_persist_ext.manager.lifecycle.machines import (
-    allocate,
-    note_rate,
-    reclaim_strays,
-    reconcile,
-)
-from colab_persist_ext.manager.release import locate, release
+from colab_persist_ext.manager.ledger.database import Ledger, closed_error
+from colab_persist_ext.manager.ledger.rows import Allocation
+from colab_persist_ext.manager.ledger.states import LIVE, Change, State
+from colab_persist_ext.manager.lifecycle.machines import Machines
+from colab_persist_ext.manager.settings import Settings
 from colab_persist_ext.protocol.wire import SealedError
 from colab_persist_ext.providers.base import Machine
 from colab_persist_ext.providers.hardware import Hardware
@@ -48,10 +45,14 @@ class CutOffError(RuntimeLostError):
     """The runtime went away under user code, which must not be run again."""
 
 
+@dataclass
 class Runtimes:
-    def __init__(self, context: ClientContext, stores: Stores) -> None:
-        self._context = context
-        self._stores = stores
+    _settings: Settings
+    _ledger: Ledger
+    _machines: Machines
+    _stores: Stores
+
+    def __post_init__(self) -> None:
         self._lock = threading.Lock()
         self._connected: dict[str, Runtime] = {}
         self._closed = False
@@ -79,88 +80,87 @@ class Runtimes:
                 return known
             if known:  # It was thought lost, which listings may since have disproved.
                 self._connected.pop(allocation.id).close()
-        runtime = Runtime(self._context, self._stores, allocation, machine)  # It may ask Colab.
+        runtime = Runtime(self._settings, self._machines, self._stores, allocation, machine)
         with self._lock:
             if self._closed:
                 raise closed_error()
             return self._connected.setdefault(allocation.id, runtime)
 
     def refuse_second_writer(self, name: str, store: str | None, project: str) -> None:
-        for other in self._context.allocations(("active",), store=store or ""):
-            if other.name != name and project in other.projects and locate(self._context, other):
+        for other in self._ledger.allocations((State.ACTIVE,), store=store or ""):
+            if other.name != name and project in other.projects and self._machines.locate(other):
                 raise InvalidRequestError(
                     f"Project {project!r} is in use on runtime {other.name!r}, and two runtimes "
-                    f"cannot write one project. Use -r {other.name}, stop it, or pick another -p."
+                    f"cannot write one project.",
+                    Remedy(
+                        "Use {}, stop it, or name another project.", "", {"runtime": other.name}
+                    ),
                 )
 
     def forget_closed(self) -> None:
         with self._lock:
-            live = {row.id for row in self._context.allocations(("granted", "active"))}
+            live = {row.id for row in self._ledger.allocations(LIVE)}
             for id in self._connected.keys() - live:
                 self._connected.pop(id).close(lost=True)
 
     def close(self) -> None:
-        ledger = self._context.ledger
         with self._lock:
             self._closed = True
             while self._connected:
                 _, runtime = self._connected.popitem()
                 runtime.close()
-                with ledger.transaction():
-                    clients = ledger.reread(runtime.allocation).clients
-                    if clients.pop(self._context.client, None):
-                        ledger.update(runtime.allocation, clients=clients)
+                self._ledger.leave(runtime.allocation)
 
     def _acquire(self, target: Target, listener: Listener) -> Runtime:
-        allocation = self._context.running(target.runtime)
-        if allocation is None or allocation.state == "granted":
+        allocation = self._ledger.running(target.runtime)
+        if allocation is None or allocation.state == State.GRANTED:
             return self._start(target, listener)
         # A machine that nobody waits for any more has no supervisor to release it.
-        reconcile(self._context, listener, states=("abandoned",))
+        self._machines.reconcile(listener, states=(State.ABANDONED,))
         self._refuse_other_hardware(allocation, target.hardware)
         runtime = self.connect(allocation)
         runtime.boot(target.project if target.kernel else None)
         return runtime
 
     def _start(self, target: Target, listener: Listener) -> Runtime:
-        context, name = self._context, target.runtime
-        if not target.start and context.running(name) is None:
+        name = target.runtime
+        if not target.start and self._ledger.running(name) is None:
             raise _not_running(name)
         began, allocation = time.monotonic(), None
         try:
-            with context.lock(name):
+            with self._ledger.lock(name):
                 allocation, machine = self._obtain(target, listener)
-                context.join(allocation)
-                if allocation.state == "granted" and allocation.hourly_rate is None:
-                    allocation = note_rate(context, allocation)
+                self._ledger.join(allocation)
+                if allocation.state == State.GRANTED and allocation.hourly_rate is None:
+                    allocation = self._machines.note_rate(allocation)
                 runtime = self.connect(allocation, machine)
-                if allocation.state == "granted":
-                    runtime.predecessor = context.predecessor(name)
+                if allocation.state == State.GRANTED:
+                    runtime.predecessor = self._ledger.predecessor(name)
                 listener(Progress("provision", f"Setting up {allocation.hardware}"))
                 runtime.boot(target.project if target.kernel else None)
-            if allocation.state == "granted":
+            if allocation.state == State.GRANTED:
                 runtime.drive.open(listener)
         except BaseException:
             if allocation:
                 self._release_if_empty(allocation, listener)
             raise
-        ready = context.ledger.move(allocation, ("granted",), state="active", was_ready=True)
-        if ready.state != "active":
+        ready = self._ledger.apply(allocation, Change.SET_UP, was_ready=True)
+        if ready.state != State.ACTIVE:
             raise NoRuntimeError(f"Runtime {name!r} was stopped while it started. Start it again.")
-        if allocation.state == "granted":
+        if allocation.state == State.GRANTED:
             listener(Receipt("provision", self._describe(allocation, time.monotonic() - began)))
         return runtime
 
     def _obtain(self, target: Target, listener: Listener) -> tuple[Allocation, Machine | None]:
         """The machine that an earlier call left under this name, or else a new one."""
-        context, name = self._context, target.runtime
-        reconcile(context, listener, held=name)
-        if context.predecessor(name):
-            with suppress(ProviderError):
-                reclaim_strays(context, context.provider.machines())
-        allocation = context.running(name)
+        name = target.runtime
+        self._machines.reconcile(listener, held=name)
+        if self._ledger.predecessor(name):
+            with logged(ProviderError):
+                self._machines.listing()
+        allocation = self._ledger.running(name)
         if allocation and not _suits(allocation, target.hardware) and allocation.is_unclaimed:
-            release(context, allocation, listener)
+            self._machines.release(allocation, listener)
             allocation = None
         if allocation is None and not target.start:
             raise _not_running(name)
@@ -170,8 +170,8 @@ class Runtimes:
         return allocation, None
 
     def _allocate(self, target: Target, listener: Listener) -> tuple[Allocation, Machine]:
-        context, settings = self._context, self._context.settings
-        predecessor = context.predecessor(target.runtime)
+        settings = self._settings
+        predecessor = self._ledger.predecessor(target.runtime)
         store = None if target.ephemeral else settings._store
         hardware = target.hardware or (
             predecessor.hardware if predecessor else Hardware.parse(settings.accelerator)
@@ -179,39 +179,39 @@ class Runtimes:
         if target.project and store:
             self._stores.refuse_foreign(store, target.project)
             self.refuse_second_writer(target.runtime, store, target.project)
-        self._stores.check(store)
-        return allocate(context, target.runtime, hardware, store, listener)
+        self._stores.at(store).check()
+        return self._machines.allocate(target.runtime, hardware, store, listener)
 
     def _release_if_empty(self, allocation: Allocation, listener: Listener) -> None:
-        allocation = self._context.ledger.move(allocation, ("granted",), state="releasing")
-        if allocation.state == "releasing":
-            release(self._context, allocation, listener)
+        allocation = self._ledger.apply(allocation, Change.GIVE_BACK_UNUSED)
+        if allocation.state == State.RELEASING:
+            self._machines.release(allocation, listener)
         self.forget_closed()
 
     def _finish_release(self, runtime: Runtime, listener: Listener) -> None:
         """The runtime has made its last save, at its own or another client's wish."""
-        context = self._context
-        with context.lock(runtime.allocation.name):
-            if release(context, runtime.allocation, listener) == "verified":
-                context.ledger.update(runtime.allocation, state="lost", fate="was released")
+        with self._ledger.lock(runtime.allocation.name):
+            if self._machines.release(runtime.allocation, listener) == "verified":
+                self._ledger.apply(runtime.allocation, Change.LOSE_UNDER_WORK, fate="was released")
         self.forget_closed()
 
     def _refuse_other_hardware(self, allocation: Allocation, wanted: Hardware | None) -> None:
         if wanted is None or _suits(allocation, wanted):
             return
-        if locate(self._context, allocation) is None:
+        if self._machines.locate(allocation) is None:
             raise RuntimeLostError(f"Runtime {allocation.name!r} is gone. Try again.")
         raise InvalidRequestError(
-            f"Runtime {allocation.name!r} has {allocation.hardware}, not {wanted}. Move it with "
-            f"%colab_switch {wanted.flags}, or start another beside it with -r NAME."
+            f"Runtime {allocation.name!r} has {allocation.hardware}, not {wanted}.",
+            remedy("Move it with {}.", "switch", hardware=wanted, runtime=allocation.name),
+            remedy("Or start another beside it with {}.", runtime="NAME"),
         )
 
     def _describe(self, allocation: Allocation, seconds: float) -> str:
         ready = f"Runtime {allocation.name!r} is ready after {format_duration(seconds)}"
-        if allocation.provider == "local":
+        if self._machines.provider.runs_here:
             return f"{ready}, on this computer. No {allocation.hardware} was provisioned."
         rate = f", {allocation.hourly_rate:.2f} units an hour" if allocation.hourly_rate else ""
-        mounted = ", Drive mounted" if allocation.store == "drive" else ""
+        mounted = ", Drive mounted" if allocation.storage.needs_mount else ""
         return f"{ready}: {allocation.hardware}{rate}{mounted}."
 
 
@@ -221,6 +221,5 @@ def _suits(allocation: Allocation, wanted: Hardware | None) -> bool:
 
 def _not_running(name: str) -> NoRuntimeError:
     return NoRuntimeError(
-        f"Runtime {name!r} is not running. Start it with %colab_start, or over MCP with "
-        "start_runtime."
+        f"Runtime {name!r} is not running.", remedy("Start it with {}.", "start", runtime=name)
     )

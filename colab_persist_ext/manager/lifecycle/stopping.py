@@ -1,7 +1,8 @@
 """Durable saves, and the releases that only they permit."""
 
-from contextlib import suppress
+from dataclasses import dataclass
 
+from colab_persist_ext.advice import Advice, remedy
 from colab_persist_ext.checkpoints import Checkpoint, Repository
 from colab_persist_ext.errors import (
     ColabPersistError,
@@ -10,66 +11,72 @@ from colab_persist_ext.errors import (
     RuntimeLostError,
     RuntimeUnreachableError,
 )
-from colab_persist_ext.events import Listener, Notice, Progress, Receipt
+from colab_persist_ext.events import Listener, Notice, Progress, Receipt, format_age
+from colab_persist_ext.logs import logged
 from colab_persist_ext.manager import receipts
 from colab_persist_ext.manager.connection.runtime import Runtime
-from colab_persist_ext.manager.connection.stores import Stores, stamped
-from colab_persist_ext.manager.context import ClientContext
-from colab_persist_ext.manager.ledger.database import Allocation
-from colab_persist_ext.manager.lifecycle.machines import reconcile, watch_for_late_grants
+from colab_persist_ext.manager.connection.stores import Stores
+from colab_persist_ext.manager.ledger.database import Ledger
+from colab_persist_ext.manager.ledger.rows import Allocation, JobRow
+from colab_persist_ext.manager.ledger.states import LIVE, Change, State
+from colab_persist_ext.manager.lifecycle.machines import Machines
 from colab_persist_ext.manager.lifecycle.runtimes import Runtimes, Target
-from colab_persist_ext.manager.release import cleanup_of, release
 from colab_persist_ext.manager.results import StopResult
-from colab_persist_ext.protocol import wire
+from colab_persist_ext.protocol import calls
 from colab_persist_ext.protocol.layout import RUNNING_CELLS
-from colab_persist_ext.protocol.records import ProjectSave
+from colab_persist_ext.stores import storage_type
 
 _DISCARD_PATIENCE_SECONDS = 5
 
 
+@dataclass
 class Stopping:
-    def __init__(self, context: ClientContext, runtimes: Runtimes, stores: Stores) -> None:
-        self._stores = stores
-        self._context = context
-        self._runtimes = runtimes
+    _ledger: Ledger
+    _machines: Machines
+    _stores: Stores
+    _runtimes: Runtimes
 
     def save(self, name: str, message: str, listener: Listener) -> tuple[Checkpoint, ...]:
         def save(runtime: Runtime) -> tuple[Checkpoint, ...]:
-            return self._save(runtime, "save", message, listener)
+            return self._save(runtime, calls.Save(message), listener)
 
         return self._runtimes.with_runtime(Target(name), save, listener)
 
     def stop(self, name: str, discard: bool, listener: Listener) -> StopResult:
-        context = self._context
-        with context.lock(name):
-            unsettled = [row for row in context.allocations(name=name) if row.state != "active"]
+        with self._ledger.lock(name):
+            unsettled = [
+                row for row in self._ledger.allocations(name=name) if row.state != State.ACTIVE
+            ]
             for row in unsettled:
-                context.ledger.move(row, ("requested",), state="abandoned")
+                self._ledger.apply(row, Change.ABANDON)
             try:
-                reconcile(context, listener, held=name)
+                self._machines.reconcile(listener, held=name)
             finally:
-                watch_for_late_grants(context, listener)
-        if allocation := context.running(name):
+                self._machines.watch_for_late_grants(listener)
+        if allocation := self._ledger.running(name):
             return self._stop(allocation, discard, listener)
         if not unsettled:
-            others = [repr(row.name) for row in context.allocations(("granted", "active"))]
+            others = [repr(row.name) for row in self._ledger.allocations(LIVE)]
             still_up = f" Still up: {', '.join(others)}." if others else ""
             listener(Receipt("cleanup", f"Runtime {name!r} is not running.{still_up}"))
-            return StopResult(name, cleanup_of(context.latest(name)))
-        cleanups = {cleanup_of(context.ledger.reread(row)) for row in unsettled}
+            earlier = (
+                row.cleanup for row in self._ledger.select(Allocation, name=name) if row.endpoint
+            )
+            return StopResult(name, next(earlier, "not_allocated"))
+        cleanups = {self._ledger.reread(row).cleanup for row in unsettled}
         worst = min(cleanups, key=["unverified", "pending", "verified", "not_allocated"].index)
         return StopResult(name, worst)
 
     def stop_implicitly(
-        self, allocation: Allocation, listener: Listener, on_behalf_of: str = ""
+        self, allocation: Allocation, listener: Listener, job: JobRow | None = None
     ) -> StopResult:
-        reason = "Another client is using it."
-        if not self._context.has_other_users(allocation, on_behalf_of):
-            try:
-                return self._stop(self._context.ledger.reread(allocation), False, listener)
-            except RuntimeBusyError as error:
-                reason = str(error)
-        spared = f"Runtime {allocation.name!r} stays up. {reason}"
+        """After work that asked for it. The runtime judges whether it is to go."""
+        try:
+            if (objection := self._objection(allocation, job)) is None:
+                return self._stop(self._ledger.reread(allocation), False, listener)
+        except RuntimeBusyError as error:
+            objection = str(error)
+        spared = Advice(f"Runtime {allocation.name!r} stays up.", objection, kind="spared")
         listener(Notice(spared))
         return StopResult(allocation.name, "pending", spared=spared)
 
@@ -80,22 +87,33 @@ class Stopping:
         except ColabPersistError as error:
             listener(Notice(str(error), warning=True))
 
-    def _stop(self, allocation: Allocation, discard: bool, listener: Listener) -> StopResult:
-        context, checkpoints = self._context, tuple[Checkpoint, ...]()
-        allocation = context.ledger.move(allocation, ("granted",), state="releasing")
+    def _objection(self, allocation: Allocation, job: JobRow | None) -> str | None:
+        others_alive = self._ledger.has_other_users(allocation, job.client if job else "")
         try:
-            if allocation.state == "active" and discard:
+            runtime = self._runtimes.connect(allocation)
+            runtime.boot()
+            return runtime.control.call(calls.JudgeStop(job.id if job else None, others_alive))
+        except RuntimeLostError:
+            return None
+        except RuntimeUnreachableError as error:
+            raise RuntimeUnreachableError(error, _may_be_up(allocation)) from None
+
+    def _stop(self, allocation: Allocation, discard: bool, listener: Listener) -> StopResult:
+        checkpoints = tuple[Checkpoint, ...]()
+        allocation = self._ledger.apply(allocation, Change.GIVE_BACK_UNUSED)
+        try:
+            if allocation.state == State.ACTIVE and discard:
                 self._refuse_if_busy(allocation)
-            elif allocation.state == "active":
+            elif allocation.state == State.ACTIVE:
                 checkpoints = self._seal(self._runtimes.connect(allocation), listener)
         except RuntimeLostError:
-            if context.ledger.reread(allocation).state == "active":
+            if self._ledger.reread(allocation).state == State.ACTIVE:
                 return self._stop(allocation, discard, listener)  # It is listed again, unsaved.
             checkpoints, text = self._find_last_save(allocation)
-            gone = cleanup_of(context.ledger.reread(allocation)) == "verified"
+            gone = self._ledger.reread(allocation).cleanup == "verified"
             listener(Receipt("cleanup", f"{text} Cleanup verified." if gone else text))
-        with context.lock(allocation.name):
-            cleanup = release(context, allocation, listener)
+        with self._ledger.lock(allocation.name):
+            cleanup = self._machines.release(allocation, listener)
         self._runtimes.forget_closed()
         return StopResult(allocation.name, cleanup, checkpoints)
 
@@ -104,14 +122,18 @@ class Stopping:
         gone, store = f"Runtime {allocation.name!r} was already gone.", allocation.store
         if not (store and allocation.projects):
             return (), gone
-        with suppress(ColabPersistError):
+        with logged(ColabPersistError):
             if direct := self._stores.direct(store):
                 listings = (Repository(direct, name).listing() for name in allocation.projects)
-                newest = [stamped(store, c) for found in listings for c in found.checkpoints[:1]]
-                self._context.ledger.remember(store, newest)
+                newest = [
+                    storage_type(store).stamp(c)
+                    for found in listings
+                    for c in found.checkpoints[:1]
+                ]
+                self._ledger.remember(store, newest)
                 lines = [
                     f"The newest checkpoint of {c.project!r} is {c.snapshot} ({c.kind}), saved "
-                    f"{receipts.age(c)}."
+                    f"{format_age(c.created_at)}."
                     for c in newest
                 ]
                 last = (c for c in newest if c.kind == "final")
@@ -121,49 +143,52 @@ class Stopping:
 
     def _refuse_if_busy(self, allocation: Allocation) -> None:
         """A runtime that cannot be asked can still be discarded: that is the way out."""
-        with suppress(RuntimeUnreachableError, ProviderError):
+        with logged(RuntimeUnreachableError, ProviderError):
             runtime = self._runtimes.connect(allocation)
             report = runtime.control.report(_DISCARD_PATIENCE_SECONDS)
             # The report lags by up to a second behind a cell that begins.
             if report.activities or runtime.server.file_sizes(f"content/{RUNNING_CELLS}"):
                 runtime.boot()
-                runtime.control.call("check_idle", action="stop")
+                runtime.control.call(calls.CheckIdle("stop"))
 
     def _seal(self, runtime: Runtime, listener: Listener) -> tuple[Checkpoint, ...]:
         runtime.boot()
         try:
-            return runtime.retry(lambda: self._save(runtime, "seal", "", listener), listener)
+            return runtime.retry(lambda: self._save(runtime, calls.Seal(""), listener), listener)
         except (RuntimeBusyError, RuntimeLostError):
             raise
         except KeyboardInterrupt:
-            listener(Notice(_may_be_up(runtime), warning=True))
+            listener(Notice(_may_be_up(runtime.allocation), warning=True))
             raise
         except RuntimeUnreachableError as error:
-            raise RuntimeUnreachableError(f"{error} {_may_be_up(runtime)}") from None
+            raise RuntimeUnreachableError(error, _may_be_up(runtime.allocation)) from None
         except ColabPersistError as error:
+            name = runtime.allocation.name
             raise type(error)(
-                f"{error} Runtime {runtime.allocation.name!r} stays up, as its work is unsaved. "
-                "Mend that and stop it again, or rescue files with %colab_get and then use "
-                "%colab_stop --discard."
+                error,
+                f"Runtime {name!r} stays up, as its work is unsaved. Mend that and stop it again.",
+                remedy("Or rescue files with {},", "get", runtime=name),
+                remedy("and then use {}.", "stop", runtime=name, discard=True),
             ) from None
 
     def _save(
-        self, runtime: Runtime, method: str, message: str, listener: Listener
+        self, runtime: Runtime, request: calls.Save | calls.Seal, listener: Listener
     ) -> tuple[Checkpoint, ...]:
         listener(Progress("checkpoint", "Looking for changes"))
         with runtime.control.interrupting_variables(listener):
-            reply = runtime.control.call(method, listener, message=message)
-        saves = [wire.decode(ProjectSave, save) for save in reply]
+            saves = runtime.control.call(request, listener)
         checkpoints = tuple(save.checkpoint for save in saves)
         if store := runtime.allocation.store:
-            self._context.ledger.remember(store, checkpoints)
+            self._ledger.remember(store, checkpoints)
         for event in receipts.saved(saves):
             listener(event)
         return checkpoints
 
 
-def _may_be_up(runtime: Runtime) -> str:
-    return (
-        f"Runtime {runtime.allocation.name!r} may still be up, and whether its last save was made "
-        "is unknown. Run %colab_stop again."
+def _may_be_up(allocation: Allocation) -> Advice:
+    return Advice(
+        f"Runtime {allocation.name!r} may still be up, and whether its last save was made "
+        "is unknown.",
+        remedy("Run {} again.", "stop", runtime=allocation.name),
+        kind="may_be_up",
     )

@@ -4,41 +4,27 @@ import os
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from pathlib import Path, PurePosixPath, PureWindowsPath
-from typing import Literal
+from pathlib import Path, PurePosixPath
 
+from colab_persist_ext.advice import remedy
 from colab_persist_ext.checkpoints.file_systems import FileSystem, describe_misfits, is_within
-from colab_persist_ext.errors import InvalidRequestError, TransferError
+from colab_persist_ext.errors import TransferError
 from colab_persist_ext.events import (
     Listener,
-    Notice,
     Progress,
     Receipt,
     format_bytes,
     format_count,
     format_names,
+    warning,
 )
+from colab_persist_ext.manager.arguments import Overwrite, workspace_path
 from colab_persist_ext.manager.results import TransferResult
 from colab_persist_ext.manager.transfers.private_files import PrivateFiles
 from colab_persist_ext.manager.transfers.transfer import FileTransfer
-from colab_persist_ext.protocol import wire
-from colab_persist_ext.protocol.records import Blob, FileEntry, FileTree, Slice
+from colab_persist_ext.protocol import calls
+from colab_persist_ext.protocol.records import FileEntry, FileTree, Slice
 from colab_persist_ext.vm import files
-
-Overwrite = Literal["never", "older", "always"]
-
-
-def workspace_path(path: str) -> str:
-    """Check a path inside a workspace. The workspace itself is the empty string."""
-    parts = PurePosixPath(path.replace("\\", "/"))
-    if parts.is_absolute() or ".." in parts.parts or PureWindowsPath(path).drive:
-        raise InvalidRequestError(f"{path!r} is not inside the workspace. Give a relative path.")
-    return "/".join(parts.parts)
-
-
-def names_folder(path: str | os.PathLike[str] | None) -> bool:
-    """A closing slash asks for a folder, also one that does not exist yet."""
-    return isinstance(path, str) and path.endswith(("/", "\\"))
 
 
 def put(
@@ -51,10 +37,10 @@ def put(
     listener: Listener,
 ) -> TransferResult:
     tree = files.scan(local, partial(private.includes, local))
-    there = look_up(transfer, remote, [entry.path for entry in tree.entries])
+    there = transfer.call(calls.LookUpFiles, remote, [entry.path for entry in tree.entries])
     if local.is_file() and (into or ("" in there and there[""].is_folder)):
         remote = workspace_path(f"{remote or '.'}/{local.name}")
-        there = look_up(transfer, remote, [""])
+        there = transfer.call(calls.LookUpFiles, remote, [""])
     needed = _needed(tree, there, overwrite, remote)
     upload(transfer, local, remote, needed, listener)
     return _conclude("Sent", tree, needed, listener)
@@ -68,7 +54,7 @@ def get(
     overwrite: Overwrite,
     listener: Listener,
 ) -> TransferResult:
-    tree = wire.decode(FileTree, transfer.call("scan_files", path=remote))
+    tree = transfer.call(calls.ScanFiles, remote)
     if not (tree.entries or tree.left_out):
         raise TransferError(
             f"Project {transfer.project!r} has no {remote!r}. Check the project's name, or list "
@@ -88,21 +74,16 @@ def get(
     here = files.look_up(local, (entry.path for entry in tree.entries))
     needed = _needed(tree, here, overwrite, str(local))
 
-    def copy(batch: Sequence[Slice]) -> None:
-        blob = wire.decode(Blob, transfer.call("read_files", path=remote, slices=batch))
+    def copy(batch: tuple[Slice, ...]) -> None:
+        blob = transfer.call(calls.ReadFiles, remote, batch)
         files.write_batch(local, batch, transfer.fetch(blob))
 
     _in_batches("Fetching", needed, copy, listener)
     result = _conclude("Fetched", tree, needed, listener)
     if misfits:
         text = f"{describe_misfits(misfits)} Get each under another name, or rename it there."
-        listener(Notice(text, warning=True))
+        listener(warning("misfits", text))
     return replace(result, left_out=(*result.left_out, *misfits))
-
-
-def look_up(transfer: FileTransfer, remote: str, paths: list[str]) -> dict[str, FileEntry]:
-    found = transfer.call("look_up_files", path=remote, names=paths)
-    return {path: wire.decode(FileEntry, entry) for path, entry in found.items()}
 
 
 def upload(
@@ -112,9 +93,9 @@ def upload(
     entries: Sequence[FileEntry],
     listener: Listener,
 ) -> None:
-    def copy(batch: Sequence[Slice]) -> None:
+    def copy(batch: tuple[Slice, ...]) -> None:
         blob = transfer.upload(files.read_batch(local, batch))
-        transfer.call("write_files", path=remote, slices=batch, blob=blob)
+        transfer.call(calls.WriteFiles, remote, batch, blob)
 
     _in_batches("Sending", entries, copy, listener)
 
@@ -137,10 +118,11 @@ def _needed(
             )
         needed.append(entry)
     if conflicts:
-        what, remedy = ("newer", "--force") if overwrite == "older" else ("other", "overwrite")
+        what = "newer" if overwrite == "older" else "other"
         raise TransferError(
             f"Nothing was copied, since it would replace {what} versions of "
-            f"{format_names(conflicts)}. Choose another destination, or use {remedy}."
+            f"{format_names(conflicts)}.",
+            remedy("Choose another destination, or use {}.", overwrite="always"),
         )
     return needed
 
@@ -148,7 +130,7 @@ def _needed(
 def _in_batches(
     verb: str,
     entries: Sequence[FileEntry],
-    copy: Callable[[Sequence[Slice]], None],
+    copy: Callable[[tuple[Slice, ...]], None],
     listener: Listener,
 ) -> None:
     progress = Progress(

@@ -14,7 +14,7 @@ class PrivateFiles:
     def __init__(self, settings: Settings) -> None:
         from colab_persist_ext.providers.colab.credentials import GoogleAccount
 
-        self._home = home = settings._home
+        self._home = home = settings.home_path
         paths = [home, *home.glob("*"), *(s.path for s in GoogleAccount(home)._usual_sources())]
         if settings.credentials:
             paths.append(Path(settings.credentials).expanduser())

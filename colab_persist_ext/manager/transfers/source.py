@@ -15,9 +15,10 @@ from colab_persist_ext.events import (
     warning,
 )
 from colab_persist_ext.manager.connection.runtime import Runtime
-from colab_persist_ext.manager.transfers.files import look_up, upload
+from colab_persist_ext.manager.transfers.files import upload
 from colab_persist_ext.manager.transfers.private_files import PrivateFiles
 from colab_persist_ext.manager.transfers.transfer import FileTransfer
+from colab_persist_ext.protocol import calls
 from colab_persist_ext.vm import files
 
 
@@ -26,7 +27,9 @@ class SourceFolder:
 
     def __init__(self, root: Path, private: PrivateFiles, max_bytes: float) -> None:
         if not root.is_dir():
-            raise InvalidRequestError(f"{root} is not a folder. Give --source a project's folder.")
+            raise InvalidRequestError(
+                f"{root} is not a folder.", remedy("Give {} a project's folder.", source=None)
+            )
         private.refuse(root)
         self.root = root
         self._private = private
@@ -48,7 +51,7 @@ class SourceFolder:
             return
         needed, kept = [], []
         with FileTransfer(runtime, project, client) as transfer:
-            there = look_up(transfer, "", [entry.path for entry in changed])
+            there = transfer.call(calls.LookUpFiles, "", [entry.path for entry in changed])
             for entry in changed:
                 old, ours = there.get(entry.path), sent.get(entry.path)
                 if old and (entry.is_folder or old.matches(entry)):

@@ -4,19 +4,23 @@ import hashlib
 import itertools
 import threading
 import uuid
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any, Self
+from typing import Concatenate, ParamSpec, Self, TypeVar
 
 from colab_persist_ext.errors import ColabPersistError, TransferError
+from colab_persist_ext.logs import logged
 from colab_persist_ext.manager.connection.runtime import Runtime
-from colab_persist_ext.protocol import layout, wire
+from colab_persist_ext.protocol import calls, layout
 from colab_persist_ext.protocol.records import Activity, Blob
+from colab_persist_ext.protocol.wire import Request
 from colab_persist_ext.vm.files import BATCH_BYTES
 
 _FOLDER = f"content/{layout.BLOBS}"
 _RENEW_SECONDS = 15
+
+P = ParamSpec("P")
+R = TypeVar("R")
 
 
 class FileTransfer:
@@ -42,11 +46,17 @@ class FileTransfer:
     def __exit__(self, *_: object) -> None:
         self._ended.set()
         self._renewal.join()  # Or a last renewal could come after the end.
-        with suppress(ColabPersistError):  # The lease also lapses by itself.
-            self._runtime.control.call("end_transfer", id=self._lease.id)
+        with logged(ColabPersistError):  # The lease also lapses by itself.
+            self._runtime.control.call(calls.EndTransfer(self._lease.id))
 
-    def call(self, method: str, **arguments: object) -> Any:
-        reply = self._runtime.control.call(method, lease=self._lease, **arguments)
+    def call(
+        self,
+        request: Callable[Concatenate[Activity, P], Request[R]],
+        *args: P.args,
+        **kwargs: P.kwargs,
+    ) -> R:
+        """Make a request whose first field is the lease."""
+        reply = self._runtime.control.call(request(self._lease, *args, **kwargs))
         self._is_held = True
         return reply
 
@@ -59,7 +69,7 @@ class FileTransfer:
         """Read a blob, and remove it from the runtime."""
         data = self._runtime.server.read(f"{_FOLDER}/{blob.name}")
         _verify(blob, hashlib.sha256(data).hexdigest())
-        self._runtime.control.call("drop_blobs", names=[blob.name])
+        self._runtime.control.call(calls.DropBlobs((blob.name,)))
         return data
 
     def fetch_to_file(self, blob: Blob, path: Path) -> None:
@@ -75,7 +85,7 @@ class FileTransfer:
             _verify(blob, self._runtime.server.download(f"{_FOLDER}/{blob.name}", write))
             return
         parts = (
-            wire.decode(Blob, self.call("read_blob", name=blob.name, offset=offset))
+            self.call(calls.ReadBlob, blob.name, offset)
             for offset in range(0, blob.size, BATCH_BYTES)
         )
         _verify(blob, write(map(self.fetch, parts)))
@@ -85,14 +95,14 @@ class FileTransfer:
         runtime = self._runtime
         if runtime.server.serves_raw_files is None:
             runtime.control.report()
-        return bool(runtime.server.serves_raw_files or runtime.control.is_first_release)
+        return runtime.server.serves_raw_files or not runtime.control.knows(calls.ReadBlob)
 
     def _renew(self) -> None:
         """On a slow line, one request can outlast a lease."""
         while not self._ended.wait(_RENEW_SECONDS):
             if self._is_held:
-                with suppress(ColabPersistError):
-                    self.call("missing_blobs", names=[])
+                with logged(ColabPersistError):
+                    self.call(calls.MissingBlobs, [])
 
 
 def _verify(blob: Blob, sha256: str) -> None:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from colab_persist_ext.events import Listener, Progress, Receipt
 from colab_persist_ext.manager.connection.runtime import Runtime
 from colab_persist_ext.manager.transfers.transfer import FileTransfer
+from colab_persist_ext.protocol import calls
 from colab_persist_ext.protocol.records import Blob, CellOutcome
 
 if TYPE_CHECKING:
@@ -19,10 +20,13 @@ _PART_BYTES = 4 << 20
 _PARALLEL_PARTS = 3
 
 
-def pack_all(values: Mapping[str, object], python: tuple[int, int] | None) -> list["Parcel"]:
+def pack_all(values: Mapping[str, object], python: tuple[int, ...] | None) -> list["Parcel"]:
     from colab_persist_ext.vm.values import pack
 
-    return [pack(name, value, python) for name, value in values.items()]
+    return [
+        pack(name, value, (python[0], python[1]) if python else None)
+        for name, value in values.items()
+    ]
 
 
 def send(transfer: FileTransfer, parcels: list["Parcel"], listener: Listener) -> dict[str, str]:
@@ -33,14 +37,14 @@ def send(transfer: FileTransfer, parcels: list["Parcel"], listener: Listener) ->
         blobs = {
             name: _blob_name(transfer.project, name, digests) for name, digests in hashes.items()
         }
-        missing = transfer.call("missing_blobs", names=list(blobs.values()))
+        missing = transfer.call(calls.MissingBlobs, list(blobs.values()))
         for parcel in (parcel for parcel in parcels if blobs[parcel.name] in missing):
             sent: list[Blob] = []
             for blob in pool.map(transfer.upload, parts[parcel.name], hashes[parcel.name]):
                 sent.append(blob)
                 done = sum(part.size for part in sent)
                 listener(Progress("transfer", f"Sending {parcel.name}", 0, 0, done, parcel.size))
-            transfer.call("join_blobs", name=blobs[parcel.name], parts=sent)
+            transfer.call(calls.JoinBlobs, blobs[parcel.name], tuple(sent))
     listener(Receipt("transfer", ""))
     return blobs
 
@@ -60,7 +64,9 @@ def receive(runtime: Runtime, outcome: CellOutcome, namespace: dict[str, Any]) -
                 values[name] = unpack(Path(folder, str(number)), name, namespace)
         finally:
             if outcome.lease is None:  # Else they go with it.
-                runtime.control.call("drop_blobs", names=[b.name for b in outcome.outputs.values()])
+                runtime.control.call(
+                    calls.DropBlobs(tuple(b.name for b in outcome.outputs.values()))
+                )
     return values
 
 

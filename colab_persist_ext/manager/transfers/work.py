@@ -7,12 +7,15 @@ import uuid
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from colab_persist_ext import logs
+from colab_persist_ext.advice import remedy
 from colab_persist_ext.errors import InvalidRequestError
 from colab_persist_ext.events import Listener
+from colab_persist_ext.manager.arguments import check_positive
 from colab_persist_ext.manager.connection.runtime import Runtime
-from colab_persist_ext.manager.context import ClientContext
+from colab_persist_ext.manager.ledger.database import Ledger
 from colab_persist_ext.manager.lifecycle.runtimes import Target
-from colab_persist_ext.manager.settings import check_positive
+from colab_persist_ext.manager.settings import Settings
 from colab_persist_ext.manager.transfers import variables
 from colab_persist_ext.manager.transfers.private_files import PrivateFiles
 from colab_persist_ext.manager.transfers.source import SourceFolder
@@ -27,7 +30,8 @@ def new_id() -> str:
 class Work:
     def __init__(
         self,
-        context: ClientContext,
+        settings: Settings,
+        ledger: Ledger,
         target: Target,
         timeout: float | None,
         stop: bool,
@@ -39,7 +43,7 @@ class Work:
         assert target.project is not None
         check_positive("The timeout", timeout)
         self.target, self.project, self.timeout, self.stop = target, target.project, timeout, stop
-        self._client = context.client
+        self._client = ledger.client
         self._inputs, self._outputs = dict(inputs or {}), tuple(outputs)
         for name in (*self._inputs, *self._outputs):
             if not name.isidentifier() or keyword.iskeyword(name):
@@ -49,10 +53,10 @@ class Work:
         self.secrets = _read_secrets(secrets)
         self.source = None
         if source:
-            root, limit = Path(source).expanduser().resolve(), context.settings.max_workspace_gib
-            self.source = SourceFolder(root, PrivateFiles(context.settings), limit * 2**30)
-        if self._inputs and context.running(target.runtime) is None:
-            same_python = context.provider_name == "local"
+            root, limit = Path(source).expanduser().resolve(), settings.max_workspace_gib
+            self.source = SourceFolder(root, PrivateFiles(settings), limit * 2**30)
+        if self._inputs and ledger.running(target.runtime) is None:
+            same_python = settings._provider_type.runs_here
             variables.pack_all(self._inputs, sys.version_info[:2] if same_python else None)
 
     def deliver(self, runtime: Runtime, listener: Listener) -> None:
@@ -65,7 +69,7 @@ class Work:
         """Send the inputs, and describe the cell that takes them."""
         blobs = {}
         if self._inputs:
-            parcels = variables.pack_all(self._inputs, runtime.control.python)
+            parcels = variables.pack_all(self._inputs, runtime.control.welcome.python)
             with FileTransfer(runtime, self.project, self._client) as transfer:
                 blobs = variables.send(transfer, parcels, listener)
         return CellRequest(
@@ -88,6 +92,8 @@ def _read_secrets(names: Sequence[str]) -> dict[str, str]:
             # Whatever was typed may be the secret itself, so only a plain name is repeated.
             shown = name if name.isidentifier() and name.isupper() else "by that name"
             raise InvalidRequestError(
-                f"There is no environment variable {shown}. Set one, and give --secret its name."
+                f"There is no environment variable {shown}.",
+                remedy("Set one, and give {} its name.", secrets=None),
             )
+    logs.hidden.add(os.environ[name] for name in names)
     return {name: os.environ[name] for name in names}

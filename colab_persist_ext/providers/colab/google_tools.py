@@ -17,6 +17,7 @@ import psutil
 
 from colab_persist_ext.advice import remedy
 from colab_persist_ext.errors import SignInError
+from colab_persist_ext.logs import logged
 from colab_persist_ext.providers.colab.credentials import (
     ADC_FILE,
     CLI_TOKEN_FILE,
@@ -54,7 +55,7 @@ def sign_in(folder: Path, show: Callable[[str], None], ask: Callable[[str], str]
         if not code:
             raise SignInError("No code was entered. Sign in again, and paste the code.")
         assert process.stdin is not None
-        with suppress(OSError, subprocess.TimeoutExpired):
+        with logged(OSError, subprocess.TimeoutExpired):
             process.stdin.write(f"{code}\n".encode())
             process.stdin.close()
             process.wait(_EXCHANGE_TIMEOUT)
@@ -137,7 +138,7 @@ def _running(
     lines: queue.SimpleQueue[str] = queue.SimpleQueue()
 
     def read() -> None:
-        with suppress(OSError, ValueError):  # The pipe was closed under us.
+        with logged(OSError, ValueError):  # The pipe was closed under us.
             for line in process.stdout or ():
                 lines.put(line.decode(errors="replace"))
         lines.put("")

@@ -9,7 +9,7 @@ import hashlib
 import secrets
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import parse_qsl, urlencode
@@ -17,6 +17,7 @@ from urllib.parse import parse_qsl, urlencode
 import requests
 
 from colab_persist_ext.errors import SignInError
+from colab_persist_ext.logs import logged
 from colab_persist_ext.providers.colab.credentials import (
     SCOPES,
     TOKEN_TIMEOUT,
@@ -118,7 +119,7 @@ def _redeem(client: dict[str, str], proof: dict[str, str]) -> str:
     form |= {"grant_type": "authorization_code", **proof}
     problem = "Google's sign-in service gave no usable answer. Check your connection"
     # Raised below, outside the handler, since the errors of `requests` carry the form.
-    with suppress(OSError, ValueError):
+    with logged(OSError, ValueError):
         reply = requests.post(
             client["token_uri"], form, timeout=TOKEN_TIMEOUT, allow_redirects=False
         )

@@ -1,5 +1,6 @@
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Self
 from urllib.parse import quote
 
 from colab_persist_ext.errors import (
@@ -9,7 +10,14 @@ from colab_persist_ext.errors import (
     ProviderError,
     SignInError,
 )
-from colab_persist_ext.providers.base import Machine, SignIn, Usage, as_tried
+from colab_persist_ext.providers.base import (
+    Machine,
+    Provider,
+    ProviderOptions,
+    SignIn,
+    Usage,
+    as_tried,
+)
 from colab_persist_ext.providers.colab.allocation import AssignRequest
 from colab_persist_ext.providers.colab.assignments import (
     hardware_named,
@@ -34,7 +42,7 @@ class _ConsentRequest:
     link: str | None
 
 
-class ColabProvider:
+class ColabProvider(Provider):
     """Rents machines through the API that Google's own Colab clients use."""
 
     def __init__(self, home: Path, credentials: Path | None = None, url: str = GOOGLE_URL) -> None:
@@ -45,6 +53,10 @@ class ColabProvider:
         self.account = GoogleAccount(home, credentials)
         self._tunnel = Tunnel(url, self.account)
         self._awaiting_consent: dict[str, _ConsentRequest] = {}
+
+    @classmethod
+    def create(cls, options: ProviderOptions) -> Self:
+        return cls(options.home, options.credentials, options.colab_url)
 
     def check(self, hardware: Hardware) -> None:
         reply = self._tunnel.call("ccu-info")

@@ -4,6 +4,7 @@ Replies and the errors of `requests` both hold tokens, so neither is quoted or c
 """
 
 import json
+import logging
 import math
 import time
 from collections.abc import Mapping
@@ -12,9 +13,12 @@ from typing import Any
 
 import requests
 
+from colab_persist_ext import logs
 from colab_persist_ext.connections import Connections
 from colab_persist_ext.errors import ProviderError, SignInError
 from colab_persist_ext.providers.colab.credentials import GoogleAccount
+
+_log = logging.getLogger(__name__)
 
 RETRY_PAUSES = (0.2, 0.8)
 _CONNECT_TIMEOUT = 10
@@ -92,7 +96,8 @@ class Tunnel:
         form: Mapping[str, str] | None = None,
         timeout: float,
     ) -> Reply:
-        bearer = self._account.token()
+        bearer, step = self._account.token(), route.partition("/")[0]
+        logs.hidden.add([bearer])
 
         # As `auth`, since requests would replace a plain header with a login from ~/.netrc.
         def sign(request: requests.PreparedRequest) -> requests.PreparedRequest:
@@ -112,7 +117,10 @@ class Tunnel:
                 allow_redirects=False,
             )
         except (OSError, ValueError) as error:
+            _log.info("Colab gave no answer to %s: %s", step, type(error).__name__)
             return Reply(None, f"no answer ({type(error).__name__})")
+        level = logging.DEBUG if response.ok else logging.INFO
+        _log.log(level, "Colab answered %s with HTTP %d", step, response.status_code)
         if response.status_code == 401:
             self._account.forget_token()
         return Reply(response.status_code, f"HTTP {response.status_code}", _parse(response.content))

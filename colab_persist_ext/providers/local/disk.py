@@ -11,6 +11,7 @@ from pathlib import Path
 import psutil
 
 from colab_persist_ext.drafts import write_atomically
+from colab_persist_ext.logs import logged
 from colab_persist_ext.processes import ProcessId, end_marked
 from colab_persist_ext.providers.hardware import Hardware
 
@@ -72,6 +73,6 @@ class Disk:
 
 
 def _make_writable(folder: Path) -> None:
-    with suppress(OSError):
+    with logged(OSError):
         if not folder.is_symlink():
             folder.chmod(stat.S_IRWXU)

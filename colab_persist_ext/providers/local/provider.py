@@ -7,21 +7,30 @@ import sys
 import threading
 import time
 from pathlib import Path
+from typing import Self
 
 from filelock import FileLock
 
 from colab_persist_ext.errors import AllocationRefusedError
-from colab_persist_ext.providers.base import Machine, SignIn, Usage
+from colab_persist_ext.providers.base import Machine, Provider, ProviderOptions, SignIn, Usage
 from colab_persist_ext.providers.hardware import Hardware
 from colab_persist_ext.providers.local.disk import Disk, ServerRecord
 from colab_persist_ext.providers.local.image import install_image
 
 
-class LocalProvider:
-    """Implements `Provider`. It records the hardware that was asked for, and provisions none."""
+class LocalProvider(Provider):
+    """It records the hardware that was asked for, and provisions none."""
+
+    stores = ("folder",)
+    bills = False
+    runs_here = True
 
     def __init__(self, home: Path) -> None:
         self._root = home / "runtimes"
+
+    @classmethod
+    def create(cls, options: ProviderOptions) -> Self:
+        return cls(options.home)
 
     def check(self, hardware: Hardware) -> None:
         if os.name != "posix":
@@ -46,12 +55,6 @@ class LocalProvider:
         for path in self._root.glob("local-*"):
             if path.name == endpoint:
                 Disk(path).destroy()
-
-    def authorize_drive(self, endpoint: str) -> str | None:
-        return None
-
-    def owner(self) -> None:
-        return None
 
     def usage(self) -> Usage:
         return Usage(balance=None, hourly_rate=0.0)

@@ -1,17 +1,17 @@
-"""What runs inside a project's kernel. The functions here are called through `vm.entry`."""
-
-from typing import Any
+"""What runs inside a project's kernel. Its calls arrive through `vm.entry`."""
 
 from IPython.core.getipython import get_ipython
 
-from colab_persist_ext.protocol.records import Attachment, Variables
+from colab_persist_ext.protocol import calls
+from colab_persist_ext.protocol.records import Attachment
+from colab_persist_ext.protocol.wire import Router
 from colab_persist_ext.vm.agent.cells import Agent
 from colab_persist_ext.vm.agent.installs import kernel_predates_an_install
 
 _agent: Agent | None = None
 
 
-def attach(project: str, was_restarted: bool = False) -> Attachment:
+def _attach(project: str, was_restarted: bool) -> Attachment:
     """Tie this kernel to a project. It takes no cell until it has that project's variables."""
     global _agent
     if _agent is None:
@@ -19,23 +19,11 @@ def attach(project: str, was_restarted: bool = False) -> Attachment:
             return Attachment(needs_restart=True)
         _agent = Agent(get_ipython(), project)
         _agent.install()
+        router.add(calls.SaveNamespace, _agent.save_variables)
+        router.add(calls.LoadNamespace, _agent.load_variables)
     _agent.register()
     return Attachment(needs_variables=_agent.awaits_variables)
 
 
-def save_variables(**limits: Any) -> Variables:
-    assert _agent is not None
-    _agent.environment.return_to_drive()
-    return _agent.namespace.save(**limits)
-
-
-def load_variables(again: bool, **limits: Any) -> Variables | None:
-    """`None` if they are here already, unless a rollback wants them `again`."""
-    assert _agent is not None
-    _agent.register()
-    if not (again or _agent.awaits_variables):
-        return None
-    variables = _agent.namespace.load(**limits)
-    _agent.awaits_variables = False
-    _agent.register()
-    return variables
+router = Router()
+router.add(calls.Attach, _attach)

@@ -8,12 +8,13 @@ import os
 import signal
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from types import FrameType
 from typing import Self
 
 from colab_persist_ext.events import format_duration
+from colab_persist_ext.logs import logged
 from colab_persist_ext.vm.kernels import GIVE_UP_SIGNAL
 from colab_persist_ext.vm.values.reduction import UnfitError
 
@@ -67,7 +68,7 @@ class Attendance:
             self._note("")
 
     def _note(self, name: str) -> None:
-        with suppress(OSError):
+        with logged(OSError):
             os.pwrite(self._file, name.encode(errors="replace").ljust(_NAME_BYTES)[:_NAME_BYTES], 0)
 
     def _interrupt(self, number: int, frame: FrameType | None) -> None:

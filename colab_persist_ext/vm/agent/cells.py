@@ -7,14 +7,20 @@ import signal
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, replace
+from dataclasses import replace
 from types import FrameType
 from typing import Any
 
+from colab_persist_ext import logs
 from colab_persist_ext.errors import ColabPersistError
-from colab_persist_ext.masking import Secrets
-from colab_persist_ext.protocol import layout, wire
-from colab_persist_ext.protocol.records import CELL_KEY, CellOutcome, CellRequest
+from colab_persist_ext.protocol import calls, layout, wire
+from colab_persist_ext.protocol.records import (
+    CELL_KEY,
+    CellOutcome,
+    CellRequest,
+    Variables,
+)
+from colab_persist_ext.protocol.wire import Failure
 from colab_persist_ext.vm.agent.colab_requests import ColabRequests
 from colab_persist_ext.vm.agent.commands import surround_commands
 from colab_persist_ext.vm.agent.descriptors import Descriptors
@@ -23,40 +29,54 @@ from colab_persist_ext.vm.agent.installs import InstallWatch
 from colab_persist_ext.vm.agent.namespace import Namespace
 from colab_persist_ext.vm.agent.shared_drive import SharedDrive
 from colab_persist_ext.vm.agent.tap import OutputTap
-from colab_persist_ext.vm.kernels import KernelAddress
+from colab_persist_ext.vm.kernels import own_address
 from colab_persist_ext.vm.link import Link
 
 
 class Agent:
+    """Stands between a kernel and the cells that it is sent."""
+
     def __init__(self, shell: Any, project: str) -> None:
         self._shell = shell
         self._kernel = shell.kernel
         self._project = project
         self._layout = layout.current()
         self._link = Link(self._layout)
-        self._secrets = Secrets()
+        self._secrets = logs.hidden
         self._requests = ColabRequests(self._kernel)
         self._tap = OutputTap(self._kernel, self._secrets, self._requests.answer)
         self._descriptors = Descriptors(sys.stdout, sys.stderr, self._kernel.log)
-        self._installs = InstallWatch()
+        self._installs = InstallWatch(project)
         self._interrupts = _Interrupts()
         self._streams = {"stdout": sys.stdout, "stderr": sys.stderr}
-        self.environment = KernelEnvironment(
+        self._environment = KernelEnvironment(
             self._layout.workspace(project), self._layout.drive, shell.user_ns
         )
-        self.namespace = Namespace(shell, self._layout, project)
+        self._namespace = Namespace(shell, self._layout, project)
         self.awaits_variables = True
 
     def register(self) -> None:
         """Tell the supervisor of this kernel, and learn whether there are variables to wait for."""
-        ticket = self._link.call(
-            "register_kernel",
-            project=self._project,
-            kernel=KernelAddress.of_this_kernel(),
-            is_blank=self.awaits_variables,
-        )
-        self.environment.enter(**ticket["surroundings"])
-        self.awaits_variables = ticket["awaits_variables"]
+        request = calls.RegisterKernel(self._project, own_address(), self.awaits_variables)
+        ticket = self._link.call(request)
+        self._environment.enter(ticket.view)
+        self.awaits_variables = ticket.awaits_variables
+
+    def save_variables(self, max_bytes: int, secrets: tuple[str, ...], seconds: float) -> Variables:
+        self._environment.return_to_drive()
+        return self._namespace.save(max_bytes, secrets, seconds)
+
+    def load_variables(
+        self, again: bool, seconds: float, refused: dict[str, str]
+    ) -> Variables | None:
+        """`None` if they are here already, unless a rollback wants them `again`."""
+        self.register()
+        if not (again or self.awaits_variables):
+            return None
+        variables = self._namespace.load(seconds, refused)
+        self.awaits_variables = False
+        self.register()
+        return variables
 
     def install(self) -> None:
         execute, ask = self._kernel.do_execute, self._kernel.getpass
@@ -73,14 +93,15 @@ class Agent:
         def getpass(*args: Any, **kwargs: Any) -> str:
             answer: str = ask(*args, **kwargs)
             self._secrets.add([answer])
-            self._link.call("add_secrets", values=[answer])
+            self._link.call(calls.AddSecrets((answer,)))
             return answer
 
         self._kernel.do_execute, self._kernel.getpass = do_execute, getpass
+        logs.attach(logs.LogFile(self._layout.log))
         self._tap.install()
-        self._shell.ast_transformers.append(self.namespace.unloaded)
+        self._shell.ast_transformers.append(self._namespace.unloaded)
         surround_commands(self._shell, self._around_command, self._tap.tags.hiding)
-        SharedDrive(self._layout, self._project, self.environment, self._requests).install()
+        SharedDrive(self._layout, self._project, self._environment, self._requests).install()
         # ipykernel cancels an `await` on SIGINT, but does not wake the event loop to do so. Once
         # the loop handles any one signal, every signal wakes it.
         asyncio.get_running_loop().add_signal_handler(signal.SIGURG, lambda: None)
@@ -88,43 +109,43 @@ class Agent:
     async def _supervise(self, cell: CellRequest, execute: Any) -> dict[str, Any]:
         self._interrupts.defer()
         try:
-            ticket = self._link.call("begin_cell", request=replace(cell, code=""))
+            ticket = self._link.call(calls.BeginCell(replace(cell, code="")))
         except ColabPersistError as refusal:
-            return self._reply({"error": wire.encode_error(refusal)})
-        self._secrets.add(ticket["secrets"])
+            return self._reply({"error": Failure.of(refusal)})
+        self._secrets.add(ticket.secrets)
         self._requests.secrets |= cell.secrets
-        self._requests.has_client = not ticket["is_job"]
+        self._requests.has_client = not ticket.is_job
         self._tap.begin(self._layout.journals / cell.id)
         try:
             self._installs.look()
-            if warning := self.environment.return_to_drive():
+            if warning := self._environment.return_to_drive():
                 print(warning, file=sys.stderr)
-            self.environment.enter(**ticket["surroundings"])
+            self._environment.enter(ticket.view)
             os.environ.update(cell.secrets)
             outcome = await self._run(cell, execute)
         except KeyboardInterrupt:
             outcome = CellOutcome("error", "KeyboardInterrupt")
         except Exception as error:
-            outcome = CellOutcome("error", failure=wire.encode_error(error))
+            outcome = CellOutcome("error", failure=Failure.of(error))
         except BaseException as error:  # Such as SystemExit from an input that is being loaded.
             outcome = CellOutcome("error", type(error).__name__, str(error))
-        self.environment.note_directory()
-        self.namespace.unloaded.current()
+        self._environment.note_directory()
+        self._namespace.unloaded.current()
         self._flush_streams()
         warnings = self._installs.take_warnings()
         outcome = replace(outcome, journal_size=self._tap.end(), warnings=warnings)
-        masked = self._secrets.mask(asdict(outcome))
-        return self._reply({"result": self._link.call("end_cell", id=cell.id, outcome=masked)})
+        ending = calls.EndCell(cell.id, self._secrets.mask(outcome))
+        return self._reply({"result": self._link.call(ending)})
 
     async def _run(self, cell: CellRequest, execute: Any) -> CellOutcome:
         try:
             self._interrupts.allow()
-            self.namespace.receive(cell.inputs)
+            self._namespace.receive(cell.inputs)
             reply = await execute()
             if reply["status"] != "ok":
                 return CellOutcome("error", reply["ename"], reply["evalue"], reply["traceback"])
             pages = [item["data"] for item in reply["payload"] if item["source"] == "page"]
-            outputs = self.namespace.send(cell)
+            outputs = self._namespace.send(cell)
             return CellOutcome("ok", outputs=outputs, pages=tuple(pages))
         finally:
             self._interrupts.defer()
@@ -147,7 +168,8 @@ class Agent:
             own.flush()
 
     def _reply(self, ours: dict[str, Any]) -> dict[str, Any]:
-        return {"status": "ok", "execution_count": self._kernel.execution_count, CELL_KEY: ours}
+        count = self._kernel.execution_count
+        return {"status": "ok", "execution_count": count, CELL_KEY: wire.encode(ours)}
 
 
 class _Interrupts:

@@ -11,6 +11,8 @@ import threading
 from contextlib import suppress
 from typing import TextIO
 
+from colab_persist_ext.logs import logged
+
 _PIPE_BYTES = 1 << 20  # C code that holds the GIL can write this much before it must be read.
 
 
@@ -27,7 +29,7 @@ class Descriptors:
         """Return once all that has been written so far is in the kernel's own streams."""
         self._flush_c_streams(None)
         for stream in filter(None, (sys.__stdout__, sys.__stderr__)):
-            with suppress(OSError, ValueError):
+            with logged(OSError, ValueError):
                 stream.flush()
         for pipe in self._pipes:
             pipe.forward()
@@ -40,7 +42,7 @@ class _Pipe:
         self._lock = threading.Lock()
         self._outlet, inlet = os.pipe()
         if sys.platform == "linux":
-            with suppress(OSError):
+            with logged(OSError):
                 fcntl.fcntl(inlet, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
         os.set_blocking(self._outlet, False)
         os.dup2(inlet, descriptor)  # `inlet` stays open, so the pipe never reads as ended.

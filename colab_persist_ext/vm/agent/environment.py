@@ -3,10 +3,11 @@
 import importlib
 import os
 import sys
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from colab_persist_ext.logs import logged
+from colab_persist_ext.protocol.records import WorkspaceView
 from colab_persist_ext.vm.agent.reloading import reload_modules
 
 
@@ -19,27 +20,25 @@ class KernelEnvironment:
         self._generation: str | None = None
         self._uploads: str | None = None
 
-    def enter(
-        self, generation: str, uploads: str, changed: list[str], environment: dict[str, str]
-    ) -> None:
-        """Catch up with restores and uploads. `changed` names the modules that they replaced."""
-        restored = generation != self._generation
+    def enter(self, view: WorkspaceView) -> None:
+        """Catch up with restores and uploads."""
+        restored = view.generation != self._generation
         if restored:
             os.chdir(self._workspace)  # A restore puts a new folder in the old one's place.
             self._directory = self._workspace
-            os.environ.update(environment)
-        if restored or uploads != self._uploads:
-            self._generation, self._uploads = generation, uploads
+            os.environ.update(view.environment)
+        if restored or view.uploads != self._uploads:
+            self._generation, self._uploads = view.generation, view.uploads
             for folder in (self._workspace / "src", self._workspace):
                 if folder.is_dir() and str(folder) not in sys.path:
                     sys.path.insert(0, str(folder))
             importlib.invalidate_caches()
             reload_modules(
-                self._workspace, lambda file: restored or file in changed, self._namespace
+                self._workspace, lambda file: restored or file in view.changed, self._namespace
             )
 
     def note_directory(self) -> None:
-        with suppress(OSError):  # It is on a mount that has gone.
+        with logged(OSError):  # It is on a mount that has gone.
             self._directory = Path.cwd()
 
     def return_to_drive(self) -> str | None:

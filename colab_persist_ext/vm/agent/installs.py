@@ -5,12 +5,13 @@ import os
 import site
 import sys
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from importlib.metadata import PathDistribution
 from pathlib import Path
 
 import psutil
 
+from colab_persist_ext.advice import Advice, remedy
+from colab_persist_ext.logs import logged
 from colab_persist_ext.vm.packages import metadata_paths, site_folders
 
 
@@ -21,7 +22,8 @@ def kernel_predates_an_install() -> bool:
 class InstallWatch:
     """Call `look` before and after anything that may install. It is cheap if nothing has."""
 
-    def __init__(self) -> None:
+    def __init__(self, project: str) -> None:
+        self._project = project
         self._folders = [Path(folder) for folder in site_folders()]
         self._folder_times = _times(self._folders)
         self._packages = _times(metadata_paths())
@@ -34,7 +36,7 @@ class InstallWatch:
             self._folder_times, before = times, self._packages
             self._packages = _times(metadata_paths())
             for path, _ in self._packages.items() - before.items():
-                with suppress(OSError, ValueError):  # pip may be halfway through it.
+                with logged(OSError, ValueError):  # pip may be halfway through it.
                     self._replaced.update(self._outdated_by(PathDistribution(path)))
             self._follow_new_path_files()
             importlib.invalidate_caches()
@@ -44,9 +46,14 @@ class InstallWatch:
     def take_warnings(self) -> tuple[str, ...]:
         self.look()
         names, self._replaced = ", ".join(sorted(self._replaced)), set()
-        text = (
-            f"An install replaced {names}, but this kernel goes on with what it had loaded. "
-            "%colab_restart loads the new version, and keeps your variables."
+        text = Advice(
+            f"An install replaced {names}, but this kernel goes on with what it had loaded.",
+            remedy(
+                "{} loads the new version, and keeps your variables.",
+                "restart",
+                project=self._project,
+            ),
+            kind="module_replaced",
         )
         return (text,) if names else ()
 
@@ -74,6 +81,6 @@ class InstallWatch:
 def _times(paths: Iterable[Path]) -> dict[Path, float]:
     times = {}
     for path in paths:
-        with suppress(OSError):
+        with logged(OSError):
             times[path] = os.stat(path).st_mtime
     return times

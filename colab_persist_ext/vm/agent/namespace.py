@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+from colab_persist_ext.advice import remedy
 from colab_persist_ext.errors import TransferError
 from colab_persist_ext.protocol.layout import Layout
 from colab_persist_ext.protocol.records import Blob, CellRequest, Variables, output_lease
@@ -29,7 +30,8 @@ class Namespace:
         if missing := [name for name in cell.outputs if name not in self._shell.user_ns]:
             raise TransferError(
                 f"The cell ran, but defined no {', '.join(map(repr, missing))}, so nothing was "
-                "fetched. Correct the names after -o; a cell that only says pass can fetch them."
+                "fetched.",
+                remedy("Correct the names in {}. An empty cell can fetch them.", outputs=None),
             )
         return {name: self._write(name, cell) for name in cell.outputs}
 

@@ -5,10 +5,11 @@ import importlib
 import os
 import sys
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 from types import FunctionType, ModuleType
 from typing import Any
+
+from colab_persist_ext.logs import logged
 
 
 def reload_modules(
@@ -58,5 +59,5 @@ def _adopt_instances(successors: dict[int, tuple[object, Any]]) -> None:
     classes = [old for old, _ in successors.values() if isinstance(old, type)]
     for holder in gc.get_referrers(*classes) if classes else ():
         if id(type(holder)) in successors:
-            with suppress(TypeError):  # Its layout has changed, so it keeps its old class.
+            with logged(TypeError):  # Its layout has changed, so it keeps its old class.
                 object.__setattr__(holder, "__class__", successors[id(type(holder))][1])

@@ -8,15 +8,15 @@ import json
 import os
 import sys
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 
 from colab_persist_ext.drafts import write_atomically
 from colab_persist_ext.errors import StoreError
+from colab_persist_ext.logs import logged
 from colab_persist_ext.protocol.layout import Layout
+from colab_persist_ext.stores.drive_mount import is_mounted, mount_drive
 from colab_persist_ext.vm.agent.colab_requests import ColabRequests
 from colab_persist_ext.vm.agent.environment import KernelEnvironment
-from colab_persist_ext.vm.drive import is_mounted, mount_drive
 
 _MOUNT_MILLISECONDS = 120_000
 
@@ -69,12 +69,12 @@ class SharedDrive:
             was_mounted = is_mounted(self._layout.drive)
             colab_flush(*args, **kwargs)
             if was_mounted and not self._requests.has_client:  # Else nothing more could be saved.
-                with suppress(StoreError):
+                with logged(StoreError):
                     mount_ours()
 
         drive.mount, drive.flush_and_unmount = mount, flush_and_unmount
         for link in self._links():
-            with suppress(OSError, ValueError):  # The cell that uses the path will say so.
+            with logged(OSError, ValueError):  # The cell that uses the path will say so.
                 self._link(self._layout.content / link)
 
     def _links(self) -> list[str]:

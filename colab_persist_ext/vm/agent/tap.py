@@ -8,10 +8,10 @@ import json
 import os
 import threading
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from colab_persist_ext.logs import logged
 from colab_persist_ext.masking import Secrets, StreamMask
 from colab_persist_ext.protocol.records import CELL_KEY, OUTPUT_KINDS
 from colab_persist_ext.vm.agent.tags import Tags
@@ -111,7 +111,7 @@ class _Journal:
         start = self._size
         self._size += len(line)
         if self._size <= _JOURNAL_LIMIT:
-            with suppress(OSError):
+            with logged(OSError):
                 self._file = self._file or self._path.open("wb", buffering=0)
                 if self._file.tell() == start:
                     self._file.write(line)

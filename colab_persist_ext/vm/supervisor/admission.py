@@ -1,18 +1,20 @@
 """Decides what may run: work, or a save that needs the runtime to itself, but never both."""
 
-import json
+import os
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
+from colab_persist_ext.advice import Remedy, remedy
 from colab_persist_ext.drafts import write_atomically
 from colab_persist_ext.errors import ColabPersistError, RuntimeBusyError
-from colab_persist_ext.protocol import wire
-from colab_persist_ext.protocol.records import Activity
+from colab_persist_ext.logs import logged
+from colab_persist_ext.protocol import calls, wire
+from colab_persist_ext.protocol.records import Activity, KernelAddress
 from colab_persist_ext.protocol.wire import SavingError, SealedError
-from colab_persist_ext.vm.kernels import KernelAddress
+from colab_persist_ext.vm.kernels import Kernel
 
 _RETRY_SECONDS = 5
 
@@ -46,12 +48,17 @@ class Gate:
                 self._changed.notify_all()
 
     @contextmanager
-    def working(self, activity: Activity) -> Iterator[None]:
-        self.admit(activity)
+    def working(self, label: str, project: str, client: str) -> Iterator[str]:
+        """Count something that a client waits for as work. Yields its id."""
+        id = f"{label}-{os.urandom(3).hex()}"
+        self.admit(Activity(id, "transfer", project, client))
         try:
-            yield
+            yield id
         finally:
-            self.finish(activity.id)
+            self.finish(id)
+
+    def require_idle(self, action: str) -> None:
+        self.refuse_if_busy(action)
 
     @property
     def is_saving(self) -> bool:
@@ -115,17 +122,16 @@ class Gate:
     ) -> None:
         running = (work for work in self.activities() if project in (None, work.project))
         if others := [work for work in running if work.id != owner]:
-            remedy = "Wait for it"
+            step: str | Remedy = "Wait for it."
             if others[0].kind != "transfer":
-                remedy += f", or end it with %colab_job {others[0].id} --cancel"
-            raise RuntimeBusyError(
-                f"Cannot {action} while {' and '.join(map(str, others))} is running. {remedy}."
-            )
+                step = remedy("Wait for it, or end it with {}.", "cancel", id=others[0].id)
+            names = " and ".join(map(str, others))
+            raise RuntimeBusyError(f"Cannot {action} while {names} is running.", step)
 
     def seal(self) -> None:
         """Admit nothing ever again. Call it inside `exclusive`, after the last save."""
         self.sealed_at = time.monotonic()
-        with suppress(OSError):  # A full disk must not keep a saved runtime up.
+        with logged(OSError):  # A full disk must not keep a saved runtime up.
             self._seal.touch()
 
     def touch(self) -> None:
@@ -145,6 +151,8 @@ class Gate:
 
 
 class Keeper:
+    """Colab counts only kernel activity, so a spare kernel waits for as long as we really work."""
+
     def __init__(self, record: Path) -> None:
         self._record = record
         self._changed = threading.Condition()
@@ -156,7 +164,7 @@ class Keeper:
             self._changed.notify_all()
 
     def is_alive(self) -> bool:
-        kernel = self._kernel()
+        kernel = Kernel.recorded_in(self._record)
         return kernel is not None and kernel.is_alive()
 
     @contextmanager
@@ -175,17 +183,12 @@ class Keeper:
         while True:
             with self._changed:
                 self._changed.wait_for(lambda: self._holders)
-                kernel = self._kernel()
+                kernel = Kernel.recorded_in(self._record)
                 if kernel is None or not kernel.is_alive():
                     self._changed.wait(_RETRY_SECONDS)
                     continue
-            with suppress(ColabPersistError):
-                kernel.call("control", "hold")
-
-    def _kernel(self) -> KernelAddress | None:
-        if not self._record.exists():
-            return None
-        return wire.decode(KernelAddress, json.loads(self._record.read_bytes()))
+            with logged(ColabPersistError):
+                kernel.call(calls.Hold())
 
     def _count(self, change: int) -> None:
         with self._changed:

@@ -3,25 +3,28 @@
 import json
 import threading
 import time
-from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any
 
 from colab_persist_ext.errors import CellError, ColabPersistError
+from colab_persist_ext.logs import logged
+from colab_persist_ext.masking import Secrets
 from colab_persist_ext.protocol import wire
-from colab_persist_ext.protocol.layout import RUNNING_CELLS
+from colab_persist_ext.protocol.layout import RUNNING_CELLS, Layout
 from colab_persist_ext.protocol.records import (
     Activity,
+    CellNews,
     CellOutcome,
     CellRequest,
+    CellTicket,
     StopCause,
     output_lease,
 )
 from colab_persist_ext.protocol.wire import UnpreparedError
-from colab_persist_ext.vm.kernels import KernelAddress
-from colab_persist_ext.vm.supervisor.context import Context
+from colab_persist_ext.vm.kernels import Kernel
+from colab_persist_ext.vm.supervisor.admission import Gate
 from colab_persist_ext.vm.supervisor.projects.projects import Projects
 from colab_persist_ext.vm.supervisor.transfers import Transfers
+from colab_persist_ext.vm.supervisor.warnings import Warnings
 
 _REMEMBERED = 50
 _JOURNAL_PAGE = 2 << 20
@@ -30,7 +33,7 @@ _JOURNAL_PAGE = 2 << 20
 @dataclass
 class _Cell:
     activity: Activity
-    kernel: KernelAddress
+    kernel: Kernel
     is_job: bool
     deadline: float | None = None
     stopped: StopCause | None = None
@@ -38,23 +41,28 @@ class _Cell:
     outcome: CellOutcome | None = None
 
 
+@dataclass
 class Cells:
-    def __init__(self, context: Context, projects: Projects, transfers: Transfers) -> None:
-        self._transfers = transfers
-        self._context = context
-        self._projects = projects
+    _layout: Layout
+    _gate: Gate
+    _secrets: Secrets
+    _warnings: Warnings
+    _projects: Projects
+    _transfers: Transfers
+
+    def __post_init__(self) -> None:
         self._lock = threading.RLock()
         self._cells: dict[str, _Cell] = {}
         self._begun: set[str] = set()  # For good, unlike their outcomes.
         self._withdrawn: set[str] = set()
-        self._running = context.layout.content / RUNNING_CELLS  # For a successor, if we are killed.
+        self._running = self._layout.content / RUNNING_CELLS  # For a successor, if we are killed.
         self._running.mkdir(exist_ok=True)
         for file in self._running.iterdir():
-            with suppress(ValueError):  # Cut short, so its cell was never let in.
+            with logged(ValueError):  # Cut short, so its cell was never let in.
                 self._adopt(wire.decode(_Cell, json.loads(file.read_bytes())))
 
-    def begin(self, request: CellRequest) -> dict[str, Any]:
-        gate = self._context.gate
+    def begin(self, request: CellRequest) -> CellTicket:
+        gate = self._gate
         with self._lock:
             self._end_all_in(request.project)
             if request.id in self._begun or request.id in self._withdrawn:
@@ -77,15 +85,11 @@ class Cells:
             deadline = time.monotonic() + request.timeout if request.timeout else None
             self._cells[request.id] = cell = _Cell(activity, kernel, is_job, deadline)
             self._begun.add(request.id)
-            with suppress(OSError):  # It takes a cell to clear a full disk.
+            with logged(OSError):  # It takes a cell to clear a full disk.
                 (self._running / request.id).write_text(wire.dumps(cell))
         project.cells_ran = True
-        self._context.secrets.add(request.secrets.values())
-        return {
-            "surroundings": project.surroundings(),
-            "secrets": self._context.secrets.values,
-            "is_job": is_job,
-        }
+        self._secrets.add(request.secrets.values())
+        return CellTicket(project.view(), self._secrets.values, is_job)
 
     def end(self, id: str, outcome: CellOutcome) -> CellOutcome:
         with self._lock:
@@ -99,19 +103,19 @@ class Cells:
                 cell.outcome = self._hand_back(cell.activity, cell.outcome)
             for old in [key for key, cell in self._cells.items() if cell.outcome][:-_REMEMBERED]:
                 del self._cells[old]
-                (self._context.layout.journals / old).unlink(missing_ok=True)
+                (self._layout.journals / old).unlink(missing_ok=True)
             return cell.outcome
 
-    def settle(self, id: str, generation: str) -> dict[str, Any]:
+    def settle(self, id: str, generation: str) -> CellNews:
         """Say what became of a cell. One that has not begun is barred from ever beginning."""
         with self._lock:
             self.tick()
             if cell := self._cells.get(id):
-                return {"state": "ended" if cell.outcome else "running", "outcome": cell.outcome}
+                return CellNews("ended" if cell.outcome else "running", cell.outcome)
             if id in self._begun or not self._projects.remembers(generation):
-                return {"state": "unknown"}  # Either reason also keeps it from beginning.
+                return CellNews("unknown")  # Either reason also keeps it from beginning.
             self._withdrawn.add(id)
-            return {"state": "withdrawn"}
+            return CellNews("withdrawn")
 
     def interrupt(self, id: str, cause: StopCause) -> bool:
         """Returns whether the cell had begun. If not, it never will."""
@@ -140,7 +144,7 @@ class Cells:
     def journal(self, id: str, offset: int) -> str:
         """Whole lines from `offset` on, or nothing where the journal does not reach."""
         try:
-            with (self._context.layout.journals / id).open("rb") as file:
+            with (self._layout.journals / id).open("rb") as file:
                 file.seek(offset)
                 page = file.read(_JOURNAL_PAGE) + file.readline()
         except FileNotFoundError:
@@ -151,7 +155,7 @@ class Cells:
         with self._lock:
             for id, cell in list(self._cells.items()):
                 if cell.outcome is None and not cell.kernel.is_alive():
-                    journal = self._context.layout.journals / id
+                    journal = self._layout.journals / id
                     size = journal.stat().st_size if journal.exists() else 0
                     outcome = CellOutcome("killed" if cell.killed else "crashed", journal_size=size)
                     self.end(id, outcome)
@@ -167,14 +171,14 @@ class Cells:
             outcome = replace(outcome, lease=lease)
         elif outcome.status != "ok" or outcome.outputs:
             self._transfers.end(lease.id)
-        self._context.gate.finish(cell.id)
-        return replace(outcome, warnings=outcome.warnings + self._context.current_warnings())
+        self._gate.finish(cell.id)
+        return replace(outcome, warnings=outcome.warnings + self._warnings.current())
 
     def _adopt(self, cell: _Cell) -> None:
         id = cell.activity.id
         self._cells[id] = replace(cell, is_job=False)
         self._begun.add(id)
-        self._context.gate.admit(cell.activity)
+        self._gate.admit(cell.activity)
         if cell.is_job:  # Nobody is left to take its log, and its record says that it was cut off.
             self.interrupt(id, "interrupted")
 

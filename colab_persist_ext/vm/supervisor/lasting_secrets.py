@@ -5,6 +5,7 @@ import mmap
 import threading
 from collections.abc import Iterable
 
+from colab_persist_ext import logs
 from colab_persist_ext.masking import Secrets
 
 
@@ -18,10 +19,12 @@ class LastingSecrets(Secrets):
         end = memory.rfind(b"\n", 0, memory.find(b"\0", 0)) + 1  # A kill may have cut a line short.
         memory.seek(end)
         super().add(map(json.loads, memory[:end].splitlines()))
+        logs.hidden.add(self.values)
 
     def add(self, values: Iterable[str]) -> None:
         with self._lock:
             known = self.values
             super().add(values)
+            logs.hidden.add(self.values)
             for value in set(self.values).difference(known):
                 self._memory.write(json.dumps(value).encode() + b"\n")

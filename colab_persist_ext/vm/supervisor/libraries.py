@@ -1,7 +1,6 @@
 """The libraries that the supervisor itself uses, kept out of reach of the user's pip."""
 
 import importlib
-import json
 import os
 import shutil
 import subprocess
@@ -10,7 +9,10 @@ from contextlib import suppress
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 
+from colab_persist_ext.logs import logged
 from colab_persist_ext.protocol.layout import Layout
+from colab_persist_ext.stores import storage_type
+from colab_persist_ext.vm.terms import Terms
 
 _ACCELERATORS = ("zstandard", "pyfastcdc")
 _INSTALL_SECONDS = 60
@@ -22,7 +24,7 @@ def load_all(layout: Layout) -> None:
     for name in _ACCELERATORS:
         with suppress(ImportError):
             importlib.import_module(name)
-    if json.loads(layout.setup.read_bytes())["setup"]["store"] == "drive-api":
+    if storage_type(Terms(layout.setup).setup.store_location).needs_token:
         importlib.import_module("colab_persist_ext.checkpoints.drive_api")
         authorities = importlib.import_module("requests.certs").where()  # Read at each connection.
         copy = shutil.copyfile(authorities, layout.home / "authorities.pem")
@@ -34,7 +36,7 @@ def install_accelerators(folder: Path) -> None:
     missing = [name for name in _ACCELERATORS if name not in sys.modules]
     if missing and not folder.exists():
         options = ["--quiet", "--no-deps", "--only-binary=:all:", "--target", str(folder)]
-        with suppress(OSError, subprocess.TimeoutExpired):
+        with logged(OSError, subprocess.TimeoutExpired):
             command = [sys.executable, "-m", "pip", "install", *options, *missing]
             subprocess.run(command, timeout=_INSTALL_SECONDS)
     # A finder rather than sys.path, where they would count as packages of the user's.

@@ -5,15 +5,18 @@ import shutil
 import sys
 import tempfile
 import threading
-from contextlib import suppress
 from pathlib import Path
+
+from colab_persist_ext.advice import Advice
+from colab_persist_ext.logs import logged
 
 ALL = 512 << 20
 FOR_A_CALL = 64 << 20
 FOR_A_REPORT = 256 << 10
-WARNING = (
-    "The runtime's disk is full. Cells, %colab_get and %colab_stop work on a small reserve. "
-    "Find what fills it with !du, and remove that with !rm."
+WARNING = Advice(
+    "The runtime's disk is full. Cells, fetching and stopping work on a small reserve. Find what "
+    "fills it with !du, and remove that with !rm.",
+    kind="disk_full",
 )
 
 
@@ -34,7 +37,7 @@ class Reserve:
 
     def make_room(self, needed: int) -> None:
         """Give up what it takes to have `needed` bytes free, or fill up if there is plenty."""
-        with self._lock, suppress(OSError):
+        with self._lock, logged(OSError):
             free = self._free()
             if free < needed and self._file is not None:
                 self._held = max(self._held - (needed - free), 0)

@@ -1,238 +1,231 @@
-"""Puts the supervisor together, and names the calls that it answers."""
+"""Puts the supervisor together, and says who answers each call."""
 
+import logging
 import mmap
 import threading
 import time
-import traceback
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
-from colab_persist_ext.drafts import write_atomically
-from colab_persist_ext.errors import CheckpointError, InvalidRequestError, StoreError, TransferError
+from colab_persist_ext.errors import CheckpointError, ColabPersistError, StoreError, TransferError
 from colab_persist_ext.events import Event, Listener, Progress, ignore
-from colab_persist_ext.protocol import wire
+from colab_persist_ext.protocol import calls, wire
 from colab_persist_ext.protocol.layout import Layout, archive
-from colab_persist_ext.protocol.records import PROTOCOL, Activity, CellOutcome, Report
+from colab_persist_ext.protocol.records import CellOutcome, DriveToken, Greeting, Turn
+from colab_persist_ext.protocol.wire import Router
+from colab_persist_ext.stores import storage_type
+from colab_persist_ext.stores.base import Reach
 from colab_persist_ext.vm.link import LinkServer
-from colab_persist_ext.vm.supervisor import reserve, resources
+from colab_persist_ext.vm.supervisor import reserve
+from colab_persist_ext.vm.supervisor.admission import Gate, Keeper
 from colab_persist_ext.vm.supervisor.cells import Cells
-from colab_persist_ext.vm.supervisor.context import Context
 from colab_persist_ext.vm.supervisor.jobs.jobs import Jobs
+from colab_persist_ext.vm.supervisor.jobs.stop_after import StopAfter
+from colab_persist_ext.vm.supervisor.lasting_secrets import LastingSecrets
 from colab_persist_ext.vm.supervisor.projects.installs import Installs
 from colab_persist_ext.vm.supervisor.projects.projects import Projects
+from colab_persist_ext.vm.supervisor.report import Reporter
+from colab_persist_ext.vm.supervisor.reserve import Reserve
 from colab_persist_ext.vm.supervisor.saving.saver import Saver
 from colab_persist_ext.vm.supervisor.saving.timer import Timer
-from colab_persist_ext.vm.supervisor.transfers import Catalog, Transfers
+from colab_persist_ext.vm.supervisor.transfers import Transfers
+from colab_persist_ext.vm.supervisor.warnings import Warnings
 from colab_persist_ext.vm.supervisor.watchdog import Watchdog
+from colab_persist_ext.vm.terms import Terms
+
+if TYPE_CHECKING:
+    from colab_persist_ext.checkpoints.drive_api import DriveAccess
 
 _TURN_SECONDS = 0.2  # All clients share the control kernel, so no call holds it for longer.
-_REMEMBERED = 64
-_TICK_SECONDS = 0.25
-_REPORT_SECONDS = 1
-_MEASURE_SECONDS = 5
+_REMEMBERED_CALLS = 64
+_log = logging.getLogger(__name__)
 
 
 class Supervisor:
     def __init__(self, layout: Layout, memory: mmap.mmap) -> None:
-        self._context = context = Context(layout, memory)
+        self._layout = layout
+        terms, secrets = Terms(layout.setup), LastingSecrets(memory)
+        location, reach = terms.setup.store_location, Reach(self._drive_access, layout.drive)
+        self._storage = storage = storage_type(location)(location or "", reach)
+        self._reserve = room = Reserve(layout.home)
+        self._gate = gate = Gate(layout.home / "sealed")
+        self._keeper = keeper = Keeper(layout.home / "keeper.json")
         self._installs = installs = Installs(layout)
-        self._projects = projects = Projects(context, installs)
-        saver = Saver(context, projects, installs)
-        self._timer = timer = Timer(context, projects, installs, saver)
-        self._transfers = transfers = Transfers(context, projects)
-        self._cells = cells = Cells(context, projects, transfers)
-        jobs = Jobs(context, projects, cells, saver, timer)
-        catalog = Catalog(context, projects, transfers)
-        self._watchdog = Watchdog(context, saver, jobs)
-        self._operations = RelayedCalls()
-        self._resources = resources.measure(layout.content)
-        self._report_lock = threading.Lock()
-        self._reported_work: tuple[Activity, ...] = ()
-        self._methods: dict[str, Callable[..., object]] = {
-            # For kernels.
-            "hello": self._hello,
-            "write_report": self._write_report,
-            "operate": self._operate,
-            "enlist_keeper": context.keeper.enlist,
-            "wait_for_rest": context.keeper.wait_for_rest,
-            "register_kernel": projects.register_kernel,
-            "begin_cell": cells.begin,
-            "end_cell": self._end_cell,
-            "add_secrets": context.secrets.add,
-            # For clients, through "operate".
-            "configure": context.configure,
-            "set_drive_access": self._set_drive_access,
-            "check_ready": self._check_ready,
-            "check_idle": context.gate.refuse_if_busy,
-            "wait_for_save": context.gate.wait_for_save,
-            "prepare": projects.prepare,
-            "check_kernel": installs.check_kernel,
-            "load_variables": projects.load_variables,
-            "interrupt_variables": projects.interrupt_variables,
-            "dismiss_kernel": projects.dismiss_kernel,
-            "save": saver.save,
-            "seal": saver.seal,
-            "restore": saver.restore,
-            "list_checkpoints": catalog.list_checkpoints,
-            "stored_job": catalog.stored_job,
-            "list_objects": catalog.list_objects,
-            "read_object": catalog.read_object,
-            "settle_cell": cells.settle,
-            "interrupt_cell": cells.interrupt,
-            "read_journal": cells.journal,
-            "start_job": jobs.start,
-            "look_at_job": jobs.look,
-            "stop_job": jobs.stop,
-            "spare_job": jobs.spare,
-            "scan_files": transfers.scan,
-            "look_up_files": transfers.look_up,
-            "read_files": transfers.read,
-            "write_files": transfers.write,
-            "read_blob": transfers.part,
-            "drop_blobs": transfers.drop,
-            "missing_blobs": transfers.missing,
-            "join_blobs": transfers.join,
-            "end_transfer": transfers.end,
+        warnings, stop_after = Warnings(secrets), StopAfter(gate, storage)
+        projects = Projects(layout, terms, storage, secrets, gate, keeper, installs)
+        saver = Saver(
+            layout.drive, storage, secrets, gate, keeper, room, warnings, projects, installs
+        )
+        timer = Timer(terms, storage, gate, keeper, warnings, projects, installs, saver)
+        transfers = Transfers(layout.blobs, storage, gate, projects)
+        self._cells = cells = Cells(layout, gate, secrets, warnings, projects, transfers)
+        jobs = Jobs(
+            layout.jobs,
+            storage,
+            secrets,
+            gate,
+            keeper,
+            warnings,
+            projects,
+            cells,
+            saver,
+            timer,
+            stop_after,
+        )
+        watchdog = Watchdog(terms, gate, warnings, saver, jobs, stop_after)
+        self._reporter = reporter = Reporter(
+            layout, terms, storage, gate, keeper, room, warnings, projects, timer, watchdog
+        )
+        self._relayed = RelayedCalls()
+        self.chores: dict[Callable[[], None], float] = {  # Each with the seconds between its runs.
+            cells.tick: 0.25,
+            timer.tick: 0.25,
+            watchdog.tick: 0.5,
+            transfers.tick: 1,
+            reporter.write: 1,
+            reporter.measure: 5,
         }
-        self._write_report()
+
+        self._router = router = Router()
+        router.add(calls.Hello, self._greet)
+        router.add(calls.Operate, self._operate)
+        router.add(calls.WriteReport, reporter.write)
+        router.add(calls.EnlistKeeper, keeper.enlist)
+        router.add(calls.WaitForRest, keeper.wait_for_rest)
+        router.add(calls.RegisterKernel, projects.register_kernel)
+        router.add(calls.BeginCell, cells.begin)
+        router.add(calls.EndCell, self._end_cell)
+        router.add(calls.AddSecrets, secrets.add)
+        router.add(calls.Configure, terms.configure)
+        router.add(calls.SetDriveAccess, self._set_drive_access)
+        router.add(calls.CheckReady, self._check_ready)
+        router.add(calls.CheckIdle, gate.require_idle)
+        router.add(calls.WaitForSave, gate.wait_for_save)
+        router.add_long(calls.Save, saver.save)
+        router.add_long(calls.Seal, saver.seal)
+        router.add(calls.JudgeStop, stop_after.judge)
+        router.add_long(calls.Prepare, projects.prepare)
+        router.add_long(calls.Restore, saver.restore)
+        router.add_long(calls.ListCheckpoints, projects.history)
+        router.add(calls.CheckKernel, installs.check_kernel)
+        router.add_long(calls.LoadVariables, projects.load_variables)
+        router.add(calls.InterruptVariables, lambda: projects.interrupt_variables())
+        router.add_long(calls.RestartKernel, projects.dismiss_kernel)
+        router.add(calls.SettleCell, cells.settle)
+        router.add(calls.InterruptCell, cells.interrupt)
+        router.add(calls.ReadJournal, cells.journal)
+        router.add(calls.StartJob, jobs.start)
+        router.add(calls.LookAtJob, jobs.look)
+        router.add(calls.StopJob, jobs.stop)
+        router.add(calls.StoredJob, projects.stored_job)
+        router.add(calls.ScanFiles, transfers.scan)
+        router.add(calls.LookUpFiles, transfers.look_up)
+        router.add(calls.ReadFiles, transfers.read)
+        router.add(calls.WriteFiles, transfers.write)
+        router.add(calls.ListObjects, transfers.list_objects)
+        router.add(calls.ReadObject, transfers.read_object)
+        router.add(calls.MissingBlobs, transfers.missing)
+        router.add(calls.JoinBlobs, transfers.join)
+        router.add(calls.ReadBlob, transfers.part)
+        router.add(calls.DropBlobs, transfers.drop)
+        router.add(calls.EndTransfer, transfers.end)
+        reporter.write()
 
     def serve(self, server: LinkServer) -> None:
-        for task in (
-            self._installs.install_libraries,
-            self._context.keeper.run,
-            self._timer.run,
-            self._watchdog.run,
-            lambda: _every(_TICK_SECONDS, self._cells.tick, self._transfers.tick),
-            lambda: _every(_REPORT_SECONDS, self._write_report),
-            lambda: _every(_MEASURE_SECONDS, self._measure),
-        ):
+        _log.info("The supervisor has started")
+        tasks: list[Callable[[], None]] = [
+            partial(_repeat, *chore) for chore in self.chores.items()
+        ]
+        for task in [self._installs.install_libraries, self._keeper.run, *tasks]:
             threading.Thread(target=task, daemon=True).start()
-        server.serve(self._dispatch)
+        server.serve(self.answer)
 
-    def _dispatch(
-        self, method: str, arguments: dict[str, Any], listener: Listener = ignore
-    ) -> object:
-        if method not in self._methods:
-            raise InvalidRequestError(
-                f"This runtime was started by an older release, which lacks {method!r}. "
-                "Run %colab_stop, and the next runtime will have it."
-            )
-        self._context.reserve.make_room(reserve.FOR_A_CALL)
+    def answer(self, method: str, arguments: dict[str, Any], listener: Listener = ignore) -> object:
+        self._reserve.make_room(reserve.FOR_A_CALL)
         try:
-            return wire.invoke(self._methods[method], arguments, listener)
-        except (CheckpointError, StoreError, TransferError) as error:
-            if self._context.reserve.is_in_use:  # Drive's cache is on this disk too.
-                raise type(error)(f"{error} {reserve.WARNING}") from None
+            return self._router.answer(method, arguments, listener)
+        except ColabPersistError as error:
+            _log.info("Refused %s: %s", method, error)
+            needs_room = isinstance(error, CheckpointError | StoreError | TransferError)
+            if needs_room and self._reserve.is_in_use:  # Drive's cache is on this disk too.
+                raise type(error)(error, reserve.WARNING) from None
             raise
 
-    def _operate(self, id: str, method: str, arguments: dict[str, Any]) -> dict[str, Any]:
+    def _operate(self, id: str, method: str, arguments: dict[str, Any]) -> Turn:
         def work(listener: Listener) -> object:
             try:
-                return self._dispatch(method, arguments, listener)
+                return self.answer(method, arguments, listener)
             finally:
-                self._write_report()
+                self._reporter.write()
 
-        return self._operations.join(id, work)
+        return self._relayed.join(id, work)
 
-    def _hello(self) -> dict[str, object]:
-        has_keeper = self._context.keeper.is_alive()
-        return {"archive": str(archive()), "has_keeper": has_keeper, "protocol": PROTOCOL}
+    def _greet(self) -> Greeting:
+        return Greeting(str(archive()), self._keeper.is_alive(), calls.VERSION, True)
 
     def _end_cell(self, id: str, outcome: CellOutcome) -> CellOutcome:
         outcome = self._cells.end(id, outcome)
-        if any(work.id == id for work in self._reported_work):
-            self._write_report()  # Else a status that follows at once would show it running.
+        if any(work.id == id for work in self._reporter.reported_work):
+            self._reporter.write()  # Else a status that follows at once would show it running.
         return outcome
 
     def _check_ready(self, client: str) -> None:
-        with self._context.gate.working(Activity("start", "transfer", "", client)):
-            if self._context.storage:
-                self._context.storage.require()
+        with self._gate.working("start", "", client):
+            self._storage.require()
 
-    def _set_drive_access(self, access: dict[str, Any], lifetime: float) -> None:
+    def _set_drive_access(self, access: DriveToken, lifetime: float) -> None:
         from colab_persist_ext.checkpoints.drive_api import DriveAccess
 
-        fresh = DriveAccess(**access, expires_at=time.time() + lifetime)
-        fresh.write(self._context.layout.drive_access)
+        fresh = DriveAccess(**vars(access), expires_at=time.time() + lifetime)
+        fresh.write(self._layout.drive_access)
 
-    def _report(self) -> Report:
-        context, storage = self._context, self._context.storage
-        state = storage.state() if storage else "unmounted"
-        if storage and state == "broken":
-            context.warnings["store"] = f"Checkpoints are not being saved. {storage.offline}"
-        else:
-            context.warnings.pop("store", None)
-        heads = [project.head for project in self._projects.opened()] if storage else []
-        self._reported_work = context.gate.activities()
-        steps = tuple(map(str, self._projects.steps()))
-        return Report(
-            store=state,
-            activities=self._reported_work,
-            checkpoints=tuple(filter(None, heads)),
-            checkpoint_seconds=self._timer.interval,
-            release_in=self._watchdog.release_in(),
-            warnings=context.current_warnings(),
-            resources=self._resources,
-            lacks_keeper=context.lacks_keeper,
-            steps=steps or (("saving or restoring",) if context.gate.is_saving else ()),
-            written_at=time.time(),
-        )
+    def _drive_access(self) -> "DriveAccess":
+        from colab_persist_ext.checkpoints.drive_api import DriveAccess
 
-    def _write_report(self) -> None:
-        self._context.reserve.make_room(reserve.FOR_A_REPORT)
-        with self._report_lock, suppress(OSError):
-            write_atomically(self._context.layout.status, wire.dumps(self._report()))
-
-    def _measure(self) -> None:
-        self._resources = resources.measure(self._context.layout.content)
-
-
-def _every(seconds: float, *tasks: Callable[[], None]) -> None:
-    while True:
-        time.sleep(seconds)
-        for task in tasks:
-            try:
-                task()
-            except Exception:
-                traceback.print_exc()
+        return DriveAccess.read(self._layout.drive_access)
 
 
 @dataclass
-class _Operation:
+class _RelayedCall:
     done: threading.Event = field(default_factory=threading.Event)
-    reply: dict[str, Any] = field(default_factory=dict)
+    reply: dict[str, Any] | None = None
     progress: Progress | None = None
+
+    def run(self, work: Callable[[Listener], object]) -> None:
+        self.reply = wire.reply_to(lambda: work(self._listen))
+        self.done.set()
+
+    def _listen(self, event: Event) -> None:
+        if isinstance(event, Progress):
+            self.progress = event
 
 
 class RelayedCalls:
+    """Runs a client's calls in the background, once each, however often the client asks."""
+
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._operations: dict[str, _Operation] = {}
+        self._calls: dict[str, _RelayedCall] = {}
 
-    def join(self, id: str, work: Callable[[Listener], object]) -> dict[str, Any]:
-        """The reply of operation `id` if it is ready within a turn, else its progress."""
+    def join(self, id: str, work: Callable[[Listener], object]) -> Turn:
         with self._lock:
-            if id not in self._operations:
-                finished = [key for key, old in self._operations.items() if old.done.is_set()]
-                for key in finished[:-_REMEMBERED]:
-                    del self._operations[key]
-                self._operations[id] = _Operation()
-                arguments = (self._operations[id], work)
-                threading.Thread(target=_perform, args=arguments, daemon=True).start()
-            operation = self._operations[id]
-        done = operation.done.wait(_TURN_SECONDS)
-        return {"progress": operation.progress, "reply": operation.reply if done else None}
+            if id not in self._calls:
+                finished = [key for key, old in self._calls.items() if old.reply]
+                for key in finished[:-_REMEMBERED_CALLS]:
+                    del self._calls[key]
+                self._calls[id] = _RelayedCall()
+                threading.Thread(target=self._calls[id].run, args=(work,), daemon=True).start()
+            call = self._calls[id]
+        call.done.wait(_TURN_SECONDS)
+        return Turn(call.progress, call.reply)
 
 
-def _perform(operation: _Operation, work: Callable[[Listener], object]) -> None:
-    def listen(event: Event) -> None:
-        if isinstance(event, Progress):
-            operation.progress = event
-
-    try:
-        operation.reply = {"result": work(listen)}
-    except Exception as error:
-        operation.reply = {"error": wire.encode_error(error)}
-    operation.done.set()
+def _repeat(chore: Callable[[], None], seconds: float) -> None:
+    while True:
+        time.sleep(seconds)
+        try:
+            chore()
+        except Exception:
+            _log.exception("A chore failed")

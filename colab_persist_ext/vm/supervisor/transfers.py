@@ -4,38 +4,36 @@ import hashlib
 import os
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass, field
 from itertools import accumulate
 from pathlib import Path
 
 from colab_persist_ext.checkpoints import MissingObjectError
 from colab_persist_ext.errors import TransferError
-from colab_persist_ext.events import Listener
 from colab_persist_ext.protocol.records import (
     Activity,
     Blob,
     FileEntry,
     FileTree,
-    History,
-    JobRecord,
     Slice,
 )
+from colab_persist_ext.stores.base import Storage
 from colab_persist_ext.vm import files
-from colab_persist_ext.vm.history import survey
-from colab_persist_ext.vm.job_files import read_stored_job
-from colab_persist_ext.vm.supervisor.context import Context
-from colab_persist_ext.vm.supervisor.projects.project import Project
+from colab_persist_ext.vm.supervisor.admission import Gate
 from colab_persist_ext.vm.supervisor.projects.projects import Projects
 
 _LEASE_SECONDS = 60  # A transfer whose client has died stops counting as work after this long.
 _PARALLEL_PARTS = 3
 
 
+@dataclass
 class Transfers:
-    def __init__(self, context: Context, projects: Projects) -> None:
-        self._context = context
-        self._projects = projects
-        self._blobs = context.layout.blobs
-        self._leases: dict[str, float] = {}
+    _blobs: Path
+    _storage: Storage
+    _gate: Gate
+    _projects: Projects
+    _leases: dict[str, float] = field(default_factory=dict)
 
     def scan(self, lease: Activity, path: str) -> FileTree:
         return files.scan(self._locate(lease, path, only_reads=True))
@@ -49,14 +47,27 @@ class Transfers:
 
     def write(self, lease: Activity, path: str, slices: tuple[Slice, ...], blob: Blob) -> None:
         target = self._locate(lease, path)
-        if self._context.storage:  # Files that cannot be saved would keep the runtime up for good.
-            self._context.storage.require()
+        self._storage.require()  # Files that cannot be saved would keep the runtime up for good.
         written = files.write_batch(target, slices, self._take(blob))
         for file in written:
             if file.suffix == ".py":  # Python would miss a same-size edit within one second.
                 for compiled in file.parent.glob(f"__pycache__/{file.stem}.*.pyc"):
                     compiled.unlink(missing_ok=True)
         self._projects.get(lease.project).note_upload(written)
+
+    def list_objects(self, lease: Activity, folder: str) -> dict[str, int]:
+        """For a client, which cannot read a mounted Drive itself."""
+        self.renew(lease)
+        self._storage.require()
+        return self._storage.store.list(folder)
+
+    def read_object(
+        self, lease: Activity, key: str, offset: int, length: int | None
+    ) -> Blob | None:
+        self._storage.require()
+        with suppress(MissingObjectError):
+            return self.offer(lease, self._storage.store.read(key, offset, length))
+        return None
 
     def offer(self, lease: Activity, data: bytes) -> Blob:
         """Put bytes where the client can fetch them."""
@@ -96,19 +107,19 @@ class Transfers:
         draft.replace(self._blobs / name)
 
     def renew(self, lease: Activity, only_reads: bool = False) -> None:
-        self._context.gate.admit(lease, only_reads)
+        self._gate.admit(lease, only_reads)
         self._leases[lease.id] = time.monotonic() + _LEASE_SECONDS
 
     def end(self, id: str) -> None:
         self._leases.pop(id, None)
-        self._context.gate.finish(id)
+        self._gate.finish(id)
         self._drop(f"{id}-*")
 
     def tick(self) -> None:
         for id, expiry in list(self._leases.items()):
             if time.monotonic() > expiry:
                 del self._leases[id]
-                self._context.gate.finish(id)
+                self._gate.finish(id)
 
     def _locate(self, lease: Activity, path: str, only_reads: bool = False) -> Path:
         # Drive need not be mounted: this is also how files are rescued when it cannot be.
@@ -126,41 +137,3 @@ class Transfers:
     def _drop(self, pattern: str) -> None:
         for path in self._blobs.glob(pattern):
             path.unlink(missing_ok=True)
-
-
-class Catalog:
-    def __init__(self, context: Context, projects: Projects, transfers: Transfers) -> None:
-        self._context = context
-        self._projects = projects
-        self._transfers = transfers
-
-    def list_checkpoints(
-        self, project: str, client: str, verify: bool, prune: bool, listener: Listener
-    ) -> History:
-        target = self._readable(project)
-        if not (verify or prune):
-            return survey(target.repository, target.stamp)
-        activity = Activity(f"check-{os.urandom(3).hex()}", "transfer", project, client)
-        with self._context.gate.working(activity), self._context.store_lock:
-            return survey(target.repository, target.stamp, verify, prune, listener)
-
-    def stored_job(self, project: str, id: str) -> JobRecord | None:
-        return read_stored_job(self._readable(project).repository, id)
-
-    def list_objects(self, lease: Activity, folder: str) -> dict[str, int]:
-        self._transfers.renew(lease)
-        return self._readable(lease.project).storage.store.list(folder)
-
-    def read_object(
-        self, lease: Activity, key: str, offset: int, length: int | None
-    ) -> Blob | None:
-        try:
-            data = self._readable(lease.project).storage.store.read(key, offset, length)
-        except MissingObjectError:
-            return None
-        return self._transfers.offer(lease, data)
-
-    def _readable(self, name: str) -> Project:
-        project = self._projects.get(name)
-        project.storage.require()
-        return project

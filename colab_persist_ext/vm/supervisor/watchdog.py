@@ -1,68 +1,76 @@
 """Releases a runtime that nobody needs or that is at a limit, but never with unsaved work."""
 
+import math
 import os
 import time
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass
 
-from colab_persist_ext.errors import RuntimeBusyError
+from colab_persist_ext.advice import remedy
+from colab_persist_ext.errors import ProviderError, RuntimeBusyError
 from colab_persist_ext.protocol.records import AT_LIMIT, IDLE, JOB_DONE
-from colab_persist_ext.vm.supervisor.context import Context
+from colab_persist_ext.vm.supervisor.admission import Gate
 from colab_persist_ext.vm.supervisor.jobs.jobs import Jobs
+from colab_persist_ext.vm.supervisor.jobs.stop_after import StopAfter
 from colab_persist_ext.vm.supervisor.saving.saver import Saver
+from colab_persist_ext.vm.supervisor.warnings import Warnings
+from colab_persist_ext.vm.terms import Terms
 
-_TICK_SECONDS = 0.5
 _REST_SECONDS = 300  # Colab has reclaimed idle machines after 7 minutes.
-_LIMIT_GRACE_SECONDS = 30
 _ABANDONED_STOP_SECONDS = 30
 
 
+@dataclass
 class Watchdog:
-    def __init__(self, context: Context, saver: Saver, jobs: Jobs) -> None:
-        self._context = context
-        self._saver = saver
-        self._jobs = jobs
-        self._rested_since: float | None = None
-        self._rest_put_off_until = 0.0
+    _terms: Terms
+    _gate: Gate
+    _warnings: Warnings
+    _saver: Saver
+    _jobs: Jobs
+    _stop_after: StopAfter
+    _rested_since: float | None = None
+    _rest_put_off_until = 0.0
+    _paused_until = 0.0
 
     def release_in(self) -> float | None:
-        waits = [self._limit() - self._context.uptime]
-        if (since := self._context.gate.idle_since()) is not None:
-            waits.append(since + self._context.policy.idle_seconds - time.monotonic())
-        return max(min(waits), 0) if min(waits) < float("inf") else None
+        wait = self._terms.seconds_left
+        if (since := self._gate.idle_since()) is not None:
+            wait = min(wait, since + self._terms.policy.idle_seconds - time.monotonic())
+        return max(wait, 0) if wait < math.inf else None
 
-    def run(self) -> None:
-        while True:
-            time.sleep(_TICK_SECONDS)
-            try:
+    def tick(self) -> None:
+        if time.monotonic() < self._paused_until:
+            return
+        try:
+            with suppress(RuntimeBusyError):  # Work arrived first, and goes first.
                 self._act()
-                self._context.warnings.pop("release", None)
-            except RuntimeBusyError:
-                continue  # Work arrived first, and goes first.
-            except Exception as error:
-                text = f"The runtime cannot save and release itself, so it stays up: {error}"
-                self._context.warnings["release"] = text
-                time.sleep(min(self._context.policy.checkpoint_seconds, 60))
+                self._warnings.clear("stays_up")
+        except Exception as error:
+            text = "The runtime cannot save and release itself, so it stays up:"
+            self._warnings.set("stays_up", text, error)
+            self._paused_until = time.monotonic() + min(self._terms.policy.checkpoint_seconds, 60)
 
     def _act(self) -> None:
-        gate, policy = self._context.gate, self._context.policy
+        gate, policy = self._gate, self._terms.policy
         since = gate.idle_since()
         idle = 0 if since is None else time.monotonic() - since
         if gate.sealed_at is not None:
             if time.monotonic() > gate.sealed_at + _ABANDONED_STOP_SECONDS:
                 self._unassign()
-        elif self._context.uptime >= self._limit():
+        elif self._terms.seconds_left <= 0:
             self._end_work()
             self._release(AT_LIMIT)
         elif idle >= policy.idle_seconds:
             self._release(IDLE, since)
-        elif since is not None and self._jobs.want_release():
+        elif since is not None and self._stop_after.is_due():
             self._release(JOB_DONE, since)
         elif since is not None and since != self._rested_since:
             self._rest_if_due(since)
 
     def _rest_if_due(self, since: float) -> None:
-        wait = min(_REST_SECONDS, self._context.policy.idle_seconds / 3)
+        wait = min(_REST_SECONDS, self._terms.policy.idle_seconds / 3)
         if time.monotonic() < max(since + wait, self._rest_put_off_until):
             return
         if self._saver.rest(still_seconds=wait / 2):
@@ -70,19 +78,12 @@ class Watchdog:
         else:
             self._rest_put_off_until = time.monotonic() + wait / 2
 
-    def _limit(self) -> float:
-        policy = self._context.policy
-        limits = [policy.max_seconds or float("inf")]
-        if policy.max_units and policy.hourly_rate:
-            limits.append(policy.max_units / policy.hourly_rate * 3600)
-        return min(limits)
-
     def _end_work(self) -> None:
         # Transfers are left alone: they are how files get rescued when a save keeps failing.
         with ThreadPoolExecutor() as pool:
-            for activity in self._context.gate.activities():
+            for activity in self._gate.activities():
                 if activity.kind != "transfer":
-                    pool.submit(self._jobs.stop, activity.id, "interrupted", _LIMIT_GRACE_SECONDS)
+                    pool.submit(self._jobs.stop, activity.id, "interrupted")
 
     def _release(self, reason: str, idle_since: float | None = None) -> None:
         self._saver.seal_unwatched(reason, idle_since)
@@ -91,7 +92,9 @@ class Watchdog:
     def _unassign(self) -> None:
         address = os.environ.get("TBE_RUNTIME_ADDR")
         if not address:
-            raise OSError("it was given no address to release itself at. Run %colab_stop.")
+            text = "it was given no address to release itself at."
+            raise ProviderError(text, remedy("Run {}.", "stop"))
         opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         opener.open(f"http://{address}/unassign", data=b"", timeout=30).close()
-        time.sleep(_ABANDONED_STOP_SECONDS)  # An acceptance is no proof. Ask again if we live on.
+        # An acceptance is no proof. Ask again if we live on.
+        self._paused_until = time.monotonic() + _ABANDONED_STOP_SECONDS

@@ -2,10 +2,10 @@
 
 import abc
 import sys
-from contextlib import suppress
 from typing import Any
 from weakref import WeakValueDictionary
 
+from colab_persist_ext.logs import logged
 from colab_persist_ext.vm.values.fingerprints import fingerprint
 from colab_persist_ext.vm.values.outlines import Step, outline
 from colab_persist_ext.vm.values.reduction import Receiver, Reduction, Sender
@@ -47,7 +47,7 @@ def _find(receiver: Receiver, qualname: str, digest: str) -> type | None:
             continue
         if "<locals>" in inner and candidate in receiver.classes:
             continue  # Two calls of a class factory make two classes, however alike.
-        with suppress(Exception):  # What cannot be described is not what was sent.
+        with logged(Exception):  # What cannot be described is not what was sent.
             if fingerprint(candidate) == digest:
                 return candidate
     return None

@@ -7,13 +7,13 @@ replaced last and in one step, so the folder always holds one whole save.
 import json
 import os
 from collections.abc import Collection, Iterable
-from contextlib import suppress
 from io import BufferedReader
 from pathlib import Path
 from typing import TypedDict
 
 from colab_persist_ext.drafts import replacing
 from colab_persist_ext.errors import CheckpointError, NewerFormatError
+from colab_persist_ext.logs import logged
 from colab_persist_ext.vm.values.records import Record, RecordLayout, record_size
 from colab_persist_ext.vm.values.reduction import UnfitError
 
@@ -102,7 +102,7 @@ class VariablesFolder:
 
     def sweep(self) -> None:
         """Delete what the manifest does not name: the last save's, or a failed one's."""
-        with suppress(OSError, CheckpointError):
+        with logged(OSError, CheckpointError):
             manifest = self.read_manifest()
             sections = (manifest["variables"], manifest["generators"]) if manifest else ()
             kept = {record["file"] for section in sections for record in section["records"]}

@@ -7,9 +7,9 @@ need the sender's optional libraries: pytz for time zones, pyarrow for text.
 import datetime
 import importlib
 import sys
-from contextlib import suppress
 from typing import Any
 
+from colab_persist_ext.logs import logged
 from colab_persist_ext.vm.values.reduction import Reduction
 
 # pandas warns about a frame of more blocks than this, so a wider one is consolidated.
@@ -118,7 +118,7 @@ def _annotate(table: Any, attrs: dict[Any, Any], allows_duplicate_labels: bool) 
 def _index(values: Any, name: object, frequency: object) -> Any:
     index = _pandas().Index(values, dtype=values.dtype, name=name, copy=False, tupleize_cols=False)
     if frequency is not None:
-        with suppress(ValueError):  # Versions disagree on a day's length when the clocks change.
+        with logged(ValueError):  # Versions disagree on a day's length when the clocks change.
             index.freq = frequency
     return index
 

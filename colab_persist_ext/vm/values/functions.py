@@ -11,11 +11,11 @@ import pickle
 import sys
 import typing
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from importlib.util import MAGIC_NUMBER
 from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any
 
+from colab_persist_ext.logs import logged
 from colab_persist_ext.vm.values.reduction import Call, Receiver, Reduction, Sender, UnfitError
 from colab_persist_ext.vm.values.sources import find_source, load_source, parse
 
@@ -81,7 +81,7 @@ def library_of(function: FunctionType) -> ModuleType | None:
 
 def import_if_present(modules: Iterable[str]) -> None:
     for module in modules:
-        with suppress(Exception):  # Code that does need it will say so when it runs.
+        with logged(Exception):  # Code that does need it will say so when it runs.
             importlib.import_module(module)
 
 
@@ -115,7 +115,7 @@ def _submodules(paths: Iterable[list[str]], scope: dict[str, Any]) -> Iterator[s
 def _dispensable(hint: object) -> object:
     """A library's hint, such as `ArrayLike`, arrives as text where its parts are unknown."""
     if typing.get_args(hint):
-        with suppress(Exception):
+        with logged(Exception):
             if b"__main__" not in (pickled := pickle.dumps(hint, 5)):
                 return Call(_load_hint, pickled, repr(hint))
     return hint

@@ -5,13 +5,13 @@ import re
 import sys
 import time
 from collections.abc import Collection
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from types import FunctionType, ModuleType
 from typing import Any, Protocol
 
 from colab_persist_ext.errors import CheckpointError
+from colab_persist_ext.logs import logged
 from colab_persist_ext.vm.values.arrivals import arrivals_in, belongs_to_ipython, note_arrival
 from colab_persist_ext.vm.values.folder import (
     VERSION,
@@ -66,7 +66,7 @@ def save_namespace(
     the previous save is still there.
     """
     store, previous = VariablesFolder(folder), None
-    with suppress(CheckpointError):  # A damaged save may be replaced; a newer one may not.
+    with logged(CheckpointError):  # A damaged save may be replaced; a newer one may not.
         previous = store.read_manifest()
     variables = select(_user_variables(shell), max_bytes, secrets, attend)
     generators = select(random_states(), math.inf, (), attend)
@@ -105,7 +105,7 @@ def load_namespace(shell: Shell, folder: Path, attend: Attend = unattended) -> N
         return NamespaceReport((), {}, None)
     _restored_submodules.update(manifest["submodules"])
     for module in manifest["submodules"]:
-        with suppress(Exception), attend(f"import {module}"):
+        with logged(Exception), attend(f"import {module}"):
             import_if_present([module])
     unloaded = _load(manifest["variables"], store, shell.user_ns, attend)
     # Last, since importing a module or loading a variable may draw random numbers.

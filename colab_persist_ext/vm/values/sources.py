@@ -13,6 +13,8 @@ from functools import lru_cache
 from types import CodeType
 from typing import NamedTuple
 
+from colab_persist_ext.logs import logged
+
 _Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 _LAZY_ANNOTATIONS = __future__.annotations.compiler_flag
 _JUMPS = frozenset(dis.hasjrel)
@@ -72,7 +74,7 @@ def _candidate_texts(filename: str) -> Iterator[str]:
         yield cell
         if cell.startswith("get_ipython().run_cell_magic("):
             # Magics such as %%time compile their body without telling `linecache`.
-            with suppress(SyntaxError, ValueError):
+            with logged(SyntaxError, ValueError):
                 _, _, body = ast.literal_eval(cell.removeprefix("get_ipython().run_cell_magic"))
                 yield sys.modules["IPython"].get_ipython().transform_cell(body)
 
@@ -81,7 +83,7 @@ def _candidate_texts(filename: str) -> Iterator[str]:
 def _definitions(text: str) -> dict[int, list[_Definition]]:
     """The functions in `text`, by the line that their code calls its first."""
     found: dict[int, list[_Definition]] = {}
-    with suppress(SyntaxError, ValueError):
+    with logged(SyntaxError, ValueError):
         for node in ast.walk(parse(text)):
             if isinstance(node, _Definition):
                 first = [*getattr(node, "decorator_list", ()), node][0]

@@ -13,7 +13,9 @@ from dataclasses import dataclass, field
 
 import psutil
 
+from colab_persist_ext.advice import Advice
 from colab_persist_ext.errors import CellError, ColabPersistError, KernelCrashedError
+from colab_persist_ext.logs import logged
 from colab_persist_ext.processes import end_marked
 from colab_persist_ext.protocol import wire
 from colab_persist_ext.protocol.layout import archive
@@ -89,11 +91,11 @@ def run_script(run: Run) -> tuple[int | None, str]:
     if process.returncode is None:
         with suppress(psutil.Error):
             family += family[0].children(recursive=True)
-        with suppress(ProcessLookupError, subprocess.TimeoutExpired):
+        with logged(ProcessLookupError, subprocess.TimeoutExpired):
             os.killpg(process.pid, signal.SIGINT)
             process.wait(run.grace)
     # Also after a clean exit: a child left behind could write during the last checkpoint.
-    with suppress(ProcessLookupError, PermissionError):
+    with logged(ProcessLookupError, PermissionError):
         os.killpg(process.pid, signal.SIGKILL)
     end_marked(JOB_MARKER, request.id, family)
     copier.join(GRACE_SECONDS)
@@ -140,9 +142,9 @@ def run_cell(run: Run, cells: Cells) -> tuple[int | None, str]:
         deadline = None
         watch()
     for warning in outcome.warnings:
-        run.log.write(f"{warning}\n".encode())
+        run.log.write(f"{Advice(warning).cause}\n".encode())
     if outcome.status == "ok":
         return 0, ""
     if outcome.failure:
-        return 1, outcome.failure["message"]
+        return 1, outcome.failure.message
     return 1, f"{outcome.ename}: {outcome.evalue}"

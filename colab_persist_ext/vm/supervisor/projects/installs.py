@@ -5,11 +5,12 @@ import subprocess
 import sys
 import tempfile
 import threading
-from contextlib import suppress
 from pathlib import Path
 
+from colab_persist_ext.advice import Advice
 from colab_persist_ext.drafts import write_atomically
 from colab_persist_ext.errors import ColabPersistError, KernelStartError
+from colab_persist_ext.logs import logged
 from colab_persist_ext.protocol.layout import Layout
 from colab_persist_ext.vm import packages
 from colab_persist_ext.vm.supervisor.libraries import install_accelerators
@@ -41,7 +42,7 @@ class Installs:
         if packages.installed() == json.loads(self._baseline.read_bytes()):
             return
         command = [sys.executable, "-P", "-c", f"import ipykernel.kernelapp, {module}"]
-        with suppress(OSError, subprocess.TimeoutExpired):
+        with logged(OSError, subprocess.TimeoutExpired):
             tried = subprocess.run(
                 command, capture_output=True, errors="replace", timeout=_IMPORT_SECONDS
             )
@@ -49,17 +50,17 @@ class Installs:
                 cause = tried.stderr.strip().rpartition("\n")[2] or f"code {tried.returncode}"
                 raise KernelStartError(
                     f"No kernel starts with the packages as they now are ({cause}). Scripts, "
-                    "%colab_get and %colab_stop still work: run a script that mends them with pip."
+                    "fetching and stopping still work: run a script that mends them with pip."
                 )
 
     def record(self, project: Project) -> None:
         baseline = json.loads(self._baseline.read_bytes())
-        with suppress(ColabPersistError):  # A newer record stays as it is.
+        with logged(ColabPersistError):  # A newer record stays as it is.
             packages.record(baseline, project.state / _RECORD, workspace=project.root)
 
     def reinstall_from_store(self, project: Project, snapshot: str) -> packages.PackageReport:
         """Start on the packages while the files are still on their way."""
-        with suppress(ColabPersistError), tempfile.TemporaryDirectory() as folder:
+        with logged(ColabPersistError), tempfile.TemporaryDirectory() as folder:
             if record := project.repository.read_state(snapshot, _RECORD):
                 file = Path(folder, _RECORD)
                 file.write_bytes(record)
@@ -78,5 +79,6 @@ class Installs:
             return early.installed, [str(error)]
         failed = early.failed | late.failed
         return (*early.installed, *late.installed), [
-            f"Package {name} was not installed again: {cause}" for name, cause in failed.items()
+            Advice(f"Package {name} was not installed again: {cause}", kind="package_lost")
+            for name, cause in failed.items()
         ]

@@ -1,45 +1,57 @@
 """One project on this runtime: its workspace, its kernel, and what of them is safely stored."""
 
 import functools
-import json
 import os
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal
 
-from colab_persist_ext.checkpoints import Checkpoint, Repository, SaveOptions, Unsaved, Workspace
+from colab_persist_ext.advice import Advice
+from colab_persist_ext.checkpoints import (
+    Checkpoint,
+    Kind,
+    Repository,
+    SaveOptions,
+    Unsaved,
+    Workspace,
+)
 from colab_persist_ext.drafts import write_atomically
-from colab_persist_ext.errors import StoreError
 from colab_persist_ext.events import Listener
+from colab_persist_ext.masking import Secrets
 from colab_persist_ext.protocol import wire
-from colab_persist_ext.protocol.records import PENDING, CellOutcome, ProjectSave, Variables
+from colab_persist_ext.protocol.layout import Layout
+from colab_persist_ext.protocol.records import (
+    PENDING,
+    CellOutcome,
+    ProjectSave,
+    Variables,
+    WorkspaceView,
+)
+from colab_persist_ext.stores.base import Storage
 from colab_persist_ext.vm.job_files import record_of_cell, store_job
-from colab_persist_ext.vm.kernels import KernelAddress
-from colab_persist_ext.vm.supervisor.context import Context
+from colab_persist_ext.vm.kernels import Kernel
 from colab_persist_ext.vm.supervisor.projects.variables import KernelVariables
-from colab_persist_ext.vm.supervisor.storage import Storage
+from colab_persist_ext.vm.terms import Terms
 
-SaveKind = Literal["timed", "manual", "final"]
 _KERNEL_DIED = "their kernel died after they were last saved, so the checkpoint has older ones"
 
 
 class Project:
-    def __init__(self, name: str, context: Context) -> None:
+    def __init__(
+        self, name: str, layout: Layout, terms: Terms, storage: Storage, secrets: Secrets
+    ) -> None:
         self.name = name
-        self.root = context.layout.workspace(name)
-        self.state = context.layout.state(name)
-        self._context = context
-        self._own = context.layout.project(name)
-        self._workspace: Workspace | None = None
+        self._layout, self._terms, self._storage, self._secrets = layout, terms, storage, secrets
+        self.root = self._layout.workspace(name)
+        self.state = self._layout.state(name)
+        self._own = self._layout.project(name)
         self._uploads = ""
         self._changed_modules: set[str] = set()
-        self.variables = KernelVariables(name, context)
+        self.variables = KernelVariables(name, layout, terms, secrets)
         self.last_variables: Variables | None = None  # What the last save or load came to.
-        self.new_kernel: KernelAddress | None = None  # One that waits for its variables.
+        self.new_kernel: Kernel | None = None  # One that waits for its variables.
         self.last_cells: dict[str, tuple[str, CellOutcome]] = {}  # Each client's, with its id.
         self.generation = self._read("generation")  # Changes with each restore.
-        kernel = self._read("kernel")
-        self._kernel = wire.decode(KernelAddress, json.loads(kernel)) if kernel else None
+        self._kernel = Kernel.recorded_in(self._own / "kernel")
         self.cells_ran = self._kernel is not None  # Since the variables were last saved.
         self.unflushed = set(self._read("unflushed").split())
         if (self._own / "unflushed").exists() and self.workspace.head:
@@ -48,25 +60,17 @@ class Project:
         self._saved_on: str | None = None  # The mount that took the last save.
         self.anchor: str | None = None  # Known to be durable, so that pruning behind it is safe.
 
-    @property
-    def storage(self) -> Storage:
-        if self._context.storage is None:
-            raise StoreError("An ephemeral runtime has no store. Use a runtime of your own.")
-        return self._context.storage
-
     @functools.cached_property
     def repository(self) -> Repository:
         """Always the same one, so that a save stores again what a check has found damaged."""
-        return Repository(self.storage.store, self.name)
+        return Repository(self._storage.store, self.name)
 
-    @property
+    @functools.cached_property
     def workspace(self) -> Workspace:
-        if self._workspace is None:
-            self._workspace = Workspace(self.repository, self.root, self.state, self._own / "cache")
-        return self._workspace
+        return Workspace(self.repository, self.root, self.state, self._own / "cache")
 
     @property
-    def kernel(self) -> KernelAddress | None:
+    def kernel(self) -> Kernel | None:
         return self._kernel if self._kernel and self._kernel.is_alive() else None
 
     @property
@@ -76,7 +80,7 @@ class Project:
 
     def stamp(self, checkpoint: Checkpoint) -> Checkpoint:
         pending = checkpoint.snapshot in self.unflushed
-        return replace(checkpoint, durability=PENDING if pending else self.storage.durability)
+        return replace(checkpoint, durability=PENDING if pending else self._storage.durability)
 
     def open(self) -> None:
         """Declare the workspace ready for work, as it now stands."""
@@ -85,7 +89,7 @@ class Project:
         self.generation = os.urandom(6).hex()
         write_atomically(self._own / "generation", self.generation)
 
-    def register_kernel(self, kernel: KernelAddress) -> None:
+    def register_kernel(self, kernel: Kernel) -> None:
         self._kernel = kernel
         write_atomically(self._own / "kernel", wire.dumps(kernel))
 
@@ -105,7 +109,7 @@ class Project:
 
     def take_notes(self) -> list[str]:
         files = sorted(self.state.glob("notes/*"))
-        notes = [file.read_text("utf-8") for file in files]
+        notes: list[str] = [Advice(file.read_text("utf-8"), kind=file.name) for file in files]
         for file in files:
             file.unlink()
         return notes
@@ -115,43 +119,37 @@ class Project:
         self._changed_modules.update(str(file) for file in files if file.suffix == ".py")
 
     def environment(self) -> dict[str, str]:
-        layout, storage = self._context.layout, self._context.storage
+        layout = self._layout
         return {
             "COLAB_WORKSPACE": str(self.root),
             "COLAB_OUTPUT_DIR": str(self.root / "outputs"),
-            "COLAB_DATASET_ROOT": storage.dataset_root if storage else "",
+            "COLAB_DATASET_ROOT": self._storage.dataset_root,
             "COLAB_DATASET_CACHE": str(layout.content / "dataset-cache"),
             "COLAB_DRIVE_ACCESS": str(layout.drive_access),
             "HF_HOME": str(layout.content / "huggingface"),
         }
 
-    def surroundings(self) -> dict[str, Any]:
-        """What the kernel must catch up with before its next cell."""
-        changed, self._changed_modules = self._changed_modules, set()
-        return {
-            "generation": self.generation,
-            "uploads": self._uploads,
-            "changed": sorted(changed),
-            "environment": self.environment(),
-        }
+    def view(self) -> WorkspaceView:
+        changed, self._changed_modules = tuple(self._changed_modules), set()
+        return WorkspaceView(self.generation, self._uploads, changed, self.environment())
 
     def has_changes(self) -> bool:
-        if self.unflushed and self._saved_on != self.storage.mount_id():
+        if self.unflushed and self._saved_on != self._storage.mount_id():
             return True
         return self._configured().has_changes()
 
     def unsaved(self) -> Unsaved:
         return self._configured().unsaved()
 
-    def save(self, kind: SaveKind, message: str, listener: Listener) -> ProjectSave:
+    def save(self, kind: Kind, message: str, listener: Listener) -> ProjectSave:
         workspace = self._configured(low_priority=kind == "timed")
-        mount = self.storage.mount_id()
-        if self.storage.writes_back:
+        mount = self._storage.mount_id()
+        if self._storage.writes_back:
             (self._own / "unflushed").touch()
         saved = workspace.save(kind, message, listener)
         self._saved_on = mount
-        self.storage.settle()
-        if not self.storage.writes_back:
+        self._storage.settle()
+        if not self._storage.writes_back:
             self.anchor = saved.checkpoint.snapshot
         elif saved.created:
             self.unflushed.add(saved.checkpoint.snapshot)
@@ -169,12 +167,12 @@ class Project:
     def record_last_cells(self) -> None:
         while self.last_cells:
             _, (id, outcome) = self.last_cells.popitem()
-            journal = self._context.layout.journals / id
+            journal = self._layout.journals / id
             store_job(self.state, record_of_cell(id, self.name, outcome, journal))
 
     def capture_variables(self, listener: Listener) -> None:
         """Write the kernel's variables beside the workspace, if a cell may have changed them."""
-        if not (self._context.policy.save_variables and self.cells_ran):
+        if not (self._terms.policy.save_variables and self.cells_ran):
             return
         if kernel := self.kernel:
             self.last_variables = self.variables.save(kernel, listener)
@@ -186,11 +184,11 @@ class Project:
 
     def _configured(self, low_priority: bool = False) -> Workspace:
         """The workspace, under the settings and secrets as they now stand."""
-        policy = self._context.policy
+        policy = self._terms.policy
         self.workspace.options = SaveOptions(
             exclude=policy.exclude,
             max_bytes=int(policy.max_workspace_gib * 2**30),
-            secrets=tuple(secret.encode() for secret in self._context.secrets.searched()),
+            secrets=tuple(secret.encode() for secret in self._secrets.searched()),
             low_priority=low_priority,
         )
         return self.workspace

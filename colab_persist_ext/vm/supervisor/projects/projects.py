@@ -3,39 +3,62 @@
 import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
-from typing import Any
+from dataclasses import dataclass, replace
 
+from colab_persist_ext.advice import Advice, Remedy, remedy
 from colab_persist_ext.errors import CheckpointError, ColabPersistError, InvalidRequestError
 from colab_persist_ext.events import Listener, Progress
-from colab_persist_ext.protocol.records import Activity, Preparation, Variables
+from colab_persist_ext.masking import Secrets
+from colab_persist_ext.protocol.layout import Layout
+from colab_persist_ext.protocol.records import (
+    History,
+    JobRecord,
+    KernelAddress,
+    KernelTicket,
+    Preparation,
+    Variables,
+)
 from colab_persist_ext.protocol.wire import UnpreparedError
-from colab_persist_ext.vm.job_files import stored_jobs
-from colab_persist_ext.vm.kernels import KernelAddress
-from colab_persist_ext.vm.supervisor.context import Context
+from colab_persist_ext.stores.base import Storage
+from colab_persist_ext.stores.history import list_history, passed_over
+from colab_persist_ext.vm.job_files import read_stored_job, stored_jobs
+from colab_persist_ext.vm.kernels import Kernel
+from colab_persist_ext.vm.supervisor.admission import Gate, Keeper
 from colab_persist_ext.vm.supervisor.projects.installs import Installs
 from colab_persist_ext.vm.supervisor.projects.project import Project
 from colab_persist_ext.vm.supervisor.projects.variables import Step
+from colab_persist_ext.vm.terms import Terms
 
-_STARTING_OVER = (
-    "No checkpoint of this project reached Drive whole, so its workspace starts empty. "
-    "%colab_checkpoints names the torn ones, and %colab_save makes one that Drive confirms."
+_STARTING_OVER = Advice(
+    "No checkpoint of this project reached Drive whole, so its workspace starts empty.",
+    remedy("{} names the torn ones.", "checkpoints"),
+    remedy("{} makes one that Drive confirms.", "save"),
+    kind="starting_over",
 )
 
 
+@dataclass
 class Projects:
-    def __init__(self, context: Context, installs: Installs) -> None:
-        self._context = context
-        self._installs = installs
+    _layout: Layout
+    _terms: Terms
+    _storage: Storage
+    _secrets: Secrets
+    _gate: Gate
+    _keeper: Keeper
+    _installs: Installs
+
+    def __post_init__(self) -> None:
         self._life = os.urandom(4).hex()
         self._lock = threading.Lock()
-        known = (context.layout.home / "projects").glob("*/generation")
-        self._projects = {file.parent.name: Project(file.parent.name, context) for file in known}
+        self._projects: dict[str, Project] = {}
+        for file in self._layout.home.glob("projects/*/generation"):
+            self.get(file.parent.name)
 
     def get(self, name: str) -> Project:
         with self._lock:
             if name not in self._projects:
-                self._projects[name] = Project(name, self._context)
+                needs = self._layout, self._terms, self._storage, self._secrets
+                self._projects[name] = Project(name, *needs)
             return self._projects[name]
 
     def opened(self) -> list[Project]:
@@ -47,29 +70,25 @@ class Projects:
         project = self.get(name)
         if not project.generation or generation not in (None, self._generation(project)):
             raise UnpreparedError(f"Project {name!r} is not prepared on this runtime.")
-        if self._context.storage:
-            self._context.storage.require()
+        self._storage.require()
         return project
 
     def remembers(self, generation: str) -> bool:
         """Whether this supervisor, rather than one before it, gave out `generation`."""
         return generation.startswith(self._life)
 
-    def register_kernel(
-        self, project: str, kernel: KernelAddress, is_blank: bool
-    ) -> dict[str, Any]:
+    def register_kernel(self, project: str, kernel: KernelAddress, is_blank: bool) -> KernelTicket:
         """A kernel counts as the project's only with its variables, or it would save none."""
         target = self.get(project)
         if awaits := is_blank and target.variables.are_stored:
-            target.new_kernel = kernel
+            target.new_kernel = Kernel(**vars(kernel))
         else:
-            target.register_kernel(kernel)
-        return {"surroundings": target.surroundings(), "awaits_variables": awaits}
+            target.register_kernel(Kernel(**vars(kernel)))
+        return KernelTicket(target.view(), awaits)
 
-    def load_variables(self, project: str, client: str, listener: Listener) -> Variables | None:
+    def load_variables(self, listener: Listener, project: str, client: str) -> Variables | None:
         target = self.get(project)
-        activity = Activity(f"restore-{os.urandom(3).hex()}", "transfer", project, client)
-        with self._context.gate.working(activity), self._context.store_lock:
+        with self._gate.working("restore", project, client), self._storage.lock:
             if target.kernel:
                 return None
             if not (target.new_kernel and target.new_kernel.is_alive()):
@@ -78,14 +97,12 @@ class Projects:
             return target.last_variables
 
     def dismiss_kernel(
-        self, project: str, client: str, fresh: bool, listener: Listener
+        self, listener: Listener, project: str, client: str, fresh: bool
     ) -> Variables | None:
         """Before a restart. Returns what was saved of the kernel's variables, if any had to be."""
-        gate = self._context.gate
-        activity = Activity(f"restart-{os.urandom(3).hex()}", "transfer", project, client)
-        with gate.working(activity), self._context.store_lock:
+        with self._gate.working("restart", project, client) as id, self._storage.lock:
             target = self.ready(project)
-            gate.refuse_if_busy("restart", activity.id, project)
+            self._gate.refuse_if_busy("restart", id, project)
             target.last_variables = None
             if fresh:
                 target.variables.discard()
@@ -109,7 +126,7 @@ class Projects:
         return [step for project in self.opened() if (step := project.variables.step)]
 
     def prepare(
-        self, project: str, client: str, listener: Listener, was_durable: bool = True
+        self, listener: Listener, project: str, client: str, was_durable: bool
     ) -> Preparation:
         """On a project's first use, restore its newest checkpoint.
 
@@ -117,49 +134,65 @@ class Projects:
         """
         target = self.get(project)
         if not target.generation:
-            activity = Activity(f"restore-{os.urandom(3).hex()}", "transfer", project, client)
-            with self._context.gate.working(activity), self._context.store_lock:
-                if self._context.storage is None:
+            with self._gate.working("restore", project, client), self._storage.lock:
+                if not self._storage.keeps:
                     target.open()
                 elif not target.generation:
                     try:
                         return self.restore(target, "latest", False, listener)
                     except CheckpointError:
-                        if was_durable or not _has_only_torn_checkpoints(target):
+                        # A reclaim before the first flush leaves only torn ones, for good.
+                        is_torn = self._storage.writes_back and not was_durable
+                        if not is_torn or target.repository.listing().checkpoints:
                             raise
                     target.open()
                     return replace(self._describe(target), warnings=(_STARTING_OVER,))
         return self._describe(target)
 
+    def history(
+        self, listener: Listener, project: str, client: str, verify: bool, prune: bool
+    ) -> History:
+        self._storage.require()
+        target = self.get(project)
+        if not (verify or prune):
+            return list_history(target.repository, target.stamp)
+        with self._gate.working("check", project, client), self._storage.lock:
+            return list_history(target.repository, target.stamp, verify, prune, listener)
+
+    def stored_job(self, project: str, id: str) -> JobRecord | None:
+        self._storage.require()
+        return read_stored_job(self.get(project).repository, id)
+
     def restore(
         self, project: Project, snapshot: str, overwrite: bool, listener: Listener
     ) -> Preparation:
         """The caller holds the store lock, and keeps other work out of the project."""
-        project.storage.require()
+        self._storage.require()
         if project.generation and not overwrite and _holds_files(project):
             raise InvalidRequestError(
-                f"The workspace of {project.name!r} is not empty. Roll it back with "
-                "%colab_restore --replace, which saves it first, or restore elsewhere with --to."
+                f"The workspace of {project.name!r} is not empty.",
+                _roll_back("Roll it back with {}, which saves it first.", project, snapshot),
+                remedy("Or restore elsewhere with {}.", to=None),
             )
-        with self._context.keeper.busy(), ThreadPoolExecutor(1) as pool:
+        with self._keeper.busy(), ThreadPoolExecutor(1) as pool:
             early = pool.submit(self._installs.reinstall_from_store, project, snapshot)
             restored = project.workspace.restore(snapshot, replace=overwrite, listener=listener)
             if restored and not early.done():
                 listener(Progress("restore", "Installing packages"))
             installed, failures = self._installs.finish(project, early.result())
-        if restored is None:
-            project.storage.refuse_foreign(project.name)
+        if restored is None and self._storage.twin_holds(project.name):
+            raise self._storage.wrong_twin(project.name)
         project.open()
         if restored is None:
             return self._describe(project)
         if restored.checkpoint.snapshot not in project.unflushed:
             project.anchor = restored.checkpoint.snapshot
-        warnings = [f"Passed over checkpoint {reason}" for reason in restored.passed_over]
+        warnings = [*passed_over(restored)]
         if len(heads := project.repository.listing().heads) > 1:
-            warnings.append(
-                f"Two computers saved {project.name!r} apart, and both histories are kept: "
-                f"{', '.join(heads)}. %colab_restore ID --replace moves to another."
-            )
+            other = next(head for head in heads if head != restored.checkpoint.snapshot)
+            text = f"Two computers saved {project.name!r} apart, and both histories are kept: "
+            step = _roll_back("{} moves to another.", project, other)
+            warnings.append(Advice(f"{text}{', '.join(heads)}.", step, kind="forked_history"))
         variables = _reload_variables(project, listener)
         return replace(
             self._describe(project),
@@ -186,14 +219,13 @@ def _reload_variables(project: Project, listener: Listener) -> Variables | None:
     except ColabPersistError as error:
         project.dismiss_kernel()
         kernel.kill()
-        return Variables(skipped={"for now": str(error).rstrip(".")})
+        return Variables(skipped={"for now": Advice(error).cause.rstrip(".")})
     return project.last_variables
+
+
+def _roll_back(sentence: str, project: Project, snapshot: str) -> Remedy:
+    return remedy(sentence, "restore", snapshot=snapshot, project=project.name, replace=True)
 
 
 def _holds_files(project: Project) -> bool:
     return any(path.is_symlink() or not path.is_dir() for path in project.root.rglob("*"))
-
-
-def _has_only_torn_checkpoints(project: Project) -> bool:
-    """As when a runtime is reclaimed before its first flush. The rest of them will never come."""
-    return project.storage.writes_back and not project.repository.listing().checkpoints

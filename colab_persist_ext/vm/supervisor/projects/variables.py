@@ -5,18 +5,25 @@ import shutil
 import signal
 import time
 from contextlib import suppress
-from typing import Any
+from dataclasses import replace
+from pathlib import Path
+from typing import TypeVar
 
 import psutil
 
+from colab_persist_ext.advice import remedy
 from colab_persist_ext.drafts import write_atomically
 from colab_persist_ext.errors import CheckpointError, ColabPersistError, KernelCrashedError
 from colab_persist_ext.events import Listener, Progress, Stage
-from colab_persist_ext.protocol import wire
+from colab_persist_ext.masking import Secrets
+from colab_persist_ext.protocol import calls, wire
+from colab_persist_ext.protocol.layout import Layout
 from colab_persist_ext.protocol.records import Variables
-from colab_persist_ext.vm.kernels import GIVE_UP_SIGNAL, KernelAddress
-from colab_persist_ext.vm.supervisor.context import Context
+from colab_persist_ext.protocol.wire import KernelRequest
+from colab_persist_ext.vm.kernels import GIVE_UP_SIGNAL, Kernel
+from colab_persist_ext.vm.terms import Terms
 
+R = TypeVar("R")
 _GRACE_SECONDS = 10
 _SILENCE_SECONDS = 900  # For a kernel that is at no variable: it writes files, or is busy.
 _HEADWAY_BYTES = 1 << 20
@@ -30,7 +37,7 @@ class Step:
     """One save or load in the kernel. It makes headway while the variable or the memory changes."""
 
     def __init__(
-        self, verb: str, project: str, kernel: KernelAddress, context: Context, listener: Listener
+        self, verb: str, project: str, kernel: Kernel, in_hand: Path, listener: Listener
     ) -> None:
         self.id = f"variables-{project}"
         self.kernel = kernel
@@ -38,19 +45,18 @@ class Step:
         self.hung: set[str] = set()
         self.interrupted_at: float | None = None
         self._verb = verb
-        self._project = project
-        self._in_hand = context.layout.variable_in_hand(project)
-        self._seconds = context.policy.variable_seconds
+        self.project = project
+        self._in_hand = in_hand
         self._listener = listener
         self._headway_at, self._memory = time.monotonic(), 0
 
     def __str__(self) -> str:
-        return f"{self._text.lower()[:1]}{self._text[1:]} of project {self._project!r} ({self.id})"
+        return f"{self._text.lower()[:1]}{self._text[1:]} of project {self.project!r} ({self.id})"
 
-    def run(self, function: str, **arguments: object) -> Any:
+    def run(self, request: KernelRequest[R], seconds: float) -> R:
         self._in_hand.unlink(missing_ok=True)
         self._tell()
-        return self.kernel.call("agent", function, self._watch, seconds=self._seconds, **arguments)
+        return self.kernel.call(request, lambda: self._watch(seconds))
 
     def interrupt(self) -> None:
         self.interrupted_at = self.interrupted_at or time.monotonic()
@@ -69,14 +75,14 @@ class Step:
         stage: Stage = "checkpoint" if self._verb == "Saving" else "restore"
         self._listener(Progress(stage, self._text))
 
-    def _watch(self) -> None:
+    def _watch(self, seconds: float) -> None:
         now, variable, memory = time.monotonic(), self.in_hand(), 0
         with suppress(psutil.Error):
             memory = psutil.Process(self.kernel.process.pid).memory_info().rss
         if variable != self.variable or memory > self._memory + _HEADWAY_BYTES:
             self.variable, self._memory, self._headway_at = variable, memory, now
             self._tell()
-        limit = self._headway_at + (self._seconds if variable else _SILENCE_SECONDS)
+        limit = self._headway_at + (seconds if variable else _SILENCE_SECONDS)
         if now > min(limit, self.interrupted_at or limit) + _GRACE_SECONDS:
             raise _StuckError("the kernel does not answer")
         if variable and now > limit:
@@ -87,54 +93,52 @@ class Step:
 class KernelVariables:
     """A variable that hung or crashed a kernel on loading is not tried again until a restart."""
 
-    def __init__(self, project: str, context: Context) -> None:
-        self._project = project
-        self._context = context
-        self._folder = context.layout.variables(project)
-        self._culprits_file = context.layout.state(project) / "unloadable.json"
+    def __init__(self, project: str, layout: Layout, terms: Terms, secrets: Secrets) -> None:
+        self._project, self._terms, self._secrets = project, terms, secrets
+        self._in_hand = layout.variable_in_hand(project)
+        self._folder = layout.variables(project)
+        self._culprits_file = layout.state(project) / "unloadable.json"
         self._interrupted: dict[str, str] = {}  # Passed over on this runtime only.
         self._stuck: Step | None = None
         self.step: Step | None = None
 
     @property
     def are_stored(self) -> bool:
-        return self._context.policy.save_variables and self._folder.exists()
+        return self._terms.policy.save_variables and self._folder.exists()
 
     @property
     def is_stuck(self) -> bool:
         return bool(self._stuck and self._stuck.kernel.is_alive() and self._stuck.in_hand())
 
-    def save(self, kernel: KernelAddress, listener: Listener) -> Variables:
+    def save(self, kernel: Kernel, listener: Listener) -> Variables:
         """Raises `CheckpointError` if the save fails as a whole. The one before is then kept."""
         if self._stuck and self.is_stuck:
             raise _hanging(self._stuck)
-        context = self._context
-        self.step = step = Step("Saving", self._project, kernel, context, listener)
+        policy = self._terms.policy
+        limit, seconds = int(policy.max_variables_gib * 2**30), policy.variable_seconds
+        self.step = step = Step("Saving", self._project, kernel, self._in_hand, listener)
         try:
-            reply = step.run(
-                "save_variables",
-                max_bytes=int(context.policy.max_variables_gib * 2**30),
-                secrets=context.secrets.searched(),
-            )
+            saved = step.run(calls.SaveNamespace(limit, self._secrets.searched(), seconds), seconds)
         except _StuckError:
             self._stuck = step
             raise _hanging(step) from None
         except ColabPersistError as error:
-            raise CheckpointError(context.secrets.mask(self._why_unsaved(step, error))) from None
+            raise CheckpointError(self._secrets.mask(self._why_unsaved(step, error))) from None
         finally:
             self.step = None
-        saved = wire.decode(Variables, context.secrets.mask(reply))
+        saved = replace(saved, skipped=self._secrets.mask(saved.skipped))
         self._blame({k: why for k, why in self._culprits().items() if k not in saved.names})
         for name in self._interrupted.keys() & set(saved.names):
             del self._interrupted[name]
         return saved
 
-    def load(self, kernel: KernelAddress, again: bool, listener: Listener) -> Variables | None:
+    def load(self, kernel: Kernel, again: bool, listener: Listener) -> Variables | None:
         """Raises `KernelLostError` once a culprit is known: a new kernel can load the rest."""
-        culprits = self._culprits()
-        self.step = step = Step("Restoring", self._project, kernel, self._context, listener)
+        culprits, seconds = self._culprits(), self._terms.policy.variable_seconds
+        self.step = step = Step("Restoring", self._project, kernel, self._in_hand, listener)
         try:
-            reply = step.run("load_variables", again=again, refused=culprits | self._interrupted)
+            request = calls.LoadNamespace(again, seconds, culprits | self._interrupted)
+            loaded = step.run(request, seconds)
         except KernelCrashedError as error:
             name = step.in_hand() or step.variable
             if is_stuck := isinstance(error, _StuckError):
@@ -144,17 +148,17 @@ class KernelVariables:
                 raise CheckpointError("Restoring was interrupted. The next cell goes on.") from None
             if not name or name in culprits:
                 raise CheckpointError(
-                    f"The variables were not restored: {error}. Try again, or go on without them "
-                    "after %colab_restart --fresh."
+                    f"The variables were not restored: {error}. Try again.",
+                    remedy(
+                        "Or go on without them: {}", "restart", project=step.project, fresh=True
+                    ),
                 ) from None
             self._blame(culprits | {name: f"it {'hung' if is_stuck else 'crashed'} the kernel"})
             raise wire.KernelLostError(f"Loading {name} ended the kernel.") from None
         finally:
             self.step = None
-        if reply is None:
-            return None
-        loaded = wire.decode(Variables, reply)
-        self._blame(culprits | {k: why for k, why in loaded.skipped.items() if k in step.hung})
+        if loaded:
+            self._blame(culprits | {k: why for k, why in loaded.skipped.items() if k in step.hung})
         return loaded
 
     def pardon(self) -> None:
@@ -185,6 +189,10 @@ class KernelVariables:
 
 def _hanging(step: Step) -> CheckpointError:
     return CheckpointError(
-        f"The kernel hangs in {step}, and heeds no interrupt. %colab_restart gives a new one, "
-        "with the variables of the save before."
+        f"The kernel hangs in {step}, and heeds no interrupt.",
+        remedy(
+            "{} gives a new one, with the variables of the save before.",
+            "restart",
+            project=step.project,
+        ),
     )

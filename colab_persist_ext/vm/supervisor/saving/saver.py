@@ -3,20 +3,25 @@
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from pathlib import Path
 
-from colab_persist_ext.checkpoints import Unsaved
+from colab_persist_ext.checkpoints import Kind, Unsaved
 from colab_persist_ext.errors import CheckpointError, RuntimeBusyError
-from colab_persist_ext.events import Listener, Progress, ignore
+from colab_persist_ext.events import Listener, Progress, format_names, ignore
+from colab_persist_ext.masking import Secrets
 from colab_persist_ext.processes import open_for_writing
 from colab_persist_ext.protocol.records import Preparation, ProjectSave, Variables
 from colab_persist_ext.protocol.wire import SealedError, StoreOfflineError
-from colab_persist_ext.vm import drive
+from colab_persist_ext.stores.base import Storage
+from colab_persist_ext.stores.drive_mount import flush_drive, is_mounted
 from colab_persist_ext.vm.supervisor import reserve
-from colab_persist_ext.vm.supervisor.context import Context
+from colab_persist_ext.vm.supervisor.admission import Gate, Keeper
 from colab_persist_ext.vm.supervisor.projects.installs import Installs
-from colab_persist_ext.vm.supervisor.projects.project import Project, SaveKind
+from colab_persist_ext.vm.supervisor.projects.project import Project
 from colab_persist_ext.vm.supervisor.projects.projects import Projects
+from colab_persist_ext.vm.supervisor.reserve import Reserve
+from colab_persist_ext.vm.supervisor.warnings import Warnings
 
 _LAST_SAVE_ATTEMPTS = 3
 _NAMED = 20
@@ -24,15 +29,21 @@ _LOG_TAIL_BYTES = 1 << 20  # A logger that nobody ended must not keep a runtime 
 _STILL_WRITTEN_SECONDS = 120
 
 
+@dataclass
 class Saver:
-    def __init__(self, context: Context, projects: Projects, installs: Installs) -> None:
-        self._context = context
-        self._projects = projects
-        self._installs = installs
-        self._last_saves: tuple[ProjectSave, ...] = ()
+    _mount: Path
+    _storage: Storage
+    _secrets: Secrets
+    _gate: Gate
+    _keeper: Keeper
+    _reserve: Reserve
+    _warnings: Warnings
+    _projects: Projects
+    _installs: Installs
+    _last_saves: tuple[ProjectSave, ...] = ()
 
-    def save(self, message: str, listener: Listener) -> tuple[ProjectSave, ...]:
-        with self._context.gate.for_a_client(), self._context.gate.exclusive("save"):
+    def save(self, listener: Listener, message: str) -> tuple[ProjectSave, ...]:
+        with self._gate.for_a_client(), self._gate.exclusive("save"):
             return self._save_durably(
                 lambda project: self.save_one(project, "manual", message, listener),
                 listener,
@@ -40,16 +51,18 @@ class Saver:
             )
 
     def save_at_rest(self, message: str, owner: str | None = None) -> tuple[ProjectSave, ...]:
-        with self._context.gate.exclusive("save", owner):
+        with self._gate.exclusive("save", owner):
             saves = self._save_durably(
                 lambda project: self.save_one(project, "final", message, ignore), ignore
             )
         for project in self._projects.opened():  # No receipt tells of this save.
             last = project.last_variables or Variables()
             if skipped := {k: why for k, why in last.skipped.items() if k not in last.unloaded}:
-                self._context.warnings[f"variables {project.name}"] = (
+                self._warnings.set(
+                    "variables_skipped",
                     f"The checkpoints of {project.name!r} cannot take these variables: "
-                    f"{'; '.join(f'{name} ({why})' for name, why in skipped.items())}."
+                    f"{'; '.join(f'{name} ({why})' for name, why in skipped.items())}.",
+                    project=project.name,
                 )
         return saves
 
@@ -58,9 +71,8 @@ class Saver:
 
         A flush unmounts Drive and only a client can mount it, so later writes could not be saved.
         """
-        storage = self._context.storage
-        if storage and storage.writes_back:
-            with self._context.gate.exclusive("save"), self._context.store_lock:
+        if self._storage.writes_back:
+            with self._gate.exclusive("save"), self._storage.lock:
                 projects = self._projects.opened()
                 if any(p.workspace.written_since(time.time() - still_seconds) for p in projects):
                     for project in projects:
@@ -69,9 +81,9 @@ class Saver:
         self.save_at_rest("at rest")
         return True
 
-    def seal(self, message: str, listener: Listener) -> tuple[ProjectSave, ...]:
+    def seal(self, listener: Listener, message: str) -> tuple[ProjectSave, ...]:
         """The last save. Once it has succeeded, and only then, the runtime may be released."""
-        gate = self._context.gate
+        gate = self._gate
         with suppress(SealedError), gate.for_a_client(), gate.exclusive("stop"):
             saves = self._save_durably(lambda p: self._catch_up(p, message, listener), listener)
             self._close(saves, forewarned=None)
@@ -79,12 +91,12 @@ class Saver:
 
     def seal_unwatched(self, reason: str, idle_since: float | None) -> None:
         """Likewise, with nobody to tell what is left behind. So the checkpoint itself must."""
-        gate, forewarned = self._context.gate, dict[str, list[str]]()
+        gate, forewarned = self._gate, dict[str, list[str]]()
 
         def save(project: Project) -> ProjectSave:
             if names := _still_written(project, gate.idle_since()):
                 forewarned[project.name] = names
-                project.leave_note("tails", self._context.secrets.mask(_tails_may_lack(names)))
+                project.leave_note("tails", self._secrets.mask(_tails_may_lack(names)))
             return self._catch_up(project, reason, ignore)
 
         with suppress(SealedError), gate.exclusive("stop"):
@@ -97,12 +109,12 @@ class Saver:
                     self._projects.get(name).drop_note("tails")
 
     def restore(
-        self, project: str, snapshot: str, overwrite: bool, listener: Listener
+        self, listener: Listener, project: str, snapshot: str, overwrite: bool
     ) -> Preparation:
         target = self._projects.get(project)
-        gate = self._context.gate
-        with gate.for_a_client(), gate.exclusive("restore"), self._context.store_lock:
-            target.storage.require()
+        gate = self._gate
+        with gate.for_a_client(), gate.exclusive("restore"), self._storage.lock:
+            self._storage.require()
             found = target.repository.find(snapshot)
             if overwrite and target.generation:
                 snapshot = found.snapshot  # The save below becomes "latest".
@@ -112,21 +124,21 @@ class Saver:
             return self._projects.restore(target, snapshot, overwrite, listener)
 
     def save_one(
-        self, project: Project, kind: SaveKind, message: str, listener: Listener
+        self, project: Project, kind: Kind, message: str, listener: Listener
     ) -> ProjectSave:
         self._installs.wait_for_libraries()
-        with self._context.store_lock:
-            project.storage.require()  # First, since a save that cannot begin is no activity.
-            with self._context.keeper.busy():
+        with self._storage.lock:
+            self._storage.require()  # First, since a save that cannot begin is no activity.
+            with self._keeper.busy():
                 save = project.save(kind, message, listener)
-        self._context.warnings.pop(project.name, None)
+        self._warnings.clear("save_failed", project.name)
         return save
 
     def _capture(self, project: Project, listener: Listener) -> None:
         self._installs.record(project)
         project.record_last_cells()
-        self._context.warnings.pop(f"variables {project.name}", None)
-        with self._context.gate.letting_reads():
+        self._warnings.clear("variables_skipped", project.name)
+        with self._gate.letting_reads():
             project.capture_variables(listener)
 
     def _catch_up(self, project: Project, message: str, listener: Listener) -> ProjectSave:
@@ -141,16 +153,11 @@ class Saver:
     def _close(
         self, saves: Sequence[ProjectSave], forewarned: Mapping[str, list[str]] | None
     ) -> None:
-        mount = self._context.layout.drive
-        if (
-            self._context.storage
-            and not self._context.storage.writes_back
-            and drive.is_mounted(mount)
-        ):
-            with self._context.keeper.busy(), self._context.gate.flushing():
-                drive.flush_drive(mount)  # A cell has mounted it, for files of its own.
+        if self._storage.keeps and not self._storage.needs_mount and is_mounted(self._mount):
+            with self._keeper.busy(), self._gate.flushing():
+                flush_drive(self._mount)  # A cell has mounted it, for files of its own.
         self._last_saves = tuple(self._confirm(save, forewarned) for save in saves)
-        self._context.gate.seal()
+        self._gate.seal()
 
     def _confirm(
         self, save: ProjectSave, forewarned: Mapping[str, list[str]] | None
@@ -173,12 +180,12 @@ class Saver:
         listener: Listener,
         even_if_safe: bool = False,
     ) -> tuple[ProjectSave, ...]:
-        storage = self._context.storage
-        if storage is None:
+        storage = self._storage
+        if not storage.keeps:
             return ()
-        with self._context.store_lock:
+        with self._storage.lock:
             projects = self._projects.opened()
-            self._context.reserve.make_room(reserve.ALL)
+            self._reserve.make_room(reserve.ALL)
             failure = None
             for project in projects:
                 try:
@@ -193,20 +200,20 @@ class Saver:
                 return tuple(ProjectSave(p.head, 0, p.last_variables) for p in projects if p.head)
             mount = storage.mount_id()
             storage.require()
-            with self._context.keeper.busy():
+            with self._keeper.busy():
                 saves = [save_project(project) for project in projects]
                 if failure and not even_if_safe:  # After a flush, no second try could be saved.
                     raise failure
                 if storage.writes_back:
                     listener(Progress("checkpoint", "Waiting for Drive to take the upload"))
-                    with self._context.gate.flushing():
+                    with self._gate.flushing():
                         storage.flush()
             if storage.mount_id() != mount:
                 raise StoreOfflineError("Drive was mounted anew during the save, and may lack it.")
             for project in projects:
                 project.note_flush()
             if failure:
-                raise CheckpointError(f"{failure} The files were saved.")
+                raise CheckpointError(failure, "The files were saved.")
             return tuple(
                 replace(save, checkpoint=project.stamp(save.checkpoint))
                 for project, save in zip(projects, saves, strict=True)
@@ -223,10 +230,9 @@ def _still_written(project: Project, idle_since: float | None) -> list[str]:
 
 
 def _tails_may_lack(paths: Sequence[str]) -> str:
-    rest = f" and {len(paths) - _NAMED} more" if len(paths) > _NAMED else ""
     return (
         "Something still wrote to these files when the runtime released itself, so they may lack "
-        f"their very end: {', '.join(paths[:_NAMED])}{rest}."
+        f"their very end: {format_names(paths, _NAMED)}."
     )
 
 

@@ -1,0 +1,60 @@
+"""Checks of what callers pass in. Front ends may use them to refuse early."""
+
+import math
+import os
+import re
+from pathlib import Path, PurePosixPath, PureWindowsPath
+from typing import Literal
+
+from colab_persist_ext.errors import InvalidRequestError
+from colab_persist_ext.providers.hardware import Hardware
+
+_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
+
+_URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
+
+StrPath = str | os.PathLike[str]
+Overwrite = Literal["never", "older", "always"]
+
+
+def check_name(what: str, name: str) -> str:
+    if not _NAME.fullmatch(name):
+        raise InvalidRequestError(
+            f"{name!r} is not a {what} name. Use 1 to 64 letters, digits, _ and -."
+        )
+    return name
+
+
+def check_positive(what: str, value: float | None) -> None:
+    if value is not None and not (0 < value < math.inf):
+        raise InvalidRequestError(f"{what} must be a number above zero, not {value:g}.")
+
+
+def check_store(store: str | None) -> None:
+    if store and _URL.match(store):
+        raise InvalidRequestError(
+            f"The store {store!r} is a URL. Choose drive, drive-api, or a folder's path."
+        )
+
+
+def workspace_path(path: str) -> str:
+    """Check a path inside a workspace. The workspace itself is the empty string."""
+    parts = PurePosixPath(path.replace("\\", "/"))
+    if parts.is_absolute() or ".." in parts.parts or PureWindowsPath(path).drive:
+        raise InvalidRequestError(f"{path!r} is not inside the workspace. Give a relative path.")
+    return "/".join(parts.parts)
+
+
+def names_folder(path: str | os.PathLike[str] | None) -> bool:
+    """A closing slash asks for a folder, also one that does not exist yet."""
+    return isinstance(path, str) and path.endswith(("/", "\\"))
+
+
+def as_hardware(hardware: Hardware | str) -> Hardware:
+    if isinstance(hardware, str):
+        return Hardware.parse(hardware)
+    return Hardware.parse(hardware.accelerator, hardware.high_mem)
+
+
+def local_path(path: StrPath) -> Path:
+    return Path(path).expanduser().resolve()

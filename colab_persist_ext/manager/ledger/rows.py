@@ -1,0 +1,86 @@
+"""What the ledger holds. A stored format: fields may be added, with defaults, but not changed."""
+
+import os
+import time
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from colab_persist_ext.advice import Advice, Remedy
+from colab_persist_ext.checkpoints import Checkpoint
+from colab_persist_ext.manager.ledger.states import GONE, State
+from colab_persist_ext.manager.results import Cleanup
+from colab_persist_ext.processes import ProcessId
+from colab_persist_ext.protocol.records import JobStatus, Policy, Trouble
+from colab_persist_ext.providers.hardware import Hardware
+from colab_persist_ext.stores import storage_type
+from colab_persist_ext.stores.base import Storage
+
+
+@dataclass(frozen=True)
+class Allocation:
+    id: str  # The key under which the provider knows it; on Colab, the notebook hash.
+    provider: str
+    name: str
+    hardware: Hardware
+    store: str | None  # None for an ephemeral runtime.
+    state: State = State.REQUESTED
+    requested_at: float = field(default_factory=time.time)
+    endpoint: str | None = None
+    hourly_rate: float | None = None
+    rate_before: float | None = None  # The account's, when this one was asked for.
+    projects: tuple[str, ...] = ()
+    clients: dict[str, ProcessId] = field(default_factory=dict)
+    owner: str | None = None  # The provider's word for the account that asked for it.
+    was_ready: bool = False  # Whether it ever became active.
+    fate: str = ""  # How it was lost, where that is known.
+    policy: Policy | None = None  # The limits that it was asked for with, whoever sets it up.
+
+    @property
+    def is_unclaimed(self) -> bool:
+        """Granted and never used, with nobody left who is waiting for it."""
+        return self.state == State.GRANTED and not any(
+            map(ProcessId.is_alive, self.clients.values())
+        )
+
+    @property
+    def storage(self) -> type[Storage]:
+        return storage_type(self.store)
+
+    @property
+    def cleanup(self) -> Cleanup:
+        if self.state == State.NOT_ALLOCATED:
+            return "not_allocated"
+        if self.state in GONE:
+            return "verified"
+        unidentified = self.state == State.ABANDONED and self.store is None
+        return "unverified" if unidentified or self.state == State.UNVERIFIED else "pending"
+
+
+@dataclass(frozen=True)
+class JobRow:
+    id: str
+    provider: str
+    runtime: str
+    project: str
+    kind: Literal["script", "cell", "compute"]
+    label: str
+    client: str
+    stop_after: bool
+    request_id: str | None = None
+    owner: ProcessId = field(default_factory=lambda: ProcessId.of(os.getpid()))
+    created_at: float = field(default_factory=time.time)
+    allocation: str | None = None
+    submitted: bool = False
+    status: JobStatus = "queued"
+    exit_code: int | None = None
+    detail: str = ""
+    checkpoint: Checkpoint | None = None
+    shown: int = 0  # How many bytes of its log have been followed.
+    remedies: tuple[Remedy, ...] = ()  # They go with `detail`.
+    troubles: tuple[Trouble, ...] = ()
+
+
+def detailed(*parts: object) -> dict[str, Any]:
+    """A message, as the fields of a job."""
+    advice = Advice(*parts)
+    return {"detail": advice.cause, "remedies": advice.remedies}

@@ -1,0 +1,314 @@
+"""Every call that exists, with what it takes and what it gets back.
+
+A runtime keeps the code that it started with. So the calls of a released version never change:
+a new one says `since` when it exists, and a record only gains fields that have defaults.
+"""
+
+from typing import Any
+
+from colab_persist_ext.protocol.records import (
+    Activity,
+    Attachment,
+    Blob,
+    CellNews,
+    CellOutcome,
+    CellRequest,
+    CellTicket,
+    DriveToken,
+    FileEntry,
+    FileTree,
+    Greeting,
+    History,
+    JobNews,
+    JobRecord,
+    JobRequest,
+    KernelAddress,
+    KernelTicket,
+    Preparation,
+    ProjectSave,
+    Setup,
+    Slice,
+    StopCause,
+    Turn,
+    Variables,
+    Welcome,
+)
+from colab_persist_ext.protocol.wire import KernelRequest, R, Request
+
+VERSION = 2
+
+
+# A client asks the control kernel, or the keeper.
+
+
+class ControlRequest(KernelRequest[R]):
+    module = "control"
+
+
+class Boot(ControlRequest[Welcome]):
+    setup: Setup
+
+
+class Relay(ControlRequest[Turn]):
+    """Pass a request on to the supervisor, which runs each `id` once."""
+
+    id: str
+    method: str
+    arguments: dict[str, Any]
+
+
+class Mount(ControlRequest[None]):
+    seconds: float
+
+
+class Enlist(ControlRequest[None]): ...
+
+
+# A client asks the supervisor, about the runtime.
+
+
+class Configure(Request[None]):
+    changes: dict[str, Any]
+
+
+class SetDriveAccess(Request[None]):
+    access: DriveToken
+    lifetime: float
+
+
+class CheckReady(Request[None]):
+    client: str
+
+
+class CheckIdle(Request[None]):
+    action: str
+
+
+class WaitForSave(Request[None]): ...
+
+
+class Save(Request[tuple[ProjectSave, ...]]):
+    message: str
+
+
+class Seal(Request[tuple[ProjectSave, ...]]):
+    message: str
+
+
+class JudgeStop(Request[str | None], since=2):
+    """Why work that asked to stop the runtime must leave it up, if it must."""
+
+    job: str | None
+    others_alive: bool
+
+
+# About a project.
+
+
+class Prepare(Request[Preparation]):
+    project: str
+    client: str
+    was_durable: bool
+
+
+class Restore(Request[Preparation]):
+    project: str
+    snapshot: str
+    overwrite: bool
+
+
+class ListCheckpoints(Request[History]):
+    project: str
+    client: str
+    verify: bool
+    prune: bool
+
+
+class CheckKernel(Request[None], since=2):
+    module: str
+
+
+class LoadVariables(Request[Variables | None], since=2):
+    project: str
+    client: str
+
+
+class InterruptVariables(Request[tuple[str, ...]], since=2): ...
+
+
+class RestartKernel(Request[Variables | None], since=2):
+    """The supervisor's half: it saves the variables and lets go of the kernel."""
+
+    project: str
+    client: str
+    fresh: bool
+
+
+# About cells and jobs. A cell itself goes to its kernel, as a `CellRequest` in the metadata.
+
+
+class SettleCell(Request[CellNews]):
+    id: str
+    generation: str
+
+
+class InterruptCell(Request[bool]):
+    id: str
+    cause: StopCause
+
+
+class ReadJournal(Request[str]):
+    id: str
+    offset: int
+
+
+class StartJob(Request[JobRecord]):
+    request: JobRequest
+    generation: str
+
+
+class LookAtJob(Request[JobNews | None]):
+    id: str
+    offset: int
+
+
+class StopJob(Request[None]):
+    id: str
+    cause: StopCause
+
+
+class StoredJob(Request[JobRecord | None]):
+    project: str
+    id: str
+
+
+# About transfers. Each call with a `lease` renews it.
+
+
+class ScanFiles(Request[FileTree]):
+    lease: Activity
+    path: str
+
+
+class LookUpFiles(Request[dict[str, FileEntry]]):
+    lease: Activity
+    path: str
+    names: list[str]
+
+
+class ReadFiles(Request[Blob]):
+    lease: Activity
+    path: str
+    slices: tuple[Slice, ...]
+
+
+class WriteFiles(Request[None]):
+    lease: Activity
+    path: str
+    slices: tuple[Slice, ...]
+    blob: Blob
+
+
+class ListObjects(Request[dict[str, int]]):
+    lease: Activity
+    folder: str
+
+
+class ReadObject(Request[Blob | None]):
+    lease: Activity
+    key: str
+    offset: int
+    length: int | None
+
+
+class MissingBlobs(Request[list[str]]):
+    lease: Activity
+    names: list[str]
+
+
+class JoinBlobs(Request[None]):
+    lease: Activity
+    name: str
+    parts: tuple[Blob, ...]
+
+
+class ReadBlob(Request[Blob], since=2):
+    lease: Activity
+    name: str
+    offset: int
+
+
+class DropBlobs(Request[None]):
+    names: tuple[str, ...]
+
+
+class EndTransfer(Request[None]):
+    id: str
+
+
+# A kernel asks the supervisor.
+
+
+class Hello(Request[Greeting]): ...
+
+
+class Operate(Request[Turn]):
+    id: str
+    method: str
+    arguments: dict[str, Any]
+
+
+class WriteReport(Request[None]): ...
+
+
+class EnlistKeeper(Request[None]):
+    kernel: KernelAddress
+
+
+class WaitForRest(Request[None]): ...
+
+
+class RegisterKernel(Request[KernelTicket]):
+    project: str
+    kernel: KernelAddress
+    is_blank: bool
+
+
+class BeginCell(Request[CellTicket]):
+    request: CellRequest
+
+
+class EndCell(Request[CellOutcome]):
+    id: str
+    outcome: CellOutcome
+
+
+class AddSecrets(Request[None]):
+    values: tuple[str, ...]
+
+
+# The supervisor asks the keeper, and a client or the supervisor asks a project's agent.
+
+
+class Hold(ControlRequest[None]): ...
+
+
+class AgentRequest(KernelRequest[R]):
+    module = "agent"
+
+
+class Attach(AgentRequest[Attachment], since=2):
+    project: str
+    was_restarted: bool
+
+
+class SaveNamespace(AgentRequest[Variables]):
+    max_bytes: int
+    secrets: tuple[str, ...]
+    seconds: float
+
+
+class LoadNamespace(AgentRequest[Variables | None]):
+    again: bool
+    seconds: float
+    refused: dict[str, str]

@@ -1,0 +1,15 @@
+"""The places where checkpoints are kept. A new one is a module here, and an entry in `NAMED`."""
+
+from colab_persist_ext.stores.base import NoStorage, Reach, Storage
+from colab_persist_ext.stores.drive_api import ApiStorage
+from colab_persist_ext.stores.drive_mount import MountStorage
+from colab_persist_ext.stores.folder import FolderStorage
+
+__all__ = ["NAMED", "Reach", "Storage", "storage_type"]
+
+NAMED: dict[str, type[Storage]] = {store.kind: store for store in (MountStorage, ApiStorage)}
+
+
+def storage_type(location: str | None) -> type[Storage]:
+    """A location is one of `NAMED`, a folder's path, or `None` for an ephemeral runtime."""
+    return NoStorage if location is None else NAMED.get(location, FolderStorage)

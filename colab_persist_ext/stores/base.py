@@ -1,0 +1,92 @@
+"""What every store says of itself. Code elsewhere asks this, and never what a store is called."""
+
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, ClassVar
+
+from colab_persist_ext.checkpoints import Checkpoint, Store
+from colab_persist_ext.errors import InvalidRequestError, StoreError
+from colab_persist_ext.protocol.records import StoreState
+from colab_persist_ext.protocol.wire import StoreOfflineError
+
+if TYPE_CHECKING:
+    from colab_persist_ext.checkpoints.drive_api import DriveAccess
+
+
+@dataclass(frozen=True)
+class Reach:
+    """What one side has for getting at Drive. Only a runtime has a mount."""
+
+    drive_access: Callable[[], "DriveAccess"]
+    mount: Path | None = None
+
+
+class Storage:
+    """The defaults are those of a store whose writes are safe as soon as a save returns."""
+
+    kind: ClassVar[str]
+    durability: ClassVar[str]  # What a save there is worth, once it is safe.
+    keeps = True
+    writes_back = False  # A save is safe only after `flush`.
+    needs_mount = False  # So each runtime needs consent, and no client can read it.
+    needs_token = False  # A client must keep renewing it.
+    twin: ClassVar[str | None] = None  # The store that a user could take for this one.
+    offline = ""
+
+    def __init__(self, location: str, reach: Reach) -> None:
+        self.location = location
+        self.reach = reach
+        self.lock = threading.RLock()  # No flush may unmount Drive under a save or restore.
+
+    @property
+    def store(self) -> Store:
+        raise StoreError("An ephemeral runtime has no store. Use a runtime of your own.")
+
+    @property
+    def dataset_root(self) -> str:
+        return ""
+
+    @classmethod
+    def stamp(cls, checkpoint: Checkpoint) -> Checkpoint:
+        return replace(checkpoint, durability=cls.durability)
+
+    def check(self) -> None:
+        """Prove what can be proven before a runtime is rented."""
+
+    def state(self) -> StoreState:
+        return "mounted"
+
+    def require(self) -> None:
+        if self.keeps and self.state() != "mounted":
+            raise StoreOfflineError(self.offline)
+
+    def twin_holds(self, project: str) -> bool:
+        return False
+
+    def wrong_twin(self, project: str) -> InvalidRequestError:
+        return InvalidRequestError(
+            f"Project {project!r} has its checkpoints in the {self.twin} store, and the two Drive "
+            f"stores do not share them. Set store to {self.twin!r}, or use another project name."
+        )
+
+    def mount_id(self) -> str:
+        """Saves that were not flushed are gone once this has changed."""
+        return ""
+
+    def settle(self) -> None:
+        """Runs after every save."""
+
+    def flush(self) -> None:
+        """Make all saves so far durable."""
+
+
+class NoStorage(Storage):
+    """That of an ephemeral runtime, which saves nothing."""
+
+    kind = "none"
+    keeps = False
+
+    def state(self) -> StoreState:
+        return "unmounted"

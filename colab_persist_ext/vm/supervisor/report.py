@@ -1,0 +1,121 @@
+"""The supervisor's view of the runtime, kept in a file so that reading it wakes no kernel."""
+
+import shutil
+import subprocess
+import threading
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from colab_persist_ext.advice import Advice, remedy
+from colab_persist_ext.drafts import write_atomically
+from colab_persist_ext.logs import logged
+from colab_persist_ext.protocol import wire
+from colab_persist_ext.protocol.layout import Layout
+from colab_persist_ext.protocol.records import Activity, Report, Resources
+from colab_persist_ext.stores.base import Storage
+from colab_persist_ext.vm.supervisor import reserve
+from colab_persist_ext.vm.supervisor.admission import Gate, Keeper
+from colab_persist_ext.vm.supervisor.projects.projects import Projects
+from colab_persist_ext.vm.supervisor.reserve import Reserve
+from colab_persist_ext.vm.supervisor.saving.timer import Timer
+from colab_persist_ext.vm.supervisor.warnings import Warnings
+from colab_persist_ext.vm.supervisor.watchdog import Watchdog
+from colab_persist_ext.vm.terms import Terms
+
+_SLOW_FLUSH_INTERVALS = 10
+_GPU_QUERY = [
+    "--query-gpu=utilization.gpu,memory.used,memory.total",
+    "--format=csv,noheader,nounits",
+]
+
+
+@dataclass
+class Reporter:
+    _layout: Layout
+    _terms: Terms
+    _storage: Storage
+    _gate: Gate
+    _keeper: Keeper
+    _reserve: Reserve
+    _warnings: Warnings
+    _projects: Projects
+    _timer: Timer
+    _watchdog: Watchdog
+
+    def __post_init__(self) -> None:
+        self._lock = threading.Lock()
+        self._warnings.risks = self._risks
+        self.reported_work: tuple[Activity, ...] = ()
+        self.measure()
+
+    def write(self) -> None:
+        self._reserve.make_room(reserve.FOR_A_REPORT)
+        with self._lock, logged(OSError):
+            write_atomically(self._layout.status, wire.dumps(self._report()))
+
+    def measure(self) -> None:
+        self._resources = _measure(self._layout.content)
+
+    def _report(self) -> Report:
+        storage = self._storage
+        if (state := storage.state()) == "broken":
+            self._warnings.set("store_offline", "Checkpoints are not being saved.", storage.offline)
+        else:
+            self._warnings.clear("store_offline")
+        heads = [project.head for project in self._projects.opened()] if storage.keeps else []
+        self.reported_work = self._gate.activities()
+        steps = tuple(map(str, self._projects.steps()))
+        return Report(
+            store=state,
+            activities=self.reported_work,
+            checkpoints=tuple(filter(None, heads)),
+            checkpoint_seconds=self._timer.interval,
+            release_in=self._watchdog.release_in(),
+            warnings=self._warnings.current(),
+            resources=self._resources,
+            lacks_keeper=self._lacks_keeper(),
+            steps=steps or (("saving or restoring",) if self._gate.is_saving else ()),
+            written_at=time.time(),
+        )
+
+    def _lacks_keeper(self) -> bool:
+        has_job = any(work.kind == "job" for work in self._gate.activities())
+        return has_job and not self._keeper.is_alive()
+
+    def _risks(self) -> Iterator[Advice]:
+        policy, since = self._terms.policy, self._gate.flushing_since
+        if self._reserve.is_in_use:
+            yield reserve.WARNING
+        if policy.max_units and policy.hourly_rate is None and not policy.max_seconds:
+            text = "Colab gave no rate for this runtime, so max_units cannot hold. Set max_seconds."
+            yield Advice(text, kind="no_rate")
+        if since and time.monotonic() > since + _SLOW_FLUSH_INTERVALS * policy.checkpoint_seconds:
+            yield Advice(
+                "Drive is slow to take the last save, and the runtime stays up until it has. "
+                "Check that Drive has room.",
+                remedy("{} fetches files meanwhile.", "get"),
+                kind="slow_flush",
+            )
+        if self._lacks_keeper():
+            job = next((work.id for work in self._gate.activities() if work.kind == "job"), "ID")
+            yield Advice(
+                "The kernel that shows Colab that a job runs is gone, so Colab may reclaim the "
+                "runtime as idle.",
+                remedy("{} starts another.", "job", id=job, follow=True),
+                kind="no_keeper",
+            )
+
+
+def _measure(disk: Path) -> Resources:
+    memory, space = psutil.virtual_memory(), shutil.disk_usage(disk)
+    machine = (memory.total - memory.available, memory.total, space.used, space.used + space.free)
+    try:
+        rows = subprocess.check_output(["nvidia-smi", *_GPU_QUERY], text=True, timeout=5)
+        percent, used, total = (float(field) for field in rows.splitlines()[0].split(","))
+    except (OSError, ValueError, IndexError, subprocess.SubprocessError):
+        return Resources(*machine)
+    return Resources(*machine, percent, int(used * 2**20), int(total * 2**20))

@@ -1,0 +1,28 @@
+"""What is wrong on this runtime. Each warning is repeated for as long as its cause lasts."""
+
+import logging
+from collections.abc import Callable, Iterable
+
+from colab_persist_ext.advice import Advice
+from colab_persist_ext.masking import Secrets
+
+_log = logging.getLogger(__name__)
+
+
+class Warnings:
+    def __init__(self, secrets: Secrets) -> None:
+        self._secrets = secrets
+        self._standing: dict[tuple[str, str], Advice] = {}
+        self.risks: Callable[[], Iterable[Advice]] = tuple  # Those that are worked out each time.
+
+    def set(self, kind: str, *parts: object, project: str = "") -> None:
+        text = Advice(*parts, kind=kind)
+        if self._standing.get((kind, project)) != text:
+            _log.warning("%s", text)
+        self._standing[kind, project] = text
+
+    def clear(self, kind: str, project: str = "") -> None:
+        self._standing.pop((kind, project), None)
+
+    def current(self) -> tuple[str, ...]:
+        return tuple(self._secrets.mask([*self._standing.values(), *self.risks()]))

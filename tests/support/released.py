@@ -1,0 +1,37 @@
+"""The first release's own code, for tests of what it left behind."""
+
+import json
+import subprocess
+import sys
+import tarfile
+from io import BytesIO
+from pathlib import Path
+
+from tests.support.environments import unavailable
+
+COMMIT = "201aaba"
+
+
+def check_out(folder):
+    command = ["git", "archive", COMMIT, "colab_persist_ext"]
+    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True)
+    if done.returncode:
+        unavailable(f"needs a clone that has commit {COMMIT}")
+    with tarfile.open(fileobj=BytesIO(done.stdout)) as archive:
+        archive.extractall(folder, filter="data")
+    return folder
+
+
+def run_released(checkout, site, code, **settings):
+    """Run code that has that release's `manager`. Returns what it prints."""
+    arguments = json.dumps(site.settings | settings)
+    start = (
+        "import colab_persist_ext as released, json, os\n"
+        "assert released.__file__.startswith(os.getcwd())\n"
+        f"manager = released.SessionManager(**json.loads({arguments!r}))\n"
+    )
+    done = subprocess.run(
+        [sys.executable, "-c", start + code], cwd=checkout, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout

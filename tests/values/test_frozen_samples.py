@@ -1,0 +1,68 @@
+"""A pickle names the functions that rebuild it, so each has a sample that a release wrote.
+
+To add one, save a namespace that needs the new function, with the code that is to be released,
+into a new folder of `samples`. Never write a folder again.
+"""
+
+import ast
+import importlib.util
+import json
+import pickletools
+from pathlib import Path
+
+from colab_persist_ext.vm import values
+from tests.support.environments import unavailable
+
+SAMPLES = Path(__file__).with_name("samples")
+
+
+def rebuild_functions():
+    """Those that a reduction or a `Call` holds, rather than calls."""
+    trees = [ast.parse(path.read_text()) for path in Path(values.__file__).parent.glob("*.py")]
+    defined = {n.name for tree in trees for n in tree.body if isinstance(n, ast.FunctionDef)}
+    held = set()
+    for node in (node for tree in trees for node in ast.walk(tree)):
+        is_call = isinstance(node, ast.Call) and ast.unparse(node.func) == "Call"
+        parts = node.elts if isinstance(node, ast.Tuple) else node.args if is_call else ()
+        held |= {part.id for part in parts if isinstance(part, ast.Name)}
+    return held & defined
+
+
+def words_in_samples():
+    for file in SAMPLES.glob("*/manifest.json"):
+        sections = [
+            part for part in json.loads(file.read_text()).values() if isinstance(part, dict)
+        ]
+        for record in (record for part in sections for record in part.get("records", ())):
+            data = (file.parent / "records" / record["file"]).read_bytes()[-record["pickle"] :]
+            yield from (word for _, word, _ in pickletools.genops(data) if isinstance(word, str))
+
+
+def test_every_rebuild_function_has_a_sample():
+    assert len(rebuild_functions()) >= 36
+    assert rebuild_functions() - set(words_in_samples()) == set()
+
+
+def test_the_first_releases_rarer_values_load(here, colab):
+    for notebook in (here, colab):
+        skipped = notebook.load(SAMPLES / "rarer-v1").skipped
+        assert skipped.keys() <= {"made"}  # It is bytecode, of Python 3.11.
+        assert ("made" in skipped) == (notebook.python != [3, 11])
+        assert notebook["series.to_dict(), series.name"] == [{"a": 1.5, "b": 2.5}, "loss"]
+        assert notebook["str(moment), str(zoned)"] == ["2024-01-01 00:00:00+09:00"] * 2
+        assert notebook["str(spans[1]), text.tolist()"] == ["(1, 2]", ["x", "y"]]
+        assert notebook["kind(1), kind(''), cached(3), counter(), counter()"] == [
+            *("int", "any", 9, 2, 3)
+        ]
+        assert notebook["isinstance([], Sized), Row(n=1), T.__name__"] == [True, {"n": 1}, "T"]
+        assert notebook["scope().__enter__(), list(hinted.__annotations__)"] == [None, ["x"]]
+
+
+def test_the_first_releases_tensors_load(here):
+    if not importlib.util.find_spec("torch"):
+        unavailable("needs PyTorch")
+    assert here.load(SAMPLES / "torch-v1").skipped == {}
+    here.run("row += 1")
+    assert here["grid.tolist(), str(device)"] == [[[1, 2], [2, 3]], "cpu"]
+    assert here["optimizer.param_groups[0]['params'][0] is layer.weight"]
+    assert here["layer(torch.ones(2)).tolist()"] == [2]
