@@ -13,6 +13,8 @@ from tests.mcp_server.agent import connect
 from tests.support.environments import unavailable, uv
 from tests.support.sites import Site
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[1]
 # With no %load_ext, since the wheel's own configuration loads the magics on first use.
 MAIN_JOB = """

@@ -60,7 +60,7 @@ def test_it_can_be_continued(site, workspace):
 
 
 def read_as_documented(project):
-    """The newest checkpoint's files, by `docs/internals/checkpoint-format.md` and without the engine."""
+    """The newest checkpoint's files, by the manual's page on the format and without the engine."""
 
     def load(digest, size, pack, offset, length):
         blob = (project / f"packs/{pack[0]}/{pack}.pack").read_bytes()[offset : offset + length]

@@ -88,6 +88,7 @@ def test_run_shows_progress_on_a_terminal_and_releases_the_runtime(shared_local,
     assert shared_local.machines() == []
 
 
+@pytest.mark.slow
 def test_on_colab_consent_is_relayed_and_an_unverified_cleanup_is_a_failure(command, cloud):
     faults = cloud.colab.faults
     faults.consent = Consent.BY_LINK

@@ -67,6 +67,7 @@ def test_the_doctor_names_a_bad_setting(command, local):
     assert "Unknown hardware 'V100'" in ran.out
 
 
+@pytest.mark.slow
 def test_a_live_check_runs_the_cycle_and_reports_nothing_private(command, cloud, tmp_path):
     theirs = cloud.colab.add_unmanaged_vm(server=False)
     ran = command(cloud, "doctor --live --unwatched 0.03 --json")

@@ -57,11 +57,12 @@ def store(request, drive_api, connect):
 
 
 @pytest.fixture
-def limit_room(store, drive):
+def limit_room(store, drive_api):
     def limit():
-        assert store.free_space() is None  # As for an account with no limit.
+        drive_api.faults.quota_bytes = None
+        assert store.free_space() is None
         store.write("demo/taken", io.BytesIO(bytes(4000)))
-        drive.faults.quota_bytes = drive.files.usage + 1000
+        drive_api.faults.quota_bytes = drive_api.files.usage + 1000
         return 1000
 
     return limit

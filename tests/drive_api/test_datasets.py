@@ -36,7 +36,7 @@ def test_a_second_upload_sends_only_what_is_missing(drive_api, dataset, upload):
     upload(name="mine")
     lost = dataset.manifest["shards"][3]["sha256"]
     drive_api.files.delete(drive_api.files.at(f"colab-persist-api/datasets/mine/{lost}")[0].id)
-    with pytest.raises(DatasetError, match="dataset-upload"):
+    with pytest.raises(DatasetError, match="upload_dataset"):
         read(dataset.cache(room_for=1, dataset_root="drive-api:mine"), 3)
     upload(name="mine", listener=(events := []).append)
     assert drive_api.calls["upload_whole"] == 9

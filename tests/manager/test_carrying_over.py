@@ -10,6 +10,7 @@ from tests.support.waiting import until
 from tests.support.wheels import build_wheel, index_in
 
 
+@pytest.mark.slow
 def test_packages_come_back_before_the_variables_that_need_them(
     site, tmp_path, monkeypatch, events
 ):
@@ -37,6 +38,7 @@ def test_packages_come_back_before_the_variables_that_need_them(
     assert "lost (" in events.told.partition("Variables not restored")[2]
 
 
+@pytest.mark.slow
 def test_a_model_and_its_optimizer_still_train_together(local):
     if not importlib.util.find_spec("torch"):
         unavailable("needs PyTorch")
@@ -66,6 +68,7 @@ before = step()
     assert unbroken != before
 
 
+@pytest.mark.slow
 def test_a_timed_save_runs_beside_a_busy_cell_and_says_how_old_the_variables_are(local, events):
     manager = local.manager(checkpoint_seconds=0.3)
     manager.run_cell("n = 1")

@@ -10,6 +10,8 @@ from tests.drive_standin.fixtures import drive_api  # noqa: F401
 from tests.standin import Consent
 from tests.support.waiting import until
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def manager(cloud, drive_api):  # noqa: F811

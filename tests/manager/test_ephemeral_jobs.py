@@ -40,6 +40,7 @@ def test_an_ephemeral_job_is_ended_at_ten_mebibytes_of_output(local):
     assert not (local.home / "store").exists()
 
 
+@pytest.mark.slow
 def test_an_ephemeral_runtime_releases_itself_when_its_client_is_gone(cloud, events):
     code = """
 import os, time

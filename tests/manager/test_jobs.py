@@ -263,6 +263,7 @@ def test_only_our_own_jobs_are_known(manager):
             call("../ledger")
 
 
+@pytest.mark.slow
 def test_an_unwatched_job_releases_its_runtime_and_is_unknown_until_its_record_is_read(
     cloud, script, events
 ):

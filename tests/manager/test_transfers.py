@@ -69,7 +69,9 @@ def test_a_newer_file_is_replaced_only_when_asked(manager, place, tmp_path):
     write(tmp_path, {"pair/a": "old", "pair/b": "old"})
     os.utime(tmp_path / "pair" / "b", (1, 1))
     write(place.workspace(), {"pair/b": "newer"})
-    with pytest.raises(TransferError, match=r"Nothing was copied.* newer versions of b\..*--force"):
+    with pytest.raises(
+        TransferError, match=r"Nothing was copied.* newer versions of b\..*overwrite='always'"
+    ):
         manager.put(tmp_path / "pair")
     assert list(read(place.workspace() / "pair")) == ["b"]
     with pytest.raises(TransferError, match="Nothing was copied"):

@@ -20,6 +20,7 @@ def listing(control_plane, tmp_path):
         yield site
 
 
+@pytest.mark.slow
 def test_consent_goes_to_the_person_and_a_killed_server_loses_no_job(cloud, tmp_path):
     (tmp_path / "job.py").write_text(
         "import os, time\nprint('begun')\nwhile not os.path.exists('go'): time.sleep(0.02)"
@@ -111,6 +112,7 @@ def test_an_allocation_that_cannot_be_identified_blocks_others_until_it_is_gone(
         assert "colab-persist login" in agent.refusal("colab_compute_start", code="pass")
 
 
+@pytest.mark.slow
 def test_the_next_server_releases_a_runtime_that_a_killed_one_was_starting(cloud, tmp_path):
     cloud.colab.faults.consent = Consent.WITHHELD
     with serve(cloud, tmp_path) as agent:

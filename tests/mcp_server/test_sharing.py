@@ -23,6 +23,7 @@ HELLO = {
 }
 
 
+@pytest.mark.slow
 def test_a_notebook_and_its_agents_share_a_runtime_and_a_variable(local, tmp_path):
     (tmp_path / "job.py").write_text("pass")
     with open_notebook(local, tmp_path) as notebook, serve(local, tmp_path) as agent:

@@ -94,7 +94,7 @@ def test_cells_keep_variables_and_report_errors_with_their_output(running):
     assert "untrusted data" in failed.content[0].text.partition("so far")[0]
 
     slow = running.refusal("run_code", code="import time; time.sleep(600)", timeout_seconds=0.3)
-    assert "raise timeout_seconds" in slow
+    assert "Raise timeout_seconds" in slow
 
 
 def test_output_is_bounded_and_plots_are_images(running):
@@ -172,7 +172,7 @@ def test_a_long_script_is_joined_followed_and_read_in_pages(running, site, root)
     assert running.run_script(**call)["job_id"] == job_id
     assert running.runtime_status()["jobs"][0]["job_id"] == job_id
     for tool in ("safe_stop", "save_workspaces"):
-        assert f"end it with colab_compute_cancel on {job_id}." in running.refusal(tool)
+        assert f'end it with colab_compute_cancel(job_id="{job_id}").' in running.refusal(tool)
 
     (site.workspace("long") / "go").touch()
     ended = running.finish("colab_compute_job", job_id=job_id, wait_seconds=45)

@@ -13,6 +13,8 @@ import pytest
 from tests.support.environments import unavailable
 from tests.support.waiting import until
 
+pytestmark = pytest.mark.slow
+
 QUICKSTART = Path(__file__).parents[2] / "notebooks" / "quickstart.ipynb"
 LAB_OPTIONS = [
     *("--no-browser", "--allow-root", "--ip=127.0.0.1", "--port=0", "--expose-app-in-browser"),

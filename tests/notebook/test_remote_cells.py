@@ -254,6 +254,7 @@ def test_a_detached_cell_uses_the_kernels_variables(notebook):
     assert job in notebook.check("%colab_job").text
 
 
+@pytest.mark.slow
 def test_a_stuck_cell_can_be_ended(notebook):
     def give_up(cell):
         if cell.messages[-1]["content"].get("text") in ("stuck\n", "ignored\n"):

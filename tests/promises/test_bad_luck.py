@@ -15,6 +15,8 @@ from tests.standin.web import Request
 from tests.support.sites import Events, Site, printed
 from tests.support.waiting import until
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def remote(sandbox, tmp_path):

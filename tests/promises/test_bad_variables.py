@@ -126,6 +126,7 @@ def test_variables_that_fail_as_a_whole_are_a_failed_save(manager, shared_local)
     (folder / "variables").unlink()
 
 
+@pytest.mark.slow
 def test_a_crash_during_a_save_is_told_then_and_at_the_resume(local):
     manager, heard = local.manager(), [Events(), Events()]
     manager.run_cell(CLASSES)

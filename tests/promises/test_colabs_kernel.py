@@ -65,6 +65,7 @@ def test_a_directory_on_drive_works_after_every_remount(manager, colab, events):
     assert "True" in shown.split()
 
 
+@pytest.mark.slow
 def test_a_second_mount_point_shares_our_mount(manager, colab, shared_cloud):
     write = "open(content + '/{}/MyDrive/{}', 'w').close()".format
     manager.run_cell(write("drive", "before"))

@@ -146,6 +146,7 @@ def test_a_killed_supervisor_is_replaced_with_no_client(cloud, held, background,
     assert (cell.runs, cloud.machines()) == (1, [])
 
 
+@pytest.mark.slow
 def test_a_reclaim_fails_the_cell_and_the_next_one_resumes(cloud, events, held, background):
     colab, manager, cell = cloud.colab, cloud.manager(), held()
     manager.run_cell("epoch = 3", hardware="A100")

@@ -15,6 +15,8 @@ from tests.promises import evidence
 from tests.standin import Consent
 from tests.support.waiting import until
 
+pytestmark = pytest.mark.slow
+
 
 def test_a_mount_from_consent_to_the_last_known_list(cloud, events, tmp_path):
     def consent(event):

@@ -9,6 +9,8 @@ from tests.promises import evidence
 from tests.support.sites import printed
 from tests.support.wheels import build_wheel, index_in, write_editable_project
 
+pytestmark = pytest.mark.slow
+
 VERSION = "import colabdep; print(colabdep.__version__)"
 
 

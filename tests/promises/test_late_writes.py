@@ -5,6 +5,8 @@ import pytest
 from tests.promises import evidence
 from tests.support.waiting import until
 
+pytestmark = pytest.mark.slow
+
 LOGGER = """
 import threading, time
 def log():

@@ -7,6 +7,8 @@ from tests.promises import evidence
 from tests.standin import Refusal
 from tests.support.sites import Events, Site
 
+pytestmark = pytest.mark.slow
+
 
 def test_a_switch_carries_the_work_and_a_refusal_loses_none(cloud, events):
     colab, manager = cloud.colab, cloud.manager()

@@ -6,6 +6,8 @@ from tests.promises.machine import play
 from tests.promises.referee import Referee
 from tests.promises.schedule import STEPS
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("seed", [0, 5])
 def test_the_promises_hold_after_every_step(seed, tmp_path):

@@ -12,6 +12,8 @@ from tests.promises import evidence
 from tests.promises.held_cell import IGNORE_INTERRUPTS
 from tests.support.waiting import until
 
+pytestmark = pytest.mark.slow
+
 TRAIN = "open('model', 'w').write('trained'); epoch = 3"
 
 

@@ -13,6 +13,8 @@ from tests.promises.client import Client
 from tests.promises.held_cell import IGNORE_INTERRUPTS
 from tests.support.waiting import until
 
+pytestmark = pytest.mark.slow
+
 RESTLESS = """
 import os, threading, time
 def rewrite():

@@ -49,8 +49,8 @@ def test_the_grant_is_reported_rather_than_the_request(provider, control_plane):
         (Refusal.USAGE_TIME_SPENT, AllocationRefusedError, "used up its time.*Wait"),
         (Refusal.DENYLISTED, AllocationRefusedError, "blocked.*appeal"),
         (Refusal.NOT_ENTITLED, AllocationRefusedError, "not entitled.*other hardware"),
-        (Refusal.UNAUTHORIZED, SignInError, "userinfo.email.*%colab_login"),
-        (Refusal.TOO_MANY_VMS, AllocationRefusedError, "too many runtimes.*%colab_status"),
+        (Refusal.UNAUTHORIZED, SignInError, "userinfo.email.*login"),
+        (Refusal.TOO_MANY_VMS, AllocationRefusedError, "too many runtimes.*status"),
         (Refusal.OUT_OF_STOCK, AllocationRefusedError, "none is available.*Try again"),
     ],
 )
@@ -77,7 +77,7 @@ def test_a_vm_that_appears_late_is_taken_without_a_second_post(provider, control
 
 def test_no_answer_by_the_deadline_is_no_refusal(provider, control_plane):
     control_plane.faults.assign_reply_lost = True
-    with pytest.raises(ProviderError, match="may still appear") as raised:
+    with pytest.raises(ProviderError, match="got no clear answer") as raised:
         provider.allocate(KEY, L4, 0.3)
     assert type(raised.value) is ProviderError
     assert_no_leak(control_plane.secrets, raised.value)
@@ -88,7 +88,7 @@ def test_no_answer_by_the_deadline_is_no_refusal(provider, control_plane):
 
 def test_posts_are_bounded_and_each_follows_a_look(provider, control_plane, no_patience):
     control_plane.faults.assign_reply_lost = True
-    with pytest.raises(ProviderError, match="may still appear"):
+    with pytest.raises(ProviderError, match="got no clear answer"):
         provider.allocate(KEY, L4, 60)
     assert assign_methods(control_plane) == THREE_TRIES
 

@@ -117,6 +117,7 @@ def test_uvx_runs_a_known_version_from_the_users_cache(install, home, user_home)
     assert report()["variables"]["XDG_CACHE_HOME"] == str(user_home / ".cache")
 
 
+@pytest.mark.slow
 def test_the_official_cli_signs_in_through_the_relay(control_plane, home, programs):
     install_cli(control_plane, programs)
     sign_in(home, lambda link: re.search(r"code=([^&]+)", landing_address(link))[1])
@@ -153,7 +154,7 @@ def test_a_tool_that_gives_no_link_is_quoted(install, home):
 
 
 def test_with_no_tool_the_error_says_what_to_install(home):
-    with pytest.raises(SignInError, match=r"pip install uv.*--client-file"):
+    with pytest.raises(SignInError, match=r"pip install uv.*client_file"):
         sign_in(home, lambda link: CODE)
 
 

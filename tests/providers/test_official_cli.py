@@ -9,6 +9,8 @@ from colab_persist_ext.providers.colab import ColabProvider
 from colab_persist_ext.providers.hardware import Hardware
 from tests.providers.official_cli import signed_in_cli
 
+pytestmark = pytest.mark.slow
+
 _VARYING = {
     r"[0-9a-f]{8}(_[0-9a-f]{4}){3}_[0-9a-f]{12}\.{8}": "<hash>",
     r"(access|xsrf)-[0-9a-f]+": r"<\1 token>",

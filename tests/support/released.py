@@ -10,6 +10,16 @@ from pathlib import Path
 from tests.support.environments import unavailable
 
 COMMIT = "201aaba"
+# That client left out fields of an upload which Colab's own send, and the stand-in insists on.
+_UPLOADS = """
+import base64
+from colab_persist_ext.jupyter.server import JupyterServer
+def upload(self, path, data):
+    fields = {"name": path.rpartition("/")[2], "path": path, "chunk": 1, "type": "file"}
+    content = {"format": "base64", "content": base64.b64encode(data).decode()}
+    self._request("PUT", f"api/contents/{path}", json=fields | content)
+JupyterServer.upload = upload
+"""
 
 
 def check_out(folder):
@@ -31,7 +41,10 @@ def run_released(checkout, site, code, **settings):
         f"manager = released.SessionManager(**json.loads({arguments!r}))\n"
     )
     done = subprocess.run(
-        [sys.executable, "-c", start + code], cwd=checkout, capture_output=True, text=True
+        [sys.executable, "-c", _UPLOADS + start + code],
+        cwd=checkout,
+        capture_output=True,
+        text=True,
     )
     assert done.returncode == 0, done.stderr
     return done.stdout
