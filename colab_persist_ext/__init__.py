@@ -30,6 +30,7 @@ from colab_persist_ext.errors import (
     StoreError,
     TransferError,
 )
+from colab_persist_ext.resuming import resumable
 
 if TYPE_CHECKING:
     from colab_persist_ext.manager.results import (
@@ -42,6 +43,7 @@ if TYPE_CHECKING:
         LogPage,
         RuntimeStatus,
         Session,
+        SetupCell,
         SignIn,
         Status,
         StopResult,
@@ -81,6 +83,7 @@ __all__ = [
     "RuntimeUnreachableError",
     "Session",
     "SessionManager",
+    "SetupCell",
     "SignIn",
     "SignInError",
     "Status",
@@ -90,6 +93,7 @@ __all__ = [
     "TransferResult",
     "Usage",
     "WorkspaceResult",
+    "resumable",
 ]
 
 

@@ -76,6 +76,7 @@ class CheckpointManifest:
             size=body["size"],
             stale=tuple(body["stale"]),
             left_out=tuple(body["left_out"]),
+            session_size=body.get("session_size", 0),
         )
         pages = {tree: tuple(map(parse_chunk, body["trees"][tree])) for tree in (FILES, STATE)}
         if any(page.pack not in body["packs"] for page in pages[FILES] + pages[STATE]):
@@ -104,6 +105,7 @@ def _well_formed(body: Any) -> bool:
         isinstance(body, dict)
         and all(isinstance(body.get(key, ...), types) for key, types in _FIELD_TYPES.items())
         and body["format"] == FORMAT
+        and isinstance(body.get("session_size", 0), int)
         and body["kind"] in get_args(Kind)
         and 0 <= body["created_at"] < 1e11
         and all(isinstance(path, str) for path in body["stale"] + body["left_out"])

@@ -28,6 +28,8 @@ class Checkpoint:
     """The first of the top-most excluded paths. Folders end in a slash."""
     durability: str | None = None
     """Only the caller can know this, so the engine never sets it."""
+    session_size: int = 0
+    """The bytes of what is saved beside the files, which is mostly variables."""
 
 
 @dataclass(frozen=True)

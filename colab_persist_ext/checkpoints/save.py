@@ -22,7 +22,7 @@ from .retention import ABANDONED_SECONDS
 from .scan import Scan
 from .secrecy import SecretSearch
 from .stability import GrowthWatch
-from .tree import FILES, Chunk, chunks_of, display_name, to_pages
+from .tree import FILES, STATE, Chunk, chunks_of, display_name, to_pages
 from .uploader import Uploader
 
 _MAX_NAMED = 50
@@ -93,6 +93,7 @@ class SaveRun:
             message=self.secrets.redact(self.message),
             files=sum(entry.kind != "folder" for entry in entries),
             size=sum(entry.size for entry in entries),
+            session_size=sum(entry.size for entry in views[STATE].entries.values()),
             stale=stale,
             left_out=left_out,
             packs=sizes,

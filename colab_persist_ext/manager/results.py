@@ -8,6 +8,7 @@ from colab_persist_ext.checkpoints import Checkpoint as Checkpoint
 from colab_persist_ext.errors import ReleaseUnverifiedError
 from colab_persist_ext.protocol.records import History as History
 from colab_persist_ext.protocol.records import JobStatus, Resources, Trouble
+from colab_persist_ext.protocol.records import SetupCell as SetupCell
 from colab_persist_ext.providers.base import SignIn as SignIn
 from colab_persist_ext.providers.base import Usage as Usage
 from colab_persist_ext.providers.hardware import Hardware as Hardware

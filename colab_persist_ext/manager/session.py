@@ -11,7 +11,7 @@ from colab_persist_ext import datasets
 from colab_persist_ext.advice import remedy
 from colab_persist_ext.checkpoints import Checkpoint
 from colab_persist_ext.errors import InvalidRequestError
-from colab_persist_ext.events import Listener, Output, ignore, warning
+from colab_persist_ext.events import Listener, Output, format_count, ignore, notice, warning
 from colab_persist_ext.manager.arguments import (
     Overwrite,
     StrPath,
@@ -37,6 +37,7 @@ from colab_persist_ext.manager.results import (
     Job,
     LogPage,
     Session,
+    SetupCell,
     Status,
     StopResult,
     TransferResult,
@@ -71,10 +72,14 @@ class SessionManager(Settings):
         self,
         hardware: Hardware | str | None = None,
         *,
+        project: str | None = None,
         runtime: str = "default",
         listener: Listener = ignore,
     ) -> Hardware:
-        """Start or reuse a runtime, with its store ready. Returns the hardware that it has."""
+        """Start or reuse a runtime, with its store ready. Returns the hardware that it has.
+
+        With no `hardware`, a new one gets what `project` was last used on.
+        """
         parts = self._for_work(listener)
 
         def ready(started: Runtime) -> Hardware:
@@ -82,7 +87,8 @@ class SessionManager(Settings):
             started.control.call(calls.CheckReady(parts.ledger.client))
             return started.allocation.hardware
 
-        target = replace(self._target(runtime, None, hardware, True), project=None)
+        target = self._target(runtime, project, hardware, True)
+        target = replace(target, project=None, hardware_of=target.project)
         return parts.runtimes.with_runtime(target, ready, listener)
 
     def switch(
@@ -151,6 +157,7 @@ class SessionManager(Settings):
         secrets: Sequence[str] = (),
         timeout: float | None = None,
         stop: bool = False,
+        retries: int = 0,
         ask: Ask | None = None,
         comms: Listener | None = None,
         listener: Listener = ignore,
@@ -160,12 +167,55 @@ class SessionManager(Settings):
         `outputs` are unpickled, with `namespace` as the globals of any functions among them.
         `secrets` names environment variables. `ask(prompt, is_password)` answers `input()`.
         `comms` hears from the kernel's widgets, also after the cell has ended.
+        A cell whose runtime is reclaimed runs again on a new one, `retries` times at most.
         """
+        if retries < 0:
+            raise InvalidRequestError("The count of retries must be 0 or more.")
         parts = self._for_work(listener)
         target = self._target(runtime, project, hardware, start, kernel=True)
         work = Work(self, parts.ledger, target, timeout, stop, source, secrets, inputs, outputs)
         scope = {"__name__": "__main__"} if namespace is None else namespace
-        return parts.cells.run(code, work, scope, ask, comms, listener)
+        return parts.cells.run(code, work, scope, ask, comms, retries, listener)
+
+    def setup(
+        self,
+        code: str,
+        *,
+        key: str | None = None,
+        remove: bool = False,
+        project: str | None = None,
+        runtime: str = "default",
+        hardware: Hardware | str | None = None,
+        secrets: Sequence[str] = (),
+        listener: Listener = ignore,
+    ) -> tuple[SetupCell, ...]:
+        """Run a cell now and, if it succeeds, in each new kernel of the project. Returns them all.
+
+        It replaces the one with the same `key`, which by default is its first line. `remove` takes
+        that one, or the one with this code, away instead.
+        """
+        cell = SetupCell(key or code.strip().partition("\n")[0], code)
+        parts, name = self._for_work(listener), self._project(project)
+        target = self._target(runtime, name, hardware, start=not remove)
+        work = Work(self, parts.ledger, target, None, False, secrets=secrets)
+        before = self._edit_setup(target, None, False, listener)
+        if not remove:
+            parts.cells.run(code, work, {}, None, None, 0, listener)
+        after = self._edit_setup(target, cell, remove, listener)
+        if remove and after == before:
+            raise InvalidRequestError(
+                f"Project {name!r} has no such setup cell, so none was removed."
+            )
+        verb = "Removed" if remove else "Added" if len(after) > len(before) else "Replaced"
+        count = format_count(len(after), "setup cell")
+        listener(notice("setup_changed", f"{verb} it. Project {name!r} has {count}."))
+        return after
+
+    def setup_cells(
+        self, *, project: str | None = None, runtime: str = "default", listener: Listener = ignore
+    ) -> tuple[SetupCell, ...]:
+        """A project's setup cells, in the order in which they run. It needs a running runtime."""
+        return self._edit_setup(self._target(runtime, project), None, False, listener)
 
     def send_comm(
         self,
@@ -497,6 +547,18 @@ class SessionManager(Settings):
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _edit_setup(
+        self, target: Target, cell: SetupCell | None, remove: bool, listener: Listener
+    ) -> tuple[SetupCell, ...]:
+        parts = self._for_work(listener)
+
+        def edit(running: Runtime) -> tuple[SetupCell, ...]:
+            assert target.project is not None
+            parts.workspaces.prepare(running, target.project, listener)
+            return running.control.call(calls.EditSetup(target.project, cell, remove))
+
+        return parts.runtimes.with_runtime(target, edit, listener)
 
     def _for_work(self, listener: Listener) -> Parts:
         """For a call that starts something, which needs every setting to be right."""

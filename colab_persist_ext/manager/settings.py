@@ -104,7 +104,10 @@ class Settings(Configurable):
     max_workspace_gib: float = _number(Policy.max_workspace_gib, "No larger workspace is saved.")
     exclude = List(Unicode(), help="More .gitignore patterns to leave out.").tag(config=True)
     save_variables = Bool(Policy.save_variables, help="Checkpoint variables too.").tag(config=True)
-    max_variables_gib: float = _number(Policy.max_variables_gib, "The limit for saved variables.")
+    max_variables_gib: float | None = _number(None, "A limit for saved variables.")
+    refer_to_hub = Bool(
+        Policy.refer_to_hub, help="Save frozen weights as references to the Hugging Face Hub."
+    ).tag(config=True)
     variable_seconds: float = _number(
         Policy.variable_seconds, "How long one variable may hang while it is saved or loaded."
     )
@@ -121,6 +124,7 @@ class Settings(Configurable):
 
     def __init__(self, **settings: Any) -> None:
         self._chosen: set[str] = set()
+        self._stored: set[str] = set()  # The names in config.json.
         self._refused: dict[str, str] = {}
         self._file_faults: dict[str, str] = {}
         self._loaded = False
@@ -160,6 +164,9 @@ class Settings(Configurable):
         for name in names or (*LOCATING, *sorted(faults)):
             if name in faults:
                 raise InvalidRequestError(faults[name])
+
+    def _is_set(self, name: str) -> bool:
+        return name in self._chosen | self._stored or bool(os.environ.get(variable_of(name)))
 
     def _project(self, project: str | None) -> str:
         if project is None:
@@ -201,6 +208,7 @@ class Settings(Configurable):
         names = set(self.trait_names(config=True)) - {"home"}
         self._fill("home", {})
         stored, self._file_faults = read_config(self.home_path / "config.json", names)
+        self._stored = set(stored)
         for name in names:
             self._fill(name, stored)
         self._loaded = True

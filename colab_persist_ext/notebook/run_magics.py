@@ -19,7 +19,7 @@ from colab_persist_ext.notebook.widget_relay import WidgetRelay
 from colab_persist_ext.presentation import style
 from colab_persist_ext.presentation.options import hardware_of
 from colab_persist_ext.presentation.remedies import for_notebook, worded
-from colab_persist_ext.presentation.text import job_text, jobs_text
+from colab_persist_ext.presentation.text import job_text, jobs_text, setup_text
 
 _LIST = {"type": names, "action": "extend", "default": [], "metavar": "a,b"}
 _RUN = (
@@ -35,11 +35,19 @@ _RUN = (
     .flag("--stop", "save and release afterwards, also after a failure")
     .flag("--detach", "start a job and return")
     .option(
-        "--retries", type=int, default=0, metavar="N", help="new runtimes for a reclaimed script"
+        "--retries", type=int, default=0, metavar="N", help="run again after a reclaim, this often"
     )
     .option("script", nargs="?", metavar="SCRIPT", help="with %%colab_run; its arguments follow --")
 )
 _RUN.set_defaults(arguments=())
+_SETUP = (
+    Parser("%%colab_setup")
+    .hardware()
+    .project()
+    .runtime()
+    .option("--secret", help="environment variables to pass, masked", **_LIST | {"metavar": "NAME"})
+    .flag("--remove", "take this cell out of the project's setup")
+)
 _JOB = (
     Parser("%colab_job")
     .option("id", nargs="?", metavar="ID")
@@ -84,9 +92,9 @@ class RunMagics(ManagerMagics):
             raise InvalidRequestError(
                 f"{options.script!r} belongs to no option. Join names without spaces, as in -i a,b."
             )
-        if options.script or options.arguments or options.retries:
+        if options.script or options.arguments:
             raise InvalidRequestError(
-                "A script, its arguments and --retries go with %colab_run. Use one % and no cell."
+                "A script and its arguments go with %colab_run. Use one % and no cell."
             )
         if missing := [name for name in options.inputs if name not in self.shell.user_ns]:
             raise InvalidRequestError(
@@ -95,10 +103,44 @@ class RunMagics(ManagerMagics):
         common["inputs"] = {name: self.shell.user_ns[name] for name in options.inputs}
         if not options.detach:
             self._run_cell(cell, options, view, common)
+        elif options.retries:
+            raise InvalidRequestError(
+                "Only a client can rent a runtime, so --retries needs this cell to wait."
+            )
         elif options.outputs:
             raise InvalidRequestError("A detached cell takes no -o. Fetch them in a later cell.")
         else:
             _announce(self.manager.detach_cell(cell, **common), view)
+
+    @line_cell_magic
+    @magic(_SETUP)
+    def colab_setup(self, options: Namespace, view: CellView, cell: str | None = None) -> None:
+        """Run a cell now, and in each new kernel of the project before its variables come back.
+
+        It is for what cannot be saved, such as a program that a script installs. Run it again after
+        an edit to replace it. With one %, this lists the project's setup cells.
+
+            %%colab_setup
+            !bash install_tools.sh
+        """
+        where = {"project": options.project, "runtime": options.runtime, "listener": view}
+        if cell is None and options.remove:
+            raise InvalidRequestError("Put %%colab_setup --remove above the cell to remove.")
+        if cell is None:
+            print(setup_text(self.manager.setup_cells(**where)))
+            return
+        request = self.shell.kernel.get_parent() if view.has_widgets else {}
+        try:
+            self.manager.setup(
+                cell,
+                key=request.get("metadata", {}).get("cellId"),
+                remove=options.remove,
+                hardware=hardware_of(options, self.manager.accelerator),
+                secrets=options.secret,
+                **where,
+            )
+        except RemoteError as error:
+            raise _as_if_local(error, {}) from None
 
     @line_magic
     @magic(_JOB)
@@ -133,6 +175,7 @@ class RunMagics(ManagerMagics):
             result = self.manager.run_cell(
                 code,
                 outputs=options.outputs,
+                retries=options.retries,
                 namespace=self.shell.user_ns,
                 ask=lambda prompt, secret: getpass.getpass(prompt) if secret else input(prompt),
                 comms=self._relay(options.runtime, project) if view.has_widgets else None,

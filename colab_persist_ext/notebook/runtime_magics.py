@@ -6,7 +6,6 @@ from IPython.core.magic import line_magic, magics_class
 
 from colab_persist_ext.errors import InvalidRequestError
 from colab_persist_ext.events import Event, Receipt
-from colab_persist_ext.manager.arguments import check_name
 from colab_persist_ext.notebook.arguments import Parser
 from colab_persist_ext.notebook.base import ManagerMagics, magic
 from colab_persist_ext.notebook.dashboard import Dashboard
@@ -25,8 +24,6 @@ class RuntimeMagics(ManagerMagics):
 
         %colab_start --gpu T4
         """
-        if options.project is not None:
-            check_name("project", options.project)
         heard = []
 
         def listen(event: Event) -> None:
@@ -34,7 +31,9 @@ class RuntimeMagics(ManagerMagics):
             view(event)
 
         wanted = hardware_of(options, self.manager.accelerator)
-        hardware = self.manager.start(wanted, runtime=options.runtime, listener=listen)
+        hardware = self.manager.start(
+            wanted, project=options.project, runtime=options.runtime, listener=listen
+        )
         if not any(isinstance(event, Receipt) and event.text for event in heard):
             view.say(f"Runtime {options.runtime!r} ({hardware}) is already running.")
         if options.project is not None:

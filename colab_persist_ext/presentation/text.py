@@ -1,6 +1,7 @@
 """The manager's results as plain text, for terminals and for notebooks without widgets."""
 
 from collections.abc import Iterator, Sequence
+from textwrap import indent
 
 from colab_persist_ext.datasets import Plan
 from colab_persist_ext.events import (
@@ -10,7 +11,14 @@ from colab_persist_ext.events import (
     format_count,
     format_duration,
 )
-from colab_persist_ext.manager.results import Checkpoint, Job, RuntimeStatus, SignIn, Status
+from colab_persist_ext.manager.results import (
+    Checkpoint,
+    Job,
+    RuntimeStatus,
+    SetupCell,
+    SignIn,
+    Status,
+)
 from colab_persist_ext.protocol.records import ACTIVE, History, Resources
 
 _UNKNOWN = "unknown"
@@ -51,7 +59,7 @@ def history_text(history: History) -> str:
             "list, as no runtime is up to read the store."
         ]
     if history.checkpoints:
-        header = ("Checkpoint", "Made", "Kind", "Files", "Size", "Durability", "Note")
+        header = ("Checkpoint", "Made", "Kind", "Files", "Size", "Session", "Durability", "Note")
         lines += _table([header, *map(_history_row, history.checkpoints)])
     lines += [f"Not whole: {reason}" for reason in history.passed_over]
     if len(history.heads) > 1:
@@ -64,6 +72,13 @@ def history_text(history: History) -> str:
         removed = format_count(pruned.checkpoints, "checkpoint")
         lines.append(f"Pruned {removed}, which freed {format_bytes(pruned.bytes)}.")
     return "\n".join(lines)
+
+
+def setup_text(cells: Sequence[SetupCell]) -> str:
+    blocks = (
+        f"Setup cell {n}:\n{indent(cell.code.strip(), '    ')}" for n, cell in enumerate(cells, 1)
+    )
+    return "\n".join(blocks) or "This project has no setup cells."
 
 
 def jobs_text(jobs: Sequence[Job]) -> str:
@@ -97,6 +112,7 @@ def checkpoint_text(checkpoint: Checkpoint) -> str:
     facts = [
         format_count(checkpoint.files, "file"),
         format_bytes(checkpoint.size),
+        *[f"a session of {format_bytes(checkpoint.session_size)}"] * bool(checkpoint.session_size),
         format_age(checkpoint.created_at),
         _durability(checkpoint),
         *filter(None, [_staleness(checkpoint)]),
@@ -153,6 +169,7 @@ def _history_row(checkpoint: Checkpoint) -> tuple[str, ...]:
         checkpoint.kind,
         f"{checkpoint.files:,}",
         format_bytes(checkpoint.size),
+        format_bytes(checkpoint.session_size) if checkpoint.session_size else "",
         _durability(checkpoint),
         "; ".join(filter(None, [" ".join(checkpoint.message.split()), _staleness(checkpoint)])),
     )

@@ -27,6 +27,7 @@ from colab_persist_ext.protocol.records import (
     Preparation,
     ProjectSave,
     Setup,
+    SetupCell,
     Slice,
     StopCause,
     Turn,
@@ -129,6 +130,21 @@ class CheckKernel(Request[None], since=2):
 
 
 class LoadVariables(Request[Variables | None], since=2):
+    project: str
+    client: str
+
+
+class EditSetup(Request[tuple[SetupCell, ...]], since=2):
+    """Answers with the project's setup cells. With no `cell`, it changes nothing."""
+
+    project: str
+    cell: SetupCell | None
+    remove: bool
+
+
+class RunSetup(Request[tuple[str, ...]], since=2):
+    """Answers with a warning for each cell that failed."""
+
     project: str
     client: str
 
@@ -283,6 +299,14 @@ class EndCell(Request[CellOutcome]):
     outcome: CellOutcome
 
 
+class NoteCapture(Request[None]):
+    """The kernel has written its variables unasked, or `failure` says why it could not."""
+
+    project: str
+    variables: Variables | None
+    failure: str | None
+
+
 class AddSecrets(Request[None]):
     values: tuple[str, ...]
 
@@ -300,12 +324,17 @@ class AgentRequest(KernelRequest[R]):
 class Attach(AgentRequest[Attachment], since=2):
     project: str
     was_restarted: bool
+    secrets: dict[str, str]  # For setup cells, and for weights that must be downloaded.
+
+
+class RunSetupCell(AgentRequest[str | None]):
+    """Answers with its error, if it has one."""
+
+    code: str
 
 
 class SaveNamespace(AgentRequest[Variables]):
-    max_bytes: int
     secrets: tuple[str, ...]
-    seconds: float
 
 
 class LoadNamespace(AgentRequest[Variables | None]):

@@ -44,6 +44,10 @@ class Layout:
     def variables(self, project: str) -> Path:
         return self.state(project) / "variables"
 
+    def loops(self, project: str) -> Path:
+        """Where `resumable` keeps its state."""
+        return self.state(project) / "loops"
+
     def variable_in_hand(self, project: str) -> Path:
         """Names the variable that the kernel is saving or loading, and outlives a crash."""
         return self.project(project) / "variable-in-hand"

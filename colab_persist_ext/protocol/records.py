@@ -1,5 +1,6 @@
 """What the calls carry."""
 
+import re
 import stat
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -40,7 +41,8 @@ class Policy:
     max_workspace_gib: float = 50
     exclude: tuple[str, ...] = ()
     save_variables: bool = True
-    max_variables_gib: float = 4
+    max_variables_gib: float | None = None
+    refer_to_hub: bool = True
     variable_seconds: float = 120
     idle_seconds: float = 900
     max_seconds: float | None = None
@@ -56,6 +58,7 @@ class Setup:
     folder: str | None
     policy: Policy
     age: float  # Seconds since the allocation, since the two sides' clocks may differ.
+    owns_system: bool = False  # Whether the machine's own packages are the project's business.
 
     @property
     def store_location(self) -> str | None:
@@ -124,6 +127,7 @@ class CellRequest:
     inputs: dict[str, str] = field(default_factory=dict)  # Each variable's blob.
     outputs: tuple[str, ...] = ()
     client_python: tuple[int, ...] = ()
+    label: str = ""  # What messages call it.
     secrets: dict[str, str] = field(default_factory=dict, repr=False)
 
 
@@ -224,11 +228,36 @@ class JobNews:
 
 
 @dataclass(frozen=True)
+class CellMark:
+    """That a cell ran. Also stored in checkpoints."""
+
+    id: str
+    label: str
+    began_at: float
+    ended_at: float | None = None  # None while it runs, and so for one that was cut off.
+
+
+@dataclass(frozen=True)
+class SetupCell:
+    """Also stored in checkpoints. A cell with the same `key` is an edit of this one."""
+
+    key: str
+    code: str
+
+
+@dataclass(frozen=True)
 class Variables:
     names: tuple[str, ...] = ()
     skipped: dict[str, str] = field(default_factory=dict)
     saved_at: float | None = None
     unloaded: tuple[str, ...] = ()  # Those of `skipped` that later checkpoints still hold.
+    size: int = 0
+    from_hub: dict[str, int] = field(default_factory=dict)  # The bytes of each repository.
+    during_cell: bool = False
+    running_locals: tuple[str, ...] = ()  # As `function.name`.
+    doubtful: dict[str, str] = field(default_factory=dict)  # Saved, but seen not to load.
+    settings: tuple[str, ...] = ()  # What else of the session was restored.
+    newer_cells: tuple[CellMark, ...] = ()  # Those whose work a load did not bring back whole.
 
 
 @dataclass(frozen=True)
@@ -237,6 +266,7 @@ class Attachment:
 
     needs_restart: bool = False  # It began before packages that it may have loaded came back.
     needs_variables: bool = False
+    needs_setup: bool = False
     variables: Variables | None = None  # Those that it loaded unasked.
 
 
@@ -250,6 +280,8 @@ class Preparation:
     restored: Checkpoint | None = None
     variables: Variables | None = None
     packages: tuple[str, ...] = ()
+    has_setup: bool = False
+    files_elsewhere: tuple[str, ...] = ()  # What came back under /content.
     jobs: tuple[JobRecord, ...] = ()
     warnings: tuple[str, ...] = ()
 
@@ -289,6 +321,19 @@ class Report:
     lacks_keeper: bool = False
     steps: tuple[str, ...] = ()  # What the supervisor itself is doing.
     written_at: float | None = None
+
+
+def label_of(code: str) -> str:
+    """A cell's first and last line. It is stored, so it lacks what could be a typed-in key."""
+
+    def shown(line: str) -> str:
+        if line.startswith(("!", "%")):
+            line = " ".join(line.split()[:2]).partition("=")[0]
+        line = re.sub(r"""(['"])[^'"]{8,}(\1|$)|\w+://\S+""", "…", line)
+        return line if len(line) <= 50 else f"{line[:49]}…"
+
+    lines = [line.strip() for line in code.splitlines() if line.strip()]
+    return " … ".join(map(shown, [*lines[:1], *lines[1:][-1:]]))
 
 
 def output_lease(cell: str) -> str:

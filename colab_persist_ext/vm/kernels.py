@@ -23,7 +23,7 @@ from colab_persist_ext.protocol.wire import KernelRequest
 
 R = TypeVar("R")
 _POLL_SECONDS = 0.25
-GIVE_UP_SIGNAL = signal.SIGURG  # Ignored by default, so a late one does no harm.
+WAKE_SIGNAL = signal.SIGURG  # Ignored by default, so a late one does no harm.
 
 
 def own_address() -> KernelAddress:

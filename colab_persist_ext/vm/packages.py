@@ -6,15 +6,16 @@ import re
 import site
 import subprocess
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlsplit
 
 from colab_persist_ext.drafts import write_atomically
 from colab_persist_ext.errors import CheckpointError, NewerFormatError
 from colab_persist_ext.logs import logged
+from colab_persist_ext.vm import package_sources
 
 VERSION = 1
 
@@ -87,12 +88,19 @@ def reinstall(file: Path, workspace: Path, *, editable: bool | None = None) -> P
     }
     if entries != before:
         _write(file, entries)
-    wanted = {
-        name: entry.requirement_in(workspace)
-        for name, entry in entries.items()
-        if entry.pending and editable in (None, entry.needs_files)
-    }
-    failed = _install(wanted) if wanted else {}
+    sources = package_sources.read(file.with_name(package_sources.FILE))
+    groups: dict[tuple[str, ...], dict[str, str]] = {}
+    for name, entry in entries.items():
+        options = tuple(sources.get(name, ()))
+        needs_files = entry.needs_files or package_sources.needs_files(options)
+        if entry.pending and editable in (None, needs_files):
+            groups.setdefault(options, {})[name] = entry.requirement_in(workspace)
+    wanted = [name for group in groups.values() for name in group]
+    failed: dict[str, str] = {}
+    for options, group in groups.items():
+        failed |= install_what_can_be(
+            group, partial(_run_pip, options=options, workspace=workspace)
+        )
     done = {name: replace(entries[name], pending=False) for name in wanted if name not in failed}
     if done:
         _write(file, entries | done)
@@ -118,7 +126,7 @@ def metadata_paths() -> Iterator[Path]:
 def _describe(path: Path) -> tuple[str, str]:
     if path.suffix == ".egg-link":  # An editable install of a project that has only setup.py.
         project = Path(*path.read_text().splitlines()).resolve()
-        return _normalise(path.stem), f"{_EDITABLE}{project.as_uri()}"
+        return normalise(path.stem), f"{_EDITABLE}{project.as_uri()}"
     name, version = _name_and_version(path)
     try:
         origin = json.loads((path / "direct_url.json").read_bytes())
@@ -137,15 +145,15 @@ def _name_and_version(path: Path) -> tuple[str, str]:
             fields.setdefault(key.lower(), value.strip())
             if "name" in fields and "version" in fields:
                 break
-    return _normalise(fields["name"]), fields["version"]
+    return normalise(fields["name"]), fields["version"]
 
 
-def _normalise(name: str) -> str:
+def normalise(name: str) -> str:
     return re.sub(r"[-_.]+", "-", name).lower()
 
 
 def _direct_requirement(name: str, origin: dict[str, Any]) -> str:
-    url = _without_credentials(origin["url"])
+    url = package_sources.without_credentials(origin["url"])
     if vcs := origin.get("vcs_info"):
         url = f"{vcs['vcs']}+{url}@{vcs['commit_id']}"
     if subdirectory := origin.get("subdirectory"):
@@ -153,34 +161,37 @@ def _direct_requirement(name: str, origin: dict[str, Any]) -> str:
     return f"{_EDITABLE}{url}" if origin.get("dir_info", {}).get("editable") else f"{name} @ {url}"
 
 
-def _without_credentials(url: str) -> str:
-    """The query goes too, since that is where a signed URL keeps its key."""
-    parts = urlsplit(url)
-    user, _, host = parts.netloc.rpartition("@")
-    return f"{parts.scheme}://{'git@' if user == 'git' else ''}{host}{parts.path}"
-
-
-def _install(requirements: dict[str, str]) -> dict[str, str]:
+def install_what_can_be(
+    requirements: dict[str, str], install: Callable[[list[str]], str | None]
+) -> dict[str, str]:
     """Install all that can be, and return the causes for the rest.
 
-    pip installs all or nothing, so a list that fails is halved until the culprits stand alone.
+    `install` does all or nothing, so a list that fails is halved until the culprits stand alone.
     """
-    cause = _run_pip(list(requirements.values()))
+    cause = install(list(requirements.values()))
     if cause is None:
         return {}
     if len(requirements) == 1:
         return dict.fromkeys(requirements, cause)
     items, middle = list(requirements.items()), len(requirements) // 2
-    return _install(dict(items[:middle])) | _install(dict(items[middle:]))
+    return install_what_can_be(dict(items[:middle]), install) | install_what_can_be(
+        dict(items[middle:]), install
+    )
 
 
-def _run_pip(requirements: list[str]) -> str | None:
-    """The cause, if it fails."""
+def _run_pip(requirements: list[str], options: Iterable[str], workspace: Path) -> str | None:
     # Dependencies were recorded too, and resolving them anew could replace the image's packages.
     command = [sys.executable, "-m", "pip", "install", "--no-deps", "--quiet", "--no-input"]
-    command += ["--disable-pip-version-check", "--no-color"]
+    command += ["--disable-pip-version-check", "--no-color", *options]
     for requirement in requirements:
         command += requirement.split(" ", 1) if requirement.startswith(_EDITABLE) else [requirement]
+    return run_installer(
+        "pip", command, cwd=workspace if package_sources.needs_files(options) else None
+    )
+
+
+def run_installer(name: str, command: list[str], **options: Any) -> str | None:
+    """The cause, if it fails."""
     try:
         done = subprocess.run(
             command,
@@ -189,19 +200,22 @@ def _run_pip(requirements: list[str]) -> str | None:
             text=True,
             errors="replace",
             timeout=_PIP_SECONDS,
+            **options,
         )
     except subprocess.TimeoutExpired:
-        return f"pip did not finish in {_PIP_SECONDS // 60} minutes"
+        return f"{name} did not finish in {_PIP_SECONDS // 60} minutes"
     except OSError as error:
-        return f"pip did not start: {error}"
+        return f"{name} did not start: {error}"
     return _cause(done.stderr) if done.returncode else None
 
 
 def _cause(output: str) -> str:
-    errors = re.findall(r"(?im)^\s*error: (.+)", output) or output.strip().splitlines()
+    errors = re.findall(r"(?im)^\s*(?:error|E): (.+)", output) or output.strip().splitlines()
     if not errors:
-        return "pip failed without a message"
-    return re.sub(r"\w+://[^\s'\"]+", lambda url: _without_credentials(url[0]), errors[-1])[:200]
+        return "it failed without a message"
+    return re.sub(
+        r"\w+://[^\s'\"]+", lambda url: package_sources.without_credentials(url[0]), errors[-1]
+    )[:200]
 
 
 def _read(file: Path) -> dict[str, _Entry]:

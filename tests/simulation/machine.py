@@ -70,7 +70,7 @@ class SimulatedMachine:
     def _address(self, name):
         return KernelAddress(f"{self.root.name}/{name}", ProcessId.of(os.getpid()))
 
-    def _attach(self, project, was_restarted):
+    def _attach(self, project, was_restarted, secrets):
         if was_restarted or project not in self.kernels:
             self.kernels[project] = SimulatedKernel(self, project)
         return Attachment(needs_variables=self.kernels[project].register())
@@ -92,7 +92,7 @@ class SimulatedKernel:
 
     def call(self, request):
         if isinstance(request, calls.SaveNamespace):
-            limits = {"max_bytes": request.max_bytes, "secrets": request.secrets}
+            limits = {"max_bytes": None, "secrets": request.secrets}
             return Variables(**vars(values.save_namespace(self._shell, self._folder, **limits)))
         report, self._is_blank = values.load_namespace(self._shell, self._folder), False
         self.register()

@@ -57,6 +57,7 @@ class World:
 
 class SimulatedProvider(providers.Provider):
     stores = ("folder",)
+    runs_here = True
 
     @classmethod
     def create(cls, options):

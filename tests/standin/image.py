@@ -27,6 +27,7 @@ PACKAGES = (
     "requests",
     "scikit-learn",
     "tqdm",
+    "xxhash",
     "zstandard",
 )
 _borrowed = []  # Folders of links to our own packages.

@@ -81,5 +81,5 @@ class Notebook:
         return reply["result"]
 
 
-def _report(names, skipped, saved_at, unloaded):
-    return NamespaceReport(tuple(names), skipped, saved_at, tuple(unloaded))
+def _report(**fields):
+    return NamespaceReport(**{k: tuple(v) if isinstance(v, list) else v for k, v in fields.items()})

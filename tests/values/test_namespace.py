@@ -197,10 +197,10 @@ def test_a_damaged_manifest_is_reported_and_can_be_replaced(here, tmp_path):
 
 def test_a_newer_format_is_refused_and_left_alone(here, tmp_path):
     shutil.copytree(SAMPLE, tmp_path, dirs_exist_ok=True)
-    (tmp_path / "manifest.json").write_text(json.dumps({"version": 2}))
+    (tmp_path / "manifest.json").write_text(json.dumps({"version": 3}))
     before = contents(tmp_path)
     for operation in (here.load, here.save):
-        with pytest.raises(NewerFormatError, match=r"format 2.*Upgrade"):
+        with pytest.raises(NewerFormatError, match=r"format 3.*Upgrade"):
             operation(tmp_path)
     assert contents(tmp_path) == before
 

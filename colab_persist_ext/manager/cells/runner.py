@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
+from colab_persist_ext import logs
 from colab_persist_ext.advice import remedy
 from colab_persist_ext.errors import (
     CellError,
@@ -18,6 +19,7 @@ from colab_persist_ext.errors import (
 from colab_persist_ext.events import Listener, Output, notice
 from colab_persist_ext.jupyter.channel import Break
 from colab_persist_ext.jupyter.messages import Message
+from colab_persist_ext.logs import logged
 from colab_persist_ext.manager.cells.run import Ask, CellRun
 from colab_persist_ext.manager.connection.runtime import Runtime, as_output
 from colab_persist_ext.manager.jobs.following import JobFollower
@@ -30,7 +32,14 @@ from colab_persist_ext.manager.results import CellResult
 from colab_persist_ext.manager.settings import Settings
 from colab_persist_ext.manager.transfers import variables
 from colab_persist_ext.manager.transfers.work import Work, new_id
-from colab_persist_ext.protocol.records import OUTPUT_KINDS, CellOutcome, CellRequest
+from colab_persist_ext.protocol import calls
+from colab_persist_ext.protocol.records import (
+    OUTPUT_KINDS,
+    CellMark,
+    CellOutcome,
+    CellRequest,
+    label_of,
+)
 
 _CALLBACK_SECONDS = 30
 _JUST_SEEN_SECONDS = 30
@@ -52,25 +61,43 @@ class CellRunner:
         namespace: dict[str, Any],
         ask: Ask | None,
         comms: Listener | None,
+        retries: int,
         listener: Listener,
     ) -> CellResult:
         used: list[Runtime] = []
+        sent: list[str] = []
 
         def attempt(runtime: Runtime) -> CellOutcome:
             used.append(runtime)
+            work.lend_secrets(runtime)
             ready = self._workspaces.prepare(runtime, work.project, listener, kernel=True)
+            if sent and (outcome := self._before_retry(runtime, work.project, sent[-1], listener)):
+                return outcome
             work.deliver(runtime, listener)
             request = work.cell(runtime, new_id(), code, ready.generation, listener)
             if comms:
                 runtime.comms[runtime.kernel(work.project)] = comms
             run = CellRun(runtime, request, listener, ask)
+            mark = CellMark(request.id, logs.hidden.mask(label_of(code)), time.time())
             try:
-                return run.run()
+                outcome = run.run()
             except CutOffError as error:
-                return self._look_up(runtime, request, run, error, listener)
+                sent.append(request.id)
+                self._workspaces.note_cell(runtime, work.project, mark)
+                outcome = self._look_up(runtime, request, run, error, listener)
+            self._workspaces.note_cell(runtime, work.project, replace(mark, ended_at=time.time()))
+            return outcome
+
+        def attempt_as_often_as_asked() -> CellOutcome:
+            for _ in range(retries):
+                with logged(CutOffError):
+                    return self._runtimes.with_runtime(work.target, attempt, listener)
+                text = "The cell's runtime went away. Getting a new one, to run it again."
+                listener(notice("retrying", text))
+            return self._runtimes.with_runtime(work.target, attempt, listener)
 
         try:
-            outcome = self._runtimes.with_runtime(work.target, attempt, listener)
+            outcome = attempt_as_often_as_asked()
             used[-1].warn(outcome.warnings, listener)
             _raise_failure(outcome, work)
             values = _fetch_outputs(used[-1], outcome, namespace) if outcome.outputs else {}
@@ -105,6 +132,16 @@ class CellRunner:
                 elif reply.kind in OUTPUT_KINDS:
                     listener(as_output(reply))
         return True
+
+    def _before_retry(
+        self, runtime: Runtime, project: str, id: str, listener: Listener
+    ) -> CellOutcome | None:
+        """The checkpoint may show that the cell had ended, while this client was out of touch."""
+        record = runtime.control.call(calls.StoredJob(project, id))
+        if not (record and record.outcome):
+            return None
+        listener(Output("stream", {"name": "stdout", "text": record.log_tail}))
+        return record.outcome
 
     def _look_up(
         self,

@@ -62,6 +62,7 @@ class Runtime:
         self.drive = DriveLink(settings, machines, stores, allocation, self.control)
         self.prepared: dict[str, Preparation] = {}
         self.sources: dict[str, dict[str, FileEntry]] = {}  # What --source last sent, by project.
+        self.secrets: dict[str, dict[str, str]] = {}  # What each project's new kernels get.
         self.comms: dict[KernelChannel, Listener] = {}  # Who hears from widgets between cells.
         self.predecessor: Allocation | None = None  # The lost runtime that this one replaces.
         self._settings, self._machines = settings, machines
@@ -157,6 +158,7 @@ class Runtime:
             folder=None if allocation.store in NAMED else allocation.store,
             policy=replace(allocation.policy or wanted, hourly_rate=rate),
             age=time.time() - allocation.requested_at,
+            owns_system=not self._machines.provider.runs_here,
         )
         is_new = allocation.state == State.GRANTED
         pool = ThreadPoolExecutor(2)

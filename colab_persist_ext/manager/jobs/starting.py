@@ -156,7 +156,9 @@ class JobStarts:
     def _hand_over(
         self, runtime: Runtime, row: JobRow, task: Script | str, work: Work, listener: Listener
     ) -> None:
+        work.lend_secrets(runtime)
         ready = self._workspaces.prepare(runtime, work.project, listener, isinstance(task, str))
+        self._workspaces.run_setup(runtime, work.project, listener)
         work.deliver(runtime, listener)
         request = JobRequest(
             row.id,

@@ -13,7 +13,7 @@ from colab_persist_ext.errors import (
     ProviderError,
     RuntimeLostError,
 )
-from colab_persist_ext.events import Listener, Progress, Receipt, format_duration
+from colab_persist_ext.events import Listener, Progress, Receipt, format_duration, notice
 from colab_persist_ext.logs import logged
 from colab_persist_ext.manager.connection.runtime import Runtime
 from colab_persist_ext.manager.connection.stores import Stores
@@ -39,6 +39,7 @@ class Target:
     start: bool = False
     kernel: bool = False
     ephemeral: bool = False
+    hardware_of: str | None = None  # With no `project`, the one whose last hardware will do.
 
 
 class CutOffError(RuntimeLostError):
@@ -170,17 +171,29 @@ class Runtimes:
         return allocation, None
 
     def _allocate(self, target: Target, listener: Listener) -> tuple[Allocation, Machine]:
-        settings = self._settings
-        predecessor = self._ledger.predecessor(target.runtime)
-        store = None if target.ephemeral else settings._store
-        hardware = target.hardware or (
-            predecessor.hardware if predecessor else Hardware.parse(settings.accelerator)
-        )
+        store = None if target.ephemeral else self._settings._store
         if target.project and store:
             self._stores.refuse_foreign(store, target.project)
             self.refuse_second_writer(target.runtime, store, target.project)
         self._stores.at(store).check()
+        hardware = target.hardware or self._usual_hardware(target, listener)
         return self._machines.allocate(target.runtime, hardware, store, listener)
+
+    def _usual_hardware(self, target: Target, listener: Listener) -> Hardware:
+        default, project = (
+            Hardware.parse(self._settings.accelerator),
+            target.project or target.hardware_of,
+        )
+        earlier = (
+            row for row in self._ledger.select(Allocation) if project in row.projects and row.store
+        )
+        if not self._settings._is_set("accelerator") and (last := next(earlier, None)):
+            if last.hardware != default:
+                text = f"Project {project!r} was last used on {last.hardware}, so it gets that."
+                listener(notice("usual_hardware", text))
+            return last.hardware
+        predecessor = self._ledger.predecessor(target.runtime)
+        return predecessor.hardware if predecessor else default
 
     def _release_if_empty(self, allocation: Allocation, listener: Listener) -> None:
         allocation = self._ledger.apply(allocation, Change.GIVE_BACK_UNUSED)

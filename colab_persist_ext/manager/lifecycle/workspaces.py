@@ -12,18 +12,20 @@ from colab_persist_ext.manager.connection.runtime import Runtime
 from colab_persist_ext.manager.connection.stores import Stores
 from colab_persist_ext.manager.ledger.database import Ledger
 from colab_persist_ext.manager.ledger.job_logs import settle
-from colab_persist_ext.manager.ledger.rows import JobRow
+from colab_persist_ext.manager.ledger.rows import Allocation, JobRow
 from colab_persist_ext.manager.lifecycle.runtimes import Runtimes
 from colab_persist_ext.protocol import calls, wire
 from colab_persist_ext.protocol.records import (
     PENDING,
     SELF_RELEASES,
     Attachment,
+    CellMark,
     Preparation,
     Variables,
 )
 
 _VARIABLES_SECONDS = 900
+_REMEMBERED_CELLS = 30
 _NO_RECORD = "Its runtime went away before a checkpoint could record its end."
 
 
@@ -32,6 +34,22 @@ class Workspaces:
     _ledger: Ledger
     _stores: Stores
     _runtimes: Runtimes
+
+    def __post_init__(self) -> None:
+        # This client's cells since the last save it knows of. A checkpoint may be older than some.
+        self._cells: dict[tuple[str, str], dict[str, CellMark]] = {}
+
+    def note_cell(self, runtime: Runtime, project: str, mark: CellMark) -> None:
+        marks = self._cells.setdefault((runtime.allocation.id, project), {})
+        marks[mark.id] = mark
+        if len(marks) > _REMEMBERED_CELLS:
+            del marks[next(iter(marks))]
+
+    def run_setup(self, runtime: Runtime, project: str, listener: Listener) -> None:
+        """For a script, which needs what the setup cells do, but none of the variables."""
+        ready = runtime.prepared[project]
+        if ready.has_setup and not ready.has_kernel:
+            self._attach(runtime, project, listener, False, True, load=False)
 
     def prepare(
         self, runtime: Runtime, project: str, listener: Listener, kernel: bool = False
@@ -57,7 +75,8 @@ class Workspaces:
         listener(Receipt("checkpoint", ""))
         for event in receipts.skipped(saved, "saved", project):
             listener(event)
-        blank = Preparation(ready.generation, ready.path, has_kernel=False)
+        has_setup = not fresh and bool(runtime.control.call(calls.EditSetup(project, None, False)))
+        blank = Preparation(ready.generation, ready.path, has_kernel=False, has_setup=has_setup)
         variables = self.adopt(runtime, project, blank, listener, True, restart=True).variables
         if not (variables and variables.names):
             listener(notice("new_kernel", "This is a new kernel, with no variables."))
@@ -84,7 +103,7 @@ class Workspaces:
         try:
             if kernel and not fresh.has_kernel:
                 variables = self._attach(
-                    runtime, project, listener, restart or bool(fresh.packages)
+                    runtime, project, listener, restart or bool(fresh.packages), fresh.has_setup
                 )
                 fresh = replace(fresh, has_kernel=True, variables=variables)
         finally:  # Only this call hears of the restore.
@@ -100,6 +119,8 @@ class Workspaces:
     ) -> None:
         if (lost := runtime.predecessor) is not None:
             runtime.predecessor, found = None, fresh.restored
+            if fresh.has_kernel:
+                fresh = self._with_own_cells(lost, project, fresh)
             fate = lost.fate or "released itself or was reclaimed"
             # An older checkpoint tells how an earlier runtime ended.
             if found and found.message in SELF_RELEASES and found.created_at > lost.requested_at:
@@ -140,13 +161,19 @@ class Workspaces:
                 listener(tell("cell_settled", text, row.detail, step))
 
     def _attach(
-        self, runtime: Runtime, project: str, listener: Listener, restart: bool
+        self,
+        runtime: Runtime,
+        project: str,
+        listener: Listener,
+        restart: bool,
+        has_setup: bool,
+        load: bool = True,
     ) -> Variables | None:
         """Each variable that ends the kernel as it loads is passed over by the next kernel."""
         control, channel = runtime.control, runtime.kernel(project)
 
         def attach(was_restarted: bool) -> Attachment:
-            request = calls.Attach(project, was_restarted)
+            request = calls.Attach(project, was_restarted, runtime.secrets.get(project, {}))
             return control.call(request, channel=channel, patience=_VARIABLES_SECONDS)
 
         def start() -> Attachment:
@@ -155,8 +182,25 @@ class Workspaces:
             channel.restart()
             return attach(True)
 
-        while (state := channel.start_for(start, control.check_kernels_start)).needs_variables:
+        while True:
+            state, client = (
+                channel.start_for(start, control.check_kernels_start),
+                self._ledger.client,
+            )
             with suppress(wire.KernelLostError), control.interrupting_variables(listener):
-                return control.call(calls.LoadVariables(project, self._ledger.client), listener)
+                if has_setup and state.needs_setup:
+                    for text in control.call(calls.RunSetup(project, client), listener):
+                        listener(Notice(text, warning=True))
+                if load and state.needs_variables:
+                    return control.call(calls.LoadVariables(project, client), listener)
+                return state.variables
             restart = True
-        return state.variables
+
+    def _with_own_cells(self, lost: Allocation, project: str, fresh: Preparation) -> Preparation:
+        """Add those that began after the checkpoint, which cannot know of them."""
+        own = self._cells.pop((lost.id, project), {})
+        since = fresh.restored.created_at if fresh.restored else 0
+        variables = fresh.variables or Variables()
+        known = {mark.id: mark for mark in variables.newer_cells}
+        known |= {id: mark for id, mark in own.items() if id in known or mark.began_at > since}
+        return replace(fresh, variables=replace(variables, newer_cells=tuple(known.values())))

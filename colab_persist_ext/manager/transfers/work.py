@@ -59,6 +59,10 @@ class Work:
             same_python = settings._provider_type.runs_here
             variables.pack_all(self._inputs, sys.version_info[:2] if same_python else None)
 
+    def lend_secrets(self, runtime: Runtime) -> None:
+        """Before the project is prepared, since its setup cells and its downloads may need them."""
+        runtime.secrets.setdefault(self.project, {}).update(self.secrets)
+
     def deliver(self, runtime: Runtime, listener: Listener) -> None:
         if self.source:
             self.source.sync(runtime, self.project, self._client, listener)

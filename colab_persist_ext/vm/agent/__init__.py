@@ -11,7 +11,7 @@ from colab_persist_ext.vm.agent.installs import kernel_predates_an_install
 _agent: Agent | None = None
 
 
-def _attach(project: str, was_restarted: bool) -> Attachment:
+def _attach(project: str, was_restarted: bool, secrets: dict[str, str]) -> Attachment:
     """Tie this kernel to a project. It takes no cell until it has that project's variables."""
     global _agent
     if _agent is None:
@@ -19,10 +19,12 @@ def _attach(project: str, was_restarted: bool) -> Attachment:
             return Attachment(needs_restart=True)
         _agent = Agent(get_ipython(), project)
         _agent.install()
+        router.add(calls.RunSetupCell, _agent.run_setup)
         router.add(calls.SaveNamespace, _agent.save_variables)
         router.add(calls.LoadNamespace, _agent.load_variables)
     _agent.register()
-    return Attachment(needs_variables=_agent.awaits_variables)
+    _agent.take_secrets(secrets)
+    return Attachment(needs_variables=_agent.awaits_variables, needs_setup=not _agent.has_run_setup)
 
 
 router = Router()

@@ -15,7 +15,7 @@ from typing import Self
 
 from colab_persist_ext.events import format_duration
 from colab_persist_ext.logs import logged
-from colab_persist_ext.vm.kernels import GIVE_UP_SIGNAL
+from colab_persist_ext.vm.kernels import WAKE_SIGNAL
 from colab_persist_ext.vm.values.reduction import UnfitError
 
 _NAME_BYTES = 256
@@ -31,34 +31,35 @@ class Attendance:
     def __init__(self, in_hand: Path, seconds: float, refused: Mapping[str, str]) -> None:
         self._in_hand = in_hand
         self._seconds = seconds
-        self._refused = dict(refused)
+        self.refused = dict(refused)
         self._began: float | None = None
         self._interrupted = False
 
     def __enter__(self) -> Self:
         self._file = os.open(self._in_hand, os.O_WRONLY | os.O_CREAT, 0o600)
-        ours = {signal.SIGINT: self._interrupt, GIVE_UP_SIGNAL: self._give_up}
+        ours = {signal.SIGINT: self._interrupt, WAKE_SIGNAL: self._give_up}
         self._handlers = {number: signal.signal(number, ours[number]) for number in ours}
         return self
 
     def __exit__(self, *_: object) -> None:
         for number, handler in self._handlers.items():
             signal.signal(number, handler)
+        signal.siginterrupt(WAKE_SIGNAL, False)
         os.close(self._file)
 
     @contextmanager
     def attend(self, name: str) -> Iterator[None]:
         if self._interrupted:  # The last variable swallowed it.
             raise KeyboardInterrupt
-        if name in self._refused:
-            raise UnfitError(self._refused[name])
+        if name in self.refused:
+            raise UnfitError(self.refused[name])
         try:
             self._note(name)
             self._began = time.monotonic()
             yield
         except _GivenUp:
-            self._refused[name] = f"it hung for {format_duration(self._seconds)}"
-            raise UnfitError(self._refused[name]) from None
+            self.refused[name] = f"it hung for {format_duration(self._seconds)}"
+            raise UnfitError(self.refused[name]) from None
         except KeyboardInterrupt:
             if self._interrupted:
                 raise

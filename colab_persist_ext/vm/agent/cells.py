@@ -5,11 +5,14 @@ import functools
 import os
 import signal
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from types import FrameType
 from typing import Any
+
+from IPython.utils.capture import capture_output
 
 from colab_persist_ext import logs
 from colab_persist_ext.errors import ColabPersistError
@@ -19,6 +22,7 @@ from colab_persist_ext.protocol.records import (
     CellOutcome,
     CellRequest,
     Variables,
+    label_of,
 )
 from colab_persist_ext.protocol.wire import Failure
 from colab_persist_ext.vm.agent.colab_requests import ColabRequests
@@ -26,11 +30,15 @@ from colab_persist_ext.vm.agent.commands import surround_commands
 from colab_persist_ext.vm.agent.descriptors import Descriptors
 from colab_persist_ext.vm.agent.environment import KernelEnvironment
 from colab_persist_ext.vm.agent.installs import InstallWatch
+from colab_persist_ext.vm.agent.module_values import ImportWatch
 from colab_persist_ext.vm.agent.namespace import Namespace
+from colab_persist_ext.vm.agent.session import KernelSession
 from colab_persist_ext.vm.agent.shared_drive import SharedDrive
 from colab_persist_ext.vm.agent.tap import OutputTap
-from colab_persist_ext.vm.kernels import own_address
+from colab_persist_ext.vm.agent.timed import TimedCaptures
+from colab_persist_ext.vm.kernels import WAKE_SIGNAL, own_address
 from colab_persist_ext.vm.link import Link
+from colab_persist_ext.vm.values.reduction import explain
 
 
 class Agent:
@@ -46,13 +54,21 @@ class Agent:
         self._requests = ColabRequests(self._kernel)
         self._tap = OutputTap(self._kernel, self._secrets, self._requests.answer)
         self._descriptors = Descriptors(sys.stdout, sys.stderr, self._kernel.log)
-        self._installs = InstallWatch(project)
+        self._installs = InstallWatch(self._layout, project)
         self._interrupts = _Interrupts()
         self._streams = {"stdout": sys.stdout, "stderr": sys.stderr}
         self._environment = KernelEnvironment(
             self._layout.workspace(project), self._layout.drive, shell.user_ns
         )
-        self._namespace = Namespace(shell, self._layout, project)
+        session = KernelSession(
+            shell,
+            self._layout.content,
+            self._layout.workspace(project),
+            lambda: self._environment.given,
+        )
+        self._namespace = Namespace(shell, self._layout, project, session)
+        self._timed = TimedCaptures(self._layout, project, self._namespace)
+        self.has_run_setup = False
         self.awaits_variables = True
 
     def register(self) -> None:
@@ -62,9 +78,29 @@ class Agent:
         self._environment.enter(ticket.view)
         self.awaits_variables = ticket.awaits_variables
 
-    def save_variables(self, max_bytes: int, secrets: tuple[str, ...], seconds: float) -> Variables:
+    def take_secrets(self, secrets: dict[str, str]) -> None:
+        self._secrets.add(secrets.values())
+        self._requests.secrets |= secrets
+        self._environment.give(secrets)
+
+    def run_setup(self, code: str) -> str | None:
+        self.has_run_setup, self._shell.user_ns["_exit_code"] = True, 0
+        self._installs.notice(code)
+        with capture_output() as printed:
+            result = self._shell.run_cell(code, silent=True)
+        self._installs.take_warnings()
+        if error := result.error_before_exec or result.error_in_exec:
+            return explain(error)
+        if status := self._shell.user_ns.get("_exit_code"):
+            last = (printed.stdout + printed.stderr).strip().rpartition("\n")[2][-200:]
+            return f"its last command ended with code {status}: {last}".strip(": ")
+        return None
+
+    def save_variables(self, secrets: tuple[str, ...]) -> Variables:
+        self._secrets.add(secrets)
         self._environment.return_to_drive()
-        return self._namespace.save(max_bytes, secrets, seconds)
+        with self._timed.standing_aside():
+            return self._namespace.save()
 
     def load_variables(
         self, again: bool, seconds: float, refused: dict[str, str]
@@ -73,7 +109,9 @@ class Agent:
         self.register()
         if not (again or self.awaits_variables):
             return None
-        variables = self._namespace.load(seconds, refused)
+        with self._timed.standing_aside():
+            variables = self._namespace.load(seconds, refused)
+        self._environment.note_directory()
         self.awaits_variables = False
         self.register()
         return variables
@@ -100,20 +138,25 @@ class Agent:
         logs.attach(logs.LogFile(self._layout.log))
         self._tap.install()
         self._shell.ast_transformers.append(self._namespace.unloaded)
-        surround_commands(self._shell, self._around_command, self._tap.tags.hiding)
+        surround_commands(
+            self._shell, self._around_command, self._around_captured_command, self._installs.notice
+        )
         SharedDrive(self._layout, self._project, self._environment, self._requests).install()
+        ImportWatch(self._layout.content).install()
         # ipykernel cancels an `await` on SIGINT, but does not wake the event loop to do so. Once
         # the loop handles any one signal, every signal wakes it.
-        asyncio.get_running_loop().add_signal_handler(signal.SIGURG, lambda: None)
+        asyncio.get_running_loop().add_signal_handler(WAKE_SIGNAL, lambda: None)
+        self._timed.install()
 
     async def _supervise(self, cell: CellRequest, execute: Any) -> dict[str, Any]:
         self._interrupts.defer()
         try:
-            ticket = self._link.call(calls.BeginCell(replace(cell, code="")))
+            ticket = self._link.call(
+                calls.BeginCell(replace(cell, code="", label=label_of(cell.code)))
+            )
         except ColabPersistError as refusal:
             return self._reply({"error": Failure.of(refusal)})
         self._secrets.add(ticket.secrets)
-        self._requests.secrets |= cell.secrets
         self._requests.has_client = not ticket.is_job
         self._tap.begin(self._layout.journals / cell.id)
         try:
@@ -121,7 +164,9 @@ class Agent:
             if warning := self._environment.return_to_drive():
                 print(warning, file=sys.stderr)
             self._environment.enter(ticket.view)
-            os.environ.update(cell.secrets)
+            self.take_secrets(cell.secrets)
+            os.environ["COLAB_RUN_ID"] = cell.id
+            self._installs.notice(cell.code)
             outcome = await self._run(cell, execute)
         except KeyboardInterrupt:
             outcome = CellOutcome("error", "KeyboardInterrupt")
@@ -132,7 +177,9 @@ class Agent:
         self._environment.note_directory()
         self._namespace.unloaded.current()
         self._flush_streams()
-        warnings = self._installs.take_warnings()
+        warnings = (*outcome.warnings, *self._installs.take_warnings())
+        # After the reply has gone out.
+        asyncio.get_running_loop().call_later(0.01, self._timed.after_cell)
         outcome = replace(outcome, journal_size=self._tap.end(), warnings=warnings)
         ending = calls.EndCell(cell.id, self._secrets.mask(outcome))
         return self._reply({"result": self._link.call(ending)})
@@ -141,20 +188,34 @@ class Agent:
         try:
             self._interrupts.allow()
             self._namespace.receive(cell.inputs)
-            reply = await execute()
+            began = time.monotonic()
+            with self._timed.during_cell():
+                reply = await execute()
+            warnings = self._namespace.warn_of_size(time.monotonic() - began)
             if reply["status"] != "ok":
-                return CellOutcome("error", reply["ename"], reply["evalue"], reply["traceback"])
+                return CellOutcome(
+                    "error", reply["ename"], reply["evalue"], reply["traceback"], warnings=warnings
+                )
             pages = [item["data"] for item in reply["payload"] if item["source"] == "page"]
             outputs = self._namespace.send(cell)
-            return CellOutcome("ok", outputs=outputs, pages=tuple(pages))
+            return CellOutcome("ok", outputs=outputs, pages=tuple(pages), warnings=warnings)
         finally:
             self._interrupts.defer()
 
     @contextmanager
     def _around_command(self) -> Iterator[None]:
         self._installs.look()
-        yield
+        self._timed.safe_points.is_in_command = True
+        try:
+            yield
+        finally:
+            self._timed.safe_points.is_in_command = False
         self._installs.look()
+
+    @contextmanager
+    def _around_captured_command(self) -> Iterator[None]:
+        with self._around_command(), self._tap.tags.hiding():
+            yield
 
     def _flush_streams(self) -> None:
         """ipykernel never replies if a flush fails, so a stream that the cell broke must go."""

@@ -14,8 +14,13 @@ from typing import Any
 Surround = Callable[[], AbstractContextManager[object]]
 
 
-def surround_commands(shell: Any, shown: Surround, captured: Surround) -> None:
-    """Run each command inside one of these, and let an interrupt end its cell."""
+def surround_commands(
+    shell: Any, shown: Surround, captured: Surround, notice: Callable[[str], None]
+) -> None:
+    """Run each command inside one of these, and let an interrupt end its cell.
+
+    `notice` is shown each command, with its variables filled in.
+    """
     expand = shell.var_expand
 
     def surrounded(command: Callable[..., Any], surround: Surround) -> Callable[..., Any]:
@@ -31,7 +36,8 @@ def surround_commands(shell: Any, shown: Surround, captured: Surround) -> None:
         # `!echo {name}` finds its caller's variables by counting frames, and ours must not count.
         frames = itertools.islice(traceback.walk_stack(sys._getframe(1)), depth + 1)
         ours = sum(frame.f_globals is globals() for frame, _ in frames)
-        return expand(text, depth + ours + 1, **options)
+        notice(command := expand(text, depth + ours + 1, **options))
+        return command
 
     shell.system = surrounded(shell.system, shown)
     shell.getoutput = surrounded(shell.getoutput, captured)

@@ -3,6 +3,7 @@
 import importlib
 import os
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ class KernelEnvironment:
         self._directory = workspace
         self._generation: str | None = None
         self._uploads: str | None = None
+        self.given: set[str] = {"COLAB_RUN_ID"}  # The environment variables that we set.
 
     def enter(self, view: WorkspaceView) -> None:
         """Catch up with restores and uploads."""
@@ -26,7 +28,7 @@ class KernelEnvironment:
         if restored:
             os.chdir(self._workspace)  # A restore puts a new folder in the old one's place.
             self._directory = self._workspace
-            os.environ.update(view.environment)
+            self.give(view.environment)
         if restored or view.uploads != self._uploads:
             self._generation, self._uploads = view.generation, view.uploads
             for folder in (self._workspace / "src", self._workspace):
@@ -36,6 +38,10 @@ class KernelEnvironment:
             reload_modules(
                 self._workspace, lambda file: restored or file in view.changed, self._namespace
             )
+
+    def give(self, variables: Mapping[str, str]) -> None:
+        os.environ.update(variables)
+        self.given.update(variables)
 
     def note_directory(self) -> None:
         with logged(OSError):  # It is on a mount that has gone.

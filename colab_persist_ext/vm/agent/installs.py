@@ -12,7 +12,9 @@ import psutil
 
 from colab_persist_ext.advice import Advice, remedy
 from colab_persist_ext.logs import logged
-from colab_persist_ext.vm.packages import metadata_paths, site_folders
+from colab_persist_ext.protocol.layout import Layout
+from colab_persist_ext.vm import package_sources
+from colab_persist_ext.vm.packages import metadata_paths, normalise, site_folders
 
 
 def kernel_predates_an_install() -> bool:
@@ -22,8 +24,9 @@ def kernel_predates_an_install() -> bool:
 class InstallWatch:
     """Call `look` before and after anything that may install. It is cheap if nothing has."""
 
-    def __init__(self, project: str) -> None:
-        self._project = project
+    def __init__(self, layout: Layout, project: str) -> None:
+        self._layout, self._project = layout, project
+        self._options: list[str] = []  # Those of the latest pip command.
         self._folders = [Path(folder) for folder in site_folders()]
         self._folder_times = _times(self._folders)
         self._packages = _times(metadata_paths())
@@ -31,13 +34,23 @@ class InstallWatch:
         self._loaded = sys.modules.copy()
         self._replaced: set[str] = set()
 
+    def notice(self, text: str) -> None:
+        """Be told of a cell or a command that is about to run."""
+        if "pip" in text:
+            self._options = package_sources.options_in(text, self._layout.workspace(self._project))
+
     def look(self) -> None:
         if (times := _times(self._folders)) != self._folder_times:
             self._folder_times, before = times, self._packages
             self._packages = _times(metadata_paths())
             for path, _ in self._packages.items() - before.items():
-                with logged(OSError, ValueError):  # pip may be halfway through it.
-                    self._replaced.update(self._outdated_by(PathDistribution(path)))
+                with logged(
+                    OSError, ValueError, TypeError, KeyError
+                ):  # pip may be halfway through it.
+                    package = PathDistribution(path)
+                    self._replaced.update(self._outdated_by(package))
+                    sources = self._layout.state(self._project) / package_sources.FILE
+                    package_sources.remember(sources, [normalise(package.name)], self._options)
             self._follow_new_path_files()
             importlib.invalidate_caches()
         if len(self._loaded) != len(sys.modules):
@@ -45,6 +58,7 @@ class InstallWatch:
 
     def take_warnings(self) -> tuple[str, ...]:
         self.look()
+        self._options = []
         names, self._replaced = ", ".join(sorted(self._replaced)), set()
         text = Advice(
             f"An install replaced {names}, but this kernel goes on with what it had loaded.",

@@ -1,26 +1,49 @@
 """Moves variables in and out of a project's kernel: to the client, and to the checkpoint."""
 
 import os
-from collections.abc import Mapping, Sequence
+import time
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, cast
 
-from colab_persist_ext.advice import remedy
+from colab_persist_ext import logs
+from colab_persist_ext.advice import Advice, remedy
 from colab_persist_ext.errors import TransferError
+from colab_persist_ext.events import format_names
+from colab_persist_ext.logs import logged
 from colab_persist_ext.protocol.layout import Layout
-from colab_persist_ext.protocol.records import Blob, CellRequest, Variables, output_lease
+from colab_persist_ext.protocol.records import Blob, CellRequest, Policy, Variables, output_lease
 from colab_persist_ext.vm.agent.attendance import Attendance
+from colab_persist_ext.vm.agent.session import KernelSession
 from colab_persist_ext.vm.agent.unloaded import Unloaded
-from colab_persist_ext.vm.values import load_namespace, pack, save_namespace, unpack
+from colab_persist_ext.vm.captures import CaptureDesk
+from colab_persist_ext.vm.terms import Terms
+from colab_persist_ext.vm.values import Snapshot, load_namespace, pack, unpack
+from colab_persist_ext.vm.values.namespace import over_the_limit, user_variables
+from colab_persist_ext.vm.values.trial import doubtful_variables
+
+_SIZING_SECONDS = 0.25
 
 
 class Namespace:
-    def __init__(self, shell: Any, layout: Layout, project: str) -> None:
-        self._shell = shell
+    def __init__(self, shell: Any, layout: Layout, project: str, session: KernelSession) -> None:
+        self._shell, self._layout, self._session = shell, layout, session
         self._blobs = layout.blobs
         self._folder = layout.variables(project)
         self._in_hand = layout.variable_in_hand(project)
+        self._desk = CaptureDesk(layout, project)
+        self._hung: dict[str, str] = {}  # No timed capture waits for these a second time.
+        self._oversize: set[str] = set()
+        self._sizing_seconds = 0.0
         self.unloaded = Unloaded(shell)
+
+    @property
+    def variables(self) -> dict[str, Any]:
+        return cast(dict[str, Any], self._shell.user_ns)
+
+    @property
+    def policy(self) -> Policy:
+        return Terms(self._layout.setup).policy
 
     def receive(self, inputs: Mapping[str, str]) -> None:
         for name, blob in inputs.items():
@@ -35,23 +58,68 @@ class Namespace:
             )
         return {name: self._write(name, cell) for name in cell.outputs}
 
-    def save(self, max_bytes: int, secrets: Sequence[str], seconds: float) -> Variables:
-        with Attendance(self._in_hand, seconds, {}) as attendance:
-            report = save_namespace(
-                self._shell,
-                self._folder,
-                max_bytes=max_bytes,
-                secrets=secrets,
-                unloaded=self.unloaded.current(),
-                attend=attendance.attend,
-            )
-        return Variables(**vars(report))
+    def snapshot(self, running_locals: Mapping[str, object] | None) -> Snapshot:
+        """For a timed checkpoint."""
+        with Attendance(self._in_hand, self.policy.variable_seconds, self._hung) as attendance:
+            snapshot = self._snapshot(attendance, running_locals, in_memory=True)
+        self._hung = attendance.refused
+        return snapshot
+
+    def save(self) -> Variables:
+        with Attendance(self._in_hand, self.policy.variable_seconds, {}) as attendance:
+            snapshot = self._snapshot(attendance, None, in_memory=False)
+        self._hung = attendance.refused
+        with self._desk.holding_state():
+            snapshot.commit()
+        doubtful = {}
+        with logged(OSError), self._shell.builtin_trap:
+            doubtful = doubtful_variables(self._folder, self.variables)
+        return Variables(**vars(snapshot.report), doubtful=doubtful)
 
     def load(self, seconds: float, refused: Mapping[str, str]) -> Variables:
-        with Attendance(self._in_hand, seconds, refused) as attendance:
-            report = load_namespace(self._shell, self._folder, attendance.attend)
+        if not self.policy.save_variables:
+            return Variables()
+        self._session.restored.clear()
+        # Libraries look for `get_ipython` as they are imported, and else assume a terminal.
+        with self._shell.builtin_trap, Attendance(self._in_hand, seconds, refused) as attendance:
+            report = load_namespace(
+                self._shell, self._folder, attendance.attend, self._session.apply
+            )
         self.unloaded.remember(report.unloaded)
-        return Variables(**vars(report))
+        return Variables(**vars(report), settings=tuple(self._session.restored))
+
+    def warn_of_size(self, cell_seconds: float) -> tuple[str, ...]:
+        """Name the variables that a cell has put over the limit, if there is one."""
+        policy, began = self.policy, time.monotonic()
+        is_affordable = self._sizing_seconds < max(_SIZING_SECONDS, cell_seconds / 10)
+        if not (policy.save_variables and policy.max_variables_gib and is_affordable):
+            return ()
+        with Attendance(self._in_hand, policy.variable_seconds, self._hung) as attendance:
+            found = over_the_limit(self._shell, self._desk.limits(), attendance.attend)
+        new, self._oversize = sorted(found.keys() - self._oversize), set(found)
+        self._sizing_seconds = time.monotonic() - began
+        text = Advice(
+            f"Checkpoints will leave out {format_names(new)}, since the variables are over the "
+            f"limit of {policy.max_variables_gib:g} GiB.",
+            "Raise max_variables_gib, or delete what you do not need.",
+            kind="variables_over_limit",
+        )
+        return (text,) if new else ()
+
+    def _snapshot(
+        self, attendance: Attendance, running_locals: Mapping[str, object] | None, in_memory: bool
+    ) -> Snapshot:
+        return Snapshot(
+            user_variables(self._shell),
+            self._folder,
+            self._desk.limits(logs.hidden.searched()),
+            session=self._session.entries(),
+            running_locals=running_locals,
+            unloaded=self.unloaded.current(),
+            attend=attendance.attend,
+            staging=self._desk.new_staging(),
+            in_memory=in_memory,
+        )
 
     def _write(self, name: str, cell: CellRequest) -> Blob:
         major, minor = cell.client_python

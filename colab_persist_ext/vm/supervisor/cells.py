@@ -89,6 +89,8 @@ class Cells:
                 (self._running / request.id).write_text(wire.dumps(cell))
         project.cells_ran = True
         self._secrets.add(request.secrets.values())
+        project.cell_log.begin(request.id, self._secrets.mask(request.label))
+        project.captured_at = time.monotonic()
         return CellTicket(project.view(), self._secrets.values, is_job)
 
     def end(self, id: str, outcome: CellOutcome) -> CellOutcome:
@@ -99,6 +101,10 @@ class Cells:
                 cell.stopped = "timed_out"
             cell.outcome = replace(outcome, stopped=cell.stopped)
             (self._running / id).unlink(missing_ok=True)
+            project = self._projects.get(cell.activity.project)
+            project.end_run(id, outcome.status == "crashed" or cell.stopped == "interrupted")
+            if outcome.status in ("ok", "error"):
+                project.cell_log.end(id)
             if not cell.is_job:
                 cell.outcome = self._hand_back(cell.activity, cell.outcome)
             for old in [key for key, cell in self._cells.items() if cell.outcome][:-_REMEMBERED]:

@@ -52,9 +52,9 @@ class Supervisor:
         self._reserve = room = Reserve(layout.home)
         self._gate = gate = Gate(layout.home / "sealed")
         self._keeper = keeper = Keeper(layout.home / "keeper.json")
-        self._installs = installs = Installs(layout)
+        self._installs = installs = Installs(layout, terms.setup.owns_system)
         warnings, stop_after = Warnings(secrets), StopAfter(gate, storage)
-        projects = Projects(layout, terms, storage, secrets, gate, keeper, installs)
+        projects = Projects(layout, terms, storage, secrets, gate, keeper, installs, warnings)
         saver = Saver(
             layout.drive, storage, secrets, gate, keeper, room, warnings, projects, installs
         )
@@ -81,7 +81,7 @@ class Supervisor:
         self._relayed = RelayedCalls()
         self.chores: dict[Callable[[], None], float] = {  # Each with the seconds between its runs.
             cells.tick: 0.25,
-            timer.tick: 0.25,
+            timer.tick: 0.1,
             watchdog.tick: 0.5,
             transfers.tick: 1,
             reporter.write: 1,
@@ -97,6 +97,7 @@ class Supervisor:
         router.add(calls.RegisterKernel, projects.register_kernel)
         router.add(calls.BeginCell, cells.begin)
         router.add(calls.EndCell, self._end_cell)
+        router.add(calls.NoteCapture, projects.note_capture)
         router.add(calls.AddSecrets, secrets.add)
         router.add(calls.Configure, terms.configure)
         router.add(calls.SetDriveAccess, self._set_drive_access)
@@ -111,6 +112,8 @@ class Supervisor:
         router.add_long(calls.ListCheckpoints, projects.history)
         router.add(calls.CheckKernel, installs.check_kernel)
         router.add_long(calls.LoadVariables, projects.load_variables)
+        router.add(calls.EditSetup, projects.edit_setup)
+        router.add_long(calls.RunSetup, projects.run_setup)
         router.add(calls.InterruptVariables, lambda: projects.interrupt_variables())
         router.add_long(calls.RestartKernel, projects.dismiss_kernel)
         router.add(calls.SettleCell, cells.settle)

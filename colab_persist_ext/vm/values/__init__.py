@@ -8,7 +8,30 @@ A pickle names the functions here that put its objects together again. Their mod
 parameters are therefore part of the stored format.
 """
 
-from colab_persist_ext.vm.values.namespace import NamespaceReport, load_namespace, save_namespace
+from colab_persist_ext.vm.values.namespace import (
+    LOCALS,
+    Limits,
+    NamespaceReport,
+    Snapshot,
+    load_namespace,
+    over_the_limit,
+    read_values,
+    save_namespace,
+    user_variables,
+)
 from colab_persist_ext.vm.values.parcels import Parcel, pack, unpack
 
-__all__ = ["NamespaceReport", "Parcel", "load_namespace", "pack", "save_namespace", "unpack"]
+__all__ = [
+    "LOCALS",
+    "Limits",
+    "NamespaceReport",
+    "Parcel",
+    "Snapshot",
+    "load_namespace",
+    "over_the_limit",
+    "pack",
+    "read_values",
+    "save_namespace",
+    "unpack",
+    "user_variables",
+]

@@ -11,7 +11,11 @@ def reduce_array(array: Any) -> Reduction | None:
     if not _is_raw(array):
         return None
     order = "F" if array.flags.f_contiguous and not array.flags.c_contiguous else "C"
-    memory = RawBytes(array.nbytes, lambda: memoryview(_as_bytes(array.ravel(order))))
+    memory = RawBytes(
+        array.nbytes,
+        lambda: memoryview(_as_bytes(array.ravel(order))),
+        may_hold_text=array.dtype.kind in "SUV" or array.itemsize == 1,
+    )
     return type(array), (array.shape, array.dtype, memory, 0, None, order)
 
 

@@ -1,23 +1,36 @@
-"""The stored form of a namespace: `manifest.json`, and a file in `records/` for each record.
+"""The stored form of a namespace: `manifest.json`, and files in `records/`.
 
-Records are named by their SHA-256, so an unchanged one is not written again. The manifest is
-replaced last and in one step, so the folder always holds one whole save.
+Each record is a file, and so is each large blob. Files are named by their content, so an unchanged
+one is not written again. The manifest is replaced last, so the folder always holds one whole save.
 """
 
 import json
+import mmap
 import os
-from collections.abc import Collection, Iterable
+import shutil
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from io import BufferedReader
 from pathlib import Path
-from typing import TypedDict
+from typing import Any, NotRequired, TypedDict
 
-from colab_persist_ext.drafts import replacing
+import psutil
+
+from colab_persist_ext.drafts import write_atomically
 from colab_persist_ext.errors import CheckpointError, NewerFormatError
-from colab_persist_ext.logs import logged
-from colab_persist_ext.vm.values.records import Record, RecordLayout, record_size
+from colab_persist_ext.vm.values.hub import HubCache, HubReader
+from colab_persist_ext.vm.values.records import (
+    APART_BYTES,
+    Record,
+    RecordLayout,
+    name_of,
+    read_blob,
+    record_size,
+)
 from colab_persist_ext.vm.values.reduction import UnfitError
+from colab_persist_ext.vm.values.sharing import Loader
 
-VERSION = 1
+VERSION = 2
+_SPARE_MEMORY_BYTES = 1 << 30
 
 
 class StoredRecord(RecordLayout):
@@ -37,6 +50,22 @@ class VariablesManifest(TypedDict):
     skipped: dict[str, str]
     submodules: list[str]
     arrivals: dict[str, str]
+    session: NotRequired[Section]  # These two came with version 2.
+    during_cell: NotRequired[bool]
+
+
+def records_of(manifest: VariablesManifest) -> Iterator[StoredRecord]:
+    for part in manifest.values():
+        if isinstance(part, dict) and isinstance(part.get("records"), list):
+            yield from part["records"]
+
+
+def places_of(records: Iterable[StoredRecord]) -> Iterator[tuple[dict[str, Any], int]]:
+    """Where each file or tensor of the Hub is that these records need, and its size."""
+    for record in records:
+        yield {"file": record["file"]}, record_size(record)
+        for position, place in record.get("apart", {}).items():
+            yield place, record["blobs"][int(position)]
 
 
 def with_variables_of(earlier: Section, names: Collection[str], section: Section) -> Section:
@@ -64,6 +93,7 @@ def with_variables_of(earlier: Section, names: Collection[str], section: Section
 
 class VariablesFolder:
     def __init__(self, path: Path) -> None:
+        self.path = path
         self._manifest = path / "manifest.json"
         self._records = path / "records"
 
@@ -86,37 +116,94 @@ class VariablesFolder:
             ) from error
         return manifest
 
-    def open_record(self, record: StoredRecord) -> BufferedReader:
-        if not self._holds(record):
-            raise UnfitError("its data is missing or cut short")
-        return (self._records / record["file"]).open("rb")
+    def loader(self, section: Section, namespace: dict[str, Any], on_trial: bool = False) -> Loader:
+        """`on_trial` reads no large blob before it is used, and has zeros for the Hub's."""
+        records, hub = section["records"], HubReader()
 
-    def add_record(self, record: Record) -> StoredRecord:
-        stored = StoredRecord(file=record.digest(), **record.layout())
-        if not self._holds(stored):
-            self._write(self._records / stored["file"], record.parts())
+        def open_record(number: int) -> BufferedReader:
+            return self._open(records[number]["file"], record_size(records[number]))
+
+        def read_apart(place: dict[str, Any], size: int) -> Any:
+            if "repository" in place:
+                return mmap.mmap(-1, size) if on_trial else hub.read(place)
+            with self._open(place["file"], size) as file:
+                if on_trial:
+                    return mmap.mmap(file.fileno(), size, access=mmap.ACCESS_COPY)
+                return read_blob(file, size)
+
+        return Loader(records, open_record, namespace, read_apart)
+
+    def holds(self, name: str, size: int) -> bool:
+        path = self._records / name
+        return path.is_file() and path.stat().st_size == size
+
+    def commit(self, manifest: VariablesManifest, new_files: Iterable[Path]) -> None:
+        self._records.mkdir(parents=True, exist_ok=True)
+        for file in new_files:
+            file.replace(self._records / file.name)
+        write_atomically(self._manifest, json.dumps(manifest))
+        kept = {place["file"] for place, _ in places_of(records_of(manifest))}
+        for name in set(os.listdir(self._records)) - kept:
+            (self._records / name).unlink()
+
+    def _open(self, name: str, size: int) -> BufferedReader:
+        if not self.holds(name, size):
+            raise UnfitError("its data is missing or cut short")
+        return (self._records / name).open("rb")
+
+
+class Deposit:
+    """What a folder lacks for a new save. It waits in `staging`, on the same disk, until `commit`.
+
+    With `in_memory`, it is copied to memory as far as there is room, and `write` comes later.
+    """
+
+    def __init__(
+        self, folder: VariablesFolder, staging: Path, hub: HubCache | None, in_memory: bool
+    ) -> None:
+        self._folder, self._staging, self._hub = folder, staging, hub
+        self._room = psutil.virtual_memory().available - _SPARE_MEMORY_BYTES if in_memory else 0
+        self._copies: dict[str, list[memoryview | bytes]] = {}
+        self._names: set[str] = set()
+
+    def add(self, record: Record) -> StoredRecord:
+        inline, apart = [], {}
+        for position, blob in enumerate(record.blobs):
+            memory = blob.read()
+            if blob.size < APART_BYTES:
+                inline.append(memory)
+                continue
+            name = name_of([memory])
+            place = self._hub and self._hub.place_of(blob, name)
+            apart[str(position)] = place or {"file": self._keep(name, [memory], blob.is_copy)}
+        parts = [*inline, *record.chunks]
+        stored = StoredRecord(file=self._keep(name_of(parts), parts, False), **record.layout())
+        if apart:
+            stored["apart"] = apart
         return stored
 
+    def write(self) -> None:
+        while self._copies:
+            self._stage(*self._copies.popitem())
+
     def commit(self, manifest: VariablesManifest) -> None:
-        self._write(self._manifest, [json.dumps(manifest, indent=1).encode()])
+        self._folder.commit(manifest, (self._staging / name for name in self._names))
 
-    def sweep(self) -> None:
-        """Delete what the manifest does not name: the last save's, or a failed one's."""
-        with logged(OSError, CheckpointError):
-            manifest = self.read_manifest()
-            sections = (manifest["variables"], manifest["generators"]) if manifest else ()
-            kept = {record["file"] for section in sections for record in section["records"]}
-            for path in list(self._records.iterdir()):
-                if path.name not in kept:
-                    path.unlink()
+    def discard(self) -> None:
+        shutil.rmtree(self._staging, ignore_errors=True)
 
-    def _holds(self, record: StoredRecord) -> bool:
-        path = self._records / record["file"]
-        return path.is_file() and path.stat().st_size == record_size(record)
+    def _keep(self, name: str, parts: Sequence[memoryview], are_copies: bool) -> str:
+        size = sum(map(len, parts))
+        if name not in self._names and not self._folder.holds(name, size):
+            self._names.add(name)
+            if size <= self._room:
+                self._room -= size
+                self._copies[name] = [part if are_copies else bytes(part) for part in parts]
+            else:
+                self._stage(name, parts)
+        return name
 
-    def _write(self, path: Path, parts: Iterable[memoryview | bytes]) -> None:
-        self._records.mkdir(parents=True, exist_ok=True)
-        with replacing(path) as file:
+    def _stage(self, name: str, parts: Iterable[memoryview | bytes]) -> None:
+        self._staging.mkdir(parents=True, exist_ok=True)
+        with (self._staging / name).open("wb") as file:
             file.writelines(parts)
-            file.flush()
-            os.fsync(file.fileno())

@@ -7,7 +7,7 @@ from typing import Any
 
 from colab_persist_ext.vm.values.reduction import Reduction
 
-_ACCESSORS = {
+GENERATORS = {
     "random": ("getstate", "setstate"),
     "numpy.random": ("get_state", "set_state"),
     "torch": ("get_rng_state", "set_rng_state"),
@@ -22,13 +22,13 @@ class _RandomState:
     module: str
 
     def __reduce__(self) -> Reduction:
-        getter, _ = _ACCESSORS[self.module]
+        getter, _ = GENERATORS[self.module]
         return _restore, (self.module, getattr(sys.modules[self.module], getter)())
 
 
 def random_states() -> dict[str, object]:
     """One value for each generator in use, under a name that no variable can have."""
-    modules = [module for module in _ACCESSORS if sys.modules.get(module)]
+    modules = [module for module in GENERATORS if sys.modules.get(module)]
     if "torch.cuda" in modules and not sys.modules["torch.cuda"].is_initialized():
         modules.remove("torch.cuda")
     return {f"state of {module}": _RandomState(module) for module in modules}
@@ -38,5 +38,5 @@ def _restore(name: str, state: Any) -> None:
     module = importlib.import_module(name)
     if name == "torch.cuda":
         state = state[: module.device_count()]
-    _, setter = _ACCESSORS[name]
+    _, setter = GENERATORS[name]
     getattr(module, setter)(state)

@@ -1,13 +1,15 @@
 """A record: some objects as raw blobs followed by one pickle, which may point to other records."""
 
+import functools
 import hashlib
 import pickle
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from io import BufferedReader
 from types import CellType, CodeType, FunctionType
-from typing import Any, TypedDict
+from typing import Any, NotRequired, TypedDict
 
+from colab_persist_ext.checkpoints.optional import try_import
 from colab_persist_ext.vm.values.arrays import reduce_view
 from colab_persist_ext.vm.values.classes import reduce_class
 from colab_persist_ext.vm.values.data import DataPickler
@@ -22,11 +24,17 @@ from colab_persist_ext.vm.values.reduction import (
 )
 
 _NUMBERS = frozenset({int, float, bool, type(None)})
+APART_BYTES = 64 << 10
+"""A saved blob of this size is a file of its own, which a later save need not write again."""
 _SHORT = 4096
 """Text and blobs below this size are not worth keeping apart."""
 
 Address = tuple[int, int]
 """The number of a record, and the position of an object in it."""
+
+
+ReadApart = Callable[[dict[str, Any], int], Any]
+"""Reads a blob of some size from its place, as writable memory."""
 
 
 class RecordLayout(TypedDict):
@@ -35,6 +43,8 @@ class RecordLayout(TypedDict):
     blobs: list[int]
     pickle: int
     needs: list[int]
+    apart: NotRequired[dict[str, dict[str, Any]]]
+    """Where those blobs are that the record itself does not hold, by their position."""
 
 
 class TooLargeError(Exception):
@@ -45,6 +55,7 @@ class TooLargeError(Exception):
 class Record:
     limit: float = float("inf")
     size: int = 0
+    """What counts towards a limit."""
     blobs: list[RawBytes] = field(default_factory=list)
     chunks: list[memoryview] = field(default_factory=list)
     needs: list[int] = field(default_factory=list)
@@ -54,9 +65,9 @@ class Record:
         self.chunks.append(pickle.PickleBuffer(chunk).raw())
         self._grow(len(self.chunks[-1]))
 
-    def attach(self, blob: RawBytes) -> int:
+    def attach(self, blob: RawBytes, is_free: bool) -> int:
         self.blobs.append(blob)
-        self._grow(blob.size)
+        self._grow(0 if is_free else blob.size)
         return len(self.blobs) - 1
 
     def parts(self) -> Iterator[memoryview]:
@@ -68,7 +79,7 @@ class Record:
 
     def layout(self) -> RecordLayout:
         blobs = [blob.size for blob in self.blobs]
-        return RecordLayout(blobs=blobs, pickle=self.size - sum(blobs), needs=self.needs)
+        return RecordLayout(blobs=blobs, pickle=sum(map(len, self.chunks)), needs=self.needs)
 
     def _grow(self, size: int) -> None:
         self.size += size
@@ -89,18 +100,30 @@ def write_record(
 
 
 def read_record(
-    file: BufferedReader, layout: RecordLayout, needed: Sequence[list[object]], receiver: Receiver
+    file: BufferedReader,
+    layout: RecordLayout,
+    needed: Sequence[list[object]],
+    receiver: Receiver,
+    read_apart: ReadApart | None,
 ) -> list[object]:
     """The objects of the record that starts here. `needed` holds those of `layout["needs"]`."""
-    blobs = [bytearray(size) for size in layout["blobs"]]
-    if any(file.readinto(blob) != len(blob) for blob in blobs):
-        raise UnfitError("its data is cut short")
+    blobs = []
+    for position, size in enumerate(layout["blobs"]):
+        place = layout.get("apart", {}).get(str(position))
+        blobs.append(read_apart(place, size) if place and read_apart else read_blob(file, size))
     objects: list[object] = _Unpickler(file, blobs, needed, receiver).load()
     return objects
 
 
+def read_blob(file: BufferedReader, size: int) -> bytearray:
+    if file.readinto(blob := bytearray(size)) != size:
+        raise UnfitError("its data is cut short")
+    return blob
+
+
 def record_size(layout: RecordLayout) -> int:
-    return sum(layout["blobs"]) + layout["pickle"]
+    held = (size for n, size in enumerate(layout["blobs"]) if str(n) not in layout.get("apart", ()))
+    return sum(held) + layout["pickle"]
 
 
 class _Pickler(DataPickler):
@@ -119,7 +142,7 @@ class _Pickler(DataPickler):
         if kind is RawBytes:
             if value.size < _SHORT:
                 return bytearray(value.read() if value.size else b"")
-            return "blob", self._record.attach(value)
+            return "blob", self._record.attach(value, self._sender.is_free(value))
         if value is Receiver:
             return ("receiver",)
         if address := self._locate(value):
@@ -172,6 +195,21 @@ class _Unpickler(pickle.Unpickler):
             if not is_private:
                 raise
             return super().find_class(public, name)
+
+
+def name_of(parts: Iterable[memoryview | bytes], like: str = "xxh128-") -> str:
+    """A name that follows from the content, by the same hash as `like` if that is at hand."""
+    if not (like.startswith("xxh128-") and (xxhash := _xxhash())):
+        return sha256_of(parts)
+    digest = xxhash.xxh3_128()
+    for part in parts:
+        digest.update(part)
+    return f"xxh128-{digest.hexdigest()}"
+
+
+@functools.cache
+def _xxhash() -> Any:
+    return try_import("xxhash")
 
 
 def sha256_of(parts: Iterable[memoryview | bytes]) -> str:

@@ -32,6 +32,11 @@ class RawBytes:
 
     size: int
     read: Callable[[], memoryview]
+    may_hold_text: bool = True
+    is_copy: bool = False
+    """Whether what `read` returns stays as it is when the value changes."""
+    read_start: Callable[[int], bytes] | None = None
+    """Reads the first bytes of a tensor cheaply."""
 
 
 class Call:
@@ -54,6 +59,8 @@ class Sender:
     """NumPy arrays whose views are to stay views, by the id of the memory's owner."""
     uses: dict[str, object] = field(default_factory=dict)
     """The notebook's globals that the code among the values was found to use."""
+    is_free: Callable[[RawBytes], bool] = lambda blob: False
+    """Whether a blob will take no room, and so counts towards no limit."""
 
 
 @dataclass

@@ -19,6 +19,7 @@ from typing import Any
 
 from colab_persist_ext.vm.values.records import (
     Address,
+    ReadApart,
     Record,
     RecordLayout,
     read_record,
@@ -131,7 +132,9 @@ class Loader:
         layouts: Sequence[RecordLayout],
         open_record: Callable[[int], AbstractContextManager[BufferedReader]],
         namespace: dict[str, Any],
+        read_apart: ReadApart | None = None,
     ) -> None:
+        self._read_apart = read_apart
         self._layouts, self._open_record = layouts, open_record
         self._receiver = Receiver(namespace)
         self._loaded: dict[int, list[object]] = {}
@@ -140,20 +143,23 @@ class Loader:
         return self._objects(number)[0]
 
     def bind(
-        self, variables: Iterable[tuple[str, int]], attend: Attend = unattended
+        self,
+        variables: Iterable[tuple[str, int]],
+        attend: Attend = unattended,
+        into: dict[str, Any] | None = None,
     ) -> dict[str, str]:
-        """Load these variables into the namespace, and say why any are missing.
+        """Load these variables into the namespace, or else `into`, and say why any are missing.
 
         Loading can run the notebook's code, such as a `__setstate__`, which may use a variable
         that comes later. So failures are tried again for as long as others succeed.
         """
-        pending = dict(variables)
+        pending, target = dict(variables), self._receiver.namespace if into is None else into
         while True:
             failures = {}
             for name, number in pending.items():
                 try:
                     with attend(name):
-                        self._receiver.namespace[name] = self.value(number)
+                        target[name] = self.value(number)
                 except KeyboardInterrupt:
                     raise
                 except BaseException as error:
@@ -167,5 +173,7 @@ class Loader:
             layout = self._layouts[number]
             needed = [self._objects(need) for need in layout["needs"]]
             with self._open_record(number) as file:
-                self._loaded[number] = read_record(file, layout, needed, self._receiver)
+                self._loaded[number] = read_record(
+                    file, layout, needed, self._receiver, self._read_apart
+                )
         return self._loaded[number]

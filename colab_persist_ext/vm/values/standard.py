@@ -62,6 +62,10 @@ def reduce_standard(value: Any) -> Reduction | None:
         return kind, (value.func,), {"attrname": value.attrname}
     if kind in (weakref.WeakKeyDictionary, weakref.WeakValueDictionary):
         return kind, (dict(value),)
+    if kind is weakref.WeakSet:
+        return kind, (list(value),)
+    if kind in (weakref.ref, weakref.WeakMethod):
+        return (_dead_reference, ()) if (target := value()) is None else (kind, (target,))
     if kind is dataclasses.InitVar:
         return kind, (value.type,)
     return _reduce_hint(value) if kind.__module__ == "typing" else None
@@ -84,6 +88,10 @@ def _pytz_time(utc: datetime.datetime, zone: str) -> datetime.datetime:
         return utc.astimezone(importlib.import_module("pytz").timezone(zone))
     except ModuleNotFoundError:
         return utc.astimezone(importlib.import_module("zoneinfo").ZoneInfo(zone))
+
+
+def _dead_reference() -> object:
+    return weakref.ref(set())
 
 
 def _cache(function: Any, parameters: dict[str, Any]) -> object:

@@ -24,7 +24,14 @@ def reduce_torch(value: Any) -> Reduction | None:
         if value.is_cuda:
             # After a CUDA error nothing can be read. Fail now, while it costs one variable.
             torch.cuda.synchronize(value.device)
-        return _storage, (RawBytes(value.nbytes(), lambda: _memory(value)), value.device)
+        memory = RawBytes(
+            value.nbytes(),
+            lambda: _memory(value),
+            may_hold_text=False,
+            is_copy=value.device.type != "cpu",
+            read_start=lambda count: bytes(_memory(value[:count])),
+        )
+        return _storage, (memory, value.device)
     if kind is torch.TypedStorage:
         # The public accessors warn that this class is deprecated, yet tensors pickle it.
         return _typed_storage, (value._untyped_storage, value.dtype)
@@ -32,7 +39,13 @@ def reduce_torch(value: Any) -> Reduction | None:
         return _nearest_device, (value.type, value.index)
     if issubclass(kind, torch.Tensor) and value.device.type in _WITHOUT_STORAGE:
         return _with_device_object(value.__reduce_ex__(pickle.HIGHEST_PROTOCOL))
+    if issubclass(kind, torch.Tensor) and value.is_leaf and value.grad is not None:
+        return *value.__reduce_ex__(pickle.HIGHEST_PROTOCOL), value.grad, None, None, _set_grad
     return None
+
+
+def _set_grad(tensor: Any, grad: Any) -> None:
+    tensor.grad = grad
 
 
 def _with_device_object(reduction: Reduction) -> Reduction:

@@ -63,6 +63,7 @@ class Jobs:
             for record in stored_jobs(project.state):
                 if record.status == "interrupted":
                     end_marked(runners.JOB_MARKER, record.id)
+                    project.end_run(record.id, was_cut_off=True)
                 self._jobs[record.id] = _Job(record)
 
     def start(self, request: JobRequest, generation: str) -> JobRecord:
@@ -156,6 +157,8 @@ class Jobs:
             detail = "Its runtime reached max_seconds or max_units."
         elif status == "failed" and code == -signal.SIGKILL:
             detail = "It was killed, most often for lack of memory."
+        was_killed = status == "failed" and code == -signal.SIGKILL and not run.log.is_full
+        run.project.end_run(request.id, was_cut_off=status == "interrupted" or was_killed)
         detail = Advice(self._secrets.mask(detail)).cause
         return JobRecord(
             request.id, request.project, status, code, detail, run.log.size, run.log.tail()

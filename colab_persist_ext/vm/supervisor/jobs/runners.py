@@ -55,6 +55,7 @@ def run_script(run: Run) -> tuple[int | None, str]:
         **run.project.environment(),
         **request.secrets,
         JOB_MARKER: request.id,
+        "COLAB_RUN_ID": request.id,
         "PYTHONPATH": os.pathsep.join(dict.fromkeys(str(path) for path in paths if path)),
         "PYTHONUNBUFFERED": "1",
         "MPLBACKEND": "agg",  # The kernel's inline backend has nowhere to draw.

@@ -12,16 +12,18 @@ from colab_persist_ext.drafts import write_atomically
 from colab_persist_ext.errors import ColabPersistError, KernelStartError
 from colab_persist_ext.logs import logged
 from colab_persist_ext.protocol.layout import Layout
-from colab_persist_ext.vm import packages
+from colab_persist_ext.vm import package_sources, packages, system_packages
 from colab_persist_ext.vm.supervisor.libraries import install_accelerators
 from colab_persist_ext.vm.supervisor.projects.project import Project
+from colab_persist_ext.vm.system_packages import SystemPackages
 
 _RECORD = "packages.json"
 _IMPORT_SECONDS = 60
 
 
 class Installs:
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, layout: Layout, owns_system: bool) -> None:
+        self._system = SystemPackages(layout.home / "apt-history.json") if owns_system else None
         self._libraries = layout.libraries
         self._baseline = layout.home / "image-packages.json"
         self._libraries_settled = threading.Event()
@@ -57,15 +59,24 @@ class Installs:
         baseline = json.loads(self._baseline.read_bytes())
         with logged(ColabPersistError):  # A newer record stays as it is.
             packages.record(baseline, project.state / _RECORD, workspace=project.root)
+        if self._system:
+            with logged(OSError):
+                self._system.record(project.state / system_packages.FILE)
 
     def reinstall_from_store(self, project: Project, snapshot: str) -> packages.PackageReport:
         """Start on the packages while the files are still on their way."""
+        reports = [packages.PackageReport((), {})]
         with logged(ColabPersistError), tempfile.TemporaryDirectory() as folder:
-            if record := project.repository.read_state(snapshot, _RECORD):
-                file = Path(folder, _RECORD)
-                file.write_bytes(record)
-                return packages.reinstall(file, workspace=project.root, editable=False)
-        return packages.PackageReport((), {})
+            for name in (system_packages.FILE, _RECORD, package_sources.FILE):
+                if record := project.repository.read_state(snapshot, name):
+                    Path(folder, name).write_bytes(record)
+            if self._system:  # First, since pip may build against them.
+                reports.append(self._system.reinstall(Path(folder, system_packages.FILE)))
+            reports.append(packages.reinstall(Path(folder, _RECORD), project.root, editable=False))
+        failed = {name: cause for report in reports for name, cause in report.failed.items()}
+        return packages.PackageReport(
+            tuple(n for report in reports for n in report.installed), failed
+        )
 
     def finish(
         self, project: Project, early: packages.PackageReport

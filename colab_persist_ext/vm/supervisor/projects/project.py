@@ -2,6 +2,7 @@
 
 import functools
 import os
+import time
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,11 +15,13 @@ from colab_persist_ext.checkpoints import (
     Unsaved,
     Workspace,
 )
+from colab_persist_ext.checkpoints.repository import local_errors
 from colab_persist_ext.drafts import write_atomically
 from colab_persist_ext.events import Listener
+from colab_persist_ext.logs import logged
 from colab_persist_ext.masking import Secrets
 from colab_persist_ext.protocol import wire
-from colab_persist_ext.protocol.layout import Layout
+from colab_persist_ext.protocol.layout import Layout, archive
 from colab_persist_ext.protocol.records import (
     PENDING,
     CellOutcome,
@@ -27,8 +30,13 @@ from colab_persist_ext.protocol.records import (
     WorkspaceView,
 )
 from colab_persist_ext.stores.base import Storage
+from colab_persist_ext.vm.captures import CaptureDesk
 from colab_persist_ext.vm.job_files import record_of_cell, store_job
 from colab_persist_ext.vm.kernels import Kernel
+from colab_persist_ext.vm.loops import folders
+from colab_persist_ext.vm.supervisor.projects.cell_log import CellLog
+from colab_persist_ext.vm.supervisor.projects.elsewhere import FilesElsewhere
+from colab_persist_ext.vm.supervisor.projects.setup import SetupCells
 from colab_persist_ext.vm.supervisor.projects.variables import KernelVariables
 from colab_persist_ext.vm.terms import Terms
 
@@ -47,6 +55,11 @@ class Project:
         self._uploads = ""
         self._changed_modules: set[str] = set()
         self.variables = KernelVariables(name, layout, terms, secrets)
+        self.desk = CaptureDesk(layout, name)
+        self.setup = SetupCells(name, layout)
+        self.cell_log = CellLog(self.state / "latest-cells.json")
+        self.elsewhere = FilesElsewhere(layout.content, self.state / "content")
+        self.captured_at = time.monotonic()  # When the saved variables were last up to date.
         self.last_variables: Variables | None = None  # What the last save or load came to.
         self.new_kernel: Kernel | None = None  # One that waits for its variables.
         self.last_cells: dict[str, tuple[str, CellOutcome]] = {}  # Each client's, with its id.
@@ -95,7 +108,23 @@ class Project:
 
     def dismiss_kernel(self) -> None:
         self._kernel, self.cells_ran = None, False
-        (self._own / "kernel").unlink(missing_ok=True)
+        with self.desk.holding_state():  # From here on, that kernel commits no capture.
+            (self._own / "kernel").unlink(missing_ok=True)
+
+    def end_run(self, id: str, was_cut_off: bool) -> None:
+        """Decide whether the resumable loops of a cell or a job can be taken up again."""
+        loops = self._layout.loops(self.name)
+        if folders.running(loops, id).exists():
+            with logged(OSError), self.desk.holding_state():
+                folders.end(loops, id, was_cut_off)
+
+    def gather(self) -> None:
+        """Bring into the state what is kept outside it."""
+        policy = self._terms.policy
+        with logged(OSError):
+            self.cell_log.write()
+        with local_errors("save the files under /content"):
+            self.elsewhere.collect(policy.exclude, policy.max_workspace_gib * 2**30)
 
     def leave_note(self, cause: str, text: str) -> None:
         """Put a warning into the next checkpoint, for whoever restores it."""
@@ -120,12 +149,14 @@ class Project:
 
     def environment(self) -> dict[str, str]:
         layout = self._layout
+        paths = [str(archive()), *os.environ.get("PYTHONPATH", "").split(os.pathsep)]
         return {
             "COLAB_WORKSPACE": str(self.root),
             "COLAB_OUTPUT_DIR": str(self.root / "outputs"),
             "COLAB_DATASET_ROOT": self._storage.dataset_root,
             "COLAB_DATASET_CACHE": str(layout.content / "dataset-cache"),
             "COLAB_DRIVE_ACCESS": str(layout.drive_access),
+            "PYTHONPATH": os.pathsep.join(dict.fromkeys(filter(None, paths))),
             "HF_HOME": str(layout.content / "huggingface"),
         }
 
@@ -146,7 +177,8 @@ class Project:
         mount = self._storage.mount_id()
         if self._storage.writes_back:
             (self._own / "unflushed").touch()
-        saved = workspace.save(kind, message, listener)
+        with self.desk.holding_state():
+            saved = workspace.save(kind, message, listener)
         self._saved_on = mount
         self._storage.settle()
         if not self._storage.writes_back:
@@ -177,6 +209,7 @@ class Project:
         if kernel := self.kernel:
             self.last_variables = self.variables.save(kernel, listener)
             self.drop_note("variables")
+            self.cell_log.take_newer(None)
         else:
             self.last_variables = Variables(skipped={"all": _KERNEL_DIED})
             self.leave_note("variables", f"Some variables were lost: {_KERNEL_DIED}.")

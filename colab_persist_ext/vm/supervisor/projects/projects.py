@@ -2,12 +2,13 @@
 
 import os
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
 from colab_persist_ext.advice import Advice, Remedy, remedy
 from colab_persist_ext.errors import CheckpointError, ColabPersistError, InvalidRequestError
-from colab_persist_ext.events import Listener, Progress
+from colab_persist_ext.events import Listener, Progress, format_names
 from colab_persist_ext.masking import Secrets
 from colab_persist_ext.protocol.layout import Layout
 from colab_persist_ext.protocol.records import (
@@ -16,6 +17,7 @@ from colab_persist_ext.protocol.records import (
     KernelAddress,
     KernelTicket,
     Preparation,
+    SetupCell,
     Variables,
 )
 from colab_persist_ext.protocol.wire import UnpreparedError
@@ -23,10 +25,12 @@ from colab_persist_ext.stores.base import Storage
 from colab_persist_ext.stores.history import list_history, passed_over
 from colab_persist_ext.vm.job_files import read_stored_job, stored_jobs
 from colab_persist_ext.vm.kernels import Kernel
+from colab_persist_ext.vm.loops import folders
 from colab_persist_ext.vm.supervisor.admission import Gate, Keeper
 from colab_persist_ext.vm.supervisor.projects.installs import Installs
 from colab_persist_ext.vm.supervisor.projects.project import Project
 from colab_persist_ext.vm.supervisor.projects.variables import Step
+from colab_persist_ext.vm.supervisor.warnings import Warnings
 from colab_persist_ext.vm.terms import Terms
 
 _STARTING_OVER = Advice(
@@ -46,6 +50,7 @@ class Projects:
     _gate: Gate
     _keeper: Keeper
     _installs: Installs
+    _warnings: Warnings
 
     def __post_init__(self) -> None:
         self._life = os.urandom(4).hex()
@@ -80,7 +85,7 @@ class Projects:
     def register_kernel(self, project: str, kernel: KernelAddress, is_blank: bool) -> KernelTicket:
         """A kernel counts as the project's only with its variables, or it would save none."""
         target = self.get(project)
-        if awaits := is_blank and target.variables.are_stored:
+        if awaits := is_blank and (target.variables.are_stored or bool(target.cell_log)):
             target.new_kernel = Kernel(**vars(kernel))
         else:
             target.register_kernel(Kernel(**vars(kernel)))
@@ -93,8 +98,36 @@ class Projects:
                 return None
             if not (target.new_kernel and target.new_kernel.is_alive()):
                 raise UnpreparedError(f"Project {project!r} has no kernel.")
-            target.last_variables = target.variables.load(target.new_kernel, False, listener)
-            return target.last_variables
+            target.last_variables = loaded = target.variables.load(
+                target.new_kernel, False, listener
+            )
+            return loaded and replace(
+                loaded, newer_cells=target.cell_log.take_newer(loaded.saved_at)
+            )
+
+    def note_capture(self, project: str, variables: Variables | None, failure: str | None) -> None:
+        target = self.get(project)
+        if variables is None:
+            text = f"Timed checkpoints of {project!r} keep older variables:"
+            self._warnings.set("capture_failed", text, failure, project=project)
+            return
+        self._warnings.clear("capture_failed", project)
+        target.captured_at = time.monotonic()
+        target.cell_log.forget_until(variables.saved_at or 0)
+
+    def edit_setup(
+        self, project: str, cell: SetupCell | None, remove: bool
+    ) -> tuple[SetupCell, ...]:
+        if cell and any(secret in cell.code for secret in self._secrets.searched()):
+            raise InvalidRequestError("This setup cell holds a secret. Read it from os.environ.")
+        return self.ready(project).setup.edit(cell, remove)
+
+    def run_setup(self, listener: Listener, project: str, client: str) -> tuple[str, ...]:
+        target = self.get(project)
+        if not (kernel := target.kernel or target.new_kernel):
+            raise UnpreparedError(f"Project {project!r} has no kernel.")
+        with self._gate.working("setup", project, client):
+            return tuple(self._secrets.mask(target.setup.run(kernel, target.variables, listener)))
 
     def dismiss_kernel(
         self, listener: Listener, project: str, client: str, fresh: bool
@@ -104,15 +137,16 @@ class Projects:
             target = self.ready(project)
             self._gate.refuse_if_busy("restart", id, project)
             target.last_variables = None
-            if fresh:
-                target.variables.discard()
-            elif not target.variables.is_stuck:
+            if not (fresh or target.variables.is_stuck):
                 target.capture_variables(listener)
             target.variables.pardon()
             if kernel := target.kernel:
                 target.dismiss_kernel()
                 if target.variables.is_stuck:
                     kernel.kill()
+            if fresh:
+                target.variables.discard()
+                target.cell_log.take_newer(None)
             return target.last_variables
 
     def interrupt_variables(self, id: str | None = None) -> tuple[str, ...]:
@@ -174,20 +208,30 @@ class Projects:
                 _roll_back("Roll it back with {}, which saves it first.", project, snapshot),
                 remedy("Or restore elsewhere with {}.", to=None),
             )
-        with self._keeper.busy(), ThreadPoolExecutor(1) as pool:
+        with self._keeper.busy(), ThreadPoolExecutor(1) as pool, project.desk.holding_state():
             early = pool.submit(self._installs.reinstall_from_store, project, snapshot)
             restored = project.workspace.restore(snapshot, replace=overwrite, listener=listener)
+            elsewhere, in_the_way = project.elsewhere.put_back(overwrite)
             if restored and not early.done():
                 listener(Progress("restore", "Installing packages"))
             installed, failures = self._installs.finish(project, early.result())
-        if restored is None and self._storage.twin_holds(project.name):
-            raise self._storage.wrong_twin(project.name)
-        project.open()
+            if restored is None and self._storage.twin_holds(project.name):
+                raise self._storage.wrong_twin(project.name)
+            folders.cut_off_all(self._layout.loops(project.name))
+            project.cell_log.reload()
+            project.open()
         if restored is None:
             return self._describe(project)
         if restored.checkpoint.snapshot not in project.unflushed:
             project.anchor = restored.checkpoint.snapshot
         warnings = [*passed_over(restored)]
+        if in_the_way:
+            text = (
+                "Another project on this runtime has other files under /content at "
+                f"{format_names(in_the_way)}. Checkpoint {restored.checkpoint.snapshot} keeps this "
+                "project's, and a runtime of its own restores them."
+            )
+            warnings.append(Advice(text, kind="files_in_the_way"))
         if len(heads := project.repository.listing().heads) > 1:
             other = next(head for head in heads if head != restored.checkpoint.snapshot)
             text = f"Two computers saved {project.name!r} apart, and both histories are kept: "
@@ -199,12 +243,18 @@ class Projects:
             restored=project.stamp(restored.checkpoint),
             variables=variables,
             packages=installed,
+            files_elsewhere=elsewhere,
             jobs=stored_jobs(project.state),
             warnings=(*warnings, *failures, *project.take_notes()),
         )
 
     def _describe(self, project: Project) -> Preparation:
-        return Preparation(self._generation(project), str(project.root), bool(project.kernel))
+        return Preparation(
+            self._generation(project),
+            str(project.root),
+            bool(project.kernel),
+            has_setup=bool(project.setup.edit(None, False)),
+        )
 
     def _generation(self, project: Project) -> str:
         return self._life + project.generation

@@ -4,7 +4,8 @@ import json
 import shutil
 import signal
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
@@ -20,7 +21,7 @@ from colab_persist_ext.protocol import calls, wire
 from colab_persist_ext.protocol.layout import Layout
 from colab_persist_ext.protocol.records import Variables
 from colab_persist_ext.protocol.wire import KernelRequest
-from colab_persist_ext.vm.kernels import GIVE_UP_SIGNAL, Kernel
+from colab_persist_ext.vm.kernels import WAKE_SIGNAL, Kernel
 from colab_persist_ext.vm.terms import Terms
 
 R = TypeVar("R")
@@ -34,11 +35,18 @@ class _StuckError(KernelCrashedError):
 
 
 class Step:
-    """One save or load in the kernel. It makes headway while the variable or the memory changes."""
+    """One save or load in the kernel. It makes headway while the variable or its bytes change."""
 
     def __init__(
-        self, verb: str, project: str, kernel: Kernel, in_hand: Path, listener: Listener
+        self,
+        verb: str,
+        project: str,
+        kernel: Kernel,
+        in_hand: Path,
+        listener: Listener,
+        what: str = "variables",
     ) -> None:
+        self._what = what
         self.id = f"variables-{project}"
         self.kernel = kernel
         self.variable = ""
@@ -69,7 +77,7 @@ class Step:
 
     @property
     def _text(self) -> str:
-        return f"{self._verb} {f'variable {self.variable}' if self.variable else 'variables'}"
+        return f"{self._verb} {f'variable {self.variable}' if self.variable else self._what}"
 
     def _tell(self) -> None:
         stage: Stage = "checkpoint" if self._verb == "Saving" else "restore"
@@ -78,7 +86,10 @@ class Step:
     def _watch(self, seconds: float) -> None:
         now, variable, memory = time.monotonic(), self.in_hand(), 0
         with suppress(psutil.Error):
-            memory = psutil.Process(self.kernel.process.pid).memory_info().rss
+            process = psutil.Process(self.kernel.process.pid)
+            memory = process.memory_info().rss
+            if hasattr(process, "io_counters"):  # A download of weights shows only here.
+                memory += process.io_counters().write_chars
         if variable != self.variable or memory > self._memory + _HEADWAY_BYTES:
             self.variable, self._memory, self._headway_at = variable, memory, now
             self._tell()
@@ -87,7 +98,7 @@ class Step:
             raise _StuckError("the kernel does not answer")
         if variable and now > limit:
             self.hung.add(variable)
-            self.kernel.nudge(GIVE_UP_SIGNAL)
+            self.kernel.nudge(WAKE_SIGNAL)
 
 
 class KernelVariables:
@@ -114,11 +125,10 @@ class KernelVariables:
         """Raises `CheckpointError` if the save fails as a whole. The one before is then kept."""
         if self._stuck and self.is_stuck:
             raise _hanging(self._stuck)
-        policy = self._terms.policy
-        limit, seconds = int(policy.max_variables_gib * 2**30), policy.variable_seconds
+        seconds = self._terms.policy.variable_seconds
         self.step = step = Step("Saving", self._project, kernel, self._in_hand, listener)
         try:
-            saved = step.run(calls.SaveNamespace(limit, self._secrets.searched(), seconds), seconds)
+            saved = step.run(calls.SaveNamespace(self._secrets.values), seconds)
         except _StuckError:
             self._stuck = step
             raise _hanging(step) from None
@@ -126,7 +136,11 @@ class KernelVariables:
             raise CheckpointError(self._secrets.mask(self._why_unsaved(step, error))) from None
         finally:
             self.step = None
-        saved = replace(saved, skipped=self._secrets.mask(saved.skipped))
+        saved = replace(
+            saved,
+            skipped=self._secrets.mask(saved.skipped),
+            doubtful=self._secrets.mask(saved.doubtful),
+        )
         self._blame({k: why for k, why in self._culprits().items() if k not in saved.names})
         for name in self._interrupted.keys() & set(saved.names):
             del self._interrupted[name]
@@ -160,6 +174,14 @@ class KernelVariables:
         if loaded:
             self._blame(culprits | {k: why for k, why in loaded.skipped.items() if k in step.hung})
         return loaded
+
+    @contextmanager
+    def showing(self, step: Step) -> Iterator[None]:
+        self.step = step
+        try:
+            yield
+        finally:
+            self.step = None
 
     def pardon(self) -> None:
         """Let the next load try every variable."""

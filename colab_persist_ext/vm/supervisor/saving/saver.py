@@ -57,7 +57,8 @@ class Saver:
             )
         for project in self._projects.opened():  # No receipt tells of this save.
             last = project.last_variables or Variables()
-            if skipped := {k: why for k, why in last.skipped.items() if k not in last.unloaded}:
+            lost = {name: why for name, why in last.skipped.items() if name not in last.unloaded}
+            if skipped := lost | last.doubtful:
                 self._warnings.set(
                     "variables_skipped",
                     f"The checkpoints of {project.name!r} cannot take these variables: "
@@ -130,6 +131,7 @@ class Saver:
         with self._storage.lock:
             self._storage.require()  # First, since a save that cannot begin is no activity.
             with self._keeper.busy():
+                project.gather()
                 save = project.save(kind, message, listener)
         self._warnings.clear("save_failed", project.name)
         return save
@@ -139,7 +141,10 @@ class Saver:
         project.record_last_cells()
         self._warnings.clear("variables_skipped", project.name)
         with self._gate.letting_reads():
-            project.capture_variables(listener)
+            try:
+                project.capture_variables(listener)
+            finally:
+                project.gather()
 
     def _catch_up(self, project: Project, message: str, listener: Listener) -> ProjectSave:
         """Save until nothing is left that a thread or process has written meanwhile."""

@@ -1,5 +1,6 @@
 """The saves that run beside work: on a timer, within a budget, and thinned as they age."""
 
+import math
 import threading
 import time
 from collections.abc import Iterator
@@ -8,7 +9,8 @@ from dataclasses import dataclass
 
 from colab_persist_ext.checkpoints import Pacer
 from colab_persist_ext.errors import ColabPersistError
-from colab_persist_ext.events import ignore
+from colab_persist_ext.events import format_duration, ignore
+from colab_persist_ext.protocol.records import Policy
 from colab_persist_ext.stores.base import Storage
 from colab_persist_ext.vm.supervisor.admission import Gate, Keeper
 from colab_persist_ext.vm.supervisor.projects.installs import Installs
@@ -19,6 +21,20 @@ from colab_persist_ext.vm.supervisor.warnings import Warnings
 from colab_persist_ext.vm.terms import Terms
 
 _PRUNE_SECONDS = 3600
+
+
+_PATIENCE_SECONDS = 5
+_ANSWERS = 2  # One from the kernel, and one from a resumable loop.
+_OLD_INTERVALS = 10
+
+
+@dataclass
+class _Round:
+    """A project's turn. It is saved when a process has captured its values, or else by `due`."""
+
+    due: float
+    answered_at: int
+    answers_left: int = _ANSWERS
 
 
 @dataclass
@@ -34,6 +50,7 @@ class Timer:
 
     def __post_init__(self) -> None:
         self._saved_at = time.monotonic()
+        self._rounds: dict[str, _Round] = {}
         self._job_intervals: dict[str, float] = {}
         self._pruned_at: dict[str, float] = {}
         self._budget = self._terms.policy.checkpoint_gib_per_hour
@@ -62,18 +79,49 @@ class Timer:
             return self._pacer.interval
 
     def tick(self) -> None:
-        is_due = time.monotonic() >= self._saved_at + self.interval
-        if is_due and self._storage.keeps and self._gate.sealed_at is None:
+        if not self._storage.keeps or self._gate.sealed_at is not None:
+            return
+        if time.monotonic() >= self._saved_at + self.interval:
             self._saved_at = time.monotonic()
-            written = sum(self._save(project) for project in self._projects.opened())
-            with self._lock:
-                self._pacer.record(written, time.monotonic())
+            for project in self._projects.opened():
+                self._begin_round(project)
+        for name, turn in self._rounds.items():
+            project = self._projects.get(name)
+            is_answered = turn.answers_left and project.desk.answered_at != turn.answered_at
+            if is_answered or time.monotonic() >= turn.due:
+                turn.due, turn.answered_at = math.inf, project.desk.answered_at
+                turn.answers_left -= bool(is_answered)
+                written = self._save(project)
+                with self._lock:
+                    self._pacer.record(written, time.monotonic())
+
+    def _begin_round(self, project: Project) -> None:
+        work = [work for work in self._gate.activities() if work.project == project.name]
+        may_answer = work or project.cell_log
+        patience = min(_PATIENCE_SECONDS, self.interval / 2) if may_answer else 0
+        earlier = self._rounds.get(project.name)
+        due = min(time.monotonic() + patience, earlier.due if earlier else math.inf)
+        self._rounds[project.name] = _Round(due, project.desk.answered_at)
+        if may_answer:
+            project.desk.ask()
+        limit = _OLD_INTERVALS * max(self.interval, Policy.checkpoint_seconds)
+        is_old = project.cell_log.is_running and time.monotonic() > project.captured_at + limit
+        if is_old and project.kernel and self._terms.policy.save_variables:
+            self._warnings.set(
+                "old_variables",
+                f"The variables in the checkpoints of {project.name!r} are over "
+                f"{format_duration(limit)} old, since no loop of the running cell has come round.",
+                project=project.name,
+            )
+        else:
+            self._warnings.clear("old_variables", project.name)
 
     def _save(self, project: Project) -> int:
         try:
             with self._storage.lock:
                 self._prune_if_due(project)
                 self._installs.record(project)
+                project.gather()
                 if self._gate.sealed_at is not None or not project.has_changes():
                     return 0
                 save = self._saver.save_one(project, "timed", "", ignore)

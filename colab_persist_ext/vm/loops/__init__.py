@@ -1,0 +1,1 @@
+"""What is behind `resumable`. It runs in a kernel or in a script."""
