@@ -14,7 +14,9 @@ def test_work_survives_a_release_and_resumes_on_a_new_runtime(site, events):
 
     (saved,) = manager.save("by hand", listener=events)
     assert (saved.durability, saved.message, saved.files) == (durable, "by hand", 1)
-    assert f"{saved.snapshot} of 'default' (1 file, 7 B, 1 variable), {durable}" in events.told
+    assert (
+        f"{saved.snapshot} of 'default' (1 file, 7 B, 1 variable of 17 B), {durable}" in events.told
+    )
 
     events.clear()
     manager.run_cell("step += 1", listener=events)  # The save leaves the runtime usable.

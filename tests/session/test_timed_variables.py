@@ -11,6 +11,8 @@ from tests.session import saved
 from tests.support.sites import printed
 from tests.support.waiting import until
 
+pytestmark = pytest.mark.slow
+
 TRAIN = """
 def train():
     model = {"weight": 0, "bias": 0}
@@ -76,7 +78,7 @@ def test_a_crashed_kernel_says_what_it_has_and_which_cell_it_lost(local, events)
         manager.run_cell("kept = 6; __import__('os')._exit(1)")
     manager.run_cell("print(kept)", listener=events)
     assert events.printed == "5\n"
-    assert "_exit(1)` was cut off, and the variables are from before it." in events.told
+    assert "os…` was cut off, and the variables are from before it." in events.told
 
 
 def test_a_restart_without_variables_is_not_undone_by_a_late_capture(local):

@@ -6,7 +6,7 @@ from tests.support.environments import environment, find_python
 from tests.values.notebooks import Notebook
 
 COLAB_VERSIONS = (
-    *("ipython==7.34.0", "cloudpickle==3.1.2"),
+    *("ipython==7.34.0", "cloudpickle==3.1.2", "psutil", "xxhash"),
     *("numpy==2.1.3", "pandas==2.2.3", "pyarrow==18.1.0"),
 )
 

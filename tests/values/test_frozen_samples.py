@@ -8,12 +8,25 @@ import ast
 import importlib.util
 import json
 import pickletools
+import sys
 from pathlib import Path
+
+import pytest
 
 from colab_persist_ext.vm import values
 from tests.support.environments import unavailable
+from tests.values.notebooks import Notebook
 
 SAMPLES = Path(__file__).with_name("samples")
+
+
+@pytest.fixture
+def with_torch(tmp_path):
+    """A shell of its own, since one that has imported PyTorch saves its generator ever after."""
+    if not importlib.util.find_spec("torch"):
+        unavailable("needs PyTorch")
+    with Notebook(sys.executable, tmp_path) as notebook:
+        yield notebook
 
 
 def rebuild_functions():
@@ -58,11 +71,15 @@ def test_the_first_releases_rarer_values_load(here, colab):
         assert notebook["scope().__enter__(), list(hinted.__annotations__)"] == [None, ["x"]]
 
 
-def test_the_first_releases_tensors_load(here):
-    if not importlib.util.find_spec("torch"):
-        unavailable("needs PyTorch")
-    assert here.load(SAMPLES / "torch-v1").skipped == {}
-    here.run("row += 1")
-    assert here["grid.tolist(), str(device)"] == [[[1, 2], [2, 3]], "cpu"]
-    assert here["optimizer.param_groups[0]['params'][0] is layer.weight"]
-    assert here["layer(torch.ones(2)).tolist()"] == [2]
+def test_the_first_releases_tensors_load(with_torch):
+    assert with_torch.load(SAMPLES / "torch-v1").skipped == {}
+    with_torch.run("row += 1")
+    assert with_torch["grid.tolist(), str(device)"] == [[[1, 2], [2, 3]], "cpu"]
+    assert with_torch["optimizer.param_groups[0]['params'][0] is layer.weight"]
+    assert with_torch["layer(torch.ones(2)).tolist()"] == [2]
+
+
+def test_the_second_formats_gradients_and_large_buffers_load(with_torch):
+    assert with_torch.load(SAMPLES / "torch-v2").skipped == {}
+    assert with_torch["weight.grad.tolist(), gone(), alive() is weight"] == [[2, 4], None, True]
+    assert with_torch["int(large.sum()) == len(large)"]
