@@ -34,6 +34,7 @@ from colab_persist_ext.resuming import resumable
 
 if TYPE_CHECKING:
     from colab_persist_ext.manager.results import (
+        Caller,
         CellResult,
         Check,
         Checkpoint,
@@ -55,6 +56,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "AllocationRefusedError",
+    "Caller",
     "CellError",
     "CellResult",
     "CellTimeoutError",

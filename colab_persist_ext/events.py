@@ -49,9 +49,10 @@ class Notice:
 
 @dataclass(frozen=True)
 class ConsentNeeded:
-    """A person must open `url` before the runtime can mount Drive."""
+    """A person must open `url` before the runtime can use `resource` of theirs."""
 
     url: str
+    resource: str = "Drive"
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ import pytest
 from tests.simulation.world import world  # noqa: F401
 from tests.standin.fixtures import colab, control_plane  # noqa: F401
 from tests.support import environments, loopback_guard  # noqa: F401  (reads the real environment)
+from tests.support.commands import command  # noqa: F401
 from tests.support.sites import cloud, events, local, shared_cloud, shared_local, site  # noqa: F401
 
 _FOREIGN_PREFIXES = ("COLAB_", "CLOUDSDK_", "GOOGLE_", "JUPYTER_", "XDG_")

@@ -42,4 +42,5 @@ def test_a_resumed_fine_tune_has_the_losses_of_an_unbroken_one(site, hub, tmp_pa
     means = [float(mean) for mean in re.findall(r"mean loss (\S+)", text)]
     assert means[:4] == means[4:] == sorted(set(means), reverse=True)
     assert (plots, text.count("Cleanup verified"), text.count("Restored ")) == (1, 2, 1)
-    assert hub.downloads.count("model.safetensors") == 1
+    # The resume needs the frozen weights again, and only the local site has a cache.
+    assert hub.downloads.count("model.safetensors") == (2 if site.colab else 1)

@@ -25,6 +25,7 @@ CONTROL_FLOW = {
     *("ProcessLookupError", "psutil.Error", "psutil.NoSuchProcess", "ImportError", "SyntaxError"),
     *("queue.Empty", "BlockingIOError", "Timeout", "EOFError", "NotImplementedError"),
     *("SealedError", "RuntimeBusyError", "wire.KernelLostError", "NoRuntimeError"),
+    "FileExistsError",
 }
 
 
@@ -60,7 +61,7 @@ def test_front_ends_touch_nothing_private_of_the_manager():
 def test_every_remedy_can_be_worded_by_every_front_end():
     named = {n.args[1].value for _, n in calls_of("remedy") if len(n.args) > 1}
     assert {"stop", "restore"} < named
-    for call in named - {"SessionManager"}:
+    for call in named - {"SessionManager", "use"}:
         assert hasattr(SessionManager, call) or hasattr(colab_persist_ext.datasets, call)
         advice = Advice(Remedy("{}", call, {}))
         for word in (remedies.for_notebook, remedies.for_terminal, remedies.for_agents):

@@ -1,21 +1,21 @@
 """The commands that run scripts and look after jobs."""
 
 from argparse import Namespace
+from pathlib import Path
 
 from colab_persist_ext.cli.terminal import Answer, Terminal
 from colab_persist_ext.errors import InvalidRequestError
-from colab_persist_ext.manager.results import Job
+from colab_persist_ext.manager.results import Caller, Job
 from colab_persist_ext.manager.session import SessionManager
-from colab_persist_ext.presentation.options import hardware_of
+from colab_persist_ext.presentation.options import hardware_of, parameters_of
 from colab_persist_ext.presentation.remedies import for_terminal, worded
-from colab_persist_ext.presentation.text import job_text, jobs_text
+from colab_persist_ext.presentation.text import job_text, jobs_text, log_text
 
 _EXIT_CODES = {"timed_out": 124, "cancelled": 130}  # As `timeout` and a shell have them.
-_TAIL_LINES = 20
 
 
 def run(options: Namespace, manager: SessionManager, terminal: Terminal) -> Answer:
-    """Run a script as a job, then save and release the runtime."""
+    """Run a script or a notebook as a job, then save and release the runtime."""
     started = manager.run_script(
         options.script,
         options.arguments,
@@ -29,6 +29,10 @@ def run(options: Namespace, manager: SessionManager, terminal: Terminal) -> Answ
         checkpoint_seconds=options.checkpoint_seconds,
         follow=not options.detach,
         retries=options.retries,
+        parameters=parameters_of(options),
+        output=options.output,
+        fetch=options.fetch,
+        caller=Caller(Path.cwd()),
         listener=terminal.listen,
     )
     if options.detach:
@@ -42,14 +46,13 @@ def job(options: Namespace, manager: SessionManager, terminal: Terminal) -> Answ
     if options.id is None:
         if options.follow or options.cancel:
             raise InvalidRequestError("Give the job's id. colab-persist job lists them.")
-        listed = manager.jobs(listener=terminal.listen)
+        listed = manager.jobs(cells=not options.json, listener=terminal.listen)
         return Answer({"jobs": listed}, jobs_text(worded(listed, for_terminal)))
     if options.follow:
         return _ending(manager.job(options.id, follow=True, listener=terminal.listen), terminal)
     if not options.cancel:
         found = manager.job(options.id, listener=terminal.listen)
-        tail = found.log_tail.splitlines()[-_TAIL_LINES:]
-        return Answer(found, "\n".join([*tail, job_text(worded(found, for_terminal))]))
+        return Answer(found, log_text(found) + job_text(worded(found, for_terminal)))
     if cancelled := manager.cancel(options.id, listener=terminal.listen):
         return Answer(cancelled, job_text(worded(cancelled, for_terminal)), _loose_ends(cancelled))
     return Answer({"id": options.id, "status": "cancelled"}, f"Cell {options.id} was ended.")

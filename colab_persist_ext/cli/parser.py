@@ -3,13 +3,14 @@
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 from colab_persist_ext.about import version
-from colab_persist_ext.cli import datasets, jobs, runtimes, setup
+from colab_persist_ext.cli import datasets, jobs, kernels, runtimes, setup
 from colab_persist_ext.cli.terminal import Answer, Terminal
 from colab_persist_ext.datasets.planning import CACHE_GIB, RESERVE_GIB
 from colab_persist_ext.manager.session import SessionManager
-from colab_persist_ext.presentation.options import add_hardware
+from colab_persist_ext.presentation.options import add_hardware, add_parameters, near_flag
 
 Command = Callable[[Namespace, SessionManager, Terminal], Answer]
 
@@ -20,12 +21,21 @@ def parse(arguments: Sequence[str]) -> Namespace:
         cut = ours.index("--")
         ours, theirs = ours[:cut], ours[cut + 1 :]
     commands = _Commands()
-    for add in (_add_jobs, _add_runtimes, _add_checkpoints, _add_setup, _add_datasets):
+    for add in (
+        _add_jobs,
+        _add_runtimes,
+        _add_checkpoints,
+        _add_kernels,
+        _add_setup,
+        _add_datasets,
+    ):
         add(commands)
     if ours and ours[0].startswith(("--provider", "--json", "-v", "--verbose")):
         commands.parser.error(f"{ours[0]} goes after the command, as in: status --json")
     options, unknown = commands.parser.parse_known_args(ours)
     if unknown:
+        if hint := near_flag(unknown[0], options.flags):
+            commands.parser.exit(2, f"Error: {hint}\n")
         hint = " Put the script's own arguments after --." if options.command is jobs.run else ""
         commands.parser.error(f"unknown arguments: {' '.join(unknown)}.{hint}")
     options.arguments = theirs
@@ -41,15 +51,26 @@ class _Commands:
         self.parser.add_argument("--version", action="version", version=version())
         self._commands = self.parser.add_subparsers(metavar="COMMAND", required=True)
 
+    def add_group(self, name: str, summary: str) -> Any:
+        parser = self._commands.add_parser(name, help=summary, description=summary)
+        return parser.add_subparsers(metavar="ACTION", required=True)
+
     def add(
-        self, command: Command, *, project: bool = False, runtime: bool = False, json: bool = True
+        self,
+        command: Command,
+        *,
+        project: bool = False,
+        runtime: bool = False,
+        json: bool = True,
+        group: Any = None,
     ) -> ArgumentParser:
         """A command takes its name and its help from its function."""
         name, summary = command.__name__.replace("_", "-"), command.__doc__
-        parser = self._commands.add_parser(
+        name = name.partition("-")[2] if group else name
+        parser = (group or self._commands).add_parser(
             name, help=summary, description=summary, allow_abbrev=False
         )
-        parser.set_defaults(command=command, json=False)
+        parser.set_defaults(command=command, json=False, flags=parser._option_string_actions)
         parser.add_argument("--provider", help="colab, or local to rehearse on this computer")
         parser.add_argument("-v", "--verbose", action="store_true", help="show the log")
         if json:
@@ -61,15 +82,32 @@ class _Commands:
         return parser
 
 
+def _add_secrets(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--secret", metavar="NAME", action="append", default=[], help="pass on a variable, masked"
+    )
+
+
+def _add_kernels(commands: _Commands) -> None:
+    group = commands.add_group("kernel", "Add or remove a Jupyter kernel whose cells run on Colab.")
+    install = commands.add(kernels.kernel_install, project=True, runtime=True, group=group)
+    add_hardware(install)
+    _add_secrets(install)
+    commands.add(kernels.kernel_remove, group=group).add_argument("name", metavar="NAME")
+
+
 def _add_jobs(commands: _Commands) -> None:
     run = commands.add(jobs.run, project=True, runtime=True)
     run.usage = "%(prog)s [options] SCRIPT [-- ARGS]"
-    run.add_argument("script", metavar="SCRIPT", type=Path, help="a Python file on this computer")
+    run.add_argument("script", metavar="SCRIPT", type=Path, help="a Python file or a notebook")
+    run.add_argument("-o", "--output", metavar="OUT", type=Path, help="a notebook's executed copy")
+    add_parameters(run)
+    run.add_argument(
+        "--fetch", metavar="GLOB", action="append", default=[], help="files to bring back"
+    )
     add_hardware(run)
     run.add_argument("--source", metavar="DIR", type=Path, help="send this folder first")
-    run.add_argument(
-        "--secret", metavar="NAME", action="append", default=[], help="pass on a variable, masked"
-    )
+    _add_secrets(run)
     run.add_argument("--timeout", metavar="S", type=float, help="end the job after this long")
     run.add_argument("--checkpoint-seconds", metavar="S", type=float, help="time between saves")
     run.add_argument(

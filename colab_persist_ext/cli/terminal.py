@@ -38,8 +38,10 @@ class Terminal:
                 self.say(Advice("Warning:", text))
             case Receipt(text=text) | Notice(text=text):
                 self.say(text)
-            case ConsentNeeded(url):
-                self.say(f"Open this link and allow Drive. The work then goes on by itself.\n{url}")
+            case ConsentNeeded(url, resource):
+                self.say(
+                    f"Open this link and allow {resource}. The work then goes on by itself.\n{url}"
+                )
             case Output("stream", content):
                 self.write(self._results, content["text"])
 

@@ -3,6 +3,8 @@
 import math
 import os
 import re
+import unicodedata
+import zlib
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Literal
 
@@ -58,3 +60,16 @@ def as_hardware(hardware: Hardware | str) -> Hardware:
 
 def local_path(path: StrPath) -> Path:
     return Path(path).expanduser().resolve()
+
+
+def project_named_after(path: Path) -> str:
+    """A notebook's or a folder's. Where letters are lost, a checksum keeps two names apart."""
+    name = unicodedata.normalize("NFC", path.stem if is_notebook(path) else path.name)
+    plain = re.sub(r"[^A-Za-z0-9_-]+", "-", name).strip("-")
+    if name.isascii() and _NAME.fullmatch(plain):
+        return plain
+    return f"{plain[:55] or 'notebook'}-{zlib.crc32(os.fsencode(name)):08x}"
+
+
+def is_notebook(path: StrPath) -> bool:
+    return Path(path).suffix.lower() == ".ipynb"

@@ -15,6 +15,8 @@ from colab_persist_ext.manager.lifecycle.stopping import Stopping
 from colab_persist_ext.manager.lifecycle.switching import Switching
 from colab_persist_ext.manager.lifecycle.workspaces import Workspaces
 from colab_persist_ext.manager.settings import Settings
+from colab_persist_ext.manager.transfers.reading import Reading
+from colab_persist_ext.manager.visitors import Visitors
 
 
 class Parts:
@@ -30,9 +32,13 @@ class Parts:
         self.workspaces = workspaces = Workspaces(ledger, stores, runtimes)
         self.stopping = stopping = Stopping(ledger, machines, stores, runtimes)
         self.switching = Switching(ledger, machines, runtimes, workspaces, stopping)
-        self.jobs = jobs = JobFollower(settings, ledger, machines, stores, runtimes, stopping)
+        self.reading = reading = Reading(settings, ledger, stores, runtimes, workspaces)
+        self.visitors = Visitors(settings, ledger)
+        self.jobs = jobs = JobFollower(
+            settings, ledger, machines, stores, runtimes, stopping, reading
+        )
         self.cells = CellRunner(settings, ledger, runtimes, workspaces, stopping, jobs)
-        self.restoring = Restoring(settings, ledger, stores, runtimes, workspaces)
+        self.restoring = Restoring(ledger, stores, runtimes, workspaces, reading)
         self.job_starts = starts = JobStarts(ledger, runtimes, workspaces, stopping, jobs)
         self.compute = Compute(settings, ledger, machines, starts, jobs)
         self.overview = Overview(settings, ledger, machines, runtimes, jobs)

@@ -1,6 +1,8 @@
 """What the manager's calls return."""
 
+import threading
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Literal
 
 from colab_persist_ext.advice import remedy
@@ -15,6 +17,23 @@ from colab_persist_ext.providers.hardware import Hardware as Hardware
 
 Cleanup = Literal["pending", "not_allocated", "verified", "unverified"]
 END_BY_HAND = "end it on Colab's site under Runtime > Manage sessions"
+
+
+@dataclass(frozen=True)
+class Caller:
+    """Where work was typed: a notebook, or else a folder. Downloads land in `folder`.
+
+    `cell_number` is the notebook's count. `closing` is set when its kernel is told to shut down.
+    """
+
+    folder: Path
+    notebook: str | None = None
+    cell_number: int | None = None
+    closing: threading.Event | None = field(default=None, compare=False)
+
+    @property
+    def place(self) -> Path:
+        return self.folder / (self.notebook or "")
 
 
 @dataclass(frozen=True)
@@ -33,6 +52,10 @@ class Job:
     checkpoint: Checkpoint | None
     runtime_cleanup: Cleanup
     troubles: tuple[Trouble, ...] = ()
+    arguments: tuple[str, ...] = ()
+    seconds: float | None = None  # How long it ran, or has been running.
+    files: tuple[str, ...] = ()  # What it has brought to this computer.
+    is_cell: bool = False
 
     def check_release(self) -> None:
         """Raise if its runtime was told to go, and was not seen to."""
@@ -116,6 +139,7 @@ class StopResult:
 class CellResult:
     variables: dict[str, Any] = field(default_factory=dict)
     stop: StopResult | None = None
+    files: tuple[str, ...] = ()  # What it has brought to this computer.
 
 
 @dataclass(frozen=True)
@@ -124,6 +148,7 @@ class TransferResult:
     bytes: int
     unchanged: int
     left_out: tuple[str, ...]
+    paths: tuple[str, ...] = field(default=(), compare=False)  # Where the first 100 files landed.
 
 
 @dataclass(frozen=True)

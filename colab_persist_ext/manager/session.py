@@ -18,20 +18,25 @@ from colab_persist_ext.manager.arguments import (
     as_hardware,
     check_name,
     check_positive,
+    is_notebook,
     local_path,
     names_folder,
+    project_named_after,
     workspace_path,
 )
+from colab_persist_ext.manager.cells.introspection import introspect
 from colab_persist_ext.manager.cells.run import Ask
 from colab_persist_ext.manager.connection.runtime import Runtime
 from colab_persist_ext.manager.diagnostics.doctor import examine, gather_logs, redactor
 from colab_persist_ext.manager.diagnostics.live_check import LiveCheck
 from colab_persist_ext.manager.history.folders import FolderProject
+from colab_persist_ext.manager.jobs.notebook_file import NotebookJob
 from colab_persist_ext.manager.jobs.starting import Script
 from colab_persist_ext.manager.ledger import job_logs
 from colab_persist_ext.manager.lifecycle.runtimes import Target
 from colab_persist_ext.manager.parts import Parts
 from colab_persist_ext.manager.results import (
+    Caller,
     CellResult,
     Check,
     Job,
@@ -46,6 +51,7 @@ from colab_persist_ext.manager.results import (
 from colab_persist_ext.manager.settings import LOCATING, Settings, stray_variables
 from colab_persist_ext.manager.transfers import files
 from colab_persist_ext.manager.transfers.private_files import PrivateFiles
+from colab_persist_ext.manager.transfers.reading import FileSource
 from colab_persist_ext.manager.transfers.transfer import FileTransfer
 from colab_persist_ext.manager.transfers.work import Work
 from colab_persist_ext.protocol import calls
@@ -96,7 +102,10 @@ class SessionManager(Settings):
     ) -> None:
         """Save, release, start other hardware, and restore the same projects there."""
         parts = self._for_work(listener)
-        parts.switching.switch(check_name("runtime", runtime), as_hardware(hardware), listener)
+        with parts.visitors.affected_by(
+            f"moved runtime {runtime!r} to {hardware}", runtime, None, listener
+        ):
+            parts.switching.switch(check_name("runtime", runtime), as_hardware(hardware), listener)
 
     def mount(self, *, runtime: str = "default", listener: Listener = ignore) -> str | None:
         """Make a running runtime's store ready, with consent if need be. Returns that store."""
@@ -136,11 +145,13 @@ class SessionManager(Settings):
     ) -> None:
         """Give a project a new kernel, with its variables unless `fresh`. Its files stay."""
         parts, name = self._for_work(listener), self._project(project)
-        parts.runtimes.with_runtime(
-            self._target(runtime, name),
-            lambda running: parts.workspaces.restart(running, name, fresh, listener),
-            listener,
-        )
+        deed = f"restarted the kernel of {name!r}{' without its variables' * fresh}"
+        with parts.visitors.affected_by(deed, runtime, name, listener):
+            parts.runtimes.with_runtime(
+                self._target(runtime, name),
+                lambda running: parts.workspaces.restart(running, name, fresh, listener),
+                listener,
+            )
 
     def run_cell(
         self,
@@ -160,6 +171,9 @@ class SessionManager(Settings):
         retries: int = 0,
         ask: Ask | None = None,
         comms: Listener | None = None,
+        fetch: Sequence[str] = (),
+        in_content: bool = False,
+        caller: Caller | None = None,
         listener: Listener = ignore,
     ) -> CellResult:
         """Run code in the project's kernel, and raise `RemoteError` if it raises.
@@ -168,12 +182,27 @@ class SessionManager(Settings):
         `secrets` names environment variables. `ask(prompt, is_password)` answers `input()`.
         `comms` hears from the kernel's widgets, also after the cell has ended.
         A cell whose runtime is reclaimed runs again on a new one, `retries` times at most.
+        `fetch` has globs of files to bring back. `in_content` makes /content the project's folder.
         """
         if retries < 0:
             raise InvalidRequestError("The count of retries must be 0 or more.")
         parts = self._for_work(listener)
         target = self._target(runtime, project, hardware, start, kernel=True)
-        work = Work(self, parts.ledger, target, timeout, stop, source, secrets, inputs, outputs)
+        work = Work(
+            self,
+            parts.ledger,
+            target,
+            timeout,
+            stop,
+            source,
+            secrets,
+            inputs,
+            outputs,
+            caller,
+            in_content,
+            fetch,
+        )
+        parts.visitors.arrive(work, listener)
         scope = {"__name__": "__main__"} if namespace is None else namespace
         return parts.cells.run(code, work, scope, ask, comms, retries, listener)
 
@@ -217,6 +246,35 @@ class SessionManager(Settings):
         """A project's setup cells, in the order in which they run. It needs a running runtime."""
         return self._edit_setup(self._target(runtime, project), None, False, listener)
 
+    def complete(
+        self, code: str, cursor: int, *, project: str | None = None, runtime: str = "default"
+    ) -> dict[str, Any] | None:
+        """Jupyter's `complete_reply` from the project's kernel, or within 2 s, `None`."""
+        parts, asked = self._parts, {"code": code, "cursor_pos": cursor}
+        return introspect(
+            parts.ledger, parts.runtimes, runtime, self._project(project), "complete", asked
+        )
+
+    def inspect(
+        self,
+        code: str,
+        cursor: int,
+        detail: int = 0,
+        *,
+        project: str | None = None,
+        runtime: str = "default",
+    ) -> dict[str, Any] | None:
+        """Likewise, its `inspect_reply`."""
+        parts, asked = self._parts, {"code": code, "cursor_pos": cursor, "detail_level": detail}
+        return introspect(
+            parts.ledger, parts.runtimes, runtime, self._project(project), "inspect", asked
+        )
+
+    def project_for(self, path: StrPath) -> str:
+        """The project of a notebook or a folder: the one that is set, or else one of its name."""
+        configured = self._project(None)
+        return configured if self._is_set("project") else project_named_after(local_path(path))
+
     def send_comm(
         self,
         message: Output,
@@ -240,12 +298,29 @@ class SessionManager(Settings):
         secrets: Sequence[str] = (),
         timeout: float | None = None,
         stop: bool = False,
+        fetch: Sequence[str] = (),
+        in_content: bool = False,
+        caller: Caller | None = None,
         listener: Listener = ignore,
     ) -> Job:
         """Start code in the project's kernel as a job, which needs no client."""
         parts = self._for_work(listener)
         target = self._target(runtime, project, hardware, True, kernel=True)
-        work = Work(self, parts.ledger, target, timeout, stop, source, secrets, inputs)
+        work = Work(
+            self,
+            parts.ledger,
+            target,
+            timeout,
+            stop,
+            source,
+            secrets,
+            inputs,
+            (),
+            caller,
+            in_content,
+            fetch,
+        )
+        parts.visitors.arrive(work, listener)
         return job_logs.describe(parts.ledger, parts.job_starts.start(code, work, None, listener))
 
     def run_script(
@@ -265,21 +340,54 @@ class SessionManager(Settings):
         follow: bool = True,
         retries: int = 0,
         request_id: str | None = None,
+        parameters: Mapping[str, object] | None = None,
+        output: StrPath | None = None,
+        fetch: Sequence[str] = (),
+        in_content: bool = False,
+        caller: Caller | None = None,
         listener: Listener = ignore,
     ) -> Job:
-        """Run a local script on the runtime as a job, and with `follow`, wait for its end.
+        """Run a local script or notebook as a job, and with `follow`, wait for its end.
 
         A followed job whose runtime is reclaimed starts over on a new one, `retries` times at most.
+        A notebook takes `parameters`, works in /content, and is written to `output` at its end.
         """
         if retries < 0 or (retries and not follow):
             raise InvalidRequestError(
                 "Retries need a job that is followed, and a count of 0 or more."
             )
         parts = self._for_work(listener)
-        task = Script(local_path(script), arguments, checkpoint_seconds)
-        PrivateFiles(self).refuse(task.path)
+        path = local_path(script)
+        PrivateFiles(self).refuse(path)
+        task: Script | NotebookJob
+        if is_notebook(path):
+            if arguments:
+                raise InvalidRequestError(remedy("A notebook takes {} instead.", parameters=None))
+            task = NotebookJob(path, parameters or {}, local_path(output) if output else None)
+            if task.local_cells:
+                text = f"A job leaves out its {format_count(task.local_cells, 'local cell')}."
+                listener(warning("local_cells", text))
+            project, caller = project or self.project_for(path), Caller(path.parent, path.name)
+        elif parameters or output:
+            raise InvalidRequestError("Only a notebook has parameters and an executed copy.")
+        else:
+            task = Script(path, arguments, checkpoint_seconds)
         target = self._target(runtime, project, hardware, start)
-        work = Work(self, parts.ledger, target, timeout, stop, source, secrets)
+        work = Work(
+            self,
+            parts.ledger,
+            target,
+            timeout,
+            stop,
+            source,
+            secrets,
+            None,
+            (),
+            caller,
+            in_content or is_notebook(path),
+            fetch,
+        )
+        parts.visitors.arrive(work, listener)
         row = parts.job_starts.start(task, work, request_id, listener)
         if follow:
             row = parts.job_starts.follow_and_retry(row, task, work, retries, listener)
@@ -298,11 +406,12 @@ class SessionManager(Settings):
         row = parts.compute.start(code, as_hardware(hardware), timeout, request_id)
         return job_logs.describe(parts.ledger, row)
 
-    def jobs(self, *, listener: Listener = ignore) -> tuple[Job, ...]:
-        """Active and recent jobs, newest first."""
+    def jobs(self, *, cells: bool = False, listener: Listener = ignore) -> tuple[Job, ...]:
+        """Active and recent jobs, newest first. `cells` adds those that had a `caller`."""
         parts = self._for_rescue(listener)
         return tuple(
-            job_logs.describe(parts.ledger, parts.jobs.peek(r)) for r in parts.jobs.recent()
+            job_logs.describe(parts.ledger, parts.jobs.peek(r))
+            for r in parts.jobs.recent(cells=cells)
         )
 
     def job(self, id: str, *, follow: bool = False, listener: Listener = ignore) -> Job:
@@ -362,8 +471,14 @@ class SessionManager(Settings):
         self, *, runtime: str = "default", discard: bool = False, listener: Listener = ignore
     ) -> StopResult:
         """Save, release, and look for proof. A failed save raises, and leaves the runtime up."""
-        stopping = self._for_rescue(listener).stopping
-        return stopping.stop(check_name("runtime", runtime), discard, listener)
+        parts, name = self._for_rescue(listener), check_name("runtime", runtime)
+        deed = f"{'discarded' if discard else 'saved and stopped'} runtime {name!r}"
+        with parts.visitors.affected_by(deed, name, None, listener):
+            return parts.stopping.stop(name, discard, listener)
+
+    def leave(self, *, runtime: str = "default") -> None:
+        """Have the runtime save and release itself when its work ends, unless others use it."""
+        self._parts.stopping.leave(check_name("runtime", runtime))
 
     def checkpoints(
         self,
@@ -409,7 +524,9 @@ class SessionManager(Settings):
         restoring, name = parts.restoring, self._project(project)
         target = self._target(runtime, name, start=start)
         if to is None:
-            return restoring.restore(target, name, snapshot, replace, listener)
+            deed = f"restored project {name!r} to checkpoint {snapshot}"
+            with parts.visitors.affected_by(deed, runtime, name, listener):
+                return restoring.restore(target, name, snapshot, replace, listener)
         if replace:
             raise InvalidRequestError(
                 remedy("{} rolls back a workspace.", replace=True),
@@ -449,18 +566,23 @@ class SessionManager(Settings):
         project: str | None = None,
         runtime: str = "default",
         overwrite: Overwrite = "older",
+        at: str | None = None,
         listener: Listener = ignore,
     ) -> TransferResult:
-        """Copy a file or folder out of the workspace of a running runtime."""
+        """Copy a file, a folder or what a glob matches out of the workspace.
+
+        It reads checkpoint `at`, or with no runtime up, the newest one.
+        """
         there = workspace_path(remote)
-        path = local_path(there.rpartition("/")[2] if local is None else local)
-        into = names_folder(local)
-        return _copy(
-            self._for_rescue(listener),
-            self._target(runtime, project),
-            listener,
-            lambda by: files.get(by, there, path, into, overwrite, listener),
-        )
+
+        def copy(source: FileSource) -> TransferResult:
+            is_pattern = files.is_glob(there) and not source.scan(there).entries
+            name = "" if is_pattern else there.rpartition("/")[2]
+            path = local_path(name if local is None else local)
+            return files.get(source, there, path, names_folder(local), overwrite, listener)
+
+        reading, name = self._for_rescue(listener).reading, check_name("runtime", runtime)
+        return reading.files(name, self._project(project), at, copy, listener)
 
     def upload_dataset(
         self,

@@ -1,7 +1,8 @@
-"""The manager's settings: from code or `%config`, else the environment, else `config.json`."""
+"""The manager's settings: from code or `%config`, else the environment, else files."""
 
 import json
 import os
+import tomllib
 from collections.abc import Callable, Collection
 from dataclasses import fields
 from difflib import get_close_matches
@@ -95,6 +96,9 @@ class Settings(Configurable):
     store = _Location(
         None, allow_none=True, help="drive or drive-api; with the local provider, a folder."
     ).tag(config=True)
+    drive_folder = _Location(
+        None, allow_none=True, help="My Drive, as synced to this computer. It is only read."
+    ).tag(config=True)
     accelerator = Unicode("L4", help="The hardware to start when none is named.").tag(config=True)
     project = Unicode("default", help="The project to use when none is named.").tag(config=True)
     checkpoint_seconds: float = _number(Policy.checkpoint_seconds, "Time between timed saves.")
@@ -124,10 +128,12 @@ class Settings(Configurable):
 
     def __init__(self, **settings: Any) -> None:
         self._chosen: set[str] = set()
-        self._stored: set[str] = set()  # The names in config.json.
+        self._stored: set[str] = set()  # The names in files.
+        self._origins: dict[str, str] = {}
         self._refused: dict[str, str] = {}
         self._file_faults: dict[str, str] = {}
         self._loaded = False
+        self._folder = Path.cwd()  # A later change of directory must not change the project.
         names = self.class_trait_names(config=True)
         if unknown := min(settings.keys() - {"parent", "config", *names}, default=None):
             raise InvalidRequestError(f"Unknown setting {unknown!r}. {suggest(unknown, names)}")
@@ -208,6 +214,13 @@ class Settings(Configurable):
         names = set(self.trait_names(config=True)) - {"home"}
         self._fill("home", {})
         stored, self._file_faults = read_config(self.home_path / "config.json", names)
+        self._origins = {name: f"{name} in {self.home_path / 'config.json'}" for name in names}
+        if pyproject := nearest_pyproject(self._folder):
+            try:
+                if (project := read_project_name(pyproject)) is not None:
+                    stored["project"], self._origins["project"] = project, f"project in {pyproject}"
+            except InvalidRequestError as error:
+                self._file_faults["project"] = str(error)
         self._stored = set(stored)
         for name in names:
             self._fill(name, stored)
@@ -221,8 +234,7 @@ class Settings(Configurable):
             parse = json.loads if isinstance(trait, List) else trait.from_string
             self._take(name, lambda: parse(text), variable)
         else:
-            origin = f"{name} in {self.home_path / 'config.json'}"
-            self._take(name, lambda: stored.get(name, trait.default()), origin)
+            self._take(name, lambda: stored.get(name, trait.default()), self._origins.get(name))
 
     def _take(self, name: str, read: Callable[[], Any], origin: str | None = None) -> None:
         """Set a trait, or else keep its value and note why."""
@@ -296,3 +308,25 @@ def read_config(path: Path, names: Collection[str]) -> tuple[dict[str, Any], dic
     for name in stored.keys() - names:
         faults[name] = f"Unknown setting {name!r} in {path}. {suggest(name, names)}"
     return {name: value for name, value in stored.items() if name not in faults}, faults
+
+
+def nearest_pyproject(folder: Path) -> Path | None:
+    paths = (above / "pyproject.toml" for above in (folder, *folder.parents))
+    return next(filter(os.path.isfile, paths), None)
+
+
+def read_project_name(pyproject: Path) -> object:
+    """A file that does not mention us is not ours to judge."""
+    try:
+        if b"colab-persist]" not in (data := pyproject.read_bytes()).replace(b"\0", b""):
+            return None
+        table = dict(
+            tomllib.loads(data.decode("utf-8-sig")).get("tool", {}).get("colab-persist", {})
+        )
+    except (OSError, ValueError, TypeError) as error:
+        raise InvalidRequestError(f"Cannot read {pyproject} as UTF-8 TOML: {error}.") from None
+    if unknown := table.keys() - {"project"}:
+        raise InvalidRequestError(
+            f"[tool.colab-persist] in {pyproject} takes only project. Remove {min(unknown)!r}."
+        )
+    return table.get("project")

@@ -9,6 +9,7 @@ from pydantic import Field
 
 from colab_persist_ext.errors import ColabPersistError, InvalidRequestError
 from colab_persist_ext.logs import logged
+from colab_persist_ext.manager.arguments import is_notebook
 from colab_persist_ext.manager.results import Job, LogPage, Session
 from colab_persist_ext.mcp_server.operations import (
     PATIENCE_SECONDS,
@@ -20,7 +21,6 @@ from colab_persist_ext.mcp_server.results import Cancelled, JobOutput, JobState,
 from colab_persist_ext.mcp_server.runtime_tools import machines
 from colab_persist_ext.mcp_server.toolbox import (
     LocalPath,
-    Project,
     RequestId,
     RuntimeName,
     Timeout,
@@ -41,7 +41,9 @@ class JobTools(Toolbox):
         self,
         call: Call,
         script_path: LocalPath,
-        project: Project = "default",
+        project: Annotated[
+            str | None, Field(description="Omitted: default, or a notebook's name.")
+        ] = None,
         arguments: list[str] | None = None,
         source_directory: LocalPath | None = None,
         checkpoint_seconds: float = 60,
@@ -50,8 +52,15 @@ class JobTools(Toolbox):
         runtime: RuntimeName = "default",
         timeout_seconds: Timeout = None,
         request_id: RequestId = None,
+        parameters: Annotated[dict[str, Any] | None, Field(description="A notebook's.")] = None,
+        output_path: Annotated[
+            str | None, Field(description="For a notebook's executed copy.")
+        ] = None,
+        fetch: Annotated[
+            list[str] | None, Field(description="Globs of files to bring back.")
+        ] = None,
     ) -> ScriptRun:
-        """Run a local Python script as a job on the running runtime (see start_runtime).
+        """Run a local script or .ipynb as a job on the running runtime (see start_runtime).
 
         Restores the workspace, uploads the script and source_directory, runs it with timed
         checkpoints, saves durably and, with stop_after, releases the runtime. The job needs no
@@ -59,6 +68,8 @@ class JobTools(Toolbox):
         """
         script = self.roots.resolve(script_path)
         source = None if source_directory is None else self.roots.resolve(source_directory)
+        output = None if output_path is None else self.roots.resolve(output_path)
+        project = project or (None if is_notebook(script) else "default")
 
         def run(operation: Operation[Job]) -> Job:
             job = self.manager.run_script(
@@ -73,6 +84,10 @@ class JobTools(Toolbox):
                 checkpoint_seconds=checkpoint_seconds,
                 follow=False,
                 request_id=request_id,
+                parameters=parameters,
+                output=output,
+                fetch=fetch or (),
+                caller=self.roots.caller,
                 listener=operation.listen,
             )
             while self.manager.job(job.id, listener=operation.listen).status == "queued":
@@ -80,7 +95,7 @@ class JobTools(Toolbox):
             operation.job_id = job.id
             return self._await_end(job.id, operation)
 
-        task = request_id or (script, _version(script), tuple(arguments or ()), source)
+        task = request_id or (script, _version(script), repr((arguments, parameters)), source)
         seen = await self.operations.run(
             call,
             ("script", runtime, project, task),
@@ -205,6 +220,7 @@ def _state(job: Job, seen: OperationState[Any]) -> dict[str, Any]:
         "exit_code": job.exit_code,
         "detail": for_agents(job.detail),
         "checkpoint": job.checkpoint,
+        "files": job.files,
         "runtime_cleanup": job.runtime_cleanup,
         **seen.state(),
     }

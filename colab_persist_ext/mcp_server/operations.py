@@ -43,8 +43,8 @@ class Operation(Generic[T]):
         match event:
             case Output():
                 self.transcript.add(event)
-            case ConsentNeeded(url):
-                self.consent_url, self.activity = url, "Waiting for consent to use Drive"
+            case ConsentNeeded(url, resource):
+                self.consent_url, self.activity = url, f"Waiting for consent to use {resource}"
             case Progress():
                 self.consent_url, self.activity = None, progress_text(event)
             case Receipt(text=text) | Notice(text=text) if text:

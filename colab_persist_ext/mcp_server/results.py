@@ -90,6 +90,7 @@ class JobState(Result):
     detail: Untrusted = ""
     checkpoint: Checkpoint | None = None
     runtime_cleanup: RuntimeCleanup = "pending"
+    files: list[str] = Field([], description="Where each fetched file landed.")
 
 
 class ScriptRun(JobState):

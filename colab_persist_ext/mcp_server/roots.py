@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from colab_persist_ext.errors import InvalidRequestError
+from colab_persist_ext.manager.results import Caller
 
 
 class Roots:
@@ -13,6 +14,11 @@ class Roots:
         for folder in self.folders:
             if not folder.is_dir():
                 raise InvalidRequestError(f"{folder} is not a folder. Give --root one that exists.")
+
+    @property
+    def caller(self) -> Caller:
+        """Downloads land in the first root."""
+        return Caller(self.folders[0])
 
     def resolve(self, path: str) -> Path:
         """Where `path` really leads, links followed. A relative one starts at the first root."""

@@ -104,6 +104,7 @@ class WorkspaceTools(Toolbox):
                     runtime=runtime,
                     start=False,
                     timeout=timeout_seconds,
+                    caller=self.roots.caller,
                     listener=operation.listen,
                 )
             except RemoteError as error:

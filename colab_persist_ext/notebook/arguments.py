@@ -59,15 +59,34 @@ class Parser(argparse.ArgumentParser):
         return self.option(name, action="store_true", help=help)
 
     def runtime(self) -> "Parser":
-        return self.option("-r", "--runtime", default="default", help="the runtime's name")
+        return self.option("-r", "--runtime", help="the runtime's name")
 
     def project(self) -> "Parser":
         return self.option("-p", "--project", help="the project's name")
+
+    def source(self) -> "Parser":
+        return self.option(
+            "--source", metavar="DIR", help="a local project to mirror into the workspace"
+        )
+
+    def secrets(self) -> "Parser":
+        return self.listing(
+            "--secret", metavar="NAME", help="environment variables to pass, masked"
+        )
+
+    def listing(self, flag: str, metavar: str = "a,b", **details: Any) -> "Parser":
+        return self.option(
+            flag, type=_names, action="extend", default=[], metavar=metavar, **details
+        )
+
+    def flags(self) -> list[str]:
+        shown = (action for action in self._actions if action.help != argparse.SUPPRESS)
+        return [flag for action in shown for flag in action.option_strings]
 
     def hardware(self) -> "Parser":
         add_hardware(self)
         return self
 
 
-def names(text: str) -> list[str]:
+def _names(text: str) -> list[str]:
     return [name.strip() for name in text.split(",") if name.strip()]

@@ -9,45 +9,56 @@ from typing import Any
 from IPython.core.error import UsageError
 from IPython.core.magic import Magics, no_var_expand
 
-from colab_persist_ext.errors import ColabPersistError, InvalidRequestError
+from colab_persist_ext.errors import ColabPersistError, InvalidRequestError, RemoteError
 from colab_persist_ext.manager.session import SessionManager
 from colab_persist_ext.notebook.arguments import Parser, split
+from colab_persist_ext.notebook.context import NotebookContext
 from colab_persist_ext.notebook.view import CellView
+from colab_persist_ext.presentation.options import near_flag
 from colab_persist_ext.presentation.remedies import for_notebook
 
 
 class ManagerMagics(Magics):
     shell: Any
 
-    def __init__(self, shell: Any, manager: SessionManager) -> None:
+    def __init__(self, shell: Any, manager: SessionManager, context: NotebookContext) -> None:
         super().__init__(shell)
-        self.manager = manager
+        self.manager, self.context = manager, context
 
 
-def magic(parser: Parser) -> Callable[[Callable[..., None]], Callable[..., None]]:
+def magic(
+    parser: Parser, takes_defaults: bool = True
+) -> Callable[[Callable[..., None]], Callable[..., None]]:
     """Give a magic its parsed options and a view, and its usage under `?`."""
 
     def decorate(method: Callable[..., None]) -> Callable[..., None]:
         @functools.wraps(method)
         def run(self: ManagerMagics, line: str, *cell: str | None) -> None:
+            is_automatic = False
             try:
                 options = _parse(parser, split(line, self.shell.user_ns))
-                with CellView(self.shell) as view:
+                if takes_defaults:
+                    self.context.fill(options)
+                is_automatic = getattr(options, "automatic", False)
+                with CellView(self.shell, is_automatic) as view:
                     method(self, options, view, *cell)
             except InvalidRequestError as error:
-                raise UsageError(for_notebook(error)) from None
+                raise UsageError(for_notebook(error, is_automatic)) from None
             except ColabPersistError as error:
                 if error.remedies:
-                    error.args = (for_notebook(error),)
+                    error.args = (for_notebook(error, is_automatic),)
                 raise
             except KeyboardInterrupt as interrupt:
                 # Our own stack would bury the message. IPython shows this instead.
                 lines = [f"KeyboardInterrupt: {interrupt}".removesuffix(": ")]
+                if isinstance(remote := interrupt.__cause__, RemoteError):
+                    lines = remote.traceback or lines
                 interrupt._render_traceback_ = lambda: lines  # type: ignore[attr-defined]
                 raise
 
         run.__doc__ = f"{inspect.getdoc(method)}\n\n{parser.format_help()}"
         del run.__wrapped__
+        run.parser = parser  # type: ignore[attr-defined]
         return no_var_expand(run)
 
     return decorate
@@ -59,6 +70,8 @@ def _parse(parser: Parser, words: list[str]) -> argparse.Namespace:
     end = words.index("--") if takes_script and "--" in words else len(words)
     options, unknown = parser.parse_known_args(words[:end])
     if unknown:
+        if hint := near_flag(unknown[0], parser.flags()):
+            raise InvalidRequestError(hint)
         problem = f"Unrecognized arguments: {' '.join(unknown)}"
         if takes_script and options.script:
             problem += ". A script's own go after --, and lists of names take no spaces"

@@ -78,7 +78,7 @@ class Dashboard:
             if isinstance(event, Progress):
                 self._bar.update(event)
             else:
-                self._bar.ask_for_consent(event.url)
+                self._bar.ask_for_consent(event)
         elif isinstance(event, Receipt):
             self._say(event.text, style.GOOD if event.ok else style.BAD)
         elif isinstance(event, Notice):

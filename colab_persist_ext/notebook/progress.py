@@ -5,7 +5,7 @@ from html import escape
 
 import ipywidgets
 
-from colab_persist_ext.events import Progress, format_bytes, format_duration
+from colab_persist_ext.events import ConsentNeeded, Progress, format_bytes, format_duration
 from colab_persist_ext.presentation import style
 
 _REDRAW_SECONDS = 0.1
@@ -38,11 +38,13 @@ class StageBar:
         details = " · ".join(self._details(progress, self._step, now - self._step_began))
         self._show(f'{escape(progress.text)} <span style="{style.MUTED}">{details}</span>')
 
-    def ask_for_consent(self, url: str) -> None:
+    def ask_for_consent(self, consent: ConsentNeeded) -> None:
         self._bar.bar_style = "warning"
         self._show(
-            f'<a href="{escape(url)}" target="_blank" rel="noopener" style="color: {style.ACCENT}; '
-            'font-weight: 600; text-decoration: underline">Allow this runtime to use your Drive</a>'
+            f'<a href="{escape(consent.url)}" target="_blank" rel="noopener" '
+            f'style="color: {style.ACCENT}; '
+            'font-weight: 600; text-decoration: underline">'
+            f"Allow this runtime to use {consent.resource}</a>"
             ". Each new runtime asks once, and this goes on by itself."
         )
 

@@ -1,36 +1,47 @@
 """The magics that run code."""
 
+import builtins
 import getpass
 import re
-from argparse import Namespace
+import sys
+from argparse import SUPPRESS, Namespace
 from collections.abc import Callable
 from typing import Any
 
-from IPython.core.magic import line_cell_magic, line_magic, magics_class
+from IPython.core.magic import (
+    line_cell_magic,
+    line_magic,
+    magics_class,
+    needs_local_scope,
+    no_var_expand,
+)
 
 from colab_persist_ext.errors import CellError, InvalidRequestError, RemoteError
 from colab_persist_ext.events import Output
+from colab_persist_ext.manager.arguments import is_notebook
 from colab_persist_ext.manager.results import Job
 from colab_persist_ext.manager.session import SessionManager
-from colab_persist_ext.notebook.arguments import Parser, names
+from colab_persist_ext.notebook.arguments import Parser
 from colab_persist_ext.notebook.base import ManagerMagics, magic
+from colab_persist_ext.notebook.context import NotebookContext
+from colab_persist_ext.notebook.routing import help_wanted
 from colab_persist_ext.notebook.view import CellView
 from colab_persist_ext.notebook.widget_relay import WidgetRelay
 from colab_persist_ext.presentation import style
-from colab_persist_ext.presentation.options import hardware_of
+from colab_persist_ext.presentation.options import add_parameters, parameters_of
 from colab_persist_ext.presentation.remedies import for_notebook, worded
-from colab_persist_ext.presentation.text import job_text, jobs_text, setup_text
+from colab_persist_ext.presentation.text import job_text, jobs_text, log_text, setup_text
 
-_LIST = {"type": names, "action": "extend", "default": [], "metavar": "a,b"}
 _RUN = (
     Parser("%%colab_run")
     .hardware()
     .project()
     .runtime()
-    .option("-i", dest="inputs", help="variables to send", **_LIST)
-    .option("-o", dest="outputs", help="variables to fetch", **_LIST)
-    .option("--source", metavar="DIR", help="a local project to mirror into the workspace")
-    .option("--secret", help="environment variables to pass, masked", **_LIST | {"metavar": "NAME"})
+    .listing("-i", dest="inputs", help="variables to send")
+    .listing("-o", dest="outputs", help="variables to fetch, or a notebook's executed copy")
+    .source()
+    .secrets()
+    .option("--fetch", action="append", default=[], metavar="GLOB", help="files to bring back")
     .option("--timeout", type=float, metavar="S", help="interrupt the code after this long")
     .flag("--stop", "save and release afterwards, also after a failure")
     .flag("--detach", "start a job and return")
@@ -38,14 +49,17 @@ _RUN = (
         "--retries", type=int, default=0, metavar="N", help="run again after a reclaim, this often"
     )
     .option("script", nargs="?", metavar="SCRIPT", help="with %%colab_run; its arguments follow --")
+    .option("--first-line", type=int, default=2, help=SUPPRESS)
+    .flag("--automatic", SUPPRESS)
 )
+add_parameters(_RUN)
 _RUN.set_defaults(arguments=())
 _SETUP = (
     Parser("%%colab_setup")
     .hardware()
     .project()
     .runtime()
-    .option("--secret", help="environment variables to pass, masked", **_LIST | {"metavar": "NAME"})
+    .secrets()
     .flag("--remove", "take this cell out of the project's setup")
 )
 _JOB = (
@@ -54,19 +68,20 @@ _JOB = (
     .flag("--follow", "show its log until it ends")
     .flag("--cancel", "end it and its children")
 )
-_TAIL_LINES = 20
 
 
 @magics_class
 class RunMagics(ManagerMagics):
-    def __init__(self, shell: Any, manager: SessionManager) -> None:
-        super().__init__(shell, manager)
+    def __init__(self, shell: Any, manager: SessionManager, context: NotebookContext) -> None:
+        super().__init__(shell, manager, context)
+        self._debug_here = shell.find_line_magic("debug")
+        self._failed: Namespace | None = None  # The options of the last cell that raised.
         self._relays: dict[tuple[str, str], WidgetRelay] = {}
 
     @line_cell_magic
     @magic(_RUN)
     def colab_run(self, options: Namespace, view: CellView, cell: str | None = None) -> None:
-        """Run a cell in the project's remote kernel, or a script as a job.
+        """Run a cell in the project's remote kernel, or a script or a notebook as a job.
 
         A runtime is started, and the project's newest checkpoint restored, when need be.
 
@@ -78,11 +93,14 @@ class RunMagics(ManagerMagics):
         common = {
             "project": options.project,
             "runtime": options.runtime,
-            "hardware": hardware_of(options, self.manager.accelerator),
+            "hardware": options.hardware,
             "source": options.source,
             "secrets": options.secret,
             "timeout": options.timeout,
             "stop": options.stop,
+            "fetch": options.fetch,
+            "in_content": options.in_content,
+            "caller": self.context.caller,
             "listener": view,
         }
         if cell is None:
@@ -92,7 +110,7 @@ class RunMagics(ManagerMagics):
             raise InvalidRequestError(
                 f"{options.script!r} belongs to no option. Join names without spaces, as in -i a,b."
             )
-        if options.script or options.arguments:
+        if options.script or options.arguments or options.param:
             raise InvalidRequestError(
                 "A script and its arguments go with %colab_run. Use one % and no cell."
             )
@@ -101,6 +119,11 @@ class RunMagics(ManagerMagics):
                 f"There is no variable {missing[0]!r} to send. Define it first."
             )
         common["inputs"] = {name: self.shell.user_ns[name] for name in options.inputs}
+        if options.automatic and (wanted := help_wanted(cell)):
+            self._show_help(*wanted, options, view)
+            return
+        self.context.before_cell(options, view)
+        cell = "\n" * (options.first_line - 1) + cell  # So that tracebacks count as the page does.
         if not options.detach:
             self._run_cell(cell, options, view, common)
         elif options.retries:
@@ -135,7 +158,7 @@ class RunMagics(ManagerMagics):
                 cell,
                 key=request.get("metadata", {}).get("cellId"),
                 remove=options.remove,
-                hardware=hardware_of(options, self.manager.accelerator),
+                hardware=options.hardware,
                 secrets=options.secret,
                 **where,
             )
@@ -145,7 +168,7 @@ class RunMagics(ManagerMagics):
     @line_magic
     @magic(_JOB)
     def colab_job(self, options: Namespace, view: CellView) -> None:
-        """List jobs, or show, follow or cancel one.
+        """List jobs and recent cells, or show, follow or cancel one. `last` is the newest.
 
         Following goes on from the last line that any follower has shown.
 
@@ -154,7 +177,7 @@ class RunMagics(ManagerMagics):
         if options.id is None and (options.follow or options.cancel):
             raise InvalidRequestError("Name the job, as in %colab_job ID. %colab_job lists them.")
         if options.id is None:
-            print(jobs_text(worded(self.manager.jobs(listener=view), for_notebook)))
+            print(jobs_text(worded(self.manager.jobs(cells=True, listener=view), for_notebook)))
         elif options.cancel:
             job = self.manager.cancel(options.id, listener=view)
             view.say(
@@ -164,25 +187,58 @@ class RunMagics(ManagerMagics):
             _follow(view, lambda: self.manager.job(options.id, follow=True, listener=view))
         else:
             job = self.manager.job(options.id, listener=view)
-            print("".join(job.log_tail.splitlines(keepends=True)[-_TAIL_LINES:]), end="")
+            print(log_text(job), end="")
             view.say(job_text(worded(job, for_notebook)))
+
+    @line_cell_magic
+    @needs_local_scope
+    @no_var_expand
+    def debug(self, line: str = "", cell: str | None = None, local_ns: Any = None) -> Any:
+        """IPython's debugger. After a remote error, it opens the remote frame."""
+        failed = self._failed
+        if (
+            line
+            or cell
+            or not (failed and isinstance(getattr(sys, "last_value", None), RemoteError))
+        ):
+            return self._debug_here(line, cell, local_ns=local_ns)
+        with CellView(self.shell) as view:
+            where = {"project": failed.project, "runtime": failed.runtime}
+            self.manager.run_cell("%debug", start=False, ask=_ask, listener=view, **where)
+        return None
+
+    def _show_help(self, name: str, detail: int, options: Namespace, view: CellView) -> None:
+        where = {"project": options.project, "runtime": options.runtime}
+        reply = self.manager.inspect(name, len(name), detail, **where)
+        if reply and reply.get("found"):
+            view(Output("page", reply["data"]))
+        elif reply or name in vars(builtins):
+            self.shell.run_line_magic("pinfo", name)
+        else:
+            view.say(
+                f"No runtime is up to ask about {name}, and help starts none. Run a cell first."
+            )
 
     def _run_cell(
         self, code: str, options: Namespace, view: CellView, common: dict[str, Any]
     ) -> None:
         project = options.project or self.manager.project
+        self.context.is_in_cell = True
         try:
             result = self.manager.run_cell(
                 code,
                 outputs=options.outputs,
                 retries=options.retries,
                 namespace=self.shell.user_ns,
-                ask=lambda prompt, secret: getpass.getpass(prompt) if secret else input(prompt),
+                ask=_ask,
                 comms=self._relay(options.runtime, project) if view.has_widgets else None,
                 **common,
             )
         except RemoteError as error:
-            raise _as_if_local(error, self.shell.user_ns) from None
+            self._failed = options
+            raise _as_if_local(error, {} if options.automatic else self.shell.user_ns) from None
+        finally:
+            self.context.is_in_cell = self.context.closing.is_set()
         self.shell.user_ns.update(result.variables)
         if result.stop:
             result.stop.check_release()
@@ -190,7 +246,11 @@ class RunMagics(ManagerMagics):
     def _run_script(self, options: Namespace, view: CellView, common: dict[str, Any]) -> None:
         if options.script is None:
             raise InvalidRequestError("Name a script, or use %%colab_run above a cell of code.")
-        if options.inputs or options.outputs:
+        output = None
+        if is_notebook(options.script) and not options.inputs:
+            output = ",".join(options.outputs)
+            common["project"] = options.project if options.project_was_named else None
+        elif options.inputs or options.outputs:
             raise InvalidRequestError(
                 "A script is its own process, so it takes no -i or -o. Pass arguments after --."
             )
@@ -199,6 +259,8 @@ class RunMagics(ManagerMagics):
             return self.manager.run_script(
                 options.script,
                 options.arguments,
+                parameters=parameters_of(options),
+                output=output,
                 follow=not options.detach,
                 retries=options.retries,
                 **common,
@@ -218,6 +280,10 @@ class RunMagics(ManagerMagics):
                     view.say("This widget's runtime is gone. Run its cell again.", style.WARN)
 
         return self._relays.setdefault((runtime, project), WidgetRelay(self.shell, send))
+
+
+def _ask(prompt: str, is_secret: bool) -> str:
+    return getpass.getpass(prompt) if is_secret else input(prompt)
 
 
 def _announce(job: Job, view: CellView) -> None:

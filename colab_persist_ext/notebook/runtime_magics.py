@@ -10,7 +10,6 @@ from colab_persist_ext.notebook.arguments import Parser
 from colab_persist_ext.notebook.base import ManagerMagics, magic
 from colab_persist_ext.notebook.dashboard import Dashboard
 from colab_persist_ext.notebook.view import CellView
-from colab_persist_ext.presentation.options import hardware_of
 from colab_persist_ext.presentation.remedies import for_notebook, worded
 from colab_persist_ext.presentation.text import status_text
 
@@ -30,9 +29,8 @@ class RuntimeMagics(ManagerMagics):
             heard.append(event)
             view(event)
 
-        wanted = hardware_of(options, self.manager.accelerator)
         hardware = self.manager.start(
-            wanted, project=options.project, runtime=options.runtime, listener=listen
+            options.hardware, project=options.project, runtime=options.runtime, listener=listen
         )
         if not any(isinstance(event, Receipt) and event.text for event in heard):
             view.say(f"Runtime {options.runtime!r} ({hardware}) is already running.")
@@ -46,10 +44,15 @@ class RuntimeMagics(ManagerMagics):
 
         %colab_switch --gpu A100
         """
-        hardware = hardware_of(options, self.manager.accelerator)
+        hardware = options.asked_hardware
         if hardware is None:
             raise InvalidRequestError("Name the hardware to move to, with --gpu, --tpu or --cpu.")
         self.manager.switch(hardware, runtime=options.runtime, listener=view)
+        if (
+            self.context.defaults["hardware"]
+            and options.runtime == self.context.defaults["runtime"]
+        ):
+            self.context.set_layer("switch", {"hardware": hardware})
 
     @line_magic
     @magic(Parser("%colab_restart").project().runtime().flag("--fresh", "without its variables"))

@@ -34,8 +34,9 @@ class _Stage:
 class CellView:
     """A listener. Each stage is a widget while it runs, and then plain text that stays."""
 
-    def __init__(self, shell: Any) -> None:
+    def __init__(self, shell: Any, is_automatic: bool = False) -> None:
         self._shell = shell
+        self._is_automatic = is_automatic
         self._replay = Replay(shell)
         self.has_widgets = getattr(shell, "kernel", None) is not None
         self._stages: dict[Stage, _Stage] = {}
@@ -49,14 +50,14 @@ class CellView:
                 case Progress():
                     self._advance(event)
                 case ConsentNeeded():
-                    self._ask_for_consent(event.url)
+                    self._ask_for_consent(event)
                 case Receipt():
                     self._end(event.stage, event.text, style.GOOD if event.ok else style.BAD)
                 case Notice():
                     self.say(event.text, style.WARN if event.warning else style.ACCENT)
 
     def say(self, text: str, colour: str = style.ACCENT) -> None:
-        self._publish(_bundle(for_notebook(text), colour))
+        self._publish(_bundle(for_notebook(text, self._is_automatic), colour))
 
     def __enter__(self) -> Self:
         return self
@@ -75,12 +76,13 @@ class CellView:
         if self.has_widgets and not (progress.stage == "transfer" and young):
             self._bar(stage).update(progress)
 
-    def _ask_for_consent(self, url: str) -> None:
+    def _ask_for_consent(self, consent: ConsentNeeded) -> None:
         stage = self._stages.setdefault("provision", _Stage())
-        stage.text = "Waiting for consent to use Drive"
-        text = f"Open this link to let the runtime use your Drive. Each new one asks once.\n{url}"
+        stage.text = f"Waiting for consent to use {consent.resource}"
+        text = f"Open this link to let the runtime use {consent.resource}. Each new one asks once."
+        text += f"\n{consent.url}"
         if self.has_widgets:
-            self._bar(stage).ask_for_consent(url)
+            self._bar(stage).ask_for_consent(consent)
             self._publish(_widget_bundle(self._bar(stage), text), stage, update=True)
         else:
             self.say(text)

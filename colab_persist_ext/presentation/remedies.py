@@ -23,6 +23,7 @@ _CALLS = {
     "checkpoints": _Names("%colab_checkpoints", "checkpoints", "list_checkpoints"),
     "detach_cell": _Names("--detach", None, "run_script"),
     "doctor": _Names(None, "doctor", None),
+    "files": _Names("%colab_ls", "ls", "list_files"),
     "get": _Names("%colab_get", None, "download_files"),
     "job": _Names("%colab_job", "job", "colab_compute_job"),
     "jobs": _Names("%colab_job", "job", "runtime_status"),
@@ -37,18 +38,33 @@ _CALLS = {
     "stop": _Names("%colab_stop", "stop", "safe_stop"),
     "switch": _Names("%colab_switch", "stop and then start", "safe_stop and then start_runtime"),
     "upload_dataset": _Names(None, "dataset-upload", None),
+    "use": _Names("%colab_use", "", ""),
     "write_manifest": _Names(None, "dataset-manifest", None),
 }
 T = TypeVar("T")
+_DEFAULTS = {"hardware", "project", "runtime", "secrets", "source"}
 _SETTING = "SessionManager"
 _POSITIONAL = ("id", "snapshot")
-_FLAGS = {"project": "-p", "runtime": "-r", "inputs": "-i", "outputs": "-o", "secrets": "--secret"}
+_FLAGS = {
+    "project": "-p",
+    "runtime": "-r",
+    "inputs": "-i",
+    "outputs": "-o",
+    "secrets": "--secret",
+    "parameters": "--param",
+}
 _TOOL_ARGUMENTS = {"id": "job_id", "source": "source_directory", "timeout": "timeout_seconds"}
 _NOT_FOR_AGENTS = {"client_file", "discard", "replace", "secrets", "store", "to"}
 
 
-def for_notebook(text: object) -> str:
-    return Advice(text, spell=_as_magic)
+def for_notebook(text: object, is_automatic: bool = False) -> str:
+    """A cell that is remote by itself has no line for flags, so they go with %colab_use."""
+
+    def as_default(step: Remedy) -> str:
+        is_one = not step.call and step.arguments.keys() <= _DEFAULTS
+        return _as_magic(replace(step, call="use") if is_one else step)
+
+    return Advice(text, spell=as_default if is_automatic else _as_magic)
 
 
 def for_terminal(text: object) -> str:

@@ -10,6 +10,7 @@ from colab_persist_ext.events import (
     format_bytes,
     format_count,
     format_duration,
+    format_names,
 )
 from colab_persist_ext.manager.results import (
     Checkpoint,
@@ -22,6 +23,7 @@ from colab_persist_ext.manager.results import (
 from colab_persist_ext.protocol.records import ACTIVE, History, Resources
 
 _UNKNOWN = "unknown"
+_TAIL_LINES = 20
 
 
 def status_text(status: Status) -> str:
@@ -91,7 +93,16 @@ def job_text(job: Job) -> str:
     saved = job.checkpoint
     missing = "when it ends" if job.status in ACTIVE else "none known"
     checkpoint = f"{saved.snapshot} ({_durability(saved)})" if saved else missing
-    return f"{headline}\n  Checkpoint: {checkpoint}. Runtime cleanup: {job.runtime_cleanup}."
+    lines = [headline, f"  Checkpoint: {checkpoint}. Runtime cleanup: {job.runtime_cleanup}."]
+    if job.files:
+        lines.append(f"  Brought back: {format_names(job.files)}")
+    return "\n".join(lines)
+
+
+def log_text(job: Job) -> str:
+    """A script's last lines. A cell's page may have lost any of its own."""
+    lines = job.log_tail.splitlines()
+    return "".join(f"{line}\n" for line in (lines if job.is_cell else lines[-_TAIL_LINES:]))
 
 
 def plan_text(found: Plan) -> str:

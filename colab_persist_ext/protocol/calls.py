@@ -103,6 +103,12 @@ class JudgeStop(Request[str | None], since=2):
     others_alive: bool
 
 
+class Leave(Request[None], since=2):
+    """Save and release once the work that is running has ended, unless more arrives."""
+
+    client: str
+
+
 # About a project.
 
 
@@ -110,6 +116,8 @@ class Prepare(Request[Preparation]):
     project: str
     client: str
     was_durable: bool
+    in_content: bool = False
+    in_use: tuple[str, ...] = ()  # The projects that other live clients have open.
 
 
 class Restore(Request[Preparation]):

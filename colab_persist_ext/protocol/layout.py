@@ -6,6 +6,7 @@ HOME = "colab-persist"
 STATUS = f"{HOME}/status.json"
 RUNNING_CELLS = f"{HOME}/running-cells"
 BLOBS = f"{HOME}/blobs"
+DOWNLOADS = "outputs/downloads"  # In a project's folder: what each cell or job hands its client.
 LOGS = LOG, CRASH_LOG = f"{HOME}/runtime.log", f"{HOME}/supervisor.log"
 
 
@@ -24,6 +25,7 @@ class Layout:
         self.journals = self.home / "journals"
         self.jobs = self.home / "jobs"
         self.libraries = self.home / "libraries"
+        self.tenant_file = self.home / "content-tenant"
 
     def create(self) -> None:
         self.home.mkdir(mode=0o700, exist_ok=True)
@@ -32,6 +34,15 @@ class Layout:
 
     def workspace(self, project: str) -> Path:
         return self.content / "workspaces" / project
+
+    @property
+    def tenant(self) -> str | None:
+        """The one project whose files lie in `content` itself."""
+        return self.tenant_file.read_text() if self.tenant_file.exists() else None
+
+    def folder(self, project: str) -> Path:
+        """Where a project's cells, jobs and transfers find its files."""
+        return self.content if self.tenant == project else self.workspace(project)
 
     def project(self, project: str) -> Path:
         """Our own files about a project, which no cell sees."""

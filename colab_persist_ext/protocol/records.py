@@ -5,6 +5,7 @@ import stat
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from colab_persist_ext.advice import Remedy
 from colab_persist_ext.checkpoints import Pruned, Verification
 from colab_persist_ext.checkpoints.records import Checkpoint
 from colab_persist_ext.events import Progress
@@ -15,6 +16,8 @@ CELL_KEY = "colab_persist"  # Our part of a Jupyter message's metadata, and of a
 # Sent in place of a cell's code, so that a kernel without our agent runs nothing unsupervised.
 CELL_PLACEHOLDER = "raise RuntimeError('this kernel is not attached to a project')"
 NEEDS_COLABS_PAGE = "This needs Colab's own web page, which a remote cell does not have."
+CONSENTS = FOR_DRIVE, FOR_ACCOUNT = ("dfs_ephemeral", "auth_user_ephemeral")  # As Colab names them.
+UPLOAD_PROMPT = "colab-persist: upload"  # The client asks in words of its own.
 OUTPUT_KINDS = frozenset(
     ("stream", "display_data", "update_display_data", "execute_result", "clear_output", "error")
 )
@@ -25,7 +28,7 @@ JobStatus = Literal[
 ]
 StopCause = Literal["timed_out", "cancelled", "interrupted"]
 PENDING = "pending_drive_flush"
-Trouble = Literal["reclaimed", "not_saved", "not_stopped"]
+Trouble = Literal["reclaimed", "not_saved", "not_stopped", "not_fetched"]
 FOLLOWER_SECONDS = 8  # A job's follower that has not asked for this long is gone.
 # The messages of the checkpoints that a runtime makes before it releases itself.
 SELF_RELEASES = IDLE, AT_LIMIT, JOB_DONE = ("idle", "time or unit limit", "job finished")
@@ -128,6 +131,9 @@ class CellRequest:
     outputs: tuple[str, ...] = ()
     client_python: tuple[int, ...] = ()
     label: str = ""  # What messages call it.
+    number: int | None = None  # Its notebook's count, for tracebacks.
+    job: str | None = None  # The notebook's job that it is a cell of.
+    starts_over: bool = False  # Whether it begins in the project's folder, wherever the last ended.
     secrets: dict[str, str] = field(default_factory=dict, repr=False)
 
 
@@ -153,6 +159,8 @@ class CellOutcome:
     pages: tuple[dict[str, str], ...] = ()  # What `name?` shows.
     warnings: tuple[str, ...] = ()
     lease: Activity | None = None  # The transfer that has begun for `outputs`.
+    has_downloads: bool = False
+    remedies: tuple[Remedy, ...] = ()  # For its error.
 
 
 @dataclass(frozen=True)
@@ -187,6 +195,15 @@ class CellTicket:
 
 
 @dataclass(frozen=True)
+class NotebookPlan:
+    """`codes` has what to run for each of the document's cells, which may be nothing."""
+
+    name: str  # Of the executed copy.
+    document: dict[str, Any]
+    codes: tuple[str, ...]
+
+
+@dataclass(frozen=True)
 class JobRequest:
     id: str
     client: str
@@ -198,6 +215,7 @@ class JobRequest:
     is_shared: bool = False  # Whether other clients were using the runtime.
     checkpoint_seconds: float | None = None
     max_log_bytes: int | None = None
+    notebook: NotebookPlan | None = None  # Its cells are run as `cell` would be.
     secrets: dict[str, str] = field(default_factory=dict, repr=False)
 
 
@@ -214,6 +232,9 @@ class JobRecord:
     log_tail: str = ""
     checkpoint: Checkpoint | None = None
     troubles: tuple[Trouble, ...] = ()
+    seconds: float | None = None  # How long it ran.
+    has_downloads: bool = False
+    remedies: tuple[Remedy, ...] = ()  # They go with `detail`.
     # Only for a cell that had a client, which may have slept through its end:
     outcome: CellOutcome | None = None
     journal_tail: str = ""
@@ -281,6 +302,8 @@ class Preparation:
     variables: Variables | None = None
     packages: tuple[str, ...] = ()
     has_setup: bool = False
+    is_new: bool = False  # Whether this call found no checkpoint.
+    is_in_content: bool = False
     files_elsewhere: tuple[str, ...] = ()  # What came back under /content.
     jobs: tuple[JobRecord, ...] = ()
     warnings: tuple[str, ...] = ()

@@ -102,6 +102,10 @@ class Provider(ABC):
         """
         return None
 
+    def authorize_account(self, endpoint: str) -> str | None:
+        """Likewise, for the credentials of the person's whole Google account."""
+        return None
+
     def owner(self) -> str | None:
         """Tells the account that is signed in from others, without naming it. `None` if unknown."""
         return None

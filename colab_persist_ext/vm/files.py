@@ -4,6 +4,7 @@ A batch is a run of slices of files and one blob of their bytes, so that thousan
 share a request and a large one needs no second copy on either disk.
 """
 
+import itertools
 import os
 import stat
 import zlib
@@ -11,6 +12,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from colab_persist_ext.checkpoints.tree import Tree
 from colab_persist_ext.errors import TransferError
 from colab_persist_ext.protocol.records import FileEntry, FileTree, Slice
 
@@ -39,6 +41,21 @@ def scan(root: Path, skip: Callable[[str, bool], bool] = lambda path, is_folder:
         if root.exists():
             visit(str(root), "", root.stat())
     return FileTree(tuple(entries), tuple(left_out))
+
+
+def listing_of(tree: Tree, root: str) -> FileTree:
+    """What `scan` would find at `root`, in a checkpoint's tree."""
+    entries, links = [], []
+    parents = {path.rpartition("/")[0] for path in tree}
+    for path, entry in sorted(tree.items()):
+        if path not in parents and f"{path}/".startswith(f"{root}/".lstrip("/")):
+            below = path[len(root) :].lstrip("/")
+            kind = stat.S_IFDIR if entry.kind == "folder" else stat.S_IFREG
+            if entry.kind == "link":
+                links.append(below)
+            else:
+                entries.append(FileEntry(below, entry.size, entry.mtime_ns, kind | entry.mode))
+    return FileTree(tuple(entries), tuple(links))
 
 
 def look_up(root: Path, paths: Iterable[str]) -> dict[str, FileEntry]:
@@ -131,3 +148,15 @@ def _explained(action: str) -> Iterator[None]:
         yield
     except OSError as error:
         raise TransferError(f"Could not {action}: {error}. Mend that and copy again.") from error
+
+
+def claim_name(folder: Path, name: str) -> Path:
+    """Create an empty file of this name, or else `name (1)` and so on, as a browser would."""
+    stem, dot, suffix = name[1:].partition(".")
+    path = folder / name
+    for count in itertools.count(1):
+        with suppress(FileExistsError):
+            path.touch(exist_ok=False)
+            break
+        path = folder / f"{name[0]}{stem} ({count}){dot}{suffix}"
+    return path

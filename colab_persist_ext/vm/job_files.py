@@ -2,7 +2,9 @@
 
 import codecs
 import json
+import os
 import re
+import shutil
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -13,10 +15,12 @@ from colab_persist_ext.drafts import write_atomically
 from colab_persist_ext.logs import logged
 from colab_persist_ext.masking import Secrets, StreamMask
 from colab_persist_ext.protocol import wire
+from colab_persist_ext.protocol.layout import DOWNLOADS
 from colab_persist_ext.protocol.records import ACTIVE, CellOutcome, JobRecord
 
 _KEPT_JOBS = 50
 _KEPT_CELLS = 5
+_KEPT_DOWNLOADS = 20
 _JOURNAL_TAIL_BYTES = 1 << 20
 _TAIL_BYTES = 8192
 _PAGE_BYTES = 1 << 20
@@ -26,7 +30,7 @@ _COLOURS = re.compile(r"\x1b\[[0-9;]*m")
 class JobLog:
     """A job's own log, which followers read, and its copy in the project's `outputs/run.log`."""
 
-    def __init__(self, path: Path, copy: Path, secrets: Secrets, limit: int | None) -> None:
+    def __init__(self, path: Path, copy: Path | None, secrets: Secrets, limit: int | None) -> None:
         self._path = path
         self._copy = copy
         self._mask = StreamMask(secrets)
@@ -62,9 +66,10 @@ class JobLog:
             with self._path.open("ab") as file:
                 file.write(data)
             self.size += len(data)
-            self._copy.parent.mkdir(exist_ok=True)
-            with self._copy.open("ab") as file:
-                file.write(data)
+            if self._copy:
+                self._copy.parent.mkdir(exist_ok=True)
+                with self._copy.open("ab") as file:
+                    file.write(data)
 
 
 def as_text(kind: str, content: dict[str, Any]) -> str:
@@ -78,6 +83,18 @@ def as_text(kind: str, content: dict[str, Any]) -> str:
     return ""
 
 
+def ending_of(id: str, project: str, outcome: CellOutcome) -> JobRecord:
+    is_ok = outcome.status == "ok"
+    return JobRecord(
+        id,
+        project,
+        outcome.stopped or ("completed" if is_ok else "failed"),
+        detail="" if is_ok else f"{outcome.ename or outcome.status}: {outcome.evalue}".strip(": "),
+        has_downloads=outcome.has_downloads,
+        remedies=outcome.remedies,
+    )
+
+
 def record_of_cell(id: str, project: str, outcome: CellOutcome, journal: Path) -> JobRecord:
     """A cell that had a client, as a job. That client may have slept through its end."""
     start, tail = max(outcome.journal_size - _JOURNAL_TAIL_BYTES, 0), b""
@@ -88,12 +105,8 @@ def record_of_cell(id: str, project: str, outcome: CellOutcome, journal: Path) -
         tail = file.read()
     lines = tail.split(b"\n")[:-1]
     log = "".join(as_text(*json.loads(line)) for line in lines)
-    is_ok = outcome.status == "ok"
-    return JobRecord(
-        id,
-        project,
-        outcome.stopped or ("completed" if is_ok else "failed"),
-        detail="" if is_ok else f"{outcome.ename or outcome.status}: {outcome.evalue}".strip(": "),
+    return replace(
+        ending_of(id, project, outcome),
         log_size=len(log.encode(errors="replace")),
         log_tail=log.encode(errors="replace").decode(),
         outcome=outcome,
@@ -107,6 +120,16 @@ def read_log(path: Path, offset: int, limit: int = _PAGE_BYTES) -> str:
     with path.open("rb") as file:
         file.seek(offset)
         return codecs.getincrementaldecoder("utf-8")(errors="ignore").decode(file.read(limit))
+
+
+def downloads_of(folder: Path, run: str) -> Path:
+    """A run's own folder for what it hands its client. Those of older runs make way."""
+    own = folder / DOWNLOADS / run
+    if not own.exists():
+        own.mkdir(parents=True)
+        for old in sorted(own.parent.glob("*/"), key=os.path.getmtime)[:-_KEPT_DOWNLOADS]:
+            shutil.rmtree(old, ignore_errors=True)
+    return own
 
 
 def store_job(state: Path, record: JobRecord) -> None:

@@ -20,12 +20,14 @@ _OPTIONS = {"-i": "--index-url", "-f": "--find-links"} | {
 _INSTALL = re.compile(r"\bpip[\d.]*\b.*?\binstall\b((?:\\\n|[^\n;&|])*)")
 
 
-def options_in(text: str, workspace: Path) -> list[str]:
+def options_in(text: str, workspace: Path, content: Path) -> list[str]:
     """Those of the pip commands in a cell or a command line, without credentials."""
     options: list[str] = []
     for arguments in _INSTALL.findall(text):
         with logged(ValueError, OSError):
-            options += _options(shlex.split(arguments, comments=True), workspace, follow=True)
+            options += _options(
+                shlex.split(arguments, comments=True), workspace, content, follow=True
+            )
     return options
 
 
@@ -50,18 +52,20 @@ def without_credentials(url: str) -> str:
     return f"{parts.scheme}://{'git@' if user == 'git' else ''}{host}{parts.path}"
 
 
-def _options(words: list[str], workspace: Path, follow: bool) -> Iterator[str]:
+def _options(words: list[str], workspace: Path, content: Path, follow: bool) -> Iterator[str]:
     words = [part for w in words for part in (w.split("=", 1) if w.startswith("--") else [w])]
     for name, value in itertools.pairwise([*words, ""]):
         if name == "--no-index":
             yield name
         elif name in ("-r", "--requirement") and follow:
-            yield from _options(shlex.split(Path(value).read_text(), True), workspace, False)
+            yield from _options(
+                shlex.split(Path(value).read_text(), True), workspace, content, False
+            )
         elif name in _OPTIONS and not re.search(r"[${]", value := os.path.expandvars(value)):
             if "://" in value:
                 value = without_credentials(value)
             elif _OPTIONS[name] == "--find-links":
-                is_ours = Path(value).absolute().is_relative_to(workspace.parents[1])
+                is_ours = Path(value).absolute().is_relative_to(content)
                 value = os.path.relpath(value, workspace) if is_ours else value
             if logs.hidden.mask(value) == value:
                 yield f"{_OPTIONS[name]}={value}"

@@ -73,13 +73,15 @@ def test_a_timed_save_runs_beside_a_busy_cell_and_says_how_old_the_variables_are
     manager = local.manager(checkpoint_seconds=0.3)
     manager.run_cell("n = 1")
     manager.save()
-    busy = "n = 2; open('progress', 'w').write('half')\nwhile True: __import__('time').sleep(0.1)"
+    # Inside one long call there is no safe point.
+    busy = "def work():\n global n; n = 2; open('progress', 'w').write('half'); time.sleep(600)\n"
+    busy += "import time; work()"
     manager.detach_cell(busy)
     until(lambda: [c for c in manager.checkpoints().checkpoints if c.kind == "timed" and c.files])
     local.reclaim()
     manager.run_cell("print(n, open('progress').read())", listener=events)
     assert events.printed == "1 half\n"
-    assert "older than the files" in events.told
+    assert "was cut off, and the variables are from" in events.told
 
     manager.save_variables = False
     manager.run_cell("n = 3", stop=True)

@@ -1,34 +1,15 @@
 """The quickstart in a real JupyterLab, under headless Chromium. Screenshots go to tmp_path."""
 
-import importlib.util
-import json
-import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import nbformat
 import pytest
 
-from tests.support.environments import unavailable
-from tests.support.waiting import until
+from tests.support.lab import lab_command, open_lab
 
 pytestmark = pytest.mark.slow
 
 QUICKSTART = Path(__file__).parents[2] / "notebooks" / "quickstart.ipynb"
-LAB_OPTIONS = [
-    *("--no-browser", "--allow-root", "--ip=127.0.0.1", "--port=0", "--expose-app-in-browser"),
-    *("--LabApp.news_url=None", "--LabApp.extension_manager=readonly"),
-    "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate",
-]
-SETTINGS = {
-    "@jupyterlab/apputils-extension:notification": {"fetchNews": "false"},
-    "@jupyterlab/notebook-extension:tracker": {"windowingMode": "none"},
-}
-BROWSER_OPTIONS = [
-    *("--disable-background-networking", "--disable-component-update", "--disable-quic"),
-    "--host-resolver-rules=MAP * ~NOTFOUND , EXCLUDE 127.0.0.1",
-]
 # Notes every width that each progress bar takes, under the labels that stood beside it.
 WATCH_BARS = """
 window.bars = new Map();
@@ -60,52 +41,20 @@ ipywidgets.VBox([tabs, out])"""
 
 @pytest.fixture
 def page(cloud, tmp_path):
-    chromium = shutil.which("chromium")
-    if not (chromium and all(map(importlib.util.find_spec, ("playwright", "jupyterlab")))):
-        unavailable("needs Chromium and the browser extra")
-    from playwright.sync_api import sync_playwright
-
     notebook = nbformat.read(QUICKSTART, 4)
     notebook.cells[1].source = "%load_ext colab_persist_ext"
     last = [REMOTE_WIDGET, '%colab_save -m "30 epochs"', "%colab_status"]
     notebook.cells += map(nbformat.v4.new_code_cell, last)
     nbformat.write(notebook, tmp_path / "quickstart.ipynb")
-    for name, values in SETTINGS.items():
-        file = tmp_path / "settings" / f"{name.replace(':', '/')}.jupyterlab-settings"
-        file.parent.mkdir(parents=True)
-        file.write_text(json.dumps(values))
-    environment = cloud.environment() | {
-        "JUPYTER_RUNTIME_DIR": str(tmp_path / "run"),
-        "JUPYTERLAB_SETTINGS_DIR": str(tmp_path / "settings"),
-    }
-    command = [sys.executable, "-m", "jupyterlab", *LAB_OPTIONS]
-    with subprocess.Popen(command, cwd=tmp_path, env=environment) as lab:
-        try:
-            until(lambda: list(tmp_path.glob("run/jpserver-*-open.html")), timeout=180)
-            server = json.loads(next(tmp_path.glob("run/jpserver-*.json")).read_text())
-            with sync_playwright() as playwright:
-                browser = playwright.chromium.launch(executable_path=chromium, args=BROWSER_OPTIONS)
-                opened = browser.new_page(viewport={"width": 1000, "height": 760})
-                opened.set_default_timeout(180_000)
-                opened.goto(f"{server['url']}doc/tree/quickstart.ipynb?token={server['token']}")
-                yield opened
-                opened.screenshot(path=tmp_path / "end.png")
-        finally:
-            lab.terminate()
-
-
-def command(page, name, **arguments):
-    page.evaluate("([name, a]) => { jupyterapp.commands.execute(name, a) }", [name, arguments])
+    with open_lab(cloud, tmp_path, "quickstart.ipynb") as opened:
+        yield opened
 
 
 @pytest.mark.timeout(600)
 def test_the_bars_move_remote_widgets_answer_and_stop_releases(page, cloud, tmp_path):
     cloud.colab.faults.latency = 0.02
-    page.wait_for_function(
-        "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel?.status == 'idle'"
-    )
     page.evaluate(f"() => {{ {WATCH_BARS} }}")
-    command(page, "notebook:run-all-cells")
+    lab_command(page, "notebook:run-all-cells")
     page.get_by_text("Setting up L4").first.evaluate("bar => bar.scrollIntoView({block: 'center'})")
     page.screenshot(path=tmp_path / "provisioning.png")
 
@@ -126,7 +75,7 @@ def test_the_bars_move_remote_widgets_answer_and_stop_releases(page, cloud, tmp_
     for label in ("Setting up L4", "Waiting for Drive", "Checking that it is gone"):
         assert label in moved
     page.screenshot(path=tmp_path / "light.png")
-    command(page, "apputils:change-theme", theme="JupyterLab Dark")
+    lab_command(page, "apputils:change-theme", theme="JupyterLab Dark")
     page.locator("body[data-jp-theme-light=false]").wait_for(state="attached")
     page.locator("#jupyterlab-splash").wait_for(state="detached")
     page.screenshot(path=tmp_path / "dark.png")

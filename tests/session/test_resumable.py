@@ -24,7 +24,7 @@ def run(tmp_path, monkeypatch):
     layout.create()
     Terms.propose(layout.setup, Setup("folder", None, Policy(), 0))
     layout.loops("p").mkdir(parents=True)
-    monkeypatch.setenv("COLAB_WORKSPACE", str(layout.workspace("p")))
+    monkeypatch.setenv("COLAB_STATE", str(layout.state("p")))
     monkeypatch.setenv("COLAB_RUN_ID", "run")
     monkeypatch.setattr(loop, "_LOOK_SECONDS", -1)
     for name in ("is_due", "is_rested"):
@@ -42,7 +42,7 @@ def run(tmp_path, monkeypatch):
         except Reclaim:
             was_cut_off = True
         finally:
-            trail.end_run()
+            trail.end_cell(None)
             if folders.running(layout.loops("p"), "run").exists():
                 folders.end(layout.loops("p"), "run", was_cut_off)
 

@@ -36,7 +36,12 @@ class VM:
             if colab.disk_bytes:
                 ramdisk.mount(self.disk, colab.disk_bytes)
             address = network.serve(runtime_service.ROUTES, colab=colab, vm=self)
-            self.server = Server(folder, {"TBE_RUNTIME_ADDR": address, **colab.vm_environment})
+            # It has no real /content either.
+            ours = {
+                "TBE_RUNTIME_ADDR": address,
+                "COLAB_CONTENT_LINKS": str(folder.parent / "links"),
+            }
+            self.server = Server(folder, ours | colab.vm_environment)
 
     @property
     def has_drive_credentials(self):

@@ -92,6 +92,29 @@ class Notebook:
         assert cell.ok, cell.text
         return cell
 
+    def begin(self, code, until_printed):
+        """Leave a cell running, as a person does who walks away."""
+        self._client.execute(code)
+        while until_printed not in self._client.get_iopub_msg(timeout=120)["content"].get(
+            "text", ""
+        ):
+            pass
+
+    def restart(self):
+        self.kernel.restart_kernel()
+        self._client.wait_for_ready(timeout=120)
+
+    def complete(self, code):
+        return self._client.complete(code, reply=True, timeout=60)["content"]["matches"]
+
+    def inspect(self, code):
+        reply = self._client.inspect(code, reply=True, timeout=60)["content"]
+        return _COLOURS.sub("", reply["data"].get("text/plain", ""))
+
+    def run_hidden(self, code):
+        """As an editor runs code of its own."""
+        return self._client.execute(code, store_history=False, reply=True, timeout=60)["content"]
+
     def send_to_widget(self, comm_id, data, buffers=()):
         """Act as the page does on a click or a drag. Returns the messages that this causes."""
         request = self._client.session.msg("comm_msg", {"comm_id": comm_id, "data": data})
@@ -106,13 +129,15 @@ class Notebook:
 
 
 @contextmanager
-def open_notebook(site, folder, environment=None, **settings):
+def open_notebook(site, folder, environment=None, kernel="python3", **settings):
     env = site.environment(**settings) | (environment or {})
-    manager, client = start_new_kernel(env=env, cwd=str(folder))
+    manager, client = start_new_kernel(kernel_name=kernel, env=env, cwd=str(folder))
     try:
         notebook = Notebook(manager, client)
-        notebook.check("%load_ext colab_persist_ext")
+        if kernel == "python3":
+            notebook.check("%load_ext colab_persist_ext")
         yield notebook
     finally:
         client.stop_channels()
-        manager.shutdown_kernel(now=True)
+        if manager.has_kernel:
+            manager.shutdown_kernel(now=True)

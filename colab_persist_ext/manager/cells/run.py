@@ -2,6 +2,7 @@
 
 import json
 import queue
+import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -11,14 +12,17 @@ from colab_persist_ext.advice import remedy
 from colab_persist_ext.errors import (
     CellError,
     CellTimeoutError,
+    RemoteError,
     RuntimeLostError,
     RuntimeUnreachableError,
     SignInError,
 )
-from colab_persist_ext.events import Listener, Notice, ignore, notice
+from colab_persist_ext.events import Notice, ignore, notice
 from colab_persist_ext.jupyter.channel import Break, Inbox
 from colab_persist_ext.jupyter.messages import Message, execute_request
+from colab_persist_ext.logs import logged
 from colab_persist_ext.manager.cells.output import CellOutput
+from colab_persist_ext.manager.cells.recent import WatchedCell
 from colab_persist_ext.manager.connection.runtime import Runtime, as_output
 from colab_persist_ext.manager.lifecycle.runtimes import CutOffError
 from colab_persist_ext.protocol import calls, wire
@@ -27,6 +31,7 @@ from colab_persist_ext.protocol.records import CELL_KEY, CELL_PLACEHOLDER, CellO
 Ask = Callable[[str, bool], str]  # Gets a prompt, and whether the answer is a password.
 _WATCH_SECONDS = 5
 _STOP_SECONDS = 10
+_CLOSING_SECONDS = 0.7  # Jupyter interrupts a kernel just before it tells it to shut down.
 
 
 class _Phase(IntEnum):
@@ -46,10 +51,20 @@ class _Reply(IntEnum):
     LOST = auto()
 
 
+class CellLeft(KeyboardInterrupt):
+    """The caller's kernel is shutting down, and the cell goes on without it."""
+
+
 class CellRun:
     def __init__(
-        self, runtime: Runtime, request: CellRequest, listener: Listener, ask: Ask | None
+        self,
+        runtime: Runtime,
+        request: CellRequest,
+        listener: WatchedCell,
+        ask: Ask | None,
+        closing: threading.Event | None,
     ) -> None:
+        self._closing = closing
         self._runtime = runtime
         self._request = request
         self._listener = listener
@@ -70,12 +85,13 @@ class CellRun:
         self.seen_at = time.time()
         metadata = {CELL_KEY: wire.encode(self._request)}
         message = execute_request(CELL_PLACEHOLDER, metadata, allow_stdin=self._ask is not None)
+        self._runtime.watchers[self._channel] = self._listener
         try:
             with self._channel.request(message) as inbox:
                 try:
                     return self._follow(inbox)
-                except KeyboardInterrupt:
-                    self._interrupt(inbox)
+                except KeyboardInterrupt as interrupt:
+                    self._interrupt(inbox, interrupt)
                     raise
         except RuntimeLostError:
             raise CutOffError(
@@ -84,13 +100,23 @@ class CellRun:
             ) from None
         except (RuntimeUnreachableError, SignInError) as error:
             raise type(error)(error, "The cell may still be running there.") from None
+        finally:
+            self._runtime.watchers.pop(self._channel, None)
 
-    def _interrupt(self, inbox: Inbox) -> None:
+    def _interrupt(self, inbox: Inbox, interrupt: KeyboardInterrupt) -> None:
+        """Its cause becomes the remote error, which shows where the code was."""
+        is_closing = False
+        with logged(KeyboardInterrupt):  # A second one is a person's.
+            is_closing = bool(self._closing and self._closing.wait(_CLOSING_SECONDS))
+        if is_closing:
+            raise CellLeft
         if self._runtime.control.call(calls.InterruptCell(self._request.id, "cancelled")):
             self._reply = max(self._reply, _Reply.DOUBTFUL)
             self._give_up_at = time.monotonic() + _STOP_SECONDS
             try:
-                self._follow(inbox)
+                outcome = self._follow(inbox)
+                self._listener.note_end(outcome)
+                interrupt.__cause__ = RemoteError(outcome.ename, outcome.evalue, outcome.traceback)
             except CellTimeoutError as error:
                 self._listener(Notice(str(error), warning=True))
 
@@ -182,6 +208,7 @@ class CellRun:
         here = [work for work in report.activities if work.project == self._request.project]
         if any(work.id == self._request.id for work in here):
             self.seen_at = asked_at
+            self._listener.note_running()
         elif self._phase >= _Phase.RUNNING:
             self._reply = max(self._reply, _Reply.DOUBTFUL)
         elif here and self._phase == _Phase.SENT:

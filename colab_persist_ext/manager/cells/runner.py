@@ -3,7 +3,9 @@
 import queue
 import time
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 from colab_persist_ext import logs
@@ -11,16 +13,19 @@ from colab_persist_ext.advice import remedy
 from colab_persist_ext.errors import (
     CellError,
     CellTimeoutError,
+    ColabPersistError,
     KernelCrashedError,
     RemoteError,
     RuntimeLostError,
     TransferError,
 )
-from colab_persist_ext.events import Listener, Output, notice
+from colab_persist_ext.events import Listener, Output, notice, warning
 from colab_persist_ext.jupyter.channel import Break
 from colab_persist_ext.jupyter.messages import Message
 from colab_persist_ext.logs import logged
-from colab_persist_ext.manager.cells.run import Ask, CellRun
+from colab_persist_ext.manager.cells.recent import WatchedCell, announce_left_cells
+from colab_persist_ext.manager.cells.run import Ask, CellLeft, CellRun
+from colab_persist_ext.manager.cells.uploads import ask_for_upload
 from colab_persist_ext.manager.connection.runtime import Runtime, as_output
 from colab_persist_ext.manager.jobs.following import JobFollower
 from colab_persist_ext.manager.ledger.database import Ledger
@@ -31,13 +36,16 @@ from colab_persist_ext.manager.lifecycle.workspaces import Workspaces
 from colab_persist_ext.manager.results import CellResult
 from colab_persist_ext.manager.settings import Settings
 from colab_persist_ext.manager.transfers import variables
+from colab_persist_ext.manager.transfers.private_files import PrivateFiles
+from colab_persist_ext.manager.transfers.transfer import FileTransfer
 from colab_persist_ext.manager.transfers.work import Work, new_id
 from colab_persist_ext.protocol import calls
+from colab_persist_ext.protocol.layout import DOWNLOADS
 from colab_persist_ext.protocol.records import (
     OUTPUT_KINDS,
+    UPLOAD_PROMPT,
     CellMark,
     CellOutcome,
-    CellRequest,
     label_of,
 )
 
@@ -53,6 +61,7 @@ class CellRunner:
     _workspaces: Workspaces
     _stopping: Stopping
     _jobs: JobFollower
+    _greeted: set[str] = field(default_factory=set)  # The projects that it has run a cell in.
 
     def run(
         self,
@@ -66,25 +75,37 @@ class CellRunner:
     ) -> CellResult:
         used: list[Runtime] = []
         sent: list[str] = []
+        cells: list[WatchedCell] = []
+        if work.caller and work.project not in self._greeted:
+            self._greeted.add(work.project)
+            announce_left_cells(self._ledger, self._jobs, work.project, listener)
 
         def attempt(runtime: Runtime) -> CellOutcome:
             used.append(runtime)
             work.lend_secrets(runtime)
-            ready = self._workspaces.prepare(runtime, work.project, listener, kernel=True)
+            ready = self._workspaces.prepare(runtime, work.project, listener, True, work.in_content)
             if sent and (outcome := self._before_retry(runtime, work.project, sent[-1], listener)):
                 return outcome
-            work.deliver(runtime, listener)
+            work.send_source(runtime, listener)
             request = work.cell(runtime, new_id(), code, ready.generation, listener)
             if comms:
                 runtime.comms[runtime.kernel(work.project)] = comms
-            run = CellRun(runtime, request, listener, ask)
             mark = CellMark(request.id, logs.hidden.mask(label_of(code)), time.time())
+            cell = WatchedCell(
+                self._ledger, runtime.allocation, request.id, mark.label, work, listener
+            )
+            cells.append(cell)
+            answer = ask and partial(self._answer, ask, runtime, work, listener)
+            run = CellRun(
+                runtime, request, cell, answer, work.caller.closing if work.caller else None
+            )
             try:
                 outcome = run.run()
             except CutOffError as error:
                 sent.append(request.id)
                 self._workspaces.note_cell(runtime, work.project, mark)
-                outcome = self._look_up(runtime, request, run, error, listener)
+                outcome = self._look_up(runtime, cell, run, error, listener)
+            cell.note_end(outcome)
             self._workspaces.note_cell(runtime, work.project, replace(mark, ended_at=time.time()))
             return outcome
 
@@ -99,13 +120,19 @@ class CellRunner:
         try:
             outcome = attempt_as_often_as_asked()
             used[-1].warn(outcome.warnings, listener)
-            _raise_failure(outcome, work)
+            files = self._deliver(cells[-1].row, outcome, listener)
+            _raise_failure(outcome, work, listener)
             values = _fetch_outputs(used[-1], outcome, namespace) if outcome.outputs else {}
+        except CellLeft:
+            cells[-1].become_job(role="left", owes_files=bool(work.delivery.patterns))
+            if work.stop:
+                self._stopping.leave(work.target.runtime)
+            raise
         except BaseException as error:
             if work.stop and used and not isinstance(error, CutOffError):
                 self._stopping.stop_after_failure(used[-1].allocation, listener)
             raise
-        result = CellResult(values)
+        result = CellResult(values, files=files)
         if work.stop:
             result = replace(
                 result, stop=self._stopping.stop_implicitly(used[-1].allocation, listener)
@@ -133,6 +160,33 @@ class CellRunner:
                     listener(as_output(reply))
         return True
 
+    def _answer(
+        self,
+        ask: Ask,
+        runtime: Runtime,
+        work: Work,
+        listener: Listener,
+        prompt: str,
+        is_secret: bool,
+    ) -> str:
+        if prompt != UPLOAD_PROMPT:
+            return ask(prompt, is_secret)
+        transfer = FileTransfer(runtime, work.project, self._ledger.client)
+        folder, private = Path(work.delivery.folder), PrivateFiles(self._settings)
+        return ask_for_upload(ask, transfer, folder, private, listener)
+
+    def _deliver(self, row: JobRow, outcome: CellOutcome, listener: Listener) -> tuple[str, ...]:
+        assert row.delivery is not None
+        if outcome.has_downloads or row.delivery.patterns:
+            try:
+                return self._jobs.fetch_files(row, listener)
+            except ColabPersistError as error:  # The cell's own result comes first.
+                where = f"{DOWNLOADS}/{row.id}"
+                listener(
+                    warning("not_fetched", error, f"Any downloads are in the project's {where}.")
+                )
+        return ()
+
     def _before_retry(
         self, runtime: Runtime, project: str, id: str, listener: Listener
     ) -> CellOutcome | None:
@@ -146,14 +200,14 @@ class CellRunner:
     def _look_up(
         self,
         runtime: Runtime,
-        request: CellRequest,
+        cell: WatchedCell,
         run: CellRun,
         cut_off: CutOffError,
         listener: Listener,
     ) -> CellOutcome:
         """The runtime is gone. While this client slept, it may have finished the cell and saved."""
         allocation = runtime.allocation
-        record = self._jobs.stored_record(allocation, request.project, request.id)
+        record = self._jobs.stored_record(allocation, cell.row.project, cell.row.id)
         if record and record.outcome:
             run.output.read_from(record)
             run.output.finish(record.outcome)
@@ -166,22 +220,9 @@ class CellRunner:
             return record.outcome
         if time.time() < run.seen_at + min(_JUST_SEEN_SECONDS, self._settings.idle_seconds):
             self._ledger.update(allocation, fate="went away during a cell")
+            cell.note_end(None)
             raise cut_off
-        self._ledger.add(
-            JobRow(
-                request.id,
-                self._ledger.provider,
-                allocation.name,
-                request.project,
-                kind="cell",
-                label="cell",
-                client=self._ledger.client,
-                stop_after=False,
-                allocation=allocation.id,
-                submitted=True,
-                status="unknown",
-            )
-        )
+        cell.become_job(role="job", status="unknown")
         raise CutOffError(
             f"How this cell ended is unknown: runtime {allocation.name!r} went away while this "
             "computer was out of touch. It may have completed, so it was not run again. The next "
@@ -202,7 +243,7 @@ def _fetch_outputs(
         ) from None
 
 
-def _raise_failure(outcome: CellOutcome, work: Work) -> None:
+def _raise_failure(outcome: CellOutcome, work: Work, listener: Listener) -> None:
     if outcome.status == "ok" and not outcome.stopped:  # The code may swallow an interrupt.
         return
     if outcome.status in ("crashed", "killed"):
@@ -210,6 +251,9 @@ def _raise_failure(outcome: CellOutcome, work: Work) -> None:
             f"{_cause_of_death(outcome)} The workspace is intact, and the next cell gets a new "
             "kernel with the variables that were last saved."
         )
+    if outcome.stopped and outcome.traceback:
+        error = {"ename": outcome.ename, "evalue": outcome.evalue, "traceback": outcome.traceback}
+        listener(Output("error", error))
     if outcome.stopped == "timed_out":
         raise CellTimeoutError(
             f"The cell was interrupted after {work.timeout:g} s. Its variables are kept.",
@@ -223,6 +267,8 @@ def _raise_failure(outcome: CellOutcome, work: Work) -> None:
         )
     if outcome.failure:
         raise outcome.failure.as_error()
+    if outcome.remedies:
+        listener(warning("remote_error", outcome.evalue, *outcome.remedies))
     raise RemoteError(outcome.ename or "KeyboardInterrupt", outcome.evalue, outcome.traceback)
 
 

@@ -1,10 +1,12 @@
-"""Keeps a runtime's way to Drive open: consent and the mount, or a short-lived token."""
+"""A runtime's way to the user's Drive and account: consent and the mount, or a token."""
 
 import threading
 import time
+from collections.abc import Callable
+from functools import partial
 
 from colab_persist_ext.errors import ColabPersistError, ConsentError, ProviderError, StoreError
-from colab_persist_ext.events import ConsentNeeded, Listener, Progress
+from colab_persist_ext.events import ConsentNeeded, Listener, Progress, Receipt
 from colab_persist_ext.jupyter.channel import KernelChannel
 from colab_persist_ext.jupyter.messages import Message
 from colab_persist_ext.logs import logged
@@ -14,7 +16,7 @@ from colab_persist_ext.manager.connection.stores import Stores
 from colab_persist_ext.manager.ledger.rows import Allocation
 from colab_persist_ext.manager.settings import Settings
 from colab_persist_ext.protocol import calls
-from colab_persist_ext.protocol.records import NEEDS_COLABS_PAGE, DriveToken
+from colab_persist_ext.protocol.records import FOR_ACCOUNT, FOR_DRIVE, NEEDS_COLABS_PAGE, DriveToken
 
 _CONSENT_POLL_SECONDS = 3
 # A mount whose client dies blocks the control kernel for this long, so the first is the shortest.
@@ -54,23 +56,32 @@ class DriveLink:
             with self._authorizing:
                 authorized, self._authorized = self._authorized, False
             if not authorized:
-                self._await_consent(listener, wait_for_consent)
+                self._await_consent(self._authorize, "Drive", listener, wait_for_consent)
             self._mount(listener)
 
-    def answer(self, channel: KernelChannel, request: Message) -> None:
+    def authorize_account(self, listener: Listener) -> None:
+        """For `auth.authenticate_user`."""
+        assert self._allocation.endpoint is not None
+        ask = partial(self._machines.provider.authorize_account, self._allocation.endpoint)
+        self._await_consent(ask, "the Google account", listener, wait=True)
+        listener(Receipt("provision", ""))
+
+    def answer(self, channel: KernelChannel, request: Message, watcher: Listener | None) -> None:
         """Reply to a `colab_request`, on which a kernel would otherwise wait for ever."""
         reply = {"type": "colab_reply", "colab_msg_id": request.metadata["colab_msg_id"]}
         asked = request.content.get("request")
-        if not isinstance(asked, dict) or asked.get("authType") != "dfs_ephemeral":
-            reply["error"] = NEEDS_COLABS_PAGE
-        elif not self._mounting.locked():
-            try:
-                if self._authorize():
-                    reply["error"] = (
-                        "This runtime has no consent for Drive yet. Mount it from a client."
-                    )
-            except ColabPersistError as error:
-                reply["error"] = str(error)
+        kind = asked.get("authType") if isinstance(asked, dict) else None
+        try:
+            if kind == FOR_ACCOUNT and watcher:
+                self.authorize_account(watcher)
+            elif kind != FOR_DRIVE:
+                reply["error"] = NEEDS_COLABS_PAGE
+            elif not self._mounting.locked() and self._authorize():
+                reply["error"] = (
+                    "This runtime has no consent for Drive yet. Mount it from a client."
+                )
+        except ColabPersistError as error:
+            reply["error"] = str(error)
         with logged(ColabPersistError):
             while not channel.send(Message("input_reply", {"value": reply}, channel="stdin")):
                 channel.connect()
@@ -88,12 +99,14 @@ class DriveLink:
         assert self._allocation.endpoint is not None
         return self._machines.provider.authorize_drive(self._allocation.endpoint)
 
-    def _await_consent(self, listener: Listener, wait: bool) -> None:
+    def _await_consent(
+        self, ask: Callable[[], str | None], resource: str, listener: Listener, wait: bool
+    ) -> None:
         patience = self._settings.consent_seconds if wait else 0
         deadline, shown, pause = time.monotonic() + patience, None, 0.25
         while True:
             try:
-                if (link := self._authorize()) is None:
+                if (link := ask()) is None:
                     return
             except ProviderError:
                 if self._machines.locate(self._allocation) is None:
@@ -103,11 +116,11 @@ class DriveLink:
                 link = shown
             if time.monotonic() >= deadline:
                 raise ConsentError(
-                    f"Nobody allowed the runtime to use Drive within {patience:g} s. Try again, "
-                    "and open the link that appears."
+                    f"Nobody allowed the runtime to use {resource} within {patience:g} s. Try "
+                    "again, and open the link that appears."
                 )
             if link != shown:
-                listener(ConsentNeeded(shown := link))
+                listener(ConsentNeeded(shown := link, resource))
             self._control.pause(pause)
             pause = min(pause * 2, _CONSENT_POLL_SECONDS)
 

@@ -40,7 +40,7 @@ class _SpareJob(Request[None]):
 def adapt(request: Request[R], send: Send, runtime: str) -> R:
     answer: Any
     match request:
-        case calls.CheckKernel():
+        case calls.CheckKernel() | calls.Leave():
             answer = None
         case calls.InterruptVariables():
             answer = ()
@@ -60,15 +60,20 @@ def adapt(request: Request[R], send: Send, runtime: str) -> R:
         case calls.StoredJob(project, id):
             record = send(calls.StoredJob(project, id))
             answer = record and _with_troubles(record)
+        case calls.Prepare(in_content=True):
+            raise _too_old(runtime, "work in /content")
         case _ if request.since > 1:
-            raise InvalidRequestError(
-                f"Runtime {runtime!r} was started by an older release, which cannot "
-                f"{request.wire_name.replace('_', ' ')}.",
-                remedy("Run {}: the next runtime can, and has your work.", "stop", runtime=runtime),
-            )
+            raise _too_old(runtime, request.wire_name.replace("_", " "))
         case _:
             answer = send(request)
     return cast(R, answer)
+
+
+def _too_old(runtime: str, action: str) -> InvalidRequestError:
+    return InvalidRequestError(
+        f"Runtime {runtime!r} was started by an older release, which cannot {action}.",
+        remedy("Run {}: the next runtime can, and has your work.", "stop", runtime=runtime),
+    )
 
 
 def _with_troubles(record: JobRecord) -> JobRecord:

@@ -64,6 +64,7 @@ class Runtime:
         self.sources: dict[str, dict[str, FileEntry]] = {}  # What --source last sent, by project.
         self.secrets: dict[str, dict[str, str]] = {}  # What each project's new kernels get.
         self.comms: dict[KernelChannel, Listener] = {}  # Who hears from widgets between cells.
+        self.watchers: dict[KernelChannel, Listener] = {}  # Who follows each running cell.
         self.predecessor: Allocation | None = None  # The lost runtime that this one replaces.
         self._settings, self._machines = settings, machines
         self._kernels: dict[str, KernelChannel] = {}
@@ -175,7 +176,8 @@ class Runtime:
 
     def _on_stray(self, channel: KernelChannel, message: Message) -> None:
         if "colab_msg_id" in message.metadata:
-            threading.Thread(target=self.drive.answer, args=(channel, message), daemon=True).start()
+            asked = channel, message, self.watchers.get(channel)
+            threading.Thread(target=self.drive.answer, args=asked, daemon=True).start()
         elif message.kind.startswith("comm_"):
             self.comms.get(channel, ignore)(as_output(message))
 

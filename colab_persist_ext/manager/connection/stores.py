@@ -3,10 +3,13 @@
 import threading
 import time
 from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from colab_persist_ext import logs
 from colab_persist_ext.checkpoints import Store
+from colab_persist_ext.checkpoints.folder_store import FolderStore
+from colab_persist_ext.errors import InvalidRequestError
 from colab_persist_ext.manager.ledger.database import Ledger
 from colab_persist_ext.manager.settings import Settings
 from colab_persist_ext.stores import storage_type
@@ -29,6 +32,18 @@ class Stores:
     def direct(self, store: str) -> Store | None:
         """`None` for a mount, which only a runtime can read."""
         return None if storage_type(store).needs_mount else self.at(store).store
+
+    def synced(self, store: str) -> Store | None:
+        """The mount's folder as Drive's own app has put it on this computer. It may lag."""
+        if not (storage_type(store).needs_mount and self._settings.drive_folder):
+            return None
+        folder = Path(self._settings.drive_folder).expanduser()
+        for root in (folder / "colab-persist", folder):
+            if root.is_dir() and root.name == "colab-persist":
+                return FolderStore(root)
+        raise InvalidRequestError(
+            f"There is no colab-persist folder in {folder}. Set drive_folder to your My Drive."
+        )
 
     def refuse_foreign(self, store: str | None, project: str) -> None:
         known, twin = self._ledger.checkpoints, storage_type(store).twin

@@ -2,14 +2,12 @@
 
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import BinaryIO, NoReturn
 
-from colab_persist_ext.advice import remedy
-from colab_persist_ext.checkpoints import MissingObjectError, Repository, Restored, Store
+from colab_persist_ext.checkpoints import Repository, Restored, Store
 from colab_persist_ext.checkpoints.file_systems import FileSystem
 from colab_persist_ext.checkpoints.fitting import FittedRepository
 from colab_persist_ext.checkpoints.staging import require_vacant
-from colab_persist_ext.errors import NoRuntimeError, RuntimeLostError, StoreError
+from colab_persist_ext.errors import NoRuntimeError, RuntimeLostError
 from colab_persist_ext.events import Listener, Progress, Receipt
 from colab_persist_ext.logs import logged
 from colab_persist_ext.manager import receipts
@@ -19,27 +17,25 @@ from colab_persist_ext.manager.ledger.database import Ledger
 from colab_persist_ext.manager.lifecycle.runtimes import Runtimes, Target
 from colab_persist_ext.manager.lifecycle.workspaces import Workspaces
 from colab_persist_ext.manager.results import WorkspaceResult
-from colab_persist_ext.manager.settings import Settings
-from colab_persist_ext.manager.transfers.transfer import FileTransfer
+from colab_persist_ext.manager.transfers.reading import Reading, needs_runtime
 from colab_persist_ext.protocol import calls
 from colab_persist_ext.protocol.records import History, Preparation
-from colab_persist_ext.providers.hardware import CPU, Hardware
 from colab_persist_ext.stores import storage_type
 from colab_persist_ext.stores.history import list_history, passed_over
 
 
 @dataclass
 class Restoring:
-    _settings: Settings
     _ledger: Ledger
     _stores: Stores
     _runtimes: Runtimes
     _workspaces: Workspaces
+    _reading: Reading
 
     def history(
         self, name: str, project: str, verify: bool, prune: bool, listener: Listener
     ) -> History:
-        store, history = self._store_of(name, project), None
+        store, history = self._reading.store_of(name, project), None
 
         def ask(runtime: Runtime) -> History:
             request = calls.ListCheckpoints(project, self._ledger.client, verify, prune)
@@ -58,14 +54,16 @@ class Restoring:
             self._ledger.remember_all(store, project, history.checkpoints)
             return history
         if verify or prune:
-            raise _needs_runtime("check or thin checkpoints")
+            raise needs_runtime("check or thin checkpoints")
         return History(project, self._ledger.checkpoints(store, project), last_known=True)
 
     def restore(
         self, target: Target, project: str, snapshot: str, overwrite: bool, listener: Listener
     ) -> WorkspaceResult:
         would_start = target.start and self._ledger.running(target.runtime) is None
-        if would_start and (direct := self._stores.direct(self._store_of(target.runtime, project))):
+        if would_start and (
+            direct := self._stores.direct(self._reading.store_of(target.runtime, project))
+        ):
             Repository(direct, project).find(snapshot)
 
         def restore(runtime: Runtime) -> Preparation:
@@ -81,66 +79,20 @@ class Restoring:
         self, name: str, project: str, snapshot: str, folder: Path, listener: Listener
     ) -> WorkspaceResult:
         require_vacant(folder)
-        store = self._store_of(name, project)
+        store = self._reading.store_of(name, project)
 
         def restore_from(source: Store) -> tuple[Restored, tuple[str, ...]]:
             repository = FittedRepository(source, project, folder, FileSystem.at(folder))
             done = repository.restore(snapshot, folder, listener)
             return done, repository.warnings(done.checkpoint.snapshot)
 
-        def through(runtime: Runtime) -> tuple[Restored, tuple[str, ...]]:
-            with FileTransfer(runtime, project, self._ledger.client) as transfer:
-                return restore_from(_RelayedStore(transfer))
-
-        if direct := self._stores.direct(store):
-            done, warnings = restore_from(direct)
+        action = "restore to this computer"
+        done, warnings = self._reading.store(store, project, action, restore_from, listener)
+        if not storage_type(store).needs_mount:
             done = replace(done, checkpoint=storage_type(store).stamp(done.checkpoint))
-        elif self._ledger.running(name):
-            done, warnings = self._runtimes.with_runtime(Target(name), through, listener)
-        else:
-            raise _needs_runtime("restore to this computer")
         warnings += passed_over(done)
         for event in receipts.restored(
             Preparation("", "", False, warnings=warnings), done.checkpoint
         ):
             listener(event)
         return WorkspaceResult(project, str(folder), done.checkpoint, warnings)
-
-    def _store_of(self, name: str, project: str) -> str:
-        running = self._ledger.running(name)
-        store = (running and running.store) or self._settings._store
-        self._stores.refuse_foreign(store, project)
-        return store
-
-
-class _RelayedStore(Store):
-    """The mount, read through its runtime. The chunks arrive packed, and are verified here."""
-
-    def __init__(self, transfer: FileTransfer) -> None:
-        self._transfer = transfer
-
-    def list(self, folder: str) -> dict[str, int]:
-        return self._transfer.call(calls.ListObjects, folder)
-
-    def read(self, key: str, offset: int = 0, length: int | None = None) -> bytes:
-        blob = self._transfer.call(calls.ReadObject, key, offset, length)
-        if blob is None:
-            raise MissingObjectError(f"The store has no {key}.")
-        return self._transfer.fetch(blob)
-
-    def write(self, key: str, source: BinaryIO) -> NoReturn:
-        raise StoreError("Only its runtime writes to the mount.")
-
-    def delete(self, key: str) -> NoReturn:
-        raise StoreError("Only its runtime deletes from the mount.")
-
-    def free_space(self) -> None:
-        return None
-
-
-def _needs_runtime(action: str) -> NoRuntimeError:
-    return NoRuntimeError(
-        "Only a runtime can read the Drive mount.",
-        remedy(f"To {action}, start a cheap one with {{}}.", "start", hardware=Hardware(CPU)),
-        remedy("With Drive synced here, {} needs none.", "restore", store="FOLDER"),
-    )

@@ -13,18 +13,20 @@ from colab_persist_ext.errors import (
     RuntimeLostError,
     RuntimeUnreachableError,
 )
-from colab_persist_ext.events import Listener, Notice, Output, ignore, warning
+from colab_persist_ext.events import Listener, Notice, Output, format_names, ignore, warning
 from colab_persist_ext.logs import logged
 from colab_persist_ext.manager.connection.runtime import Runtime
 from colab_persist_ext.manager.connection.stores import Stores
 from colab_persist_ext.manager.ledger import job_logs
 from colab_persist_ext.manager.ledger.database import Ledger
 from colab_persist_ext.manager.ledger.rows import Allocation, JobRow, detailed
-from colab_persist_ext.manager.ledger.states import State
+from colab_persist_ext.manager.ledger.states import LIVE, State
 from colab_persist_ext.manager.lifecycle.machines import Machines
 from colab_persist_ext.manager.lifecycle.runtimes import Runtimes
 from colab_persist_ext.manager.lifecycle.stopping import Stopping
 from colab_persist_ext.manager.settings import Settings
+from colab_persist_ext.manager.transfers.deliveries import deliver
+from colab_persist_ext.manager.transfers.reading import Reading
 from colab_persist_ext.protocol import calls
 from colab_persist_ext.protocol.records import ACTIVE, FOLLOWER_SECONDS, JobRecord
 from colab_persist_ext.stores import storage_type
@@ -41,9 +43,18 @@ class JobFollower:
     _stores: Stores
     _runtimes: Runtimes
     _stopping: Stopping
+    _reading: Reading
 
     def find(self, id: str) -> JobRow:
+        """By its id, the start of that, or `last`."""
         row = self._ledger.get(JobRow, id)
+        if row is None and id:
+            rows = self._ledger.select(JobRow)
+            rows = rows[:1] if id == "last" else [r for r in rows if r.id.startswith(id.lower())]
+            if len(rows) > 1:
+                ids = format_names([found.id for found in rows])
+                raise InvalidRequestError(f"Several jobs start with {id!r}. Choose from {ids}.")
+            row = next(iter(rows), None)
         if row is None:
             raise InvalidRequestError(
                 f"There is no job {id!r} of ours.", remedy("{} lists them.", "jobs")
@@ -52,19 +63,21 @@ class JobFollower:
             raise InvalidRequestError(f"Job {id} ran elsewhere. Set provider to {row.provider!r}.")
         return row
 
-    def recent(self, most: int = 20) -> list[JobRow]:
-        rows = self._ledger.select(JobRow)
+    def recent(self, most: int = 20, cells: bool = False) -> list[JobRow]:
+        rows = [row for row in self._ledger.select(JobRow) if cells or row.role != "watched"]
         return [row for age, row in enumerate(rows) if age < most or row.status in ACTIVE]
 
     def peek(self, row: JobRow) -> JobRow:
         """Like `refresh`, but what cannot be learned now stays as it was last known."""
         with logged(ColabPersistError):
-            return self.refresh(row)
+            return self.refresh(row, fetch=row.stop_after)
         return row
 
-    def refresh(self, row: JobRow, listener: Listener = ignore) -> JobRow:
+    def refresh(self, row: JobRow, listener: Listener = ignore, fetch: bool = True) -> JobRow:
         """Bring a job up to date, and stop its runtime if it has ended and was to do so."""
         row = self._learn(row, listener)
+        if fetch and row.owes_files and row.status not in ACTIVE:
+            self._settle_files(row, listener)
         if row.stop_after and row.status not in ACTIVE:
             self._stop_runtime(row, listener)
         return self._ledger.reread(row)
@@ -88,7 +101,10 @@ class JobFollower:
 
     def cancel(self, id: str, listener: Listener) -> JobRow | None:
         """Returns `None` for a foreground cell, which can be cancelled but is no job."""
-        if self._ledger.get(JobRow, id) is None and self._cancel_cell(id):
+        known = self._ledger.get(JobRow, id)
+        if (
+            known is None or (known.role, known.status) == ("watched", "running")
+        ) and self._cancel_cell(id):
             return None
         with self._ledger.transaction():
             row = self.find(id)
@@ -99,9 +115,24 @@ class JobFollower:
         while (row := self.refresh(row, listener)).status in ACTIVE:
             if row.submitted and (runtime := self._reach(row)):
                 with logged(RuntimeLostError):
-                    runtime.control.call(calls.StopJob(id, "cancelled"))
+                    runtime.control.call(calls.StopJob(row.id, "cancelled"))
             time.sleep(0.05)
         return row
+
+    def fetch_files(self, row: JobRow, listener: Listener) -> tuple[str, ...]:
+        """From the runtime that has the project, or else from the checkpoint that the run left."""
+        delivery = row.delivery
+        assert delivery is not None
+        live = (each for each in self._ledger.allocations(LIVE) if row.project in each.projects)
+        holder = next(live, None)
+        at = None if holder else row.checkpoint.snapshot if row.checkpoint else "latest"
+        return self._reading.files(
+            holder.name if holder else row.runtime,
+            row.project,
+            at,
+            lambda source: deliver(source, row.id, delivery, row.created_at, listener),
+            listener,
+        )
 
     def stored_record(self, allocation: Allocation, project: str, id: str) -> JobRecord | None:
         """How a job or a cell ended on a runtime that is gone, if its store can be read now."""
@@ -119,6 +150,21 @@ class JobFollower:
                 runtime.boot()
                 return runtime.control.call(calls.StoredJob(project, id))
         return None
+
+    def _settle_files(self, row: JobRow, listener: Listener) -> None:
+        with self._ledger.lock(f"job.{row.id}"):
+            try:
+                if self._ledger.reread(row).owes_files:
+                    self._ledger.update(
+                        row, files=self.fetch_files(row, listener), owes_files=False
+                    )
+            except ColabPersistError as error:
+                step = remedy("Then {} fetches them.", "job", id=row.id)
+                listener(
+                    warning(
+                        "not_fetched", f"The files of job {row.id} are not here yet.", error, step
+                    )
+                )
 
     def _cancel_cell(self, id: str) -> bool:
         for allocation in self._ledger.allocations((State.ACTIVE,)):
@@ -215,7 +261,7 @@ class JobFollower:
 
     def _never_began(self, row: JobRow) -> JobRow:
         detail = "Its client went away before it began."
-        return self._ledger.advance(row, status="interrupted", detail=detail)
+        return self._ledger.advance(row, status="interrupted", detail=detail, owes_files=False)
 
     def _stop_runtime(self, row: JobRow, listener: Listener) -> None:
         allocation = self._ledger.get(Allocation, row.allocation)

@@ -4,11 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from colab_persist_ext import logs
 from colab_persist_ext.errors import InvalidRequestError, RuntimeLostError, RuntimeUnreachableError
 from colab_persist_ext.events import Listener, notice, warning
 from colab_persist_ext.manager.arguments import check_positive
 from colab_persist_ext.manager.connection.runtime import Runtime
 from colab_persist_ext.manager.jobs.following import JobFollower
+from colab_persist_ext.manager.jobs.notebook_file import NotebookJob
 from colab_persist_ext.manager.ledger.database import Ledger
 from colab_persist_ext.manager.ledger.rows import JobRow, detailed
 from colab_persist_ext.manager.lifecycle.runtimes import CutOffError, Runtimes
@@ -37,16 +39,14 @@ class Script:
             raise InvalidRequestError(
                 f"There is no script at {self.path}. Give a Python file here."
             )
-        if self.path.suffix == ".ipynb":
-            raise InvalidRequestError(
-                f"{self.path.name} is a notebook, and a job runs a script. Export it with "
-                "jupyter nbconvert --to script."
-            )
         words = self.arguments
         if isinstance(words, str) or not all(isinstance(w, str) and "\0" not in w for w in words):
             raise InvalidRequestError(
                 "A script's arguments are a list of strings without NUL, such as ['--steps', '3']."
             )
+
+
+Task = Script | NotebookJob | str  # The last is a cell's code.
 
 
 @dataclass
@@ -57,10 +57,8 @@ class JobStarts:
     _stopping: Stopping
     _jobs: JobFollower
 
-    def start(
-        self, task: Script | str, work: Work, request_id: str | None, listener: Listener
-    ) -> JobRow:
-        """`task` is a script or a cell's code. A repeated `request_id` gets the first job."""
+    def start(self, task: Task, work: Work, request_id: str | None, listener: Listener) -> JobRow:
+        """A repeated `request_id` gets the first job."""
         ledger = self._ledger
         with ledger.transaction():
             if earlier := self.repeated(request_id):
@@ -74,21 +72,28 @@ class JobStarts:
         rows = self._ledger.select(JobRow, request_id=request_id)
         return next(iter(rows), None)
 
-    def describe(self, task: Script | str, work: Work, request_id: str | None) -> JobRow:
-        is_script = isinstance(task, Script)
+    def describe(self, task: Task, work: Work, request_id: str | None) -> JobRow:
+        delivery = work.delivery
+        if isinstance(task, NotebookJob):
+            delivery = replace(
+                delivery, notebook=task.plan.name, output=str(task.output) if task.output else None
+            )
         return JobRow(
             id=new_id(),
             provider=self._ledger.provider,
             runtime=work.target.runtime,
             project=work.project,
-            kind="script" if is_script else "cell",
-            label=task.path.name if isinstance(task, Script) else "cell",
+            kind="cell" if isinstance(task, str) else "script",
+            label="cell" if isinstance(task, str) else task.path.name,
+            arguments=() if isinstance(task, str) else logs.hidden.mask(tuple(task.arguments)),
+            delivery=delivery,
+            owes_files=bool(delivery.notebook or delivery.patterns),
             client=self._ledger.client,
             stop_after=work.stop,
             request_id=request_id,
         )
 
-    def submit(self, row: JobRow, task: Script | str, work: Work, listener: Listener) -> JobRow:
+    def submit(self, row: JobRow, task: Task, work: Work, listener: Listener) -> JobRow:
         ledger, used = self._ledger, list[Runtime]()
 
         def hand_over(runtime: Runtime) -> None:
@@ -114,7 +119,7 @@ class JobStarts:
         return ledger.update(row, submitted=True)
 
     def follow_and_retry(
-        self, row: JobRow, task: Script | str, work: Work, retries: int, listener: Listener
+        self, row: JobRow, task: Task, work: Work, retries: int, listener: Listener
     ) -> JobRow:
         """Follow a job to its end, and start it again only if its runtime was lost under it."""
         for _ in range(retries):
@@ -125,6 +130,7 @@ class JobStarts:
                 break
             text = f"Job {row.id} lost its runtime. Starting it again on a new one."
             listener(notice("retrying", text))
+            self._ledger.update(row, owes_files=False)
             row = self.start(task, work, None, listener)
         return self._jobs.follow(row, listener)
 
@@ -151,15 +157,17 @@ class JobStarts:
         # The caller gets an error, not this job, so a repeat must be free to try again. An
         # ephemeral job's caller already has its id, and its runtime is of no use to anyone.
         undone = {} if row.kind == "compute" else {"stop_after": False, "request_id": None}
-        self._ledger.advance(row, status="failed", **detailed(detail), **undone)
+        self._ledger.advance(row, status="failed", owes_files=False, **detailed(detail), **undone)
 
     def _hand_over(
-        self, runtime: Runtime, row: JobRow, task: Script | str, work: Work, listener: Listener
+        self, runtime: Runtime, row: JobRow, task: Task, work: Work, listener: Listener
     ) -> None:
         work.lend_secrets(runtime)
-        ready = self._workspaces.prepare(runtime, work.project, listener, isinstance(task, str))
+        ready = self._workspaces.prepare(
+            runtime, work.project, listener, not isinstance(task, Script), work.in_content
+        )
         self._workspaces.run_setup(runtime, work.project, listener)
-        work.deliver(runtime, listener)
+        work.send_source(runtime, listener)
         request = JobRequest(
             row.id,
             self._ledger.client,
@@ -169,9 +177,12 @@ class JobStarts:
             is_shared=self._ledger.has_other_users(runtime.allocation),
             secrets=work.secrets,
         )
-        if isinstance(task, str):
-            cell = work.cell(runtime, row.id, task, ready.generation, listener)
-            request = replace(request, cell=replace(cell, timeout=None))
+        if not isinstance(task, Script):
+            code, plan = (task, None) if isinstance(task, str) else ("", task.plan)
+            cell = work.cell(runtime, row.id, code, ready.generation, listener)
+            request = replace(request, cell=replace(cell, timeout=None), notebook=plan)
+            if any("authenticate_user" in text for text in (plan.codes if plan else [code])):
+                runtime.drive.authorize_account(listener)  # Later there is nobody to ask.
         else:
             request = replace(
                 request,

@@ -17,7 +17,7 @@ from filelock import BaseFileLock, FileLock
 from colab_persist_ext.advice import remedy
 from colab_persist_ext.checkpoints import Checkpoint
 from colab_persist_ext.errors import ColabPersistError, NewerFormatError, RuntimeUnreachableError
-from colab_persist_ext.manager.ledger.rows import Allocation, JobRow
+from colab_persist_ext.manager.ledger.rows import Allocation, JobRow, Visitor
 from colab_persist_ext.manager.ledger.states import LIVE, OPEN, Change, State
 from colab_persist_ext.processes import ProcessId
 from colab_persist_ext.protocol import wire
@@ -40,8 +40,11 @@ COMMIT;
 """
 
 
-Row = TypeVar("Row", Allocation, JobRow)
-_TABLES = {Allocation: "allocations", JobRow: "jobs"}
+# Earlier releases pass these by, so they need no new version.
+_LATER_TABLES = "CREATE TABLE IF NOT EXISTS visitors (id TEXT PRIMARY KEY, data TEXT NOT NULL);"
+
+Row = TypeVar("Row", Allocation, JobRow, Visitor)
+_TABLES = {Allocation: "allocations", JobRow: "jobs", Visitor: "visitors"}
 
 
 def closed_error() -> RuntimeUnreachableError:
@@ -75,6 +78,7 @@ class Ledger:
                     )
                 if not version:
                     self._db.executescript(_SCHEMA)
+                self._db.executescript(_LATER_TABLES)
 
     @contextmanager
     def transaction(self) -> Iterator[None]:
@@ -90,6 +94,9 @@ class Ledger:
     def add(self, row: Row) -> Row:
         self._run(f"INSERT INTO {_TABLES[type(row)]} VALUES (?, ?)", row.id, wire.dumps(row))
         return row
+
+    def remove(self, row: Row) -> None:
+        self._run(f"DELETE FROM {_TABLES[type(row)]} WHERE id = ?", row.id)
 
     def get(self, kind: type[Row], id: str | None) -> Row | None:
         rows = self._run(f"SELECT data FROM {_TABLES[kind]} WHERE id = ?", id)
@@ -148,6 +155,18 @@ class Ledger:
     def has_other_users(self, allocation: Allocation, *besides: str) -> bool:
         clients = self.reread(allocation).clients
         return any(clients[id].is_alive() for id in clients.keys() - {self.client, *besides})
+
+    def others_at(self, allocation: Allocation) -> list[Visitor]:
+        """The other notebooks and commands that use a runtime, with a row for each project."""
+        row = self.reread(allocation)
+        alive = tuple(
+            id for id, process in row.clients.items() if id != self.client and process.is_alive()
+        )
+        return self.select(Visitor, client=alive, project=row.projects)
+
+    def known_projects(self) -> set[str]:
+        saved = {name for (name,) in self._run("SELECT DISTINCT project FROM checkpoints")}
+        return saved.union(*(row.projects for row in self.select(Allocation) if row.store))
 
     def update(self, row: Row, **changes: Any) -> Row:
         assert "state" not in changes, "A state changes only by the table."

@@ -1,12 +1,13 @@
 """This computer's private copy of each job's log, and of how the job ended."""
 
+import time
 from pathlib import Path
 
 from colab_persist_ext.advice import Advice
 from colab_persist_ext.manager.ledger.database import Ledger
 from colab_persist_ext.manager.ledger.rows import Allocation, JobRow, detailed
 from colab_persist_ext.manager.results import Cleanup, Job, LogPage
-from colab_persist_ext.protocol.records import JobRecord
+from colab_persist_ext.protocol.records import ACTIVE, JobRecord
 from colab_persist_ext.vm.job_files import read_log
 
 TAIL_BYTES = 64 << 10
@@ -59,7 +60,9 @@ def settle(ledger: Ledger, row: JobRow, record: JobRecord) -> JobRow:
         row,
         status=record.status,
         exit_code=record.exit_code,
-        **detailed(record.detail),
+        **detailed(record.detail, *record.remedies),
+        seconds=record.seconds,
+        owes_files=row.owes_files or bool(record.has_downloads and row.delivery),
         troubles=record.troubles,
         checkpoint=record.checkpoint,
     )
@@ -76,7 +79,7 @@ def cleanup(ledger: Ledger, row: JobRow) -> Cleanup:
 
 
 def describe(ledger: Ledger, row: JobRow) -> Job:
-    log = log_file(ledger, row.id)
+    log, has_ended = log_file(ledger, row.id), row.status not in ACTIVE
     return Job(
         id=row.id,
         runtime=row.runtime,
@@ -89,5 +92,9 @@ def describe(ledger: Ledger, row: JobRow) -> Job:
         log_path=str(log),
         checkpoint=row.checkpoint,
         runtime_cleanup=cleanup(ledger, row),
-        troubles=row.troubles,
+        troubles=(*row.troubles, "not_fetched") if row.owes_files and has_ended else row.troubles,
+        arguments=row.arguments,
+        seconds=time.time() - row.created_at if row.status == "running" else row.seconds,
+        files=row.files,
+        is_cell=row.kind == "cell",
     )

@@ -57,6 +57,16 @@ class Allocation:
 
 
 @dataclass(frozen=True)
+class Delivery:
+    """Where the files of a cell or a job go on this computer."""
+
+    folder: str
+    patterns: tuple[str, ...] = ()  # What to fetch besides its downloads.
+    notebook: str | None = None  # The download that is its executed notebook.
+    output: str | None = None  # Where that goes, if not into `folder`.
+
+
+@dataclass(frozen=True)
 class JobRow:
     id: str
     provider: str
@@ -78,6 +88,29 @@ class JobRow:
     shown: int = 0  # How many bytes of its log have been followed.
     remedies: tuple[Remedy, ...] = ()  # They go with `detail`.
     troubles: tuple[Trouble, ...] = ()
+    arguments: tuple[str, ...] = ()
+    seconds: float | None = None
+    role: Literal["job", "watched", "left"] = "job"  # A cell is `left` until its user is told.
+    delivery: Delivery | None = None
+    owes_files: bool = False
+    files: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Visitor:
+    """That a notebook or a folder has used a project."""
+
+    id: str
+    provider: str
+    project: str
+    place: str
+    client: str = ""
+    told_of: tuple[str, ...] = ()  # The other places that it knows to use the project.
+    news: dict[str, float] = field(
+        default_factory=dict
+    )  # What others have done to it since, and when.
+    source: str | None = None  # The folder that it last sent.
+    source_state: str = ""
 
 
 def detailed(*parts: object) -> dict[str, Any]:

@@ -80,6 +80,16 @@ class Stopping:
         listener(Notice(spared))
         return StopResult(allocation.name, "pending", spared=spared)
 
+    def leave(self, name: str) -> None:
+        """Hand saving and release to the runtime. It takes one round trip."""
+        allocation = self._ledger.running(name)
+        if allocation and allocation.state == State.ACTIVE:
+            self._ledger.leave(allocation)
+            if not self._ledger.has_other_users(allocation):
+                runtime = self._runtimes.connect(allocation)
+                runtime.boot()
+                runtime.control.call(calls.Leave(self._ledger.client))
+
     def stop_after_failure(self, allocation: Allocation, listener: Listener) -> None:
         """For work that was to stop its runtime, and whose own failure comes first."""
         try:

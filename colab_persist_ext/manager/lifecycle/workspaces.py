@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from difflib import get_close_matches
 
 from colab_persist_ext.advice import remedy
 from colab_persist_ext.errors import ColabPersistError
@@ -52,16 +53,22 @@ class Workspaces:
             self._attach(runtime, project, listener, False, True, load=False)
 
     def prepare(
-        self, runtime: Runtime, project: str, listener: Listener, kernel: bool = False
+        self,
+        runtime: Runtime,
+        project: str,
+        listener: Listener,
+        kernel: bool = False,
+        in_content: bool = False,
     ) -> Preparation:
         """Costs no round trip once the project is ready."""
         known = runtime.prepared.get(project)
-        if known and (known.has_kernel or not kernel):
+        if known and known.has_kernel >= kernel and known.is_in_content >= in_content:
             return known
         self.claim(runtime, project)
         stored = self._ledger.checkpoints(runtime.allocation.store or "", project)
         was_durable = any(found.durability != PENDING for found in stored)
-        request = calls.Prepare(project, self._ledger.client, was_durable)
+        in_use = tuple(other.project for other in self._ledger.others_at(runtime.allocation))
+        request = calls.Prepare(project, self._ledger.client, was_durable, in_content, in_use)
         return self.adopt(
             runtime, project, runtime.control.call(request, listener), listener, kernel
         )
@@ -76,7 +83,13 @@ class Workspaces:
         for event in receipts.skipped(saved, "saved", project):
             listener(event)
         has_setup = not fresh and bool(runtime.control.call(calls.EditSetup(project, None, False)))
-        blank = Preparation(ready.generation, ready.path, has_kernel=False, has_setup=has_setup)
+        blank = Preparation(
+            ready.generation,
+            ready.path,
+            has_kernel=False,
+            has_setup=has_setup,
+            is_in_content=ready.is_in_content,
+        )
         variables = self.adopt(runtime, project, blank, listener, True, restart=True).variables
         if not (variables and variables.names):
             listener(notice("new_kernel", "This is a new kernel, with no variables."))
@@ -111,7 +124,7 @@ class Workspaces:
             if fresh.restored:
                 self._settle_jobs(runtime, fresh, listener)
         runtime.sources.pop(project, None)
-        runtime.prepared[project] = replace(fresh, restored=None, warnings=())
+        runtime.prepared[project] = replace(fresh, restored=None, warnings=(), is_new=False)
         return fresh
 
     def _announce(
@@ -135,6 +148,12 @@ class Workspaces:
             events = receipts.restored(fresh, fresh.restored)
         else:
             listener(Receipt("restore", ""))
+            if fresh.is_new and project != "default":
+                near = get_close_matches(
+                    project, self._ledger.known_projects() - {project}, 1, 0.75
+                )
+                hint = near and f"Did you mean {near[0]!r}?"
+                listener(notice("new_project", f"Project {project!r} is new, and empty.", hint))
             for text in fresh.warnings:
                 listener(Notice(text, warning=True))
             events = receipts.reloaded(fresh.variables or Variables(), project)
@@ -149,7 +168,11 @@ class Workspaces:
                 settle(self._ledger, row, replace(record, checkpoint=fresh.restored))
         assert fresh.restored is not None
         project = fresh.restored.project
-        for row in self._ledger.select(JobRow, kind="cell", status="unknown", project=project):
+        for row in self._ledger.select(
+            JobRow, kind="cell", status=("unknown", "running"), project=project
+        ):
+            if row.allocation == runtime.allocation.id:
+                continue
             with logged(ColabPersistError):
                 if stored := runtime.control.call(calls.StoredJob(project, row.id)):
                     row = settle(self._ledger, row, stored)

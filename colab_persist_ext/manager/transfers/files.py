@@ -4,15 +4,18 @@ import os
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import accumulate, islice, takewhile
 from pathlib import Path, PurePosixPath
 
 from colab_persist_ext.advice import remedy
 from colab_persist_ext.checkpoints.file_systems import FileSystem, describe_misfits, is_within
+from colab_persist_ext.checkpoints.ignore_rules import Rules, parse_patterns
 from colab_persist_ext.errors import TransferError
 from colab_persist_ext.events import (
     Listener,
     Progress,
     Receipt,
+    format_age,
     format_bytes,
     format_count,
     format_names,
@@ -21,10 +24,13 @@ from colab_persist_ext.events import (
 from colab_persist_ext.manager.arguments import Overwrite, workspace_path
 from colab_persist_ext.manager.results import TransferResult
 from colab_persist_ext.manager.transfers.private_files import PrivateFiles
+from colab_persist_ext.manager.transfers.reading import FileSource
 from colab_persist_ext.manager.transfers.transfer import FileTransfer
 from colab_persist_ext.protocol import calls
 from colab_persist_ext.protocol.records import FileEntry, FileTree, Slice
 from colab_persist_ext.vm import files
+
+_NAMED_PATHS = 100
 
 
 def put(
@@ -47,19 +53,14 @@ def put(
 
 
 def get(
-    transfer: FileTransfer,
+    source: FileSource,
     remote: str,
     local: Path,
     into: bool,
     overwrite: Overwrite,
     listener: Listener,
 ) -> TransferResult:
-    tree = transfer.call(calls.ScanFiles, remote)
-    if not (tree.entries or tree.left_out):
-        raise TransferError(
-            f"Project {transfer.project!r} has no {remote!r}. Check the project's name, or list "
-            "its files with !ls in a remote cell."
-        )
+    remote, tree = find(source, remote)
     is_file = any(not entry.path and not entry.is_folder for entry in tree.entries)
     goes_into = is_file and (into or os.path.isdir(local))
     disk, name = FileSystem.at(local), PurePosixPath(remote).name if goes_into else local.name
@@ -75,15 +76,57 @@ def get(
     needed = _needed(tree, here, overwrite, str(local))
 
     def copy(batch: tuple[Slice, ...]) -> None:
-        blob = transfer.call(calls.ReadFiles, remote, batch)
-        files.write_batch(local, batch, transfer.fetch(blob))
+        files.write_batch(local, batch, source.read(remote, batch))
 
     _in_batches("Fetching", needed, copy, listener)
-    result = _conclude("Fetched", tree, needed, listener)
+    origin = source.checkpoint
+    whence = (
+        f" from checkpoint {origin.snapshot}, saved {format_age(origin.created_at)},"
+        if origin
+        else ""
+    )
+    result = _conclude("Fetched", tree, needed, listener, f"{whence} to {local}")
+    landed = (str(local / entry.path) for entry in tree.entries if not entry.is_folder)
+    result = replace(result, paths=tuple(islice(landed, _NAMED_PATHS)))
     if misfits:
         text = f"{describe_misfits(misfits)} Get each under another name, or rename it there."
         listener(warning("misfits", text))
     return replace(result, left_out=(*result.left_out, *misfits))
+
+
+def find(source: FileSource, wanted: str) -> tuple[str, FileTree]:
+    """A file or a folder, or else what a glob matches, below the last folder that it names."""
+    root, tree = wanted, source.scan(wanted)
+    if not (tree.entries or tree.left_out) and is_glob(wanted):
+        root = glob_root(wanted)
+        tree = matching(source.scan(root), wanted[len(root) :].lstrip("/"))
+    if wanted and not (tree.entries or tree.left_out):
+        raise TransferError(
+            f"Project {source.project!r} has no {wanted!r}. Check the project's name,",
+            remedy("or list its files with {}.", "files", project=source.project),
+        )
+    return root, tree
+
+
+def is_glob(path: str) -> bool:
+    return any(mark in path for mark in "*?[")
+
+
+def glob_root(pattern: str) -> str:
+    return "/".join(takewhile(lambda part: not is_glob(part), pattern.split("/")))
+
+
+def matching(tree: FileTree, pattern: str) -> FileTree:
+    """A folder that matches brings all that it holds."""
+    rules = Rules(parse_patterns([f"/{pattern}"]))
+
+    def matches(path: str) -> bool:
+        return any(
+            rules.verdict(part, True) for part in accumulate(path.split("/"), "{}/{}".format)
+        )
+
+    entries = tuple(entry for entry in tree.entries if entry.path and matches(entry.path))
+    return FileTree(entries, tuple(filter(matches, tree.left_out)))
 
 
 def upload(
@@ -147,7 +190,7 @@ def _in_batches(
 
 
 def _conclude(
-    verb: str, tree: FileTree, copied: Sequence[FileEntry], listener: Listener
+    verb: str, tree: FileTree, copied: Sequence[FileEntry], listener: Listener, where: str = ""
 ) -> TransferResult:
     result = TransferResult(
         files=sum(not entry.is_folder for entry in copied),
@@ -155,7 +198,7 @@ def _conclude(
         unchanged=len(tree.entries) - len(copied),
         left_out=tree.left_out,
     )
-    text = f"{verb} {format_count(result.files, 'file')} ({format_bytes(result.bytes)})."
+    text = f"{verb} {format_count(result.files, 'file')} ({format_bytes(result.bytes)}){where}."
     if result.unchanged:
         text += f" {result.unchanged:,} already up to date."
     if result.left_out:

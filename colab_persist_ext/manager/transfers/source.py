@@ -1,5 +1,6 @@
 """`--source`: mirrors a local project into the workspace, and never deletes anything there."""
 
+import hashlib
 from pathlib import Path, PurePosixPath
 
 from colab_persist_ext.advice import remedy
@@ -42,6 +43,11 @@ class SourceFolder:
                 f"{root} holds {format_bytes(size)}, more than a workspace may. List its large "
                 "folders in .gitignore or .colabignore, or raise max_workspace_gib."
             )
+
+    @property
+    def state(self) -> str:
+        """It changes when any file does."""
+        return hashlib.sha256(ascii(self._tree.entries).encode()).hexdigest()[:16]
 
     def sync(self, runtime: Runtime, project: str, client: str, listener: Listener) -> None:
         """Costs no round trip if nothing has changed since the last time."""

@@ -11,10 +11,12 @@ from colab_persist_ext import logs
 from colab_persist_ext.advice import remedy
 from colab_persist_ext.errors import InvalidRequestError
 from colab_persist_ext.events import Listener
-from colab_persist_ext.manager.arguments import check_positive
+from colab_persist_ext.manager.arguments import check_positive, workspace_path
 from colab_persist_ext.manager.connection.runtime import Runtime
 from colab_persist_ext.manager.ledger.database import Ledger
+from colab_persist_ext.manager.ledger.rows import Delivery
 from colab_persist_ext.manager.lifecycle.runtimes import Target
+from colab_persist_ext.manager.results import Caller
 from colab_persist_ext.manager.settings import Settings
 from colab_persist_ext.manager.transfers import variables
 from colab_persist_ext.manager.transfers.private_files import PrivateFiles
@@ -39,10 +41,16 @@ class Work:
         secrets: Sequence[str] = (),
         inputs: Mapping[str, object] | None = None,
         outputs: Sequence[str] = (),
+        caller: Caller | None = None,
+        in_content: bool = False,
+        fetch: Sequence[str] = (),
     ) -> None:
         assert target.project is not None
         check_positive("The timeout", timeout)
         self.target, self.project, self.timeout, self.stop = target, target.project, timeout, stop
+        self.caller, self.in_content = caller, in_content
+        patterns = tuple(map(workspace_path, [fetch] if isinstance(fetch, str) else fetch))
+        self.delivery = Delivery(str(caller.folder if caller else Path.cwd()), patterns)
         self._client = ledger.client
         self._inputs, self._outputs = dict(inputs or {}), tuple(outputs)
         for name in (*self._inputs, *self._outputs):
@@ -63,7 +71,7 @@ class Work:
         """Before the project is prepared, since its setup cells and its downloads may need them."""
         runtime.secrets.setdefault(self.project, {}).update(self.secrets)
 
-    def deliver(self, runtime: Runtime, listener: Listener) -> None:
+    def send_source(self, runtime: Runtime, listener: Listener) -> None:
         if self.source:
             self.source.sync(runtime, self.project, self._client, listener)
 
@@ -86,6 +94,7 @@ class Work:
             inputs=blobs,
             outputs=self._outputs,
             client_python=sys.version_info[:2],
+            number=self.caller.cell_number if self.caller else None,
             secrets=self.secrets,
         )
 

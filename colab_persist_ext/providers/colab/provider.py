@@ -10,6 +10,7 @@ from colab_persist_ext.errors import (
     ProviderError,
     SignInError,
 )
+from colab_persist_ext.protocol.records import CONSENTS, FOR_ACCOUNT, FOR_DRIVE
 from colab_persist_ext.providers.base import (
     Machine,
     Provider,
@@ -31,7 +32,8 @@ from colab_persist_ext.providers.hardware import CPU, Hardware
 
 GOOGLE_URL = "https://colab.research.google.com"
 _ELIGIBILITY_FIELDS = {"GPU": "eligibleGpus", "TPU": "eligibleTpus"}
-_DRIVE_QUERY = {"authtype": "dfs_ephemeral", "version": "2", "propagate": "true", "record": "false"}
+_GRANTED = {FOR_DRIVE: "Drive", FOR_ACCOUNT: "your Google account"}
+_CONSENT_QUERY = {"version": "2", "propagate": "true", "record": "false"}
 
 
 @dataclass(frozen=True)
@@ -52,7 +54,7 @@ class ColabProvider(Provider):
             )
         self.account = GoogleAccount(home, credentials)
         self._tunnel = Tunnel(url, self.account)
-        self._awaiting_consent: dict[str, _ConsentRequest] = {}
+        self._awaiting_consent: dict[tuple[str, str], _ConsentRequest] = {}
 
     @classmethod
     def create(cls, options: ProviderOptions) -> Self:
@@ -91,7 +93,8 @@ class ColabProvider(Provider):
         raise reply.failure("list your runtimes")
 
     def release(self, endpoint: str) -> None:
-        self._awaiting_consent.pop(endpoint, None)
+        for kind in CONSENTS:
+            self._awaiting_consent.pop((endpoint, kind), None)
         route = f"unassign/{quote(endpoint, safe='')}"
         reply = self._tunnel.call(route)
         if xsrf := reply.xsrf:
@@ -100,21 +103,10 @@ class ColabProvider(Provider):
             raise reply.failure(f"release {endpoint}")
 
     def authorize_drive(self, endpoint: str) -> str | None:
-        route = f"credentials-propagation/{quote(endpoint, safe='')}"
-        earlier = self._awaiting_consent.get(endpoint)
-        request = earlier or self._request_consent(route)
-        # The dry run goes on saying no after consent, so only the real call can tell.
-        reply = self._propagate(route, request.xsrf, dry_run=False)
-        if reply.ok and reply.body.get("success"):
-            self._awaiting_consent.pop(endpoint, None)
-            return None
-        if reply.ok and (link := request.link or _link_in(reply)):
-            self._awaiting_consent[endpoint] = _ConsentRequest(request.xsrf, link)
-            return link
-        if earlier and reply.status in (400, 403):  # The XSRF token has grown too old.
-            self._awaiting_consent.pop(endpoint, None)
-            return self.authorize_drive(endpoint)
-        raise reply.failure("give the runtime access to Drive")
+        return self._authorize(endpoint, FOR_DRIVE)
+
+    def authorize_account(self, endpoint: str) -> str | None:
+        return self._authorize(endpoint, FOR_ACCOUNT)
 
     def owner(self) -> str | None:
         return self.account.fingerprint()
@@ -156,14 +148,31 @@ class ColabProvider(Provider):
             )
         return machine
 
-    def _request_consent(self, route: str) -> _ConsentRequest:
-        reply = self._tunnel.call(route, {**_DRIVE_QUERY, "dryrun": "true"})
-        if not (xsrf := reply.xsrf):
-            raise reply.failure("ask for access to Drive")
-        return _ConsentRequest(xsrf, _link_in(self._propagate(route, xsrf, dry_run=True)))
+    def _authorize(self, endpoint: str, kind: str) -> str | None:
+        route = f"credentials-propagation/{quote(endpoint, safe='')}"
+        earlier = self._awaiting_consent.get((endpoint, kind))
+        request = earlier or self._request_consent(route, kind)
+        # The dry run goes on saying no after consent, so only the real call can tell.
+        reply = self._propagate(route, kind, request.xsrf, dry_run=False)
+        if reply.ok and reply.body.get("success"):
+            self._awaiting_consent.pop((endpoint, kind), None)
+            return None
+        if reply.ok and (link := request.link or _link_in(reply)):
+            self._awaiting_consent[endpoint, kind] = _ConsentRequest(request.xsrf, link)
+            return link
+        if earlier and reply.status in (400, 403):  # The XSRF token has grown too old.
+            self._awaiting_consent.pop((endpoint, kind), None)
+            return self._authorize(endpoint, kind)
+        raise reply.failure(f"give the runtime access to {_GRANTED[kind]}")
 
-    def _propagate(self, route: str, xsrf: str, dry_run: bool) -> Reply:
-        query = {**_DRIVE_QUERY, "dryrun": str(dry_run).lower()}
+    def _request_consent(self, route: str, kind: str) -> _ConsentRequest:
+        reply = self._tunnel.call(route, {**_CONSENT_QUERY, "authtype": kind, "dryrun": "true"})
+        if not (xsrf := reply.xsrf):
+            raise reply.failure(f"ask for access to {_GRANTED[kind]}")
+        return _ConsentRequest(xsrf, _link_in(self._propagate(route, kind, xsrf, dry_run=True)))
+
+    def _propagate(self, route: str, kind: str, xsrf: str, dry_run: bool) -> Reply:
+        query = {**_CONSENT_QUERY, "authtype": kind, "dryrun": str(dry_run).lower()}
         return self._tunnel.call(route, query, xsrf=xsrf, form={"file_id": "empty.ipynb"})
 
 

@@ -6,7 +6,11 @@ import site
 import sys
 import sysconfig
 import venv
+import zlib
+from contextlib import suppress
 from pathlib import Path
+
+import platformdirs
 
 from colab_persist_ext.providers.local.disk import MARKER, Disk
 
@@ -24,6 +28,13 @@ def install_image(disk: Disk) -> dict[str, str]:
     disk.path.mkdir(mode=0o700)
     (disk.root / "content").mkdir(parents=True)
     (disk.path / "tmp").mkdir()
+    home = disk.path.parents[1]
+    (home / "drive" / "MyDrive").mkdir(parents=True, exist_ok=True)
+    with suppress(FileExistsError):
+        (home / "drive" / "My Drive").symlink_to("MyDrive")
+    (disk.root / "content" / "drive").symlink_to(home / "drive")
+    # Not in `home`, whose path may have spaces, which commands in notebooks do not expect.
+    links = platformdirs.user_cache_path("colab-persist-ext") / f"{zlib.crc32(bytes(home)):x}"
     python = _overlay_python(disk.path / "python")
     kernel = disk.path / "jupyter" / "kernels" / "python3"
     kernel.mkdir(parents=True)
@@ -40,6 +51,7 @@ def install_image(disk: Disk) -> dict[str, str]:
         "JUPYTER_PATH": str(disk.path / "jupyter"),
         "JUPYTER_DATA_DIR": str(disk.path / "jupyter"),
         "JUPYTER_NO_CONFIG": "1",
+        "COLAB_CONTENT_LINKS": str(links),
     }
 
 
@@ -50,6 +62,8 @@ def _overlay_python(folder: Path) -> Path:
     lines = [f"import site; site.addsitedir({path!r})\n" for path in ours if path in sys.path]
     packages = sysconfig.get_path("purelib", "venv", {"base": folder, "platbase": folder})
     Path(packages, "host.pth").write_text("".join(lines))
+    Path(packages, "google").mkdir()
+    Path(packages, "google", "colab").symlink_to(Path(__file__).with_name("google_colab"))
     pip = folder / "bin" / "pip"
     pip.write_text('#!/bin/sh\nexec "$(dirname "$0")/python" -m pip "$@"\n')
     pip.chmod(0o755)

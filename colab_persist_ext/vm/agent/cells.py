@@ -25,6 +25,8 @@ from colab_persist_ext.protocol.records import (
     label_of,
 )
 from colab_persist_ext.protocol.wire import Failure
+from colab_persist_ext.vm.agent.cell_text import CellText
+from colab_persist_ext.vm.agent.colab_calls import ColabCalls
 from colab_persist_ext.vm.agent.colab_requests import ColabRequests
 from colab_persist_ext.vm.agent.commands import surround_commands
 from colab_persist_ext.vm.agent.descriptors import Descriptors
@@ -57,15 +59,10 @@ class Agent:
         self._installs = InstallWatch(self._layout, project)
         self._interrupts = _Interrupts()
         self._streams = {"stdout": sys.stdout, "stderr": sys.stderr}
-        self._environment = KernelEnvironment(
-            self._layout.workspace(project), self._layout.drive, shell.user_ns
-        )
-        session = KernelSession(
-            shell,
-            self._layout.content,
-            self._layout.workspace(project),
-            lambda: self._environment.given,
-        )
+        self._environment = KernelEnvironment(self._layout, project, shell.user_ns)
+        self._text = CellText(shell, self._layout, project)
+        self._colab = ColabCalls(self._layout, project, Link(self._layout))
+        session = KernelSession(shell, self._layout, project, lambda: self._environment.given)
         self._namespace = Namespace(shell, self._layout, project, session)
         self._timed = TimedCaptures(self._layout, project, self._namespace)
         self.has_run_setup = False
@@ -80,14 +77,14 @@ class Agent:
 
     def take_secrets(self, secrets: dict[str, str]) -> None:
         self._secrets.add(secrets.values())
-        self._requests.secrets |= secrets
+        self._colab.secrets |= secrets
         self._environment.give(secrets)
 
     def run_setup(self, code: str) -> str | None:
         self.has_run_setup, self._shell.user_ns["_exit_code"] = True, 0
         self._installs.notice(code)
         with capture_output() as printed:
-            result = self._shell.run_cell(code, silent=True)
+            result = self._shell.run_cell(self._text.prepare(code), silent=True)
         self._installs.take_warnings()
         if error := result.error_before_exec or result.error_in_exec:
             return explain(error)
@@ -125,7 +122,9 @@ class Agent:
             if request is None:
                 return await execute(code, *args, **kwargs)
             cell = wire.decode(CellRequest, request)
-            return await self._supervise(cell, lambda: execute(cell.code, *args, **kwargs))
+            return await self._supervise(
+                cell, lambda: execute(self._text.prepare(cell.code, cell.number), *args, **kwargs)
+            )
 
         @functools.wraps(ask)
         def getpass(*args: Any, **kwargs: Any) -> str:
@@ -142,6 +141,9 @@ class Agent:
             self._shell, self._around_command, self._around_captured_command, self._installs.notice
         )
         SharedDrive(self._layout, self._project, self._environment, self._requests).install()
+        self._colab.install()
+        self._text.install()
+        self._shell.Completer.use_jedi = False  # It takes seconds, and a cell may be running.
         ImportWatch(self._layout.content).install()
         # ipykernel cancels an `await` on SIGINT, but does not wake the event loop to do so. Once
         # the loop handles any one signal, every signal wakes it.
@@ -158,14 +160,15 @@ class Agent:
             return self._reply({"error": Failure.of(refusal)})
         self._secrets.add(ticket.secrets)
         self._requests.has_client = not ticket.is_job
+        self._colab.begin(cell)
         self._tap.begin(self._layout.journals / cell.id)
         try:
             self._installs.look()
             if warning := self._environment.return_to_drive():
                 print(warning, file=sys.stderr)
-            self._environment.enter(ticket.view)
+            self._environment.enter(ticket.view, cell.starts_over)
             self.take_secrets(cell.secrets)
-            os.environ["COLAB_RUN_ID"] = cell.id
+            os.environ["COLAB_RUN_ID"] = cell.job or cell.id
             self._installs.notice(cell.code)
             outcome = await self._run(cell, execute)
         except KeyboardInterrupt:
@@ -180,7 +183,13 @@ class Agent:
         warnings = (*outcome.warnings, *self._installs.take_warnings())
         # After the reply has gone out.
         asyncio.get_running_loop().call_later(0.01, self._timed.after_cell)
-        outcome = replace(outcome, journal_size=self._tap.end(), warnings=warnings)
+        outcome = replace(
+            outcome,
+            journal_size=self._tap.end(),
+            warnings=warnings,
+            has_downloads=self._colab.has_downloads,
+            remedies=self._colab.remedies_for(outcome.ename),
+        )
         ending = calls.EndCell(cell.id, self._secrets.mask(outcome))
         return self._reply({"result": self._link.call(ending)})
 
@@ -189,7 +198,7 @@ class Agent:
             self._interrupts.allow()
             self._namespace.receive(cell.inputs)
             began = time.monotonic()
-            with self._timed.during_cell():
+            with self._timed.during_cell(cell.job):
                 reply = await execute()
             warnings = self._namespace.warn_of_size(time.monotonic() - began)
             if reply["status"] != "ok":

@@ -4,7 +4,7 @@ from typing import Any
 
 import zmq
 
-from colab_persist_ext.protocol.records import NEEDS_COLABS_PAGE
+from colab_persist_ext.protocol.records import CONSENTS, NEEDS_COLABS_PAGE
 
 _DELIVERY_MILLISECONDS = 5000
 
@@ -15,18 +15,14 @@ class ColabRequests:
         self._send = kernel.session.send  # The one that masks no secret.
         self._context = kernel.stdin_socket.context
         self._address = kernel.stdin_socket.last_endpoint.decode()
-        self.secrets: dict[str, str] = {}
         self.has_client = False
 
     def answer(self, message: dict[str, Any]) -> bool:
-        """False if the request must go to the client, which alone can get consent for Drive."""
+        """False if the request must go to the client, which alone can get consent."""
         request = message["content"].get("request")
         asked = request if isinstance(request, dict) else {}
         reply = {"type": "colab_reply", "colab_msg_id": message["metadata"]["colab_msg_id"]}
-        if message["metadata"].get("colab_request_type") == "GetSecret":
-            value = self.secrets.get(asked.get("key", ""))
-            reply["data"] = {"exists": bool(value), "access": True, "payload": value}
-        elif asked.get("authType") != "dfs_ephemeral":
+        if asked.get("authType") not in CONSENTS:
             reply["error"] = NEEDS_COLABS_PAGE
         elif self.has_client:
             return False

@@ -8,24 +8,29 @@ from pathlib import Path
 from typing import Any
 
 from colab_persist_ext.logs import logged
+from colab_persist_ext.protocol.layout import Layout
 from colab_persist_ext.protocol.records import WorkspaceView
 from colab_persist_ext.vm.agent.reloading import reload_modules
 
 
 class KernelEnvironment:
-    def __init__(self, workspace: Path, drive: Path, namespace: dict[str, Any]) -> None:
+    def __init__(self, layout: Layout, project: str, namespace: dict[str, Any]) -> None:
         self._namespace = namespace
-        self._workspace = workspace
-        self._drive = drive
-        self._directory = workspace
+        self._layout, self._project = layout, project
+        self._drive = layout.drive
+        self._directory = self._workspace
         self._generation: str | None = None
         self._uploads: str | None = None
         self.given: set[str] = {"COLAB_RUN_ID"}  # The environment variables that we set.
 
-    def enter(self, view: WorkspaceView) -> None:
+    @property
+    def _workspace(self) -> Path:
+        return self._layout.folder(self._project)
+
+    def enter(self, view: WorkspaceView, starts_over: bool = False) -> None:
         """Catch up with restores and uploads."""
         restored = view.generation != self._generation
-        if restored:
+        if restored or starts_over:
             os.chdir(self._workspace)  # A restore puts a new folder in the old one's place.
             self._directory = self._workspace
             self.give(view.environment)

@@ -37,7 +37,9 @@ class InstallWatch:
     def notice(self, text: str) -> None:
         """Be told of a cell or a command that is about to run."""
         if "pip" in text:
-            self._options = package_sources.options_in(text, self._layout.workspace(self._project))
+            self._options = package_sources.options_in(
+                text, self._layout.folder(self._project), self._layout.content
+            )
 
     def look(self) -> None:
         if (times := _times(self._folders)) != self._folder_times:

@@ -2,7 +2,6 @@
 
 import gc
 import importlib
-import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -10,6 +9,7 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 from colab_persist_ext.logs import logged
+from colab_persist_ext.vm.agent.module_values import is_users_file
 
 
 def reload_modules(
@@ -23,7 +23,7 @@ def reload_modules(
     reloaded: dict[str, object] = {}
     for module in list(sys.modules.values()):  # A module stands after those that it imports.
         file = vars(module).get("__file__") if type(module) is ModuleType else None
-        if not (isinstance(file, str) and file.startswith(f"{workspace}{os.sep}")):
+        if not (isinstance(file, str) and is_users_file(file, workspace)):
             continue
         before = dict(vars(module))
         borrows = any(

@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from colab_persist_ext.logs import logged
+from colab_persist_ext.protocol.layout import Layout
 from colab_persist_ext.vm.agent import module_values
 from colab_persist_ext.vm.agent.library_settings import LIBRARIES
 from colab_persist_ext.vm.values.reduction import UnfitError
@@ -32,16 +33,16 @@ class _Withheld:
 
 class KernelSession:
     def __init__(
-        self, shell: Any, content: Path, workspace: Path, ours: Callable[[], Collection[str]]
+        self, shell: Any, layout: Layout, project: str, ours: Callable[[], Collection[str]]
     ) -> None:
         """`ours` names the environment variables that come from us, and not from a cell."""
-        self._shell, self._ours, self._workspace = shell, ours, workspace
+        self._shell, self._ours, self._layout, self._project = shell, ours, layout, project
         self._environment = dict(os.environ)
         self._path = set(sys.path)
         self._extensions = set(shell.extension_manager.loaded)
         self._handlers = set(logging.root.handlers)
         # These differ between runtimes.
-        self._places = {"{content}": str(content), "{tmp}": tempfile.gettempdir()}
+        self._places = {"{content}": str(layout.content), "{tmp}": tempfile.gettempdir()}
         self._appliers: dict[str, Callable[[Any], object]] = {
             "working directory": lambda path: os.chdir(self._here(path)),
             "sys.path": self._apply_path,
@@ -54,8 +55,9 @@ class KernelSession:
     def entries(self) -> dict[str, object]:
         """In the order in which they must be applied."""
         found: dict[str, object] = {}
+        workspace = self._layout.folder(self._project)
         with logged(OSError):  # It is on a mount that has gone.
-            if Path.cwd() != self._workspace:
+            if Path.cwd() != workspace:
                 found["working directory"] = self._portable(os.getcwd())
         for name in sorted({*os.environ, *self._environment} - {*self._ours()}):
             value, before = os.environ.get(name), self._environment.get(name)
@@ -64,7 +66,7 @@ class KernelSession:
                 found[f"${name}"] = (
                     _Withheld() if is_secret else value and self._portable(value, before)
                 )
-        ours = {*self._path, str(self._workspace), str(self._workspace / "src")}
+        ours = {*self._path, str(workspace), str(workspace / "src")}
         first = next((n for n, path in enumerate(sys.path) if path in self._path), 0)
         added = [
             (n < first, self._portable(str(p))) for n, p in enumerate(sys.path) if p not in ours

@@ -33,7 +33,7 @@ class SharedDrive:
         self._requests = requests
 
     def install(self) -> None:
-        if "google.colab" not in sys.modules:
+        if "google.colab" not in sys.modules:  # Only Colab's own kernel starts with it.
             return
         from google.colab import drive
 
@@ -52,6 +52,7 @@ class SharedDrive:
             readonly: bool = False,
         ) -> None:
             path = Path(os.path.abspath(os.path.expanduser(mountpoint)))
+            path = path.parent.resolve() / path.name
             self._environment.note_directory()
             try:
                 mount_ours(timeout_ms)

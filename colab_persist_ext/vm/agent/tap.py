@@ -7,6 +7,7 @@ carries its place in the journal, which lets a client see a gap and read what be
 import json
 import os
 import threading
+from collections import deque
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -16,6 +17,7 @@ from colab_persist_ext.masking import Secrets, StreamMask
 from colab_persist_ext.protocol.records import CELL_KEY, OUTPUT_KINDS
 from colab_persist_ext.vm.agent.tags import Tags
 
+_HELD_MESSAGES = 1000
 _JOURNAL_LIMIT = 256 << 20
 
 
@@ -33,13 +35,18 @@ class OutputTap:
         self._pid = os.getpid()
         self._lock = threading.RLock()
         self._journal: _Journal | None = None
+        self._callback: str | None = None  # The widget's message that is being handled.
+        self._held: deque[dict[str, Any]] = deque(maxlen=_HELD_MESSAGES)  # Printed between cells.
 
     def install(self) -> None:
         self._session.send = self._intercept
 
     def begin(self, path: Path) -> None:
         self.tags.reset()
-        self._journal = _Journal(path, self._kernel.get_parent("shell")["header"]["msg_id"])
+        with self._lock:
+            self._journal = _Journal(path, self._kernel.get_parent("shell")["header"])
+            while self._held:
+                self._record_and_send(self._kernel.iopub_socket, self._held.popleft())
 
     def end(self) -> int:
         """Close the journal, and return its size."""
@@ -71,9 +78,12 @@ class OutputTap:
             return message
         if kind == "execute_input":  # Shows the client whether our metadata reaches it.
             message["metadata"] = {**message["metadata"], CELL_KEY: ()}
+        if kind == "status" and message["parent_header"].get("msg_type") == "comm_msg":
+            is_busy = message["content"]["execution_state"] == "busy"
+            self._callback = message["parent_header"]["msg_id"] if is_busy else None
         # A forked worker has only a copy of the journal, and maybe of a lock that is held.
         if kind not in OUTPUT_KINDS or is_forked:
-            if kind in OUTPUT_KINDS or kind.startswith(("comm_", "input_")):
+            if kind in OUTPUT_KINDS or kind.startswith(("comm_", "input_", "inspect_")):
                 message["content"] = self._secrets.mask(message["content"])
             return self._send(stream, message, None, None, *args, **options)
         with self._lock:
@@ -89,8 +99,13 @@ class OutputTap:
             return message
 
     def _record_and_send(self, stream: Any, message: Any, *args: Any, **options: Any) -> Any:
-        journal = self._journal
-        if journal and message["parent_header"].get("msg_id") == journal.parent:
+        journal, parent = self._journal, message["parent_header"].get("msg_id", "")
+        if message["header"]["msg_type"] == "stream" and parent != self._callback:
+            if journal is None:
+                return self._held.append(message)
+            # A thread prints in the name of the cell that started it, which nobody follows now.
+            message["parent_header"] = journal.parent
+        if journal and message["parent_header"].get("msg_id") == journal.parent["msg_id"]:
             kind = json.dumps(message["header"]["msg_type"]).encode()
             line = b"[%s,%s]\n" % (kind, self._session.pack(message["content"]))
             place = (*journal.append(line), len(message["content"].get("text", "")))
@@ -101,7 +116,7 @@ class OutputTap:
 class _Journal:
     """Lines of `[type, content]`. Past its limit, or on a full disk, it only keeps count."""
 
-    def __init__(self, path: Path, parent: str) -> None:
+    def __init__(self, path: Path, parent: dict[str, Any]) -> None:
         self.parent = parent
         self._path = path
         self._file: BinaryIO | None = None

@@ -54,7 +54,7 @@ class TimedCaptures:
         threading.Thread(target=self._watch, name="colab-persist-watcher", daemon=True).start()
 
     @contextmanager
-    def during_cell(self) -> Iterator[None]:
+    def during_cell(self, job: str | None) -> Iterator[None]:
         self.after_cell()  # If this cell came too soon for that.
         self._cell_began = time.monotonic()
         self.safe_points.begin_cell()
@@ -65,7 +65,7 @@ class TimedCaptures:
             self._unsaved_seconds += time.monotonic() - self._cell_began
             self._cell_began = self._sought_at = None
             self.safe_points.give_up()
-            trail.end_run()
+            trail.end_cell(job)
 
     def after_cell(self) -> None:
         """The next cell may never come to a safe point, so costly results do not wait for one."""

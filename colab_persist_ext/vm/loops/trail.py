@@ -228,16 +228,18 @@ def current() -> Trail:
     program = [] if is_cell else [os.path.basename(sys.argv[0]), *sys.argv[1:]]
     thread = threading.current_thread().name
     scope = sha256_of([repr((program, os.environ.get("RANK"), thread)).encode()])[:12]
-    run, workspace = os.environ["COLAB_RUN_ID"], Path(os.environ["COLAB_WORKSPACE"])
+    run, project = os.environ["COLAB_RUN_ID"], Path(os.environ["COLAB_STATE"]).parent
     if (run, scope) not in _trails:
-        _trails[run, scope] = Trail(Layout(workspace.parents[1]), workspace.name, run, scope)
+        _trails[run, scope] = Trail(Layout(project.parents[2]), project.name, run, scope)
     return _trails[run, scope]
 
 
-def end_run() -> None:
-    """At a cell's end, before the supervisor decides what becomes of its folder."""
-    while _trails:
-        _trails.popitem()[1].pace.wait()
+def end_cell(lasting_run: str | None) -> None:
+    """Before the supervisor decides what becomes of its folder. A notebook's run goes on."""
+    for run, scope in list(_trails):
+        _trails[run, scope].pace.wait()
+        if run != lasting_run:
+            del _trails[run, scope]
 
 
 def say(text: str) -> None:

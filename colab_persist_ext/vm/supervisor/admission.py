@@ -38,8 +38,9 @@ class Gate:
                 self._refuse_if_sealed()
                 if self._exclusive and not (only_reads and self._lets_reads):
                     raise SavingError("The runtime is saving. Try again in a moment.")
+                if not only_reads:  # Fetching a job's results is no new use of its runtime.
+                    self.last_client[activity.client] = time.monotonic()
             self._activities[activity.id] = activity
-            self.last_client[activity.client] = time.monotonic()
 
     def finish(self, id: str) -> None:
         with self._changed:

@@ -3,7 +3,9 @@
 import json
 import threading
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import Any
 
 from colab_persist_ext.errors import CellError, ColabPersistError
 from colab_persist_ext.logs import logged
@@ -16,10 +18,12 @@ from colab_persist_ext.protocol.records import (
     CellOutcome,
     CellRequest,
     CellTicket,
+    JobRecord,
     StopCause,
     output_lease,
 )
 from colab_persist_ext.protocol.wire import UnpreparedError
+from colab_persist_ext.vm.job_files import ending_of
 from colab_persist_ext.vm.kernels import Kernel
 from colab_persist_ext.vm.supervisor.admission import Gate
 from colab_persist_ext.vm.supervisor.projects.projects import Projects
@@ -35,6 +39,7 @@ class _Cell:
     activity: Activity
     kernel: Kernel
     is_job: bool
+    job: str | None = None  # That of a notebook's cell, whose loops last until the job ends.
     deadline: float | None = None
     stopped: StopCause | None = None
     killed: bool = False
@@ -68,7 +73,7 @@ class Cells:
             if request.id in self._begun or request.id in self._withdrawn:
                 raise CellError(f"Cell {request.id} was withdrawn, or has already run.")
             activity = Activity(request.id, "cell", request.project, request.client)
-            is_job = any(other.id == request.id for other in gate.activities())
+            is_job = any(other.id == (request.job or request.id) for other in gate.activities())
             if not is_job:
                 gate.admit(activity)
             try:
@@ -83,7 +88,7 @@ class Cells:
                     gate.finish(request.id)
                 raise
             deadline = time.monotonic() + request.timeout if request.timeout else None
-            self._cells[request.id] = cell = _Cell(activity, kernel, is_job, deadline)
+            self._cells[request.id] = cell = _Cell(activity, kernel, is_job, request.job, deadline)
             self._begun.add(request.id)
             with logged(OSError):  # It takes a cell to clear a full disk.
                 (self._running / request.id).write_text(wire.dumps(cell))
@@ -102,7 +107,9 @@ class Cells:
             cell.outcome = replace(outcome, stopped=cell.stopped)
             (self._running / id).unlink(missing_ok=True)
             project = self._projects.get(cell.activity.project)
-            project.end_run(id, outcome.status == "crashed" or cell.stopped == "interrupted")
+            was_cut_off = outcome.status == "crashed" or cell.stopped == "interrupted"
+            if was_cut_off or not cell.job:
+                project.end_run(cell.job or id, was_cut_off)
             if outcome.status in ("ok", "error"):
                 project.cell_log.end(id)
             if not cell.is_job:
@@ -146,6 +153,25 @@ class Cells:
 
     def has_begun(self, id: str) -> bool:
         return id in self._cells
+
+    def as_job(self, id: str) -> JobRecord | None:
+        """A cell that a client began, for whoever looks at it later. It has no log."""
+        if (cell := self._cells.get(id)) is None:
+            return None
+        project = cell.activity.project
+        return (
+            ending_of(id, project, cell.outcome)
+            if cell.outcome
+            else JobRecord(id, project, "running")
+        )
+
+    def entries(self, id: str, offset: int) -> Iterator[tuple[int, str, dict[str, Any]]]:
+        """Each output from `offset` on, after the offset of the next."""
+        while page := self.journal(id, offset):
+            for line in page.split("\n")[:-1]:
+                offset += len(line.encode(errors="surrogateescape")) + 1
+                kind, content = json.loads(line)
+                yield offset, kind, content
 
     def journal(self, id: str, offset: int) -> str:
         """Whole lines from `offset` on, or nothing where the journal does not reach."""

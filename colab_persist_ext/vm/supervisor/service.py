@@ -106,6 +106,7 @@ class Supervisor:
         router.add(calls.WaitForSave, gate.wait_for_save)
         router.add_long(calls.Save, saver.save)
         router.add_long(calls.Seal, saver.seal)
+        router.add(calls.Leave, stop_after.leave)
         router.add(calls.JudgeStop, stop_after.judge)
         router.add_long(calls.Prepare, projects.prepare)
         router.add_long(calls.Restore, saver.restore)

@@ -5,7 +5,7 @@ import os
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import accumulate
 from pathlib import Path
 
@@ -21,6 +21,7 @@ from colab_persist_ext.protocol.records import (
 from colab_persist_ext.stores.base import Storage
 from colab_persist_ext.vm import files
 from colab_persist_ext.vm.supervisor.admission import Gate
+from colab_persist_ext.vm.supervisor.projects.elsewhere import users_entries
 from colab_persist_ext.vm.supervisor.projects.projects import Projects
 
 _LEASE_SECONDS = 60  # A transfer whose client has died stops counting as work after this long.
@@ -36,7 +37,12 @@ class Transfers:
     _leases: dict[str, float] = field(default_factory=dict)
 
     def scan(self, lease: Activity, path: str) -> FileTree:
-        return files.scan(self._locate(lease, path, only_reads=True))
+        root = self._locate(lease, path, only_reads=True)
+        if root != self._blobs.parents[1]:
+            return files.scan(root)
+        own = {entry.name for entry in users_entries(root)}  # Not Drive, and not our own files.
+        found = files.scan(root, lambda below, is_folder: below.partition("/")[0] not in own)
+        return replace(found, left_out=tuple(p for p in found.left_out if "/" in p or p in own))
 
     def look_up(self, lease: Activity, path: str, names: list[str]) -> dict[str, FileEntry]:
         return files.look_up(self._locate(lease, path), names)
@@ -124,7 +130,7 @@ class Transfers:
     def _locate(self, lease: Activity, path: str, only_reads: bool = False) -> Path:
         # Drive need not be mounted: this is also how files are rescued when it cannot be.
         self.renew(lease, only_reads)
-        return files.inside(self._projects.get(lease.project).root, path)
+        return files.inside(self._projects.get(lease.project).folder, path)
 
     def _take(self, blob: Blob) -> bytes:
         path = self._blobs / blob.name

@@ -11,6 +11,7 @@ from colab_persist_ext.errors import ColabPersistError, InvalidRequestError, Run
 from colab_persist_ext.events import format_bytes, ignore
 from colab_persist_ext.masking import Secrets
 from colab_persist_ext.processes import end_marked
+from colab_persist_ext.protocol.layout import DOWNLOADS
 from colab_persist_ext.protocol.records import (
     Activity,
     JobNews,
@@ -24,7 +25,7 @@ from colab_persist_ext.stores.base import Storage
 from colab_persist_ext.vm.job_files import JobLog, read_log, store_job, stored_jobs
 from colab_persist_ext.vm.supervisor.admission import Gate, Keeper
 from colab_persist_ext.vm.supervisor.cells import Cells
-from colab_persist_ext.vm.supervisor.jobs import runners
+from colab_persist_ext.vm.supervisor.jobs import notebooks, runners
 from colab_persist_ext.vm.supervisor.jobs.stop_after import StopAfter, Wish
 from colab_persist_ext.vm.supervisor.projects.projects import Projects
 from colab_persist_ext.vm.supervisor.saving.saver import Saver
@@ -59,6 +60,7 @@ class Jobs:
     def __post_init__(self) -> None:
         self._jobs: dict[str, _Job] = {}
         self._lock = threading.Lock()
+        self._cell_logs: dict[str, tuple[JobLog, int]] = {}  # Each with its place in the journal.
         for project in self._projects.opened():  # Left by a supervisor that died.
             for record in stored_jobs(project.state):
                 if record.status == "interrupted":
@@ -79,7 +81,7 @@ class Jobs:
                 self._secrets.add(request.secrets.values())
                 log = JobLog(
                     self._logs / request.id,
-                    project.root / "outputs" / "run.log",
+                    project.folder / "outputs" / "run.log",
                     self._secrets,
                     request.max_log_bytes,
                 )
@@ -95,7 +97,7 @@ class Jobs:
 
     def look(self, id: str, offset: int) -> JobNews | None:
         """`None` if the job never got here."""
-        if (job := self._jobs.get(id)) is None:
+        if (job := self._jobs.get(id) or self._cell_as_job(id)) is None:
             return None
         if job.wish:
             job.wish.watched_at = time.monotonic()
@@ -116,8 +118,22 @@ class Jobs:
         elif not self._projects.interrupt_variables(id):
             raise InvalidRequestError(f"There is no job {id!r}.", remedy("{} lists them.", "jobs"))
 
+    def _cell_as_job(self, id: str) -> _Job | None:
+        if (record := self._cells.as_job(id)) is None:
+            return None
+        with self._lock:
+            log, offset = self._cell_logs.get(id) or (
+                JobLog(self._logs / id, None, self._secrets, None),
+                0,
+            )
+            for offset, kind, content in self._cells.entries(id, offset):  # noqa: B007, B020
+                log.write_output(kind, content)
+            self._cell_logs[id] = log, offset
+        return _Job(record)
+
     def _mark_running(self, job: _Job) -> None:
         assert job.run is not None
+        job.run.began_at = time.monotonic()
         job.record = replace(job.record, status="running")
         store_job(job.run.project.state, job.record)
 
@@ -141,9 +157,12 @@ class Jobs:
     def _execute(self, run: runners.Run) -> JobRecord:
         request = run.request
         try:
-            code, detail = (
-                runners.run_cell(run, self._cells) if request.cell else runners.run_script(run)
-            )
+            if request.notebook:
+                code, detail = notebooks.run_notebook(run, request.notebook, self._cells)
+            elif request.cell:
+                code, detail = runners.run_cell(run, request.cell, self._cells)
+            else:
+                code, detail = runners.run_script(run)
         except Exception as error:
             code, detail = None, f"It could not be run: {error}"
         run.log.close()
@@ -159,9 +178,18 @@ class Jobs:
             detail = "It was killed, most often for lack of memory."
         was_killed = status == "failed" and code == -signal.SIGKILL and not run.log.is_full
         run.project.end_run(request.id, was_cut_off=status == "interrupted" or was_killed)
-        detail = Advice(self._secrets.mask(detail)).cause
+        advice = Advice(self._secrets.mask(detail))
         return JobRecord(
-            request.id, request.project, status, code, detail, run.log.size, run.log.tail()
+            request.id,
+            request.project,
+            status,
+            code,
+            advice.cause,
+            run.log.size,
+            run.log.tail(),
+            seconds=run.began_at and time.monotonic() - run.began_at,
+            has_downloads=(run.project.folder / DOWNLOADS / request.id).exists(),
+            remedies=advice.remedies,
         )
 
     def _checkpoint(self, run: runners.Run, record: JobRecord) -> JobRecord:

@@ -1,6 +1,5 @@
 """The two kinds of job: a script in a process of its own, and a cell in the project's kernel."""
 
-import json
 import os
 import signal
 import subprocess
@@ -10,6 +9,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from typing import Any
 
 import psutil
 
@@ -19,7 +19,13 @@ from colab_persist_ext.logs import logged
 from colab_persist_ext.processes import end_marked
 from colab_persist_ext.protocol import wire
 from colab_persist_ext.protocol.layout import archive
-from colab_persist_ext.protocol.records import CELL_KEY, CellOutcome, JobRequest, StopCause
+from colab_persist_ext.protocol.records import (
+    CELL_KEY,
+    CellOutcome,
+    CellRequest,
+    JobRequest,
+    StopCause,
+)
 from colab_persist_ext.vm.job_files import JobLog
 from colab_persist_ext.vm.supervisor.cells import Cells
 from colab_persist_ext.vm.supervisor.projects.project import Project
@@ -38,7 +44,13 @@ class Run:
     on_start: Callable[[], None]
     stopped: StopCause | None = None
     grace: float = GRACE_SECONDS
+    began_at: float | None = None
     wake: threading.Event = field(default_factory=threading.Event)
+
+    def check_timeout(self) -> None:
+        timeout = self.request.timeout
+        if timeout and self.began_at and time.monotonic() > self.began_at + timeout:
+            self.stop("timed_out")
 
     def stop(self, cause: StopCause, grace: float = GRACE_SECONDS) -> None:
         if self.stopped is None:
@@ -48,7 +60,7 @@ class Run:
 
 def run_script(run: Run) -> tuple[int | None, str]:
     """Returns the exit code, and anything else that there is to say."""
-    request, root = run.request, run.project.root
+    request, root = run.request, run.project.folder
     paths = [root, root / "src", archive(), os.environ.get("PYTHONPATH", "")]
     environment = {
         **os.environ,
@@ -103,28 +115,29 @@ def run_script(run: Run) -> tuple[int | None, str]:
     return process.wait(), ""
 
 
-def run_cell(run: Run, cells: Cells) -> tuple[int | None, str]:
-    """Returns 0 or 1 as a script would, and the error if there was one."""
-    cell, kernel = run.request.cell, run.project.kernel
-    if cell is None or kernel is None:
+def run_cell(
+    run: Run,
+    cell: CellRequest,
+    cells: Cells,
+    keep: Callable[[str, dict[str, Any]], None] | None = None,
+) -> tuple[int | None, str]:
+    """Returns 0 or 1 as a script would, and the error if there was one. `keep` gets each output."""
+    if (kernel := run.project.kernel) is None:
         return None, "The project's kernel died before the cell began."
-    offset, begun, deadline = 0, False, None
+    offset = 0
 
     def watch() -> None:
-        nonlocal offset, begun, deadline
-        if not begun and cells.has_begun(cell.id):
-            begun = True
-            deadline = time.monotonic() + run.request.timeout if run.request.timeout else None
+        nonlocal offset
+        if run.began_at is None and cells.has_begun(cell.id):
             run.on_start()
-        while page := cells.journal(cell.id, offset):
-            offset += len(page.encode(errors="surrogateescape"))
-            for line in page.split("\n")[:-1]:
-                run.log.write_output(*json.loads(line))
-        if deadline and time.monotonic() > deadline:
-            run.stop("timed_out")
+        for offset, kind, content in cells.entries(cell.id, offset):  # noqa: B007, B020
+            run.log.write_output(kind, content)
+            if keep:
+                keep(kind, content)
 
     def watch_or_stop() -> None:
         watch()
+        run.check_timeout()
         if run.stopped:
             cells.terminate(cell.id, run.stopped, run.grace)
             if not cells.has_begun(cell.id):
@@ -140,7 +153,6 @@ def run_cell(run: Run, cells: Cells) -> tuple[int | None, str]:
     except ColabPersistError as error:
         return None, str(error)
     finally:
-        deadline = None
         watch()
     for warning in outcome.warnings:
         run.log.write(f"{Advice(warning).cause}\n".encode())
@@ -148,4 +160,4 @@ def run_cell(run: Run, cells: Cells) -> tuple[int | None, str]:
         return 0, ""
     if outcome.failure:
         return 1, outcome.failure.message
-    return 1, f"{outcome.ename}: {outcome.evalue}"
+    return 1, Advice(f"{outcome.ename}: {outcome.evalue}", *outcome.remedies)

@@ -36,6 +36,11 @@ class StopAfter:
             self._wishes[request.id] = wish
         return wish
 
+    def leave(self, client: str) -> None:
+        """A client's last word. It is the wish of a job that ends now."""
+        now = time.monotonic()
+        self._wishes[client] = Wish(JobRequest(client, client, ""), now, now, ended_at=now)
+
     def judge(self, job: str | None, others_alive: bool) -> str | None:
         """Why the runtime stays up, if it does. `job` is `None` for a cell."""
         wish = self._wishes.get(job or "")
@@ -55,7 +60,7 @@ class StopAfter:
             return False
         # With nobody to say which clients are alive, any that was about is taken to be.
         starts = self._gate.last_client.copy()
-        del starts[wish.request.client]
+        starts.pop(wish.request.client, None)
         others = wish.request.is_shared or any(at > wish.began_at for at in starts.values())
         return self._objection(wish, others) is None
 

@@ -11,6 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from colab_persist_ext.checkpoints.exclusions import Exclusions
+from colab_persist_ext.checkpoints.ignore_rules import Rules, parse_patterns
 from colab_persist_ext.checkpoints.scan import Scan, scan
 from colab_persist_ext.checkpoints.secrecy import SecretSearch
 from colab_persist_ext.errors import CheckpointError
@@ -22,21 +23,32 @@ _NOT_THE_USERS = (
 )
 
 
+def users_entries(content: Path) -> list[Path]:
+    """What lies directly in /content, and is neither ours nor Colab's."""
+    rules = Rules(parse_patterns(_NOT_THE_USERS))
+    return [
+        path
+        for path in content.iterdir()
+        if not (_leads_to_drive(path) or rules.verdict(path.name, path.is_dir()))
+    ]
+
+
 class FilesElsewhere:
     def __init__(self, content: Path, mirror: Path) -> None:
         self._content, self._mirror = content, mirror
 
-    def collect(self, exclude: Iterable[str], max_bytes: float) -> None:
-        """Bring the links up to date."""
-        rules = Exclusions(self._content, (*exclude, *_NOT_THE_USERS))
+    def collect(self, exclude: Iterable[str], max_bytes: float) -> tuple[str, ...]:
+        """Bring the links up to date. Returns what the user's rules left out."""
+        rules = Exclusions(self._content, exclude)
+        tops = {path.name for path in users_entries(self._content)}
 
         def excludes(path: str, is_folder: bool) -> bool:
-            return rules.excludes(path, is_folder) or self._leads_to_drive(path)
+            return path.partition("/")[0] not in tops or rules.excludes(path, is_folder)
 
         found, held = self._scan(self._content, excludes), self._scan(self._mirror)
         if found.size > max_bytes:
             raise CheckpointError(
-                f"The files under /content, outside the workspace, hold "
+                f"The files under /content hold "
                 f"{format_bytes(found.size)}, more than max_workspace_gib. Move them to /tmp, or "
                 "list them in /content/.colabignore."
             )
@@ -48,6 +60,7 @@ class FilesElsewhere:
             if wanted[path] != present.get(path):
                 with suppress(FileNotFoundError):  # It has gone meanwhile.
                     _link(self._content / path, self._mirror / path)
+        return tuple(sorted(path for path in found.left_out if path.partition("/")[0] in tops))
 
     def put_back(self, overwrite: bool) -> tuple[tuple[str, ...], list[str]]:
         """After a restore. Returns the top-most names, and the files that found another there."""
@@ -63,17 +76,15 @@ class FilesElsewhere:
                     in_the_way.append(path)
         return tuple(sorted({path.partition("/")[0] for path in _identities(held)})), in_the_way
 
-    def _leads_to_drive(self, path: str) -> bool:
-        if "/" in path:
-            return False
-        location = self._content / path
-        if location.is_symlink():
-            return os.readlink(location) == str(self._content / "drive")
-        return os.path.ismount(location)
-
     @staticmethod
     def _scan(root: Path, excludes: Callable[[str, bool], bool] = lambda *_: False) -> Scan:
         return scan(root, SecretSearch(()), excludes)
+
+
+def _leads_to_drive(path: Path) -> bool:
+    if path.is_symlink():
+        return os.readlink(path) == str(path.parent / "drive")
+    return path.name == "drive" or os.path.ismount(path)
 
 
 def _identities(found: Scan) -> dict[str, object]:

@@ -58,7 +58,7 @@ class Installs:
     def record(self, project: Project) -> None:
         baseline = json.loads(self._baseline.read_bytes())
         with logged(ColabPersistError):  # A newer record stays as it is.
-            packages.record(baseline, project.state / _RECORD, workspace=project.root)
+            packages.record(baseline, project.state / _RECORD, workspace=project.folder)
         if self._system:
             with logged(OSError):
                 self._system.record(project.state / system_packages.FILE)
@@ -72,7 +72,9 @@ class Installs:
                     Path(folder, name).write_bytes(record)
             if self._system:  # First, since pip may build against them.
                 reports.append(self._system.reinstall(Path(folder, system_packages.FILE)))
-            reports.append(packages.reinstall(Path(folder, _RECORD), project.root, editable=False))
+            reports.append(
+                packages.reinstall(Path(folder, _RECORD), project.folder, editable=False)
+            )
         failed = {name: cause for report in reports for name, cause in report.failed.items()}
         return packages.PackageReport(
             tuple(n for report in reports for n in report.installed), failed
@@ -84,7 +86,7 @@ class Installs:
         """Install what lives in the workspace. Returns what was installed, and what failed."""
         try:
             late = packages.reinstall(
-                project.state / _RECORD, workspace=project.root, editable=True
+                project.state / _RECORD, workspace=project.folder, editable=True
             )
         except ColabPersistError as error:
             return early.installed, [str(error)]

@@ -59,6 +59,7 @@ class Project:
         self.setup = SetupCells(name, layout)
         self.cell_log = CellLog(self.state / "latest-cells.json")
         self.elsewhere = FilesElsewhere(layout.content, self.state / "content")
+        self._left_out: tuple[str, ...] = ()  # Of the files under /content.
         self.captured_at = time.monotonic()  # When the saved variables were last up to date.
         self.last_variables: Variables | None = None  # What the last save or load came to.
         self.new_kernel: Kernel | None = None  # One that waits for its variables.
@@ -83,6 +84,11 @@ class Project:
         return Workspace(self.repository, self.root, self.state, self._own / "cache")
 
     @property
+    def folder(self) -> Path:
+        """Where its work happens. `root` is what gets saved."""
+        return self._layout.folder(self.name)
+
+    @property
     def kernel(self) -> Kernel | None:
         return self._kernel if self._kernel and self._kernel.is_alive() else None
 
@@ -97,7 +103,7 @@ class Project:
 
     def open(self) -> None:
         """Declare the workspace ready for work, as it now stands."""
-        (self.root / "outputs").mkdir(parents=True, exist_ok=True)
+        (self.folder / "outputs").mkdir(parents=True, exist_ok=True)
         self.state.mkdir(parents=True, exist_ok=True)
         self.generation = os.urandom(6).hex()
         write_atomically(self._own / "generation", self.generation)
@@ -120,11 +126,16 @@ class Project:
 
     def gather(self) -> None:
         """Bring into the state what is kept outside it."""
-        policy = self._terms.policy
         with logged(OSError):
             self.cell_log.write()
-        with local_errors("save the files under /content"):
-            self.elsewhere.collect(policy.exclude, policy.max_workspace_gib * 2**30)
+        self._collect()
+
+    def _collect(self) -> None:
+        policy, tenant = self._terms.policy, self._layout.tenant
+        if tenant in (None, self.name):  # Else all that is under /content is the tenant's.
+            files = FilesElsewhere(self._layout.content, self.root) if tenant else self.elsewhere
+            with local_errors("save the files under /content"):
+                self._left_out = files.collect(policy.exclude, policy.max_workspace_gib * 2**30)
 
     def leave_note(self, cause: str, text: str) -> None:
         """Put a warning into the next checkpoint, for whoever restores it."""
@@ -151,8 +162,9 @@ class Project:
         layout = self._layout
         paths = [str(archive()), *os.environ.get("PYTHONPATH", "").split(os.pathsep)]
         return {
-            "COLAB_WORKSPACE": str(self.root),
-            "COLAB_OUTPUT_DIR": str(self.root / "outputs"),
+            "COLAB_WORKSPACE": str(self.folder),
+            "COLAB_STATE": str(self.state),
+            "COLAB_OUTPUT_DIR": str(self.folder / "outputs"),
             "COLAB_DATASET_ROOT": self._storage.dataset_root,
             "COLAB_DATASET_CACHE": str(layout.content / "dataset-cache"),
             "COLAB_DRIVE_ACCESS": str(layout.drive_access),
@@ -170,7 +182,12 @@ class Project:
         return self._configured().has_changes()
 
     def unsaved(self) -> Unsaved:
+        self._collect()
         return self._configured().unsaved()
+
+    def written_since(self, moment: float) -> list[str]:
+        self._collect()
+        return self.workspace.written_since(moment)
 
     def save(self, kind: Kind, message: str, listener: Listener) -> ProjectSave:
         workspace = self._configured(low_priority=kind == "timed")
@@ -187,7 +204,9 @@ class Project:
             self.unflushed.add(saved.checkpoint.snapshot)
             write_atomically(self._own / "unflushed", " ".join(self.unflushed))
         # With no change it is an earlier checkpoint, which may name less as left out.
-        checkpoint = replace(self.stamp(saved.checkpoint), left_out=saved.left_out)
+        checkpoint = replace(
+            self.stamp(saved.checkpoint), left_out=(*saved.left_out, *self._left_out)
+        )
         return ProjectSave(checkpoint, saved.bytes_written, self.last_variables)
 
     def note_flush(self) -> None:

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
 from colab_persist_ext.advice import Advice, Remedy, remedy
+from colab_persist_ext.checkpoints.records import Restored
 from colab_persist_ext.errors import CheckpointError, ColabPersistError, InvalidRequestError
 from colab_persist_ext.events import Listener, Progress, format_names
 from colab_persist_ext.masking import Secrets
@@ -29,6 +30,7 @@ from colab_persist_ext.vm.loops import folders
 from colab_persist_ext.vm.supervisor.admission import Gate, Keeper
 from colab_persist_ext.vm.supervisor.projects.installs import Installs
 from colab_persist_ext.vm.supervisor.projects.project import Project
+from colab_persist_ext.vm.supervisor.projects.tenancy import Tenancy
 from colab_persist_ext.vm.supervisor.projects.variables import Step
 from colab_persist_ext.vm.supervisor.warnings import Warnings
 from colab_persist_ext.vm.terms import Terms
@@ -53,6 +55,7 @@ class Projects:
     _warnings: Warnings
 
     def __post_init__(self) -> None:
+        self._tenancy = Tenancy(self._layout)
         self._life = os.urandom(4).hex()
         self._lock = threading.Lock()
         self._projects: dict[str, Project] = {}
@@ -160,28 +163,32 @@ class Projects:
         return [step for project in self.opened() if (step := project.variables.step)]
 
     def prepare(
-        self, listener: Listener, project: str, client: str, was_durable: bool
+        self,
+        listener: Listener,
+        project: str,
+        client: str,
+        was_durable: bool,
+        in_content: bool = False,
+        in_use: tuple[str, ...] = (),
     ) -> Preparation:
         """On a project's first use, restore its newest checkpoint.
 
         `was_durable` says whether the client knows of one that the store has confirmed.
         """
         target = self.get(project)
-        if not target.generation:
-            with self._gate.working("restore", project, client), self._storage.lock:
-                if not self._storage.keeps:
-                    target.open()
-                elif not target.generation:
-                    try:
-                        return self.restore(target, "latest", False, listener)
-                    except CheckpointError:
-                        # A reclaim before the first flush leaves only torn ones, for good.
-                        is_torn = self._storage.writes_back and not was_durable
-                        if not is_torn or target.repository.listing().checkpoints:
-                            raise
-                    target.open()
-                    return replace(self._describe(target), warnings=(_STARTING_OVER,))
-        return self._describe(target)
+        if target.generation and (self._layout.tenant == project or not in_content):
+            return self._describe(target)
+        with self._gate.working("restore", project, client) as id, self._storage.lock:
+            if must_move := in_content and self._layout.tenant != project:
+                self._gate.refuse_if_busy("move the project into /content", id, project)
+                self._make_way(target, in_use, listener)
+            ready = self._open(target, was_durable, listener)
+            if must_move and not (ready.is_in_content or self._tenancy.obstacle(target, [])):
+                self._tenancy.move_in(target)
+            moved = self._describe(target)
+        return replace(
+            ready, generation=moved.generation, path=moved.path, is_in_content=moved.is_in_content
+        )
 
     def history(
         self, listener: Listener, project: str, client: str, verify: bool, prune: bool
@@ -202,6 +209,8 @@ class Projects:
     ) -> Preparation:
         """The caller holds the store lock, and keeps other work out of the project."""
         self._storage.require()
+        if project.generation:
+            project.gather()
         if project.generation and not overwrite and _holds_files(project):
             raise InvalidRequestError(
                 f"The workspace of {project.name!r} is not empty.",
@@ -210,8 +219,8 @@ class Projects:
             )
         with self._keeper.busy(), ThreadPoolExecutor(1) as pool, project.desk.holding_state():
             early = pool.submit(self._installs.reinstall_from_store, project, snapshot)
-            restored = project.workspace.restore(snapshot, replace=overwrite, listener=listener)
-            elsewhere, in_the_way = project.elsewhere.put_back(overwrite)
+            restored = self._restore_files(project, snapshot, overwrite, listener)
+            elsewhere, in_the_way = self._place_files(project, overwrite) if restored else ((), [])
             if restored and not early.done():
                 listener(Progress("restore", "Installing packages"))
             installed, failures = self._installs.finish(project, early.result())
@@ -221,7 +230,7 @@ class Projects:
             project.cell_log.reload()
             project.open()
         if restored is None:
-            return self._describe(project)
+            return replace(self._describe(project), is_new=True)
         if restored.checkpoint.snapshot not in project.unflushed:
             project.anchor = restored.checkpoint.snapshot
         warnings = [*passed_over(restored)]
@@ -232,6 +241,9 @@ class Projects:
                 "project's, and a runtime of its own restores them."
             )
             warnings.append(Advice(text, kind="files_in_the_way"))
+        if self._tenancy.has_asked(project) and project.folder == project.root:
+            text = f"/content is taken, so the files of {project.name!r} are in {project.root}."
+            warnings.append(Advice(text, kind="content_taken"))
         if len(heads := project.repository.listing().heads) > 1:
             other = next(head for head in heads if head != restored.checkpoint.snapshot)
             text = f"Two computers saved {project.name!r} apart, and both histories are kept: "
@@ -248,12 +260,68 @@ class Projects:
             warnings=(*warnings, *failures, *project.take_notes()),
         )
 
+    def _restore_files(
+        self, project: Project, snapshot: str, overwrite: bool, listener: Listener
+    ) -> Restored | None:
+        if was_tenant := self._layout.tenant == project.name:
+            self._tenancy.move_out(project)
+        try:
+            return project.workspace.restore(snapshot, replace=overwrite, listener=listener)
+        except BaseException:
+            if was_tenant:
+                self._tenancy.move_in(project)
+            raise
+
+    def _place_files(self, project: Project, overwrite: bool) -> tuple[tuple[str, ...], list[str]]:
+        """Returns what came back under /content, and what could not."""
+        if self._tenancy.has_asked(project) and not self._tenancy.obstacle(project, self.opened()):
+            self._tenancy.move_in(project)
+        if self._layout.tenant:
+            return (), sorted(path.name for path in project.state.glob("content/*"))
+        return project.elsewhere.put_back(overwrite)
+
+    def _open(self, project: Project, was_durable: bool, listener: Listener) -> Preparation:
+        if not self._storage.keeps and not project.generation:
+            project.open()
+        if project.generation:
+            return self._describe(project)
+        try:
+            return self.restore(project, "latest", False, listener)
+        except CheckpointError:
+            # A reclaim before the first flush leaves only torn ones, for good.
+            is_torn = self._storage.writes_back and not was_durable
+            if not is_torn or project.repository.listing().checkpoints:
+                raise
+        project.open()
+        return replace(self._describe(project), warnings=(_STARTING_OVER,))
+
+    def _make_way(self, project: Project, in_use: tuple[str, ...], listener: Listener) -> None:
+        """A tenant that nobody is using leaves /content, with its variables saved."""
+        busy = {*in_use, *(work.project for work in self._gate.activities())}
+        if (tenant := self._layout.tenant) and tenant not in busy:
+            self._evict(self.get(tenant), listener)
+        if obstacle := self._tenancy.obstacle(project, self.opened()):
+            raise InvalidRequestError(
+                f"Project {project.name!r} cannot work in /content on this runtime, so nothing "
+                f"was run. {obstacle}.",
+                remedy("Give it a runtime of its own with {}.", runtime="NAME"),
+            )
+
+    def _evict(self, tenant: Project, listener: Listener) -> None:
+        self._installs.record(tenant)
+        tenant.capture_variables(listener)
+        if kernel := tenant.kernel:
+            tenant.dismiss_kernel()
+            kernel.kill()  # Its threads and processes would write among the next tenant's files.
+        self._tenancy.move_out(tenant)
+
     def _describe(self, project: Project) -> Preparation:
         return Preparation(
             self._generation(project),
-            str(project.root),
+            str(project.folder),
             bool(project.kernel),
             has_setup=bool(project.setup.edit(None, False)),
+            is_in_content=project.folder != project.root,
         )
 
     def _generation(self, project: Project) -> str:

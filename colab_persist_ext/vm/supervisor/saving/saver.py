@@ -75,7 +75,7 @@ class Saver:
         if self._storage.writes_back:
             with self._gate.exclusive("save"), self._storage.lock:
                 projects = self._projects.opened()
-                if any(p.workspace.written_since(time.time() - still_seconds) for p in projects):
+                if any(p.written_since(time.time() - still_seconds) for p in projects):
                     for project in projects:
                         self._capture(project, ignore)  # The next timed save takes it along.
                     return False
@@ -228,10 +228,10 @@ class Saver:
 def _still_written(project: Project, idle_since: float | None) -> list[str]:
     """Files written of late: with no work running, or by a process that still has them open."""
     now, idle = time.time(), time.monotonic() - (idle_since or time.monotonic())
-    recent = project.workspace.written_since(now - _STILL_WRITTEN_SECONDS)
+    recent = project.written_since(now - _STILL_WRITTEN_SECONDS)
     held = open_for_writing() if recent else set()
-    while_idle = set(project.workspace.written_since(now - idle)) if recent else set()
-    return [path for path in recent if path in while_idle or str(project.root / path) in held]
+    while_idle = set(project.written_since(now - idle)) if recent else set()
+    return [path for path in recent if path in while_idle or str(project.folder / path) in held]
 
 
 def _tails_may_lack(paths: Sequence[str]) -> str:

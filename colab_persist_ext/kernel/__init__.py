@@ -1,0 +1,1 @@
+"""A Jupyter kernel whose cells run on Colab. It is a local one, so it outlives its runtimes."""

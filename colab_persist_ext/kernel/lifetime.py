@@ -1,0 +1,58 @@
+"""What Jupyter's Restart and Shut Down mean for the remote kernel."""
+
+import json
+import threading
+from argparse import Namespace
+from pathlib import Path
+from typing import Any
+
+from ..errors import ColabPersistError
+from ..events import Listener
+from ..logs import logged
+from ..notebook.context import NotebookContext
+
+_PARTING_SECONDS = 2  # Jupyter ends the process after 2.5 s. The idle limit covers a slow line.
+
+
+class KernelLifetime:
+    """A restart keeps the connection file, so a file beside it can speak to the next process."""
+
+    def __init__(self, context: NotebookContext, connection_file: Path) -> None:
+        self._context, self._manager = context, context.manager
+        self._note = connection_file.with_suffix(".restarted")
+        self._used: set[str] = set()  # Runtimes.
+        self._wants_fresh = False
+        with logged(OSError, ValueError):
+            note = json.loads(self._note.read_bytes())
+            self._used, self._wants_fresh = set(note["used"]), note["wants_fresh"]
+            self._note.unlink()
+
+    def install(self, kernel: Any) -> None:
+        shut_down = kernel.do_shutdown
+
+        def part_and_shut_down(restart: bool) -> Any:
+            parting = threading.Thread(target=self._part, args=(restart,), daemon=True)
+            reply = shut_down(restart)
+            parting.start()
+            parting.join(_PARTING_SECONDS)
+            return reply
+
+        kernel.do_shutdown, self._context.before_cell = part_and_shut_down, self._before_cell
+
+    def _before_cell(self, options: Namespace, listener: Listener) -> None:
+        self._used.add(options.runtime)
+        if self._wants_fresh and options.in_content:
+            where = {"project": options.project, "runtime": options.runtime, "listener": listener}
+            self._manager.start(options.hardware, **where)
+            self._manager.restart(fresh=True, **where)
+            self._wants_fresh = False
+
+    def _part(self, restart: bool) -> None:
+        if restart:
+            # A cell that goes on as a job must not lose its results to the restart.
+            note = {"used": sorted(self._used), "wants_fresh": not self._context.is_in_cell}
+            self._note.write_text(json.dumps(note))
+            return
+        for runtime in self._used:
+            with logged(ColabPersistError):
+                self._manager.leave(runtime=runtime)

@@ -1,0 +1,49 @@
+"""Adds the kernel to Jupyter's list, and takes it out."""
+
+import json
+import sys
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from jupyter_client.kernelspec import KernelSpecManager
+
+from ..errors import ColabPersistError, InvalidRequestError
+from ..providers.hardware import Hardware
+
+_MARK = "colab_persist"
+
+
+def install_spec(
+    hardware: Hardware, qualifiers: Sequence[str], flags: Sequence[str]
+) -> tuple[str, str]:
+    """Returns its name, and what menus show. `qualifiers` tell it from others on that hardware."""
+    words = ["colab", hardware.accelerator, *["high-mem"] * hardware.high_mem, *qualifiers]
+    name, title = "-".join(words).lower(), " · ".join([f"Colab {hardware}", *qualifiers])
+    start = [sys.executable, "-P", "-m", str(__package__), "-f", "{connection_file}"]
+    spec = {
+        "argv": [*start, *hardware.flags.split(), *flags],
+        "display_name": title,
+        "language": "python",
+        "metadata": {"debugger": False, _MARK: True},
+    }
+    try:
+        with tempfile.TemporaryDirectory() as folder:
+            Path(folder, "kernel.json").write_text(json.dumps(spec, indent=1))
+            KernelSpecManager().install_kernel_spec(folder, name, user=True)
+    except OSError as error:
+        raise ColabPersistError(f"Cannot install the kernel: {error}. Check that folder.") from None
+    return name, title
+
+
+def remove_spec(name: str) -> None:
+    specs = KernelSpecManager()
+    ours = [
+        key
+        for key, found in specs.get_all_specs().items()
+        if _MARK in found["spec"].get("metadata", {})
+    ]
+    if name.lower() not in ours:
+        known = f"Choose from {', '.join(sorted(ours))}." if ours else "None is installed."
+        raise InvalidRequestError(f"There is no Colab kernel {name!r}. {known}")
+    specs.remove_kernel_spec(name.lower())

@@ -1,0 +1,115 @@
+"""Keeps a notebook's latest cells as jobs, since a reloaded page or a new kernel has lost them."""
+
+import shutil
+import time
+from collections import deque
+from dataclasses import replace
+from typing import Any
+
+from colab_persist_ext.advice import remedy
+from colab_persist_ext.events import Event, Listener, Output, notice
+from colab_persist_ext.manager.jobs.following import JobFollower
+from colab_persist_ext.manager.ledger import job_logs
+from colab_persist_ext.manager.ledger.database import Ledger
+from colab_persist_ext.manager.ledger.rows import Allocation, JobRow
+from colab_persist_ext.manager.transfers.work import Work
+from colab_persist_ext.protocol.records import ACTIVE, CellOutcome, JobRecord
+from colab_persist_ext.vm.job_files import as_text, cut_off, ending_of
+
+_KEPT_CELLS = 20
+_KEPT_CHARACTERS = 1 << 20
+
+
+class WatchedCell:
+    """A listener. A cell that ends within a second goes into the ledger in one write."""
+
+    def __init__(
+        self,
+        ledger: Ledger,
+        allocation: Allocation,
+        id: str,
+        label: str,
+        work: Work,
+        listener: Listener,
+    ) -> None:
+        self._ledger, self._listener = ledger, listener
+        self._is_kept = work.caller is not None
+        self._texts: deque[str] = deque()
+        self._size = 0
+        self.row = JobRow(
+            id,
+            ledger.provider,
+            allocation.name,
+            work.project,
+            kind="cell",
+            label=label,
+            client=ledger.client,
+            stop_after=False,
+            allocation=allocation.id,
+            submitted=True,
+            status="running",
+            role="watched",
+            delivery=work.delivery,
+        )
+
+    def __call__(self, event: Event) -> None:
+        if self._is_kept and isinstance(event, Output):
+            self._texts.append(as_text(event.kind, event.content)[-_KEPT_CHARACTERS:])
+            self._size += len(self._texts[-1])
+            while self._size - len(self._texts[0]) > _KEPT_CHARACTERS:
+                self._size -= len(self._texts.popleft())
+        self._listener(event)
+
+    def note_running(self) -> None:
+        if self._is_kept and not self._ledger.get(JobRow, self.row.id):
+            self._ledger.add(self.row)
+
+    def become_job(self, **fields: Any) -> None:
+        with self._ledger.transaction():
+            self._ledger.update(
+                self._ledger.get(JobRow, self.row.id) or self._ledger.add(self.row), **fields
+            )
+
+    def note_end(self, outcome: CellOutcome | None) -> None:
+        """With no outcome, its runtime went away."""
+        if not self._is_kept:
+            return
+        id, project = self.row.id, self.row.project
+        record = (
+            ending_of(id, project, outcome)
+            if outcome
+            else cut_off(JobRecord(id, project, "running"))
+        )
+        if outcome and outcome.traceback:
+            self._texts.append(as_text("error", {"traceback": outcome.traceback}))
+        log = "".join(self._texts).encode(errors="replace")
+        record = replace(
+            record,
+            log_size=len(log),
+            log_tail=log.decode(),
+            seconds=time.time() - self.row.created_at,
+            has_downloads=False,  # They are fetched at once.
+        )
+        with self._ledger.transaction():
+            self.note_running()
+            job_logs.settle(self._ledger, self.row, record)
+            for old in self._ledger.select(JobRow, role="watched")[_KEPT_CELLS:]:
+                self._ledger.remove(old)
+                shutil.rmtree(job_logs.folder(self._ledger, old.id), ignore_errors=True)
+
+
+def announce_left_cells(
+    ledger: Ledger, jobs: JobFollower, project: str, listener: Listener
+) -> None:
+    running = ledger.select(JobRow, project=project, role="watched", status="running")
+    killed = [row for row in running if not row.owner.is_alive()]
+    for row in [*ledger.select(JobRow, project=project, role="left"), *killed]:
+        row = jobs.peek(ledger.update(row, role="job"))
+        steps = [remedy("{} shows its output.", "job", id=row.id)]
+        if row.status in ACTIVE:
+            steps = [
+                remedy("Follow it with {},", "job", id=row.id, follow=True),
+                remedy("or end it with {}.", "cancel", id=row.id),
+            ]
+        text = f"The cell `{row.label}` went on as job {row.id} when its kernel here ended."
+        listener(notice("cell_left", text, f"It is {row.status}.", *steps))

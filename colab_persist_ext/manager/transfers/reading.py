@@ -1,0 +1,184 @@
+"""Where a project's files are read from: its runtime, or else a checkpoint. Nothing is rented."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import BinaryIO, NoReturn, Protocol, TypeVar
+
+from colab_persist_ext.advice import remedy
+from colab_persist_ext.checkpoints.layout import DamageError
+from colab_persist_ext.checkpoints.records import Checkpoint
+from colab_persist_ext.checkpoints.repository import Repository
+from colab_persist_ext.checkpoints.store import MissingObjectError, Store
+from colab_persist_ext.checkpoints.tree import FILES, Chunk, Entry
+from colab_persist_ext.errors import CheckpointError, NoRuntimeError, RuntimeLostError, StoreError
+from colab_persist_ext.events import Listener
+from colab_persist_ext.logs import logged
+from colab_persist_ext.manager.connection.runtime import Runtime
+from colab_persist_ext.manager.connection.stores import Stores
+from colab_persist_ext.manager.ledger.database import Ledger
+from colab_persist_ext.manager.ledger.states import LIVE
+from colab_persist_ext.manager.lifecycle.runtimes import Runtimes, Target
+from colab_persist_ext.manager.lifecycle.workspaces import Workspaces
+from colab_persist_ext.manager.settings import Settings
+from colab_persist_ext.manager.transfers.transfer import FileTransfer
+from colab_persist_ext.protocol import calls
+from colab_persist_ext.protocol.records import FileTree, Slice
+from colab_persist_ext.providers.hardware import CPU, Hardware
+from colab_persist_ext.vm.files import listing_of
+
+T = TypeVar("T")
+
+
+class FileSource(Protocol):
+    """`checkpoint` is `None` for a running runtime."""
+
+    project: str
+    checkpoint: Checkpoint | None
+
+    def scan(self, path: str) -> FileTree: ...
+
+    def read(self, path: str, slices: tuple[Slice, ...]) -> bytes: ...
+
+
+@dataclass
+class Reading:
+    _settings: Settings
+    _ledger: Ledger
+    _stores: Stores
+    _runtimes: Runtimes
+    _workspaces: Workspaces
+
+    def files(
+        self,
+        name: str,
+        project: str,
+        at: str | None,
+        work: Callable[[FileSource], T],
+        listener: Listener,
+    ) -> T:
+        """Do `work` on checkpoint `at`, or else on the newest files that there are."""
+
+        def live(runtime: Runtime) -> T:
+            self._workspaces.prepare(runtime, project, listener)
+            with FileTransfer(runtime, project, self._ledger.client) as transfer:
+                return work(LiveFiles(transfer))
+
+        def stored(store: Store) -> T:
+            return work(StoredFiles(Repository(store, project), at or "latest"))
+
+        if at is None and self._ledger.running(name):
+            with logged(RuntimeLostError):
+                return self._runtimes.with_runtime(Target(name, project), live, listener)
+        return self.store(self.store_of(name, project), project, "read its files", stored, listener)
+
+    def store(
+        self,
+        location: str,
+        project: str,
+        action: str,
+        work: Callable[[Store], T],
+        listener: Listener,
+    ) -> T:
+        """Do `work` on a store, through a runtime if this computer cannot reach it."""
+
+        def through(runtime: Runtime) -> T:
+            with FileTransfer(runtime, project, self._ledger.client) as transfer:
+                return work(_RelayedStore(transfer))
+
+        if direct := self._stores.direct(location):
+            return work(direct)
+        for allocation in self._ledger.allocations(LIVE, store=location):
+            with logged(RuntimeLostError):
+                return self._runtimes.with_runtime(Target(allocation.name), through, listener)
+        if synced := self._stores.synced(location):
+            return work(synced)
+        raise needs_runtime(action)
+
+    def store_of(self, name: str, project: str) -> str:
+        running = self._ledger.running(name)
+        store = (running and running.store) or self._settings._store
+        self._stores.refuse_foreign(store, project)
+        return store
+
+
+class LiveFiles:
+    checkpoint: Checkpoint | None = None
+
+    def __init__(self, transfer: FileTransfer) -> None:
+        self._transfer, self.project = transfer, transfer.project
+
+    def scan(self, path: str) -> FileTree:
+        return self._transfer.call(calls.ScanFiles, path)
+
+    def read(self, path: str, slices: tuple[Slice, ...]) -> bytes:
+        return self._transfer.fetch(self._transfer.call(calls.ReadFiles, path, slices))
+
+
+class StoredFiles:
+    """It reads only the parts of packs that hold what is asked for."""
+
+    def __init__(self, repository: Repository, snapshot: str) -> None:
+        found, self._tree = repository.first_usable(
+            snapshot, repository.inventory(), lambda manifest: repository.tree(manifest, FILES)
+        )
+        self._reader, self.project = repository.reader(), repository.project
+        self.checkpoint: Checkpoint | None = found.checkpoint
+
+    def scan(self, path: str) -> FileTree:
+        return listing_of(self._tree, path)
+
+    def read(self, path: str, slices: tuple[Slice, ...]) -> bytes:
+        parts = [
+            part
+            for piece in slices
+            if piece.length
+            for part in _parts(self._tree[f"{path}/{piece.entry.path}".strip("/")], piece)
+        ]
+        try:
+            loaded = self._reader.load(tuple(chunk for chunk, _ in parts))
+        except DamageError as error:
+            raise CheckpointError(
+                f"The checkpoint is damaged: {error}. Use an earlier one."
+            ) from None
+        return b"".join(data[span] for data, (_, span) in zip(loaded, parts, strict=True))
+
+
+def _parts(file: Entry, piece: Slice) -> Iterator[tuple[Chunk, slice]]:
+    start = -piece.offset
+    for chunk in file.chunks:
+        if -chunk.size < start < piece.length:
+            yield chunk, slice(max(-start, 0), piece.length - start)
+        start += chunk.size
+
+
+class _RelayedStore(Store):
+    """The mount, read through its runtime. The chunks arrive packed, and are verified here."""
+
+    def __init__(self, transfer: FileTransfer) -> None:
+        self._transfer = transfer
+
+    def list(self, folder: str) -> dict[str, int]:
+        return self._transfer.call(calls.ListObjects, folder)
+
+    def read(self, key: str, offset: int = 0, length: int | None = None) -> bytes:
+        blob = self._transfer.call(calls.ReadObject, key, offset, length)
+        if blob is None:
+            raise MissingObjectError(f"The store has no {key}.")
+        return self._transfer.fetch(blob)
+
+    def write(self, key: str, source: BinaryIO) -> NoReturn:
+        raise StoreError("Only its runtime writes to the mount.")
+
+    def delete(self, key: str) -> NoReturn:
+        raise StoreError("Only its runtime deletes from the mount.")
+
+    def free_space(self) -> None:
+        return None
+
+
+def needs_runtime(action: str) -> NoRuntimeError:
+    return NoRuntimeError(
+        "Only a runtime can read the Drive mount.",
+        remedy(f"To {action}, start a cheap one with {{}}.", "start", hardware=Hardware(CPU)),
+        remedy("With Drive synced here, {} needs none.", "SessionManager", drive_folder="FOLDER"),
+    )

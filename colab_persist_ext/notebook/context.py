@@ -1,0 +1,98 @@
+"""What the magics know of their notebook: where it is, and the defaults that it has chosen."""
+
+import os
+import threading
+from argparse import Namespace
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from ..errors import InvalidRequestError
+from ..events import Listener
+from ..manager.arguments import check_name, is_notebook
+from ..manager.results import Caller
+from ..manager.session import SessionManager
+from ..presentation.options import hardware_of
+
+
+class NotebookContext:
+    """Each magic that sets defaults has a layer of its own, and the latest layer wins."""
+
+    def __init__(self, shell: Any, manager: SessionManager) -> None:
+        self._shell, self.manager = shell, manager
+        self._folder = Path.cwd()
+        self._layers: dict[str, dict[str, Any]] = {}
+        self.is_automatic = False  # Whether every cell is remote.
+        self.is_in_cell = False  # Whether it is following a remote one.
+        self.closing = threading.Event()
+        self.before_cell: Callable[[Namespace, Listener], None] = lambda options, listener: None
+
+    @property
+    def caller(self) -> Caller:
+        """VS Code and Jupyter's server each say in their own way which notebook this is."""
+        said = self._shell.user_ns.get("__vsc_ipynb_file__") or os.environ.get(
+            "JPY_SESSION_NAME", ""
+        )
+        path, number = Path(str(said)), self._shell.displayhook.prompt_count
+        folder = path.parent if path.is_absolute() and path.is_file() else self._folder
+        closing = self.closing if hasattr(self._shell, "kernel") else None
+        return Caller(folder, path.name if is_notebook(path) else None, number, closing)
+
+    @property
+    def defaults(self) -> dict[str, Any]:
+        chosen: dict[str, Any] = {"runtime": "default", "hardware": None, "source": None}
+        for layer in self._layers.values():
+            chosen |= layer
+        if "project" not in chosen and self.is_automatic:
+            chosen["project"] = self.manager.project_for(self.caller.place)
+        secrets = [name for layer in self._layers.values() for name in layer.get("secret", ())]
+        return {"project": None} | chosen | {"secret": secrets}
+
+    def choose(self, layer: str, options: Namespace) -> None:
+        for kind in ("project", "runtime"):
+            if (name := getattr(options, kind)) is not None:
+                check_name(kind, name)
+        source = options.source and Path(options.source).expanduser().resolve()
+        if source and not source.is_dir():
+            raise InvalidRequestError(
+                f"{source} is not a folder. Give --source a project's folder."
+            )
+        chosen = {name: getattr(options, name) for name in ("project", "runtime", "secret")}
+        chosen |= {"source": source, "hardware": hardware_of(options, self.manager.accelerator)}
+        self.set_layer(layer, {name: value for name, value in chosen.items() if value})
+
+    def set_layer(self, layer: str, values: dict[str, Any]) -> None:
+        self._layers.pop(layer, None)
+        self._layers[layer] = values
+
+    def fill(self, options: Namespace) -> None:
+        """A default holds only for the runtime and the project that it was chosen with."""
+        defaults, given = self.defaults, vars(options)
+        is_same = {
+            name: given.get(name) in (None, defaults[name]) for name in ("project", "runtime")
+        }
+        options.project_was_named = given.get("project") is not None or any(
+            "project" in layer for layer in self._layers.values()
+        )
+        for name in is_same.keys() & given.keys():
+            given[name] = defaults[name] if is_same[name] else given[name]
+        if "gpu" in given:
+            options.asked_hardware = hardware_of(options, self.manager.accelerator)
+            options.hardware = options.asked_hardware or (
+                defaults["hardware"] if is_same["runtime"] else None
+            )
+        if is_same["project"]:
+            options.source = given.get("source") or defaults["source"]
+            options.secret = [*given.get("secret", ()), *defaults["secret"]]
+        options.in_content = self.is_automatic and is_same["project"]
+
+    def watch_for_shutdown(self) -> None:
+        """The request comes on a thread of its own, so a running cell can learn of it."""
+        if kernel := getattr(self._shell, "kernel", None):
+            shut_down = kernel.do_shutdown
+
+            def note_and_shut_down(restart: bool) -> Any:
+                self.closing.set()
+                return shut_down(restart)
+
+            kernel.do_shutdown = note_and_shut_down

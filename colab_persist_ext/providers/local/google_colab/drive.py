@@ -1,0 +1,21 @@
+"""Drive is a folder that all the local runtimes of one `home` share."""
+
+import os
+import sys
+from pathlib import Path
+
+_DRIVE = Path(sys.prefix).parent / "root" / "content" / "drive"
+
+
+def mount(
+    mountpoint: str, force_remount: bool = False, timeout_ms: int = 0, readonly: bool = False
+) -> None:
+    path = Path(mountpoint).absolute()
+    if not path.is_symlink():
+        # Relative, so that the link leads there on the project's next runtime too.
+        path.symlink_to(os.path.relpath(_DRIVE.parent.resolve() / "drive", path.parent.resolve()))
+    print(f"Mounted at {mountpoint}. This is a rehearsal: it is the folder {_DRIVE.resolve()}.")
+
+
+def flush_and_unmount(timeout_ms: int = 0) -> None:
+    """There is nothing to upload."""

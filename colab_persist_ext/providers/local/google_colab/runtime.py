@@ -1,0 +1,5 @@
+from .errors import NeedsColabError
+
+
+def unassign() -> None:
+    raise NeedsColabError("runtime.unassign")

@@ -1,0 +1,57 @@
+"""Notebooks written for Colab work in /content itself, so one project at a time can live there.
+
+Its files are moved in. Its workspace then holds a hard link to each, and is saved as any other.
+"""
+
+import os
+import shutil
+from collections.abc import Collection
+
+from colab_persist_ext.checkpoints.repository import local_errors
+from colab_persist_ext.drafts import write_atomically
+from colab_persist_ext.events import format_names
+from colab_persist_ext.protocol.layout import Layout
+from colab_persist_ext.vm.supervisor.projects.elsewhere import users_entries
+from colab_persist_ext.vm.supervisor.projects.project import Project
+
+
+class Tenancy:
+    """Callers hold the store's lock, so no save sees files on their way."""
+
+    def __init__(self, layout: Layout) -> None:
+        self._layout = layout
+
+    def has_asked(self, project: Project) -> bool:
+        """It is stored, since the project's session is full of paths under /content."""
+        return (project.state / "lives-in-content").exists()
+
+    def obstacle(self, project: Project, opened: Collection[Project]) -> str | None:
+        """Why the project cannot move in as things stand."""
+        if tenant := self._layout.tenant:
+            return f"Project {tenant!r} works there"
+        present = sorted(path.name for path in users_entries(self._layout.content))
+        if present and (others := [other.name for other in opened if other is not project]):
+            return f"Project {others[0]!r} has files there ({format_names(present)})"
+        own = (path.name for path in project.root.glob("*"))
+        if twins := sorted(name for name in own if os.path.lexists(self._layout.content / name)):
+            return f"Its workspace has {format_names(twins)}, as /content does"
+        return None
+
+    def move_in(self, project: Project) -> None:
+        with local_errors("move the workspace into /content"):
+            (project.state / "lives-in-content").touch()
+            shutil.rmtree(project.state / "content", ignore_errors=True)
+            for path in project.root.iterdir():
+                path.rename(self._layout.content / path.name)
+            write_atomically(self._layout.tenant_file, project.name)
+        project.open()
+        project.gather()
+
+    def move_out(self, project: Project) -> None:
+        with local_errors("move the files out of /content"):
+            shutil.rmtree(project.root)
+            project.root.mkdir()
+            for path in users_entries(self._layout.content):
+                path.rename(project.root / path.name)
+            self._layout.tenant_file.unlink()
+        project.open()
