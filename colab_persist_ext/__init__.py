@@ -38,6 +38,8 @@ if TYPE_CHECKING:
         CellResult,
         Check,
         Checkpoint,
+        FileListing,
+        Forward,
         Hardware,
         History,
         Job,
@@ -50,6 +52,7 @@ if TYPE_CHECKING:
         StopResult,
         TransferResult,
         Usage,
+        VariableInfo,
         WorkspaceResult,
     )
     from colab_persist_ext.manager.session import SessionManager
@@ -66,6 +69,8 @@ __all__ = [
     "ColabPersistError",
     "ConsentError",
     "DatasetError",
+    "FileListing",
+    "Forward",
     "Hardware",
     "History",
     "InvalidRequestError",
@@ -94,6 +99,7 @@ __all__ = [
     "TransferError",
     "TransferResult",
     "Usage",
+    "VariableInfo",
     "WorkspaceResult",
     "resumable",
 ]

@@ -115,3 +115,13 @@ def format_names(names: Sequence[str], most: int = 6) -> str:
 
 def format_age(moment: float) -> str:
     return f"{format_duration(time.time() - moment)} ago"
+
+
+def format_durability(durability: str | None) -> str:
+    words = {
+        "pending_drive_flush": "on its way to Drive",
+        "drive_flush_confirmed": "on Drive, confirmed",
+        "drive_upload_verified": "on Drive, verified",
+        "local_synced": "on this computer",
+    }
+    return words.get(durability or "", "durability unknown")

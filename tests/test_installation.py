@@ -82,7 +82,7 @@ def run_main_job(venv, site):
 
 @pytest.mark.parametrize("package", [as_wheel, as_git_url])
 def test_an_installed_copy_runs_the_main_job(package, local, tmp_path):
-    assert "local_synced" in run_main_job(installed(tmp_path, package), local)
+    assert "on this computer" in run_main_job(installed(tmp_path, package), local)
 
 
 @pytest.mark.slow
@@ -94,9 +94,9 @@ def test_the_lowest_versions_that_are_allowed_work(local, colab, tmp_path):
     (mcp,) = metadata.distributions(name="mcp", path=[str(*venv.glob("lib/*/site-packages"))])
     assert f'"mcp>={mcp.version.removesuffix(".0")},' in (ROOT / "pyproject.toml").read_text()
 
-    assert "local_synced" in run_main_job(venv, local)
+    assert "on this computer" in run_main_job(venv, local)
     with Site(tmp_path / "cloud", colab) as cloud:
-        assert "drive_flush_confirmed" in run_main_job(venv, cloud)
+        assert "on Drive, confirmed" in run_main_job(venv, cloud)
     server = StdioServerParameters(
         command=str(venv / "bin" / "colab-persist"), args=["mcp"], env=local.environment(), cwd=venv
     )

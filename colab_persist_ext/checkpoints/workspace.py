@@ -6,6 +6,7 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import get_args
 
+from colab_persist_ext.checkpoints.tree import Tree
 from colab_persist_ext.logs import logged
 
 from ..errors import InvalidRequestError
@@ -59,6 +60,10 @@ class Workspace:
         """The checkpoint that was last saved or restored here."""
         head = self._cache.load().head
         return head.checkpoint if head else None
+
+    @property
+    def saved_files(self) -> Tree:
+        return self._cache.load().views[FILES].entries
 
     def has_changes(self) -> bool:
         """Whether there is anything to save. Looks only at the local disk."""

@@ -9,7 +9,8 @@ from colab_persist_ext.manager.results import Caller, Job
 from colab_persist_ext.manager.session import SessionManager
 from colab_persist_ext.presentation.options import hardware_of, parameters_of
 from colab_persist_ext.presentation.remedies import for_terminal, worded
-from colab_persist_ext.presentation.text import job_text, jobs_text, log_text
+from colab_persist_ext.presentation.tables import jobs_table
+from colab_persist_ext.presentation.text import job_text, log_text
 
 _EXIT_CODES = {"timed_out": 124, "cancelled": 130}  # As `timeout` and a shell have them.
 
@@ -47,7 +48,7 @@ def job(options: Namespace, manager: SessionManager, terminal: Terminal) -> Answ
         if options.follow or options.cancel:
             raise InvalidRequestError("Give the job's id. colab-persist job lists them.")
         listed = manager.jobs(cells=not options.json, listener=terminal.listen)
-        return Answer({"jobs": listed}, jobs_text(worded(listed, for_terminal)))
+        return Answer({"jobs": listed}, jobs_table(worded(listed, for_terminal)).text)
     if options.follow:
         return _ending(manager.job(options.id, follow=True, listener=terminal.listen), terminal)
     if not options.cancel:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from colab_persist_ext.about import version
-from colab_persist_ext.cli import datasets, jobs, kernels, runtimes, setup
+from colab_persist_ext.cli import datasets, files, jobs, kernels, runtimes, setup, streams
 from colab_persist_ext.cli.terminal import Answer, Terminal
 from colab_persist_ext.datasets.planning import CACHE_GIB, RESERVE_GIB
 from colab_persist_ext.manager.session import SessionManager
@@ -17,7 +17,8 @@ Command = Callable[[Namespace, SessionManager, Terminal], Answer]
 
 def parse(arguments: Sequence[str]) -> Namespace:
     ours, theirs = list(arguments), []
-    if ours[:1] == ["run"] and "--" in ours:  # argparse would drop a second "--", a script's own.
+    # argparse would drop a second "--", a script's own.
+    if ours[:1] in (["run"], ["shell"]) and "--" in ours:
         cut = ours.index("--")
         ours, theirs = ours[:cut], ours[cut + 1 :]
     commands = _Commands()
@@ -25,6 +26,7 @@ def parse(arguments: Sequence[str]) -> Namespace:
         _add_jobs,
         _add_runtimes,
         _add_checkpoints,
+        _add_files,
         _add_kernels,
         _add_setup,
         _add_datasets,
@@ -86,6 +88,28 @@ def _add_secrets(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--secret", metavar="NAME", action="append", default=[], help="pass on a variable, masked"
     )
+
+
+def _add_files(commands: _Commands) -> None:
+    ls, get, put = (
+        commands.add(c, project=True, runtime=True) for c in (files.ls, files.get, files.put)
+    )
+    ls.add_argument(
+        "path", metavar="PATH", nargs="?", default="", help="a folder, or a quoted glob"
+    )
+    get.add_argument("remote", metavar="REMOTE", help="a file, a folder, or a quoted glob")
+    get.add_argument("local", metavar="LOCAL", nargs="?")
+    put.usage = "%(prog)s [options] LOCAL... [REMOTE]"
+    put.add_argument("paths", metavar="PATH", nargs="+")
+    for parser in (ls, get):
+        parser.add_argument("--at", metavar="ID", help="read this checkpoint")
+    for parser in (get, put):
+        parser.add_argument("--force", action="store_true", help="replace newer files too")
+
+    shell = commands.add(streams.shell, project=True, runtime=True, json=False)
+    shell.usage = "%(prog)s [options] [-- COMMAND]"
+    forward = commands.add(streams.forward, runtime=True, json=False)
+    forward.add_argument("port", metavar="PORT", type=int)
 
 
 def _add_kernels(commands: _Commands) -> None:

@@ -8,7 +8,8 @@ from colab_persist_ext.manager.results import Checkpoint
 from colab_persist_ext.manager.session import SessionManager
 from colab_persist_ext.presentation.options import hardware_of
 from colab_persist_ext.presentation.remedies import for_terminal, worded
-from colab_persist_ext.presentation.text import history_text, status_text
+from colab_persist_ext.presentation.tables import history_table
+from colab_persist_ext.presentation.text import status_text
 from colab_persist_ext.stores import storage_type
 
 
@@ -75,7 +76,7 @@ def checkpoints(options: Namespace, manager: SessionManager, terminal: Terminal)
         listener=terminal.listen,
     )
     damaged = history.verification and history.verification.damaged
-    return Answer(history, history_text(history), int(bool(damaged)))
+    return Answer(history, history_table(history).text, int(bool(damaged)))
 
 
 def restore(options: Namespace, manager: SessionManager, terminal: Terminal) -> Answer:

@@ -15,6 +15,7 @@ from colab_persist_ext.manager.lifecycle.stopping import Stopping
 from colab_persist_ext.manager.lifecycle.switching import Switching
 from colab_persist_ext.manager.lifecycle.workspaces import Workspaces
 from colab_persist_ext.manager.settings import Settings
+from colab_persist_ext.manager.streams.opening import Streams
 from colab_persist_ext.manager.transfers.reading import Reading
 from colab_persist_ext.manager.visitors import Visitors
 
@@ -33,6 +34,7 @@ class Parts:
         self.stopping = stopping = Stopping(ledger, machines, stores, runtimes)
         self.switching = Switching(ledger, machines, runtimes, workspaces, stopping)
         self.reading = reading = Reading(settings, ledger, stores, runtimes, workspaces)
+        self.streams = Streams(ledger, machines, runtimes, workspaces)
         self.visitors = Visitors(settings, ledger)
         self.jobs = jobs = JobFollower(
             settings, ledger, machines, stores, runtimes, stopping, reading
@@ -44,5 +46,6 @@ class Parts:
         self.overview = Overview(settings, ledger, machines, runtimes, jobs)
 
     def close(self) -> None:
+        self.streams.close()
         self.runtimes.close()
         self.ledger.close()

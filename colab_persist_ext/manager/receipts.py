@@ -12,6 +12,7 @@ from colab_persist_ext.events import (
     format_age,
     format_bytes,
     format_count,
+    format_durability,
     format_duration,
     format_names,
     notice,
@@ -25,8 +26,8 @@ _NOTABLE_BYTES = 1 << 20
 
 def saved(saves: Sequence[ProjectSave]) -> Iterator[Event]:
     lines = [
-        f"Checkpoint {_summary(save.checkpoint, save.variables)}, {save.checkpoint.durability}."
-        f"{_left_out(save.checkpoint)}"
+        f"Checkpoint {_summary(save.checkpoint, save.variables)}, "
+        f"{format_durability(save.checkpoint.durability)}.{_left_out(save.checkpoint)}"
         for save in saves
     ]
     yield Receipt("checkpoint", "\n".join(lines) or "Nothing to save.")

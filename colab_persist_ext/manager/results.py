@@ -10,7 +10,9 @@ from colab_persist_ext.checkpoints import Checkpoint as Checkpoint
 from colab_persist_ext.errors import ReleaseUnverifiedError
 from colab_persist_ext.protocol.records import History as History
 from colab_persist_ext.protocol.records import JobStatus, Resources, Trouble
+from colab_persist_ext.protocol.records import Sample as Sample
 from colab_persist_ext.protocol.records import SetupCell as SetupCell
+from colab_persist_ext.protocol.records import VariableInfo as VariableInfo
 from colab_persist_ext.providers.base import SignIn as SignIn
 from colab_persist_ext.providers.base import Usage as Usage
 from colab_persist_ext.providers.hardware import Hardware as Hardware
@@ -80,6 +82,10 @@ class RuntimeStatus:
     release_in: float | None = None
     resources: Resources | None = None
     warnings: tuple[str, ...] = ()
+    id: str = ""  # Another for each machine that has had this name.
+    samples: tuple[Sample, ...] = ()
+    save_ages: tuple[float, ...] = ()  # How many seconds ago its checkpoints were made.
+    seconds_at_risk: float | None = None  # The work that a reclaim would cost now.
 
 
 @dataclass(frozen=True)
@@ -111,6 +117,7 @@ class WorkspaceResult:
     path: str
     checkpoint: Checkpoint | None
     warnings: tuple[str, ...] = ()
+    undo: str | None = None  # The checkpoint that undoes a rollback.
 
 
 @dataclass(frozen=True)
@@ -166,3 +173,34 @@ class Check:
     name: str
     outcome: Literal["ok", "failed", "unknown", "skipped"]
     detail: str
+
+
+@dataclass(frozen=True)
+class Forward:
+    """Only a page that knows `entrance` can link to the port, or frame it."""
+
+    runtime: str
+    port: int
+    url: str
+    entrance: str = field(repr=False)
+
+
+@dataclass(frozen=True)
+class ListedFile:
+    """A folder's `size` and `modified_at` are those of all that it holds."""
+
+    path: str
+    size: int
+    modified_at: float
+    is_folder: bool
+
+
+@dataclass(frozen=True)
+class FileListing:
+    """`checkpoint` is `None` for a running runtime. `last_known` means that it is the ledger's."""
+
+    project: str
+    files: tuple[ListedFile, ...]
+    checkpoint: Checkpoint | None = None
+    last_known: bool = False
+    is_partial: bool = False

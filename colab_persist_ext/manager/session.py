@@ -1,5 +1,6 @@
 """The one facade that the notebook, the MCP server and the command line all drive."""
 
+import glob
 import os
 import threading
 from collections.abc import Callable, Mapping, Sequence
@@ -24,7 +25,7 @@ from colab_persist_ext.manager.arguments import (
     project_named_after,
     workspace_path,
 )
-from colab_persist_ext.manager.cells.introspection import introspect
+from colab_persist_ext.manager.cells.introspection import introspect, list_variables
 from colab_persist_ext.manager.cells.run import Ask
 from colab_persist_ext.manager.connection.runtime import Runtime
 from colab_persist_ext.manager.diagnostics.doctor import examine, gather_logs, redactor
@@ -39,6 +40,8 @@ from colab_persist_ext.manager.results import (
     Caller,
     CellResult,
     Check,
+    FileListing,
+    Forward,
     Job,
     LogPage,
     Session,
@@ -49,13 +52,15 @@ from colab_persist_ext.manager.results import (
     WorkspaceResult,
 )
 from colab_persist_ext.manager.settings import LOCATING, Settings, stray_variables
+from colab_persist_ext.manager.streams.bridge import Stream
 from colab_persist_ext.manager.transfers import files
+from colab_persist_ext.manager.transfers.listing import list_files
 from colab_persist_ext.manager.transfers.private_files import PrivateFiles
 from colab_persist_ext.manager.transfers.reading import FileSource
 from colab_persist_ext.manager.transfers.transfer import FileTransfer
 from colab_persist_ext.manager.transfers.work import Work
 from colab_persist_ext.protocol import calls
-from colab_persist_ext.protocol.records import History
+from colab_persist_ext.protocol.records import History, VariableInfo
 from colab_persist_ext.providers.base import SignIn, Usage
 from colab_persist_ext.providers.hardware import Hardware
 
@@ -270,6 +275,46 @@ class SessionManager(Settings):
             parts.ledger, parts.runtimes, runtime, self._project(project), "inspect", asked
         )
 
+    def variables(
+        self, *, project: str | None = None, runtime: str = "default", listener: Listener = ignore
+    ) -> tuple[VariableInfo, ...]:
+        """The first 500 variables of a project on a running runtime. No code of theirs is run."""
+        parts, name = self._for_rescue(listener), self._project(project)
+
+        def look(running: Runtime) -> tuple[VariableInfo, ...]:
+            running.prepared.pop(name, None)  # Its kernel may have died.
+            parts.workspaces.prepare(running, name, listener, kernel=True)
+            return list_variables(parts.ledger, parts.runtimes, runtime, name)
+
+        return parts.runtimes.with_runtime(self._target(runtime, name), look, listener)
+
+    def forward(self, port: int, *, runtime: str = "default") -> Forward:
+        """Serve a port of a running runtime on a loopback port here, until the manager closes."""
+        return self._parts.streams.forward(check_name("runtime", runtime), port)
+
+    def stop_forwarding(self, port: int, *, runtime: str = "default") -> bool:
+        """False if that port was not being served."""
+        return self._parts.streams.stop_forwarding(runtime, port)
+
+    def shell(
+        self,
+        command: Sequence[str] = (),
+        *,
+        terminal: str = "",
+        size: tuple[int, int] = (80, 24),
+        project: str | None = None,
+        runtime: str = "default",
+        listener: Listener = ignore,
+    ) -> Stream:
+        """Start a command, or else bash, in the workspace on a running runtime.
+
+        With `terminal`, such as "xterm", it gets a terminal of that type. Otherwise it gets pipes.
+        """
+        if isinstance(command, str) or any("\0" in word for word in command):
+            raise InvalidRequestError("A command is a list of words, such as ['ls', '-l'].")
+        streams = self._for_work(listener).streams
+        return streams.shell(self._target(runtime, project), command, terminal, size, listener)
+
     def project_for(self, path: StrPath) -> str:
         """The project of a notebook or a folder: the one that is set, or else one of its name."""
         configured = self._project(None)
@@ -342,6 +387,7 @@ class SessionManager(Settings):
         request_id: str | None = None,
         parameters: Mapping[str, object] | None = None,
         output: StrPath | None = None,
+        grace: float = 0,
         fetch: Sequence[str] = (),
         in_content: bool = False,
         caller: Caller | None = None,
@@ -351,6 +397,7 @@ class SessionManager(Settings):
 
         A followed job whose runtime is reclaimed starts over on a new one, `retries` times at most.
         A notebook takes `parameters`, works in /content, and is written to `output` at its end.
+        After a failure, `stop` waits `grace` seconds for another try.
         """
         if retries < 0 or (retries and not follow):
             raise InvalidRequestError(
@@ -387,6 +434,8 @@ class SessionManager(Settings):
             in_content or is_notebook(path),
             fetch,
         )
+        check_positive("The grace", grace or None)
+        work.grace = grace
         parts.visitors.arrive(work, listener)
         row = parts.job_starts.start(task, work, request_id, listener)
         if follow:
@@ -544,7 +593,22 @@ class SessionManager(Settings):
         overwrite: Overwrite = "older",
         listener: Listener = ignore,
     ) -> TransferResult:
-        """Copy a file or folder into the workspace of a running runtime."""
+        """Copy a file or folder into a running runtime's workspace. A glob goes into `remote`."""
+        if files.is_glob(str(local)) and not local_path(local).exists():
+            into_folder = f"{remote or '.'}/"
+            results = [
+                self.put(
+                    path,
+                    into_folder + os.path.basename(path),
+                    overwrite=overwrite,
+                    listener=listener,
+                    project=project,
+                    runtime=runtime,
+                )
+                for path in sorted(glob.glob(os.path.expanduser(local), recursive=True))
+            ]
+            if results:
+                return files.total(results)
         parts, path, private = self._for_work(listener), local_path(local), PrivateFiles(self)
         private.refuse(path)
         if not path.exists():
@@ -583,6 +647,27 @@ class SessionManager(Settings):
 
         reading, name = self._for_rescue(listener).reading, check_name("runtime", runtime)
         return reading.files(name, self._project(project), at, copy, listener)
+
+    def files(
+        self,
+        path: str = "",
+        *,
+        project: str | None = None,
+        runtime: str = "default",
+        at: str | None = None,
+        listener: Listener = ignore,
+    ) -> FileListing:
+        """List a folder, or what a glob matches, wherever `get` would read it."""
+        parts, name = self._for_rescue(listener), check_name("runtime", runtime)
+        return list_files(
+            parts.ledger,
+            parts.reading,
+            name,
+            self._project(project),
+            workspace_path(path),
+            at,
+            listener,
+        )
 
     def upload_dataset(
         self,
@@ -632,6 +717,10 @@ class SessionManager(Settings):
         name = check_name("project", self.project if project is None else project)
         status = overview.status(name, listener)
         return replace(status, warnings=(*status.warnings, *self._strays, *self._fault_warnings()))
+
+    def glance(self, earlier: Status, *, project: str | None = None) -> Status:
+        """Bring a status up to date from the runtimes' reports. It is cheap enough to poll."""
+        return self._parts.overview.glance(earlier, self.project if project is None else project)
 
     def sessions(self, *, listener: Listener = ignore) -> tuple[Session, ...]:
         """All the account's machines, ours or not."""

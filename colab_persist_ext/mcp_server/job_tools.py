@@ -1,6 +1,7 @@
 """Tools for jobs: scripts in a workspace, and ephemeral code on a runtime of its own."""
 
 import time
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
@@ -21,12 +22,14 @@ from colab_persist_ext.mcp_server.results import Cancelled, JobOutput, JobState,
 from colab_persist_ext.mcp_server.runtime_tools import machines
 from colab_persist_ext.mcp_server.toolbox import (
     LocalPath,
+    Project,
     RequestId,
     RuntimeName,
     Timeout,
     Toolbox,
     Wait,
 )
+from colab_persist_ext.mcp_server.transcript import readable
 from colab_persist_ext.presentation.remedies import for_agents
 from colab_persist_ext.protocol.records import ACTIVE
 
@@ -34,6 +37,18 @@ Cursor = Annotated[
     int | None, Field(ge=0, description="Read from this byte: 0, then each next_cursor.")
 ]
 _SCRIPT_TAIL_CHARACTERS = 16_000
+_PAGES_AT_ONCE = 64
+_TRY_AGAIN = (
+    "The runtime is still up. Mend the script and call run_script again, or call safe_stop."
+)
+_RENT_AGAIN = "The runtime was released. Next time, grace_seconds=600 keeps it for another try."
+
+
+class _Unnamed(str):
+    """The default project, where the caller gave none. A notebook then gets its own."""
+
+
+_UNNAMED = _Unnamed("default")
 
 
 class JobTools(Toolbox):
@@ -41,9 +56,7 @@ class JobTools(Toolbox):
         self,
         call: Call,
         script_path: LocalPath,
-        project: Annotated[
-            str | None, Field(description="Omitted: default, or a notebook's name.")
-        ] = None,
+        project: Project = _UNNAMED,
         arguments: list[str] | None = None,
         source_directory: LocalPath | None = None,
         checkpoint_seconds: float = 60,
@@ -59,6 +72,9 @@ class JobTools(Toolbox):
         fetch: Annotated[
             list[str] | None, Field(description="Globs of files to bring back.")
         ] = None,
+        grace_seconds: Annotated[
+            float, Field(description="After a failure, keep the runtime this long for another try.")
+        ] = 0,
     ) -> ScriptRun:
         """Run a local script or .ipynb as a job on the running runtime (see start_runtime).
 
@@ -69,13 +85,13 @@ class JobTools(Toolbox):
         script = self.roots.resolve(script_path)
         source = None if source_directory is None else self.roots.resolve(source_directory)
         output = None if output_path is None else self.roots.resolve(output_path)
-        project = project or (None if is_notebook(script) else "default")
+        named = None if project is _UNNAMED and is_notebook(script) else str(project)
 
         def run(operation: Operation[Job]) -> Job:
             job = self.manager.run_script(
                 script,
                 arguments or (),
-                project=project,
+                project=named,
                 runtime=runtime,
                 start=False,
                 source=source,
@@ -86,6 +102,7 @@ class JobTools(Toolbox):
                 request_id=request_id,
                 parameters=parameters,
                 output=output,
+                grace=grace_seconds,
                 fetch=fetch or (),
                 caller=self.roots.caller,
                 listener=operation.listen,
@@ -107,7 +124,13 @@ class JobTools(Toolbox):
         if (id := seen.operation.job_id) is None:
             return ScriptRun(**seen.state())
         job = seen.value or self.manager.known_job(id)
-        return ScriptRun(log_tail=job.log_tail[-_SCRIPT_TAIL_CHARACTERS:], **_state(job, seen))
+        page = self.manager.job_log(id)
+        state = _state(job, seen, page.end)
+        if job.status in ("failed", "timed_out") and stop_after:
+            is_up = job.runtime_cleanup == "pending"
+            state.setdefault("next_step", _TRY_AGAIN if is_up else _RENT_AGAIN)
+        tail = readable(page.text)[-_SCRIPT_TAIL_CHARACTERS:]
+        return ScriptRun(log_tail=tail, next_cursor=page.end, **state)
 
     async def colab_compute_start(
         self,
@@ -155,7 +178,13 @@ class JobTools(Toolbox):
             )
         job = seen.value or self.manager.known_job(job_id)
         self._hand_in(job)
-        return JobOutput(**_state(job, seen), **_output(self.manager.job_log(job.id, cursor)))
+        output = _output(self._read_on(job.id, cursor))
+        state = _state(job, seen, output["next_cursor"])
+        if output["next_cursor"] < output["output_bytes"]:
+            state["next_step"] = (
+                f'Read on with colab_compute_job("{job.id}", cursor={output["next_cursor"]}).'
+            )
+        return JobOutput(**state, **output)
 
     async def colab_compute_cancel(self, call: Call, job_id: str) -> Cancelled:
         """End one of our own jobs with its child processes, or a cell that runtime_status lists.
@@ -196,6 +225,16 @@ class JobTools(Toolbox):
 
         self.operations.begin("reconcile", catch_up)
 
+    def _read_on(self, id: str, cursor: int | None) -> LogPage:
+        """A page, and more of them for as long as they hold little but a progress bar."""
+        page = self.manager.job_log(id, cursor)
+        for _ in range(_PAGES_AT_ONCE):
+            if page.end >= page.size or len(readable(page.text)) > _SCRIPT_TAIL_CHARACTERS // 4:
+                break
+            more = self.manager.job_log(id, page.end)
+            page = replace(more, start=page.start, text=page.text + more.text)
+        return page
+
     def _await_end(self, id: str, operation: Operation[Job]) -> Job:
         operation.activity = f"Job {id} is running"
         return self.manager.wait(id, listener=operation.listen)
@@ -213,7 +252,7 @@ def _version(script: Path) -> int | None:
     return None
 
 
-def _state(job: Job, seen: OperationState[Any]) -> dict[str, Any]:
+def _state(job: Job, seen: OperationState[Any], cursor: int = 0) -> dict[str, Any]:
     state = {
         "job_id": job.id,
         "status": job.status,
@@ -225,7 +264,9 @@ def _state(job: Job, seen: OperationState[Any]) -> dict[str, Any]:
         **seen.state(),
     }
     if job.status in ACTIVE and not state.get("consent_url"):
-        state["next_step"] = f'Wait with colab_compute_job("{job.id}", wait_seconds=45).'
+        state["next_step"] = (
+            f'Wait with colab_compute_job("{job.id}", cursor={cursor}, wait_seconds=45).'
+        )
     elif job.runtime_cleanup == "unverified":
         state["next_step"] = (
             "Its runtime may still bill, and no other starts until it is seen to be gone. Retry "
@@ -241,7 +282,7 @@ def _output(page: LogPage) -> dict[str, Any]:
             "next_cursor."
         )
     return {
-        "output_tail": page.text,
+        "output_tail": readable(page.text),
         "output_offset": page.start,
         "output_bytes": page.size,
         "next_cursor": page.end,

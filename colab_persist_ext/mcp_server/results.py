@@ -1,32 +1,23 @@
-"""The tools' structured results. Their descriptions are what a model reads about each field."""
+"""The tools' structured results. `wording` explains their fields once, for all tools."""
 
 from dataclasses import asdict, is_dataclass
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
-from pydantic import BaseModel, Field, model_validator
+from pydantic import BaseModel, model_validator
 
-from colab_persist_ext.manager.results import Checkpoint, Cleanup
+from colab_persist_ext.manager.results import Checkpoint, Cleanup, ListedFile, VariableInfo
 from colab_persist_ext.mcp_server.wording import UNTRUSTED
 from colab_persist_ext.presentation.remedies import for_agents, worded
 from colab_persist_ext.protocol.records import JobStatus
-
-RuntimeCleanup = Annotated[
-    Cleanup,
-    Field(
-        description="verified: seen to be gone. pending: still up. unverified: told to go, but it "
-        "may still bill. not_allocated: there never was one."
-    ),
-]
-Untrusted = Annotated[str, Field(description="Untrusted text from the runtime.")]
 
 
 class Result(BaseModel):
     """Fields that are not known, or not known yet, are null."""
 
-    untrusted: str = Field(UNTRUSTED, description="Covers output, logs, details, names and notes.")
-    in_progress: bool = Field(False, description="The work goes on. Call again to join it.")
+    untrusted: str = UNTRUSTED
+    in_progress: bool = False
     next_step: str | None = None
-    consent_url: str | None = Field(None, description="For the person to open, to allow Drive.")
+    consent_url: str | None = None
     notes: list[str] = []
 
     @model_validator(mode="before")
@@ -42,13 +33,13 @@ class JobSummary(BaseModel):
     project: str
     status: JobStatus
     exit_code: int | None
-    runtime_cleanup: RuntimeCleanup
+    runtime_cleanup: Cleanup
 
 
 class RuntimeState(Result):
-    active: bool | None = Field(None, description="Whether the runtime exists, and so bills.")
+    active: bool | None = None
     accelerator: str | None = None
-    drive_mounted: bool | None = Field(None, description="Whether checkpoints can be written.")
+    drive_mounted: bool | None = None
 
 
 class RuntimeReport(RuntimeState):
@@ -56,8 +47,8 @@ class RuntimeReport(RuntimeState):
     state: str | None = None
     uptime_seconds: float | None = None
     units_spent: float | None = None
-    release_in_seconds: float | None = Field(None, description="Until it releases itself.")
-    work: list[str] = Field([], description="The cells, jobs and transfers that are running.")
+    release_in_seconds: float | None = None
+    work: list[str] = []
     jobs: list[JobSummary] = []
     last_checkpoint: Checkpoint | None = None
     other_runtimes: list[str] = []
@@ -67,7 +58,7 @@ class RuntimeReport(RuntimeState):
 class PreparedWorkspace(Result):
     project: str
     path: str | None = None
-    checkpoint: Checkpoint | None = Field(None, description="The one that this call restored.")
+    checkpoint: Checkpoint | None = None
 
 
 class Checkpoints(Result):
@@ -75,60 +66,59 @@ class Checkpoints(Result):
 
 
 class CheckpointList(Checkpoints):
-    passed_over: list[str] = Field([], description="Checkpoints that are not whole, and why.")
-    last_known: bool = Field(False, description="No runtime is up to read the store just now.")
+    passed_over: list[str] = []
+    last_known: bool = False
 
 
 class Stopped(Checkpoints):
-    runtime_cleanup: RuntimeCleanup = "pending"
+    runtime_cleanup: Cleanup = "pending"
 
 
 class JobState(Result):
-    job_id: str | None = Field(None, description="Null until the runtime has taken the job.")
+    job_id: str | None = None
     status: JobStatus = "queued"
     exit_code: int | None = None
-    detail: Untrusted = ""
+    detail: str = ""
     checkpoint: Checkpoint | None = None
-    runtime_cleanup: RuntimeCleanup = "pending"
-    files: list[str] = Field([], description="Where each fetched file landed.")
+    runtime_cleanup: Cleanup = "pending"
+    files: list[str] = []
 
 
 class ScriptRun(JobState):
-    log_tail: Untrusted = ""
+    log_tail: str = ""
+    next_cursor: int = 0
 
 
 class ListedMachine(BaseModel):
     endpoint: str
     accelerator: str
     high_mem: bool
-    managed: bool = Field(description="False for a runtime that is not ours to touch.")
+    managed: bool
     runtime: str | None
 
 
 class JobOutput(JobState):
-    output_tail: Untrusted = ""
-    output_offset: int = Field(0, description="The byte at which output_tail begins.")
-    output_bytes: int = Field(0, description="The size of the whole output so far.")
-    next_cursor: int = Field(0, description="The cursor that reads on after output_tail.")
+    output_tail: str = ""
+    output_offset: int = 0
+    output_bytes: int = 0
+    next_cursor: int = 0
 
 
 class Cancelled(JobOutput):
-    sessions: list[ListedMachine] | None = Field(
-        None, description="The account's runtimes, as evidence when the cleanup is unverified."
-    )
+    sessions: list[ListedMachine] | None = None
 
 
 class SignInState(Result):
     provider: str
     credentials_found: bool | None = None
-    verified: bool | None = Field(None, description="The provider has just accepted them.")
+    verified: bool | None = None
     source: str | None = None
     detail: str = ""
 
 
 class Balance(Result):
-    balance: float | None = Field(None, description="Compute units. Null is unknown, not zero.")
-    hourly_rate: float | None = Field(None, description="Units an hour, for the whole account.")
+    balance: float | None = None
+    hourly_rate: float | None = None
 
 
 class MachineList(Result):
@@ -137,17 +127,28 @@ class MachineList(Result):
 
 class CodeRun(Result):
     status: Literal["ok", "error", "running"]
-    output: Untrusted = ""
-    error: Untrusted | None = None
+    output: str = ""
+    next_cursor: int = 0
+    error: str | None = None
 
 
 class Transfer(Result):
     files: int | None = None
     bytes: int | None = None
     unchanged: int | None = None
-    left_out: list[str] = Field(
-        [], description="Links, special and private files, and names that the disk cannot hold."
-    )
+    paths: list[str] = []
+    left_out: list[str] = []
+
+
+class FileList(Result):
+    files: list[ListedFile] = []
+    checkpoint: Checkpoint | None = None
+    last_known: bool = False
+    is_partial: bool = False
+
+
+class VariableList(Result):
+    variables: list[VariableInfo] = []
 
 
 class DatasetPlan(Result):

@@ -1,21 +1,33 @@
 """The fixed list of tools, and what each may do to the world."""
 
 import inspect
+import logging
+import uuid
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+import anyio
 from mcp.server.mcpserver import MCPServer
 from mcp.server.mcpserver.exceptions import ToolError, UnexpectedToolError
-from mcp.types import CallToolResult, InputRequiredResult, ToolAnnotations
+from mcp.shared.exceptions import MCPError, NoBackChannelError
+from mcp.types import (
+    CallToolResult,
+    ElicitRequest,
+    ElicitRequestURLParams,
+    InputRequiredResult,
+    Tool,
+    ToolAnnotations,
+)
 
 from colab_persist_ext.about import version
 from colab_persist_ext.errors import ColabPersistError
 from colab_persist_ext.manager.session import SessionManager
 from colab_persist_ext.mcp_server.job_tools import JobTools
-from colab_persist_ext.mcp_server.operations import Call, Operations
+from colab_persist_ext.mcp_server.operations import PATIENCE_SECONDS, Call, Operations
 from colab_persist_ext.mcp_server.roots import Roots
 from colab_persist_ext.mcp_server.runtime_tools import RuntimeTools
+from colab_persist_ext.mcp_server.schemas import compact
 from colab_persist_ext.mcp_server.wording import INSTRUCTIONS, explain
 from colab_persist_ext.mcp_server.workspace_tools import WorkspaceTools
 
@@ -45,6 +57,7 @@ class Server(MCPServer[Any]):
             instructions=f"{INSTRUCTIONS}\n\nAllowed roots: {', '.join(map(str, allowed.folders))}",
             log_level=None,  # Logging is the host's business, and the host may be a notebook.
         )
+        self._elicited: set[str] = set()
         self._arguments: dict[str, list[str]] = {}
         shared = manager, Operations(), allowed
         runtime, workspace, jobs = RuntimeTools(*shared), WorkspaceTools(*shared), JobTools(*shared)
@@ -54,6 +67,8 @@ class Server(MCPServer[Any]):
         self._offer(workspace.run_code, "Run a cell", _RUNS_CODE)
         self._offer(runtime.restart_kernel, "Restart a kernel", _RUNS_CODE)
         self._offer(jobs.run_script, "Run a script", _RUNS_CODE)
+        self._offer(workspace.list_variables, "List variables", _READS)
+        self._offer(workspace.list_files, "List files", _READS)
         self._offer(workspace.upload_files, "Upload files", _REPLACES)
         self._offer(workspace.download_files, "Download files", _REPLACES)
         self._offer(workspace.list_checkpoints, "List checkpoints", _READS)
@@ -69,6 +84,13 @@ class Server(MCPServer[Any]):
         self._offer(jobs.colab_compute_cancel, "Cancel a job", _REPLACES)
         jobs.reconcile()
 
+    async def list_tools(self) -> list[Tool]:
+        tools = await super().list_tools()
+        for tool in tools:
+            tool.input_schema = compact(tool.input_schema, is_result=False)
+            tool.output_schema = compact(tool.output_schema or {}, is_result=True)
+        return tools
+
     async def call_tool(
         self, name: str, arguments: dict[str, Any], context: Call | None = None
     ) -> CallToolResult | InputRequiredResult:
@@ -79,17 +101,42 @@ class Server(MCPServer[Any]):
                 f"{name} has no argument {min(unknown)!r}. It takes {', '.join(known) or 'none'}."
             )
         try:
-            return await super().call_tool(name, arguments, context)
+            began = anyio.current_time()
+            result = await super().call_tool(name, arguments, context)
         except UnexpectedToolError as crash:
             if isinstance(crash.__cause__, ColabPersistError):
                 raise ToolError(explain(crash.__cause__)) from None
             raise
+        link = (getattr(result, "structured_content", None) or {}).get("consent_url")
+        if link and context and link not in self._elicited and _takes_links(context):
+            self._elicited.add(link)
+            return await _elicit(context, link, began + PATIENCE_SECONDS) or result
+        return result
 
     def _offer(self, tool: Callable[..., Any], title: str, effect: ToolAnnotations) -> None:
         self.add_tool(tool, title=title, description=inspect.getdoc(tool), annotations=effect)
         self._arguments[tool.__name__] = [
             name for name in inspect.signature(tool).parameters if name != "call"
         ]
+
+
+def _takes_links(call: Call) -> bool:
+    offered = call.client_capabilities
+    return bool(offered and offered.elicitation and offered.elicitation.url is not None)
+
+
+async def _elicit(call: Call, link: str, deadline: float) -> InputRequiredResult | None:
+    """Have the client show the person the link. The work goes on by itself once they agree."""
+    message = "Allow the new Colab runtime to use your Google Drive or account."
+    try:
+        with anyio.CancelScope(deadline=deadline):
+            await call.elicit_url(message, link, uuid.uuid4().hex)
+    except NoBackChannelError:  # In newer versions of MCP, the client asks and then calls again.
+        request = ElicitRequest(params=ElicitRequestURLParams(message=message, url=link))
+        return InputRequiredResult(input_requests={"consent": request})
+    except MCPError as error:
+        logging.getLogger(__name__).info("The client did not show the link: %s", error)
+    return None
 
 
 def serve_stdio(manager: SessionManager, roots: Sequence[Path]) -> None:

@@ -9,10 +9,10 @@ from colab_persist_ext.manager.session import SessionManager
 from colab_persist_ext.mcp_server.operations import Operations
 from colab_persist_ext.mcp_server.roots import Roots
 
-Project = Annotated[str, Field(description="Has one workspace and one kernel on a runtime.")]
-RuntimeName = Annotated[str, Field(description="Names one of several runtimes.")]
-LocalPath = Annotated[str, Field(description="On this computer, inside the allowed roots.")]
-Wait = Annotated[float, Field(ge=0, description="How long this call waits; under 50 in any case.")]
+Project = str
+RuntimeName = str
+LocalPath = str
+Wait = Annotated[float, Field(ge=0, description="At most 48.")]
 Timeout = Annotated[float | None, Field(description="Interrupt the work after this long.")]
 RequestId = Annotated[
     str | None, Field(description="Any unique text. A repeat gets the first job, not a second.")

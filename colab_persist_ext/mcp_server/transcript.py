@@ -17,6 +17,12 @@ _IMAGE_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp")
 _ESCAPES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 
 
+def readable(text: str) -> str:
+    """As a terminal ends up showing it: no colours, and a progress bar only in its last state."""
+    lines = _ESCAPES.sub("", text).split("\n")
+    return "\n".join(line.rstrip("\r").rpartition("\r")[2] for line in lines)
+
+
 class Transcript:
     """Keeps the start and the end of the text, and the latest images."""
 
@@ -24,6 +30,7 @@ class Transcript:
         self._lock = threading.Lock()
         self._head = self._tail = ""
         self._omitted = 0
+        self._line = ""  # The last, which a carriage return may yet replace.
         self._images: list[ImageContent] = []
 
     def add(self, output: Output) -> None:
@@ -39,18 +46,25 @@ class Transcript:
                 self._display(content)
 
     def write(self, text: str) -> None:
-        text = _ESCAPES.sub("", text)
         with self._lock:
+            whole, end, line = (self._line + text).rpartition("\n")
+            text, self._line = readable(whole + end), readable(line) + "\r" * line.endswith("\r")
+            if len(self._line) > _HEAD_CHARACTERS:
+                text, self._line = text + self._line, ""
             room = _HEAD_CHARACTERS - len(self._head)
             self._head += text[:room]
             tail = self._tail + text[room:]
             self._omitted += max(len(tail) - _TAIL_CHARACTERS, 0)
             self._tail = tail[-_TAIL_CHARACTERS:]
 
-    def text(self) -> str:
+    def since(self, cursor: int) -> tuple[str, int]:
+        """The text from that character on, and the cursor that reads on after its whole lines."""
         with self._lock:
-            gap = f"\n[{self._omitted:,} characters left out]\n" if self._omitted else ""
-            return self._head + gap + self._tail
+            tail_start = len(self._head) + self._omitted
+            missed = min(self._omitted, tail_start - cursor)
+            gap = f"\n[{missed:,} characters left out]\n" if missed > 0 else ""
+            text = self._head[cursor:] + gap + self._tail[max(cursor - tail_start, 0) :]
+            return text + self._line.rstrip("\r"), tail_start + len(self._tail)
 
     def images(self) -> list[ImageContent]:
         return list(self._images)

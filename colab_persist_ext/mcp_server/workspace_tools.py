@@ -15,8 +15,10 @@ from colab_persist_ext.mcp_server.results import (
     CheckpointList,
     CodeRun,
     DatasetPlan,
+    FileList,
     PreparedWorkspace,
     Transfer,
+    VariableList,
     fields_of,
 )
 from colab_persist_ext.mcp_server.toolbox import (
@@ -31,6 +33,8 @@ from colab_persist_ext.mcp_server.wording import explain
 
 RemotePath = Annotated[str, Field(description="Relative to the project's workspace.")]
 Replace = Annotated[bool, Field(description="Replace files that exist and differ.")]
+At = Annotated[str | None, Field(description="Read this checkpoint.")]
+_LISTED_FILES = 200
 _ERROR_CHARACTERS = 2000
 
 
@@ -89,6 +93,7 @@ class WorkspaceTools(Toolbox):
         runtime: RuntimeName = "default",
         timeout_seconds: Timeout = None,
         wait_seconds: Wait = PATIENCE_SECONDS,
+        cursor: Annotated[int, Field(ge=0, description="From next_step, when you call again.")] = 0,
     ) -> Annotated[CallToolResult, CodeRun]:
         """Run a cell on the running runtime, in the kernel that the person's notebook uses too.
 
@@ -117,17 +122,55 @@ class WorkspaceTools(Toolbox):
         key = ("code", runtime, project, code)
         seen = await self.operations.run(call, key, run, once=True, patience=wait_seconds)
         transcript = seen.operation.transcript
+        output, next_cursor = transcript.since(cursor)
         result = CodeRun(
             status="error" if seen.value else "ok" if seen.done else "running",
-            output=transcript.text(),
+            output=output,
+            next_cursor=next_cursor,
             error=seen.value,
             **seen.state(),
         )
+        if result.in_progress and not result.consent_url:
+            result.next_step = (
+                f"Call again with the same code and cursor={next_cursor} to go on waiting."
+            )
         return CallToolResult(
             content=[TextContent(type="text", text=result.model_dump_json()), *transcript.images()],
             structured_content=result.model_dump(mode="json"),
             is_error=result.status == "error",
         )
+
+    async def list_files(
+        self,
+        call: Call,
+        path: Annotated[str, Field(description="A folder or a glob in the workspace.")] = "",
+        project: Project = "default",
+        runtime: RuntimeName = "default",
+        at: At = None,
+    ) -> FileList:
+        """Up to 200 files of the workspace, or with no runtime up, of its newest checkpoint."""
+        seen = await self.operations.run(
+            call,
+            ("files", runtime, project, path, at),
+            lambda op: self.manager.files(
+                path, project=project, runtime=runtime, at=at, listener=op.listen
+            ),
+        )
+        listed = FileList(**fields_of(seen.value), **seen.state())
+        listed.is_partial |= len(listed.files) > _LISTED_FILES
+        del listed.files[_LISTED_FILES:]
+        return listed
+
+    async def list_variables(
+        self, call: Call, project: Project = "default", runtime: RuntimeName = "default"
+    ) -> VariableList:
+        """The kernel's variables, with sizes in bytes. Runs no code, and works during a cell."""
+        seen = await self.operations.run(
+            call,
+            ("variables", runtime, project),
+            lambda op: self.manager.variables(project=project, runtime=runtime, listener=op.listen),
+        )
+        return VariableList(variables=list(seen.value or ()), **seen.state())
 
     async def upload_files(
         self,
@@ -162,17 +205,21 @@ class WorkspaceTools(Toolbox):
         project: Project = "default",
         overwrite: Replace = False,
         runtime: RuntimeName = "default",
+        at: At = None,
     ) -> Transfer:
-        """Copy a file or folder out of the workspace, by default into the first allowed root."""
+        """Copy a file, folder or glob from where list_files looks, by default to the first root."""
         name = PurePosixPath(workspace_path(remote_path)).name
+        if "*" in remote_path:
+            name = "downloads"
         allowed = self.roots.resolve_tree(name if local_path is None else local_path)
         local = f"{allowed}/" if names_folder(local_path) else allowed
         seen = await self.operations.run(
             call,
-            ("download", runtime, project, remote_path, local, overwrite),
+            ("download", runtime, project, remote_path, local, overwrite, at),
             lambda op: self.manager.get(
                 remote_path,
                 local,
+                at=at,
                 project=project,
                 runtime=runtime,
                 overwrite=_policy(overwrite),

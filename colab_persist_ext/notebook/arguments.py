@@ -64,6 +64,9 @@ class Parser(argparse.ArgumentParser):
     def project(self) -> "Parser":
         return self.option("-p", "--project", help="the project's name")
 
+    def checkpoint(self) -> "Parser":
+        return self.option("--at", metavar="ID", help="read this checkpoint")
+
     def source(self) -> "Parser":
         return self.option(
             "--source", metavar="DIR", help="a local project to mirror into the workspace"

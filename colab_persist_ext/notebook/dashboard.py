@@ -1,18 +1,24 @@
 """`%colab_status`: a card for each runtime, with buttons that act on it."""
 
-import functools
+import math
+import threading
+import time
+import uuid
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import ipywidgets
 
 from colab_persist_ext.errors import ColabPersistError
 from colab_persist_ext.events import ConsentNeeded, Event, Notice, Progress, Receipt
+from colab_persist_ext.logs import logged
 from colab_persist_ext.manager.results import RuntimeStatus, Status
 from colab_persist_ext.manager.session import SessionManager
 from colab_persist_ext.notebook.progress import StageBar
 from colab_persist_ext.presentation import dashboard_html, style
 from colab_persist_ext.presentation.remedies import for_notebook, worded
+from colab_persist_ext.presentation.text import status_text
 
 _CARD = {
     "border": "1px solid var(--jp-border-color2, #8884)",
@@ -22,53 +28,123 @@ _CARD = {
 }
 
 
+_POLL_SECONDS = 2
+_SETTLE_SECONDS = 0.5  # A click that waited behind a cell arrives just as that ends.
+_BUSY = "This notebook is running a cell, so its buttons are off. Interrupt the cell to use them."
+
+
 class Dashboard:
-    def __init__(self, manager: SessionManager, project: str | None, status: Status) -> None:
-        self._manager = manager
-        self._project = project
-        self._cards = ipywidgets.VBox()
+    """A live widget, after a still copy. The copy is what a saved notebook shows."""
+
+    def __init__(
+        self, shell: Any, manager: SessionManager, project: str | None, status: Status
+    ) -> None:
+        self._shell, self._manager, self._project, self._status = shell, manager, project, status
+        self._mark = f"colab-status-{uuid.uuid4().hex[:8]}"
+        self._cards: dict[str, _Card] = {}
+        self._free_at = math.inf  # When this kernel last finished a cell.
+        self._is_acting = self._is_closed = False
+        self._seen_at = time.time()
+        self._wake = threading.Event()
+        self._drawing = threading.RLock()
+        self._stack, self._footer = ipywidgets.VBox(), ipywidgets.HTML()
         self._log = ipywidgets.VBox()  # The receipts of the last button pressed, and its progress.
         self._bar: StageBar | None = None
-        self._buttons: list[ipywidgets.Button] = []
-        self.widget = ipywidgets.VBox([self._cards, self._log])
-        self._draw(status)
+        self._widget = ipywidgets.VBox([self._stack, self._footer, self._log])
+        self._publish_still(update=False)
+        self._draw()
+        bundle = self._widget._repr_mimebundle_() | {"text/plain": ""}
+        shell.display_pub.publish(bundle, {}, transient={"display_id": f"{self._mark}-live"})
+        shell.events.register("pre_run_cell", self._note_busy)
+        shell.events.register("post_run_cell", self._note_free)
+        threading.Thread(target=self._poll, daemon=True).start()
 
-    def _draw(self, status: Status) -> None:
-        self._buttons = []
-        refresh = self._button("Refresh", "refresh", lambda: None)
-        footer = ipywidgets.HBox(
-            [ipywidgets.HTML(dashboard_html.account(status), layout={"flex": "1"}), refresh],
-            layout={"max_width": _CARD["max_width"]},
+    def close(self) -> None:
+        """Leave the still copy."""
+        self._shell.events.unregister("pre_run_cell", self._note_busy)
+        self._shell.events.unregister("post_run_cell", self._note_free)
+        self._is_closed = True
+        self._wake.set()
+        transient = {"display_id": f"{self._mark}-live"}
+        self._shell.display_pub.publish({}, {}, transient=transient, update=True)
+        self._widget.close()
+
+    @property
+    def _is_free(self) -> bool:
+        return time.monotonic() > self._free_at + _SETTLE_SECONDS
+
+    def _note_busy(self, cell: object) -> None:
+        self._free_at = math.inf
+        self._draw()
+        self._wake.set()
+
+    def _note_free(self, result: object) -> None:
+        self._free_at = time.monotonic()
+        self._wake.set()
+
+    def _poll(self) -> None:
+        """With no runtime up, only a cell can bring anything to show."""
+        while True:
+            if self._wake.wait(
+                _POLL_SECONDS if self._status.runtimes or not self._is_free else None
+            ):
+                self._wake.clear()
+                time.sleep(_SETTLE_SECONDS * 1.1)
+            if self._is_closed:
+                return
+            with logged(ColabPersistError):  # The figures' time then shows that they are old.
+                status = self._manager.glance(self._status, project=self._project)
+                self._status, self._seen_at = worded(status, for_notebook), time.time()
+                self._publish_still(update=True)
+            self._draw()
+
+    def _publish_still(self, update: bool) -> None:
+        moment = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(self._seen_at))
+        bundle = {
+            "text/plain": f"{status_text(self._status)}\nAs of {moment}.",
+            "text/html": dashboard_html.still(self._status, moment, self._mark),
+        }
+        self._shell.display_pub.publish(
+            bundle, {}, transient={"display_id": self._mark}, update=update
         )
-        self._cards.children = [*map(self._card, status.runtimes), footer]
 
-    def _card(self, runtime: RuntimeStatus) -> ipywidgets.Widget:
-        call: dict[str, Any] = {"runtime": runtime.name, "listener": self._listen}
-        save = self._button("Save", "save", functools.partial(self._manager.save, **call))
-        stop = self._button("Stop", "stop", functools.partial(self._manager.stop, **call))
-        save.disabled = runtime.state != "running"
-        stop.button_style, stop.tooltip = "danger", "Save, release, and verify"
-        title = ipywidgets.HTML(dashboard_html.title(runtime), layout={"flex": "1"})
-        body = ipywidgets.HTML(dashboard_html.details(runtime))
-        header = ipywidgets.HBox([title, save, stop], layout={"align_items": "center"})
-        return ipywidgets.VBox([header, body], layout=_CARD)
+    def _draw(self) -> None:
+        with self._drawing:
+            status = self._status
+            self._cards = {
+                r.id: self._cards.get(r.id) or _Card(partial(self._press, r))
+                for r in status.runtimes
+            }
+            for runtime in status.runtimes:
+                self._cards[runtime.id].show(runtime, self._is_free and not self._is_acting)
+            self._stack.children = [card.widget for card in self._cards.values()]
+            freshness = f"As of {time.strftime('%H:%M:%S', time.localtime(self._seen_at))}"
+            if status.runtimes and not self._is_free:
+                freshness += f". {_BUSY}"
+            self._footer.value = dashboard_html.account(status, freshness) + dashboard_html.hiding(
+                self._mark
+            )
 
-    def _button(self, text: str, icon: str, action: Callable[[], object]) -> ipywidgets.Button:
-        button = ipywidgets.Button(description=text, icon=icon, layout={"width": "92px"})
-        button.on_click(lambda _: self._press(action))
-        self._buttons.append(button)
-        return button
+    def _press(self, runtime: RuntimeStatus, action: str) -> None:
+        if not self._is_free:
+            self._say("That click came during a cell, so nothing was done.", style.WARN)
+        elif not self._is_acting:
+            self._is_acting, self._log.children = True, []
+            self._draw()
+            threading.Thread(target=self._act, args=(runtime, action), daemon=True).start()
 
-    def _press(self, action: Callable[[], object]) -> None:
-        self._log.children = []
-        for button in self._buttons:
-            button.disabled = True
+    def _act(self, runtime: RuntimeStatus, action: str) -> None:
         try:
-            action()
+            now = self._manager.glance(self._status, project=self._project)
+            if any(present.id == runtime.id for present in now.runtimes):
+                getattr(self._manager, action)(runtime=runtime.name, listener=self._listen)
+            else:
+                self._say("That runtime has already gone, so nothing was done.", style.WARN)
         except ColabPersistError as error:
             self._say(str(error), style.BAD)
         finally:
-            self._draw(worded(self._manager.status(project=self._project), for_notebook))
+            self._is_acting = False
+            self._wake.set()
 
     def _listen(self, event: Event) -> None:
         if isinstance(event, Progress | ConsentNeeded):
@@ -91,3 +167,29 @@ class Dashboard:
             self._bar = None
         if text:
             self._log.children += (ipywidgets.HTML(style.line(for_notebook(text), colour)),)
+
+
+class _Card:
+    """One runtime's. Its widgets last, so a redraw loses no click."""
+
+    def __init__(self, press: Callable[[str], None]) -> None:
+        self._title, self._body = ipywidgets.HTML(layout={"flex": "1"}), ipywidgets.HTML()
+        self._save, self._stop = (
+            ipywidgets.Button(
+                description=name, icon=name.lower(), layout={"width": "84px", "flex": "none"}
+            )
+            for name in ("Save", "Stop")
+        )
+        self._stop.button_style, self._stop.tooltip = "danger", "Save, release, and verify"
+        self._save.on_click(lambda _: press("save"))
+        self._stop.on_click(lambda _: press("stop"))
+        header = ipywidgets.HBox(
+            [self._title, self._save, self._stop], layout={"align_items": "center"}
+        )
+        self.widget = ipywidgets.VBox([header, self._body], layout=_CARD)
+
+    def show(self, runtime: RuntimeStatus, can_act: bool) -> None:
+        self._title.value = dashboard_html.title(runtime)
+        self._body.value = dashboard_html.details(runtime)
+        self._save.disabled = not (can_act and runtime.state == "running")
+        self._stop.disabled = not can_act

@@ -6,6 +6,7 @@ import re
 import sys
 from argparse import SUPPRESS, Namespace
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from IPython.core.magic import (
@@ -24,13 +25,15 @@ from colab_persist_ext.manager.session import SessionManager
 from colab_persist_ext.notebook.arguments import Parser
 from colab_persist_ext.notebook.base import ManagerMagics, magic
 from colab_persist_ext.notebook.context import NotebookContext
+from colab_persist_ext.notebook.frames import framed
 from colab_persist_ext.notebook.routing import help_wanted
 from colab_persist_ext.notebook.view import CellView
 from colab_persist_ext.notebook.widget_relay import WidgetRelay
 from colab_persist_ext.presentation import style
 from colab_persist_ext.presentation.options import add_parameters, parameters_of
 from colab_persist_ext.presentation.remedies import for_notebook, worded
-from colab_persist_ext.presentation.text import job_text, jobs_text, log_text, setup_text
+from colab_persist_ext.presentation.tables import jobs_table
+from colab_persist_ext.presentation.text import job_text, log_text, setup_text
 
 _RUN = (
     Parser("%%colab_run")
@@ -177,7 +180,9 @@ class RunMagics(ManagerMagics):
         if options.id is None and (options.follow or options.cancel):
             raise InvalidRequestError("Name the job, as in %colab_job ID. %colab_job lists them.")
         if options.id is None:
-            print(jobs_text(worded(self.manager.jobs(cells=True, listener=view), for_notebook)))
+            view.show(
+                jobs_table(worded(self.manager.jobs(cells=True, listener=view), for_notebook))
+            )
         elif options.cancel:
             job = self.manager.cancel(options.id, listener=view)
             view.say(
@@ -224,6 +229,7 @@ class RunMagics(ManagerMagics):
     ) -> None:
         project = options.project or self.manager.project
         self.context.is_in_cell = True
+        view.frame = partial(framed, self.manager, options.runtime)
         try:
             result = self.manager.run_cell(
                 code,

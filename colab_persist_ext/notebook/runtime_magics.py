@@ -5,10 +5,11 @@ from argparse import Namespace
 from IPython.core.magic import line_magic, magics_class
 
 from colab_persist_ext.errors import InvalidRequestError
-from colab_persist_ext.events import Event, Receipt
+from colab_persist_ext.events import Event, Output, Receipt
 from colab_persist_ext.notebook.arguments import Parser
 from colab_persist_ext.notebook.base import ManagerMagics, magic
 from colab_persist_ext.notebook.dashboard import Dashboard
+from colab_persist_ext.notebook.frames import page_bundle
 from colab_persist_ext.notebook.view import CellView
 from colab_persist_ext.presentation.remedies import for_notebook, worded
 from colab_persist_ext.presentation.text import status_text
@@ -16,6 +17,8 @@ from colab_persist_ext.presentation.text import status_text
 
 @magics_class
 class RuntimeMagics(ManagerMagics):
+    _dashboard: Dashboard | None = None  # Only the newest keeps itself up to date.
+
     @line_magic
     @magic(Parser("%colab_start").hardware().project().runtime())
     def colab_start(self, options: Namespace, view: CellView) -> None:
@@ -77,9 +80,29 @@ class RuntimeMagics(ManagerMagics):
     def colab_status(self, options: Namespace, view: CellView) -> None:
         """Show every runtime, its costs, jobs and checkpoints. Looking keeps none awake."""
         status = worded(self.manager.status(project=options.project, listener=view), for_notebook)
-        if view.has_widgets:
-            widget = Dashboard(self.manager, options.project, status).widget
-            bundle = widget._repr_mimebundle_() | {"text/plain": status_text(status)}
-            self.shell.display_pub.publish(bundle, {})
-        else:
+        if not view.has_widgets:
             print(status_text(status))
+            return
+        if self._dashboard:
+            self._dashboard.close()
+        self._dashboard = Dashboard(self.shell, self.manager, options.project, status)
+
+    @line_magic
+    @magic(
+        Parser("%colab_forward")
+        .option("port", type=int, metavar="PORT")
+        .runtime()
+        .flag("--stop", "stop serving it")
+    )
+    def colab_forward(self, options: Namespace, view: CellView) -> None:
+        """Serve a port of the running runtime on this computer, and print its address.
+
+        %colab_forward 6006
+        """
+        if not options.stop:
+            forward = self.manager.forward(options.port, runtime=options.runtime)
+            view(Output("display_data", {"data": page_bundle(forward)}))
+        elif self.manager.stop_forwarding(options.port, runtime=options.runtime):
+            view.say(f"Port {options.port} is no longer served here.")
+        else:
+            view.say(f"Port {options.port} was not being served.")

@@ -13,7 +13,8 @@ from colab_persist_ext.events import format_count
 from colab_persist_ext.notebook.arguments import Parser
 from colab_persist_ext.notebook.base import ManagerMagics, magic
 from colab_persist_ext.notebook.view import CellView
-from colab_persist_ext.presentation.text import history_text, plan_text
+from colab_persist_ext.presentation.tables import files_table, history_table
+from colab_persist_ext.presentation.text import plan_text
 
 _FORCE = ("--force", "replace files even if they are newer")
 
@@ -46,7 +47,7 @@ class StorageMagics(ManagerMagics):
             prune=options.prune,
             listener=view,
         )
-        print(history_text(history))
+        view.show(history_table(history))
         if history.verification and (damaged := history.verification.damaged):
             raise CheckpointError(
                 f"{format_count(len(damaged), 'checkpoint')} cannot be restored. Use another, or "
@@ -98,16 +99,35 @@ class StorageMagics(ManagerMagics):
         Parser("%colab_get")
         .option("remote", metavar="REMOTE")
         .option("local", nargs="?", metavar="LOCAL")
+        .checkpoint()
         .project()
         .runtime()
         .flag(*_FORCE)
     )
     def colab_get(self, options: Namespace, view: CellView) -> None:
-        """Copy a file or a folder out of the workspace.
+        """Copy a file, a folder or a glob out of the workspace, or of its newest checkpoint.
 
         %colab_get outputs results
         """
-        self.manager.get(options.remote, options.local, listener=view, **_copying(options))
+        self.manager.get(
+            options.remote, options.local, at=options.at, listener=view, **_copying(options)
+        )
+
+    @line_magic
+    @magic(
+        Parser("%colab_ls")
+        .option("path", nargs="?", default="", metavar="PATH")
+        .checkpoint()
+        .project()
+        .runtime()
+    )
+    def colab_ls(self, options: Namespace, view: CellView) -> None:
+        """List files of the workspace, or with no runtime up, of its newest checkpoint.
+
+        %colab_ls outputs/*.png
+        """
+        where = {"project": options.project, "runtime": options.runtime, "at": options.at}
+        view.show(files_table(self.manager.files(options.path, listener=view, **where)))
 
     @line_magic
     @magic(

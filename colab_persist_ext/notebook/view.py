@@ -3,7 +3,8 @@
 import threading
 import time
 import uuid
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from colab_persist_ext.events import (
@@ -19,6 +20,8 @@ from colab_persist_ext.notebook.outputs import Replay
 from colab_persist_ext.notebook.progress import StageBar
 from colab_persist_ext.presentation import style
 from colab_persist_ext.presentation.remedies import for_notebook
+from colab_persist_ext.presentation.tables import Table
+from colab_persist_ext.protocol.records import PORT_MIME
 
 _QUIET_TRANSFER_SECONDS = 0.5  # A warm cell that sends a few small things shows nothing of it.
 
@@ -37,6 +40,7 @@ class CellView:
     def __init__(self, shell: Any, is_automatic: bool = False) -> None:
         self._shell = shell
         self._is_automatic = is_automatic
+        self.frame: Callable[[dict[str, Any]], dict[str, Any]] | None = None  # For a served page.
         self._replay = Replay(shell)
         self.has_widgets = getattr(shell, "kernel", None) is not None
         self._stages: dict[Stage, _Stage] = {}
@@ -45,6 +49,10 @@ class CellView:
     def __call__(self, event: Event) -> None:
         with self._lock:
             match event:
+                case Output(_, {"data": dict(data)}) if PORT_MIME in data and self.frame:
+                    self._replay.show(
+                        replace(event, content=event.content | {"data": self.frame(data)})
+                    )
                 case Output():
                     self._replay.show(event)
                 case Progress():
@@ -58,6 +66,9 @@ class CellView:
 
     def say(self, text: str, colour: str = style.ACCENT) -> None:
         self._publish(_bundle(for_notebook(text, self._is_automatic), colour))
+
+    def show(self, table: Table) -> None:
+        self._publish({"text/plain": table.text, "text/html": table.html})
 
     def __enter__(self) -> Self:
         return self

@@ -1,13 +1,39 @@
 """The dashboard's markup. Every string that is not ours is escaped."""
 
+from collections.abc import Iterable
 from html import escape
 
-from colab_persist_ext.events import format_age, format_bytes, format_duration
+from colab_persist_ext.events import format_age, format_bytes, format_durability, format_duration
 from colab_persist_ext.manager.results import Checkpoint, RuntimeStatus, Status
 from colab_persist_ext.presentation import style
-from colab_persist_ext.presentation.text import sign_in_text
+from colab_persist_ext.presentation.text import risk_text, sign_in_text
 
+_CARD = "border: 1px solid #8884; padding: 10px 12px; margin-bottom: 6px"
+_SERIES = (
+    ("gpu", "GPU", style.GOOD),
+    ("gpu_memory", "GPU memory", style.WARN),
+    ("ram", "RAM", style.ACCENT),
+)
 _STATE_COLOURS = {"running": style.GOOD, "unreachable": style.BAD}
+
+
+def card(runtime: RuntimeStatus) -> str:
+    return title(runtime) + details(runtime)
+
+
+def still(status: Status, moment: str, mark: str) -> str:
+    """The whole dashboard as a notebook stores it. It hides a widget after it that is dead."""
+    cards = "".join(f'<div style="{_CARD}">{card(runtime)}</div>' for runtime in status.runtimes)
+    dead = f".jp-OutputArea-child:has(.{mark}) + .jp-OutputArea-child:not(:has(.widget-vbox))"
+    return (
+        f'<div class="{mark} mathjax_ignore" style="max-width: 760px">{cards}'
+        f"{account(status, f'As of {moment}')}</div><style>{dead} {{display: none}}</style>"
+    )
+
+
+def hiding(mark: str) -> str:
+    """For the live widget, which stands in for the stored dashboard."""
+    return f"<style>.{mark} {{display: none}}</style>"
 
 
 def title(runtime: RuntimeStatus) -> str:
@@ -26,13 +52,16 @@ def details(runtime: RuntimeStatus) -> str:
     rows += [("Busy with", work) for work in runtime.work]
     if runtime.checkpoint_seconds and runtime.store:
         rows.append(("Saves", f"every {format_duration(runtime.checkpoint_seconds)}, if changed"))
+    if runtime.seconds_at_risk is not None:
+        rows.append(("A reclaim", f"would cost {risk_text(runtime)}"))
     if runtime.release_in is not None:
         rows.append(("Release", f"by itself in {format_duration(runtime.release_in)}"))
     warnings = "".join(style.line(text, style.WARN) for text in runtime.warnings)
-    return f'<div style="{style.TEXT}">{_meters(runtime)}{_table(rows)}{warnings}</div>'
+    body = _meters(runtime) + _plot(runtime) + _table(rows) + warnings
+    return f'<div style="{style.TEXT}">{body}</div>'
 
 
-def account(status: Status) -> str:
+def account(status: Status, freshness: str) -> str:
     rows = [] if status.runtimes else [("Runtimes", "none running")]
     if status.last_checkpoint and not any(runtime.checkpoints for runtime in status.runtimes):
         rows.append(("Checkpoint", _checkpoint(status.last_checkpoint)))
@@ -44,6 +73,7 @@ def account(status: Status) -> str:
         rows.append(
             ("Units left", "unknown" if status.balance is None else f"{status.balance:.1f}")
         )
+    rows.append(("Figures", freshness))
     warnings = "".join(style.line(text, style.WARN) for text in status.warnings)
     return f'<div style="{style.TEXT}; padding-left: 13px">{_table(rows)}{warnings}</div>'
 
@@ -51,7 +81,38 @@ def account(status: Status) -> str:
 def _checkpoint(found: Checkpoint) -> str:
     stale = " · stale" if found.stale else ""
     age = format_age(found.created_at)
-    return f"{found.project} · {found.snapshot} · {age} · {found.durability}{stale}"
+    return (
+        f"{found.project} · {found.snapshot} · {age} · {format_durability(found.durability)}{stale}"
+    )
+
+
+def _plot(runtime: RuntimeStatus) -> str:
+    if len(runtime.samples) < 2:
+        return ""
+    span = max(runtime.samples[0].age, 1)
+
+    def line(points: Iterable[tuple[float, float]], colour: str, more: str = "") -> str:
+        path = " ".join(
+            f"{100 - 100 * age / span:.1f},{99 - 98 * share:.0f}" for age, share in points
+        )
+        look = f"fill: none; stroke: {colour}; stroke-width: 1.5; vector-effect: non-scaling-stroke"
+        return f'<polyline points="{path}" style="{look}; {more}"/>'
+
+    lines = [
+        line([(age, 0), (age, 1)], "#888a", "stroke-dasharray: 2 3") for age in runtime.save_ages
+    ]
+    legend = []
+    for field, name, colour in _SERIES:
+        values = ((sample.age, getattr(sample, field)) for sample in runtime.samples)
+        if points := [(age, share) for age, share in values if share is not None]:
+            lines.append(line(points, colour))
+            legend.append(f'<span style="color: {colour}">━</span> {name}')
+    legend += ["┊ checkpoint", f"0 to 100%, over {format_duration(span)}"]
+    return (
+        '<svg viewBox="0 0 100 100" preserveAspectRatio="none" style="display: block; width: 100%; '
+        f'height: 70px; background: #8881">{"".join(lines)}</svg>'
+        f'<div style="{style.MUTED}; margin-bottom: 8px">{" &nbsp; ".join(legend)}</div>'
+    )
 
 
 def _meters(runtime: RuntimeStatus) -> str:
@@ -64,7 +125,7 @@ def _meters(runtime: RuntimeStatus) -> str:
     if use.gpu_total:
         label = f"GPU {use.gpu_percent or 0:.0f}%"
         meters.insert(0, _meter(label, use.gpu_used or 0, use.gpu_total))
-    return f'<div style="display: flex; gap: 20px; margin: 6px 0 10px">{"".join(meters)}</div>'
+    return f'<div style="display: flex; gap: 14px; margin: 6px 0 10px">{"".join(meters)}</div>'
 
 
 def _meter(label: str, used: int, total: int) -> str:

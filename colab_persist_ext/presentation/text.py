@@ -9,6 +9,7 @@ from colab_persist_ext.events import (
     format_age,
     format_bytes,
     format_count,
+    format_durability,
     format_duration,
     format_names,
 )
@@ -20,7 +21,8 @@ from colab_persist_ext.manager.results import (
     SignIn,
     Status,
 )
-from colab_persist_ext.protocol.records import ACTIVE, History, Resources
+from colab_persist_ext.presentation.tables import jobs_table
+from colab_persist_ext.protocol.records import ACTIVE, PENDING, Resources
 
 _UNKNOWN = "unknown"
 _TAIL_LINES = 20
@@ -42,38 +44,21 @@ def status_text(status: Status) -> str:
     if status.last_checkpoint:
         lines.append(f"Last checkpoint: {checkpoint_text(status.last_checkpoint)}")
     if status.jobs:
-        lines.append(jobs_text(status.jobs))
+        lines.append(jobs_table(status.jobs).text)
     return "\n".join([*lines, *(f"Warning: {warning}" for warning in status.warnings)])
+
+
+def risk_text(runtime: RuntimeStatus) -> str:
+    seconds = runtime.seconds_at_risk or 0
+    cost = f"{format_duration(seconds)} of work" if seconds >= 0.5 else "nothing"
+    is_pending = any(found.durability == PENDING for found in runtime.checkpoints)
+    return f"{cost}, once Drive has taken the last save" if is_pending else cost
 
 
 def sign_in_text(sign_in: SignIn) -> str:
     if sign_in.verified:
         return "accepted by Google"
     return "a file exists, but Google has not accepted it" if sign_in.found else "none"
-
-
-def history_text(history: History) -> str:
-    count = format_count(len(history.checkpoints), "checkpoint")
-    lines = [f"Project {history.project!r} has {count}."]
-    if history.last_known:
-        lines = [
-            f"Project {history.project!r} had {count} when last seen. This is the last known "
-            "list, as no runtime is up to read the store."
-        ]
-    if history.checkpoints:
-        header = ("Checkpoint", "Made", "Kind", "Files", "Size", "Session", "Durability", "Note")
-        lines += _table([header, *map(_history_row, history.checkpoints)])
-    lines += [f"Not whole: {reason}" for reason in history.passed_over]
-    if len(history.heads) > 1:
-        lines.append(f"The history has forked. Its ends are {', '.join(history.heads)}.")
-    if checked := history.verification:
-        verdict = f"{len(checked.damaged)} damaged" if checked.damaged else "none damaged"
-        lines.append(f"Verified {format_count(checked.checked, 'checkpoint')}: {verdict}.")
-        lines += [f"Damaged: {reason}" for reason in checked.damaged]
-    if pruned := history.pruned:
-        removed = format_count(pruned.checkpoints, "checkpoint")
-        lines.append(f"Pruned {removed}, which freed {format_bytes(pruned.bytes)}.")
-    return "\n".join(lines)
 
 
 def setup_text(cells: Sequence[SetupCell]) -> str:
@@ -83,16 +68,12 @@ def setup_text(cells: Sequence[SetupCell]) -> str:
     return "\n".join(blocks) or "This project has no setup cells."
 
 
-def jobs_text(jobs: Sequence[Job]) -> str:
-    return "\n".join(map(job_text, jobs)) or "There are no jobs."
-
-
 def job_text(job: Job) -> str:
     exit_code = "" if job.exit_code is None else f", exit code {job.exit_code}"
     headline = f"Job {job.id} ({job.label}): {job.status}{exit_code}. {job.detail}".rstrip()
     saved = job.checkpoint
     missing = "when it ends" if job.status in ACTIVE else "none known"
-    checkpoint = f"{saved.snapshot} ({_durability(saved)})" if saved else missing
+    checkpoint = f"{saved.snapshot} ({format_durability(saved.durability)})" if saved else missing
     lines = [headline, f"  Checkpoint: {checkpoint}. Runtime cleanup: {job.runtime_cleanup}."]
     if job.files:
         lines.append(f"  Brought back: {format_names(job.files)}")
@@ -125,7 +106,7 @@ def checkpoint_text(checkpoint: Checkpoint) -> str:
         format_bytes(checkpoint.size),
         *[f"a session of {format_bytes(checkpoint.session_size)}"] * bool(checkpoint.session_size),
         format_age(checkpoint.created_at),
-        _durability(checkpoint),
+        format_durability(checkpoint.durability),
         *filter(None, [_staleness(checkpoint)]),
     ]
     return f"{checkpoint.snapshot} of project {checkpoint.project!r} ({', '.join(facts)})"
@@ -151,6 +132,8 @@ def _facts(runtime: RuntimeStatus, billed: bool) -> Iterator[str]:
             yield f"Saves every {format_duration(runtime.checkpoint_seconds)}"
     if runtime.release_in is not None:
         yield f"Releases itself in {format_duration(runtime.release_in)}"
+    if runtime.seconds_at_risk is not None:
+        yield f"A reclaim now would cost {risk_text(runtime)}"
     if runtime.resources:
         yield _resources(runtime.resources)
     yield from (f"Checkpoint: {checkpoint_text(found)}" for found in runtime.checkpoints)
@@ -171,28 +154,6 @@ def _resources(resources: Resources) -> str:
     if resources.gpu_percent is not None:
         facts.append(f"GPU: {resources.gpu_percent:.0f}% busy")
     return ". ".join(facts)
-
-
-def _history_row(checkpoint: Checkpoint) -> tuple[str, ...]:
-    return (
-        checkpoint.snapshot,
-        format_age(checkpoint.created_at),
-        checkpoint.kind,
-        f"{checkpoint.files:,}",
-        format_bytes(checkpoint.size),
-        format_bytes(checkpoint.session_size) if checkpoint.session_size else "",
-        _durability(checkpoint),
-        "; ".join(filter(None, [" ".join(checkpoint.message.split()), _staleness(checkpoint)])),
-    )
-
-
-def _table(rows: Sequence[Sequence[str]]) -> list[str]:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-
-
-def _durability(checkpoint: Checkpoint) -> str:
-    return checkpoint.durability or f"durability {_UNKNOWN}"
 
 
 def _staleness(checkpoint: Checkpoint) -> str:

@@ -17,6 +17,7 @@ from colab_persist_ext.protocol.records import (
     DriveToken,
     FileEntry,
     FileTree,
+    Frame,
     Greeting,
     History,
     JobNews,
@@ -60,6 +61,15 @@ class Relay(ControlRequest[Turn]):
 
 class Mount(ControlRequest[None]):
     seconds: float
+
+
+class Exchange(ControlRequest[tuple[Frame, ...]], since=2):
+    """One turn of a client's streams. The same `turn` again gets the same answer."""
+
+    session: str
+    turn: int
+    frames: tuple[Frame, ...]
+    paused: tuple[int, ...]  # The streams whose readers are behind.
 
 
 class Enlist(ControlRequest[None]): ...
@@ -313,6 +323,18 @@ class NoteCapture(Request[None]):
     project: str
     variables: Variables | None
     failure: str | None
+
+
+class ExchangeFrames(Request[tuple[Frame, ...]]):
+    session: str
+    turn: int
+    frames: tuple[Frame, ...]
+    paused: tuple[int, ...]
+
+
+class NoteEnvironment(Request[None]):
+    project: str
+    variables: dict[str, str]
 
 
 class AddSecrets(Request[None]):

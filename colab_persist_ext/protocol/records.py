@@ -17,6 +17,8 @@ CELL_KEY = "colab_persist"  # Our part of a Jupyter message's metadata, and of a
 CELL_PLACEHOLDER = "raise RuntimeError('this kernel is not attached to a project')"
 NEEDS_COLABS_PAGE = "This needs Colab's own web page, which a remote cell does not have."
 CONSENTS = FOR_DRIVE, FOR_ACCOUNT = ("dfs_ephemeral", "auth_user_ephemeral")  # As Colab names them.
+PORT_MIME = "application/vnd.colab-persist.port+json"  # A page on a port of the runtime.
+VARIABLES_QUERY = "colab-persist: variables"  # As the code of an `inspect_request`.
 UPLOAD_PROMPT = "colab-persist: upload"  # The client asks in words of its own.
 OUTPUT_KINDS = frozenset(
     ("stream", "display_data", "update_display_data", "execute_result", "clear_output", "error")
@@ -111,7 +113,7 @@ class Activity:
     """Work in progress, which keeps the runtime from being saved for good or released."""
 
     id: str
-    kind: Literal["cell", "job", "transfer"]
+    kind: Literal["cell", "job", "transfer", "shell"]
     project: str
     client: str
 
@@ -215,6 +217,7 @@ class JobRequest:
     is_shared: bool = False  # Whether other clients were using the runtime.
     checkpoint_seconds: float | None = None
     max_log_bytes: int | None = None
+    grace: float = 0  # How long its runtime waits after a failure, before `stop_after` holds.
     notebook: NotebookPlan | None = None  # Its cells are run as `cell` would be.
     secrets: dict[str, str] = field(default_factory=dict, repr=False)
 
@@ -302,6 +305,7 @@ class Preparation:
     variables: Variables | None = None
     packages: tuple[str, ...] = ()
     has_setup: bool = False
+    undo: str | None = None  # The checkpoint that a rollback saved first.
     is_new: bool = False  # Whether this call found no checkpoint.
     is_in_content: bool = False
     files_elsewhere: tuple[str, ...] = ()  # What came back under /content.
@@ -315,6 +319,7 @@ class ProjectSave:
     bytes_written: int = 0
     variables: Variables | None = None
     growing: tuple[str, ...] = ()  # Logs that gained a little after the last save.
+    listing: "FileTree | None" = None  # For a client that cannot read the store.
 
 
 @dataclass(frozen=True)
@@ -331,6 +336,16 @@ class Resources:
 
 
 @dataclass(frozen=True)
+class Sample:
+    """Shares from 0 to 1, `age` seconds ago."""
+
+    age: float
+    ram: float
+    gpu: float | None = None
+    gpu_memory: float | None = None
+
+
+@dataclass(frozen=True)
 class Report:
     """The supervisor's view. It is kept in a file, so that reading it wakes no kernel."""
 
@@ -344,6 +359,9 @@ class Report:
     lacks_keeper: bool = False
     steps: tuple[str, ...] = ()  # What the supervisor itself is doing.
     written_at: float | None = None
+    samples: tuple[Sample, ...] = ()
+    save_ages: tuple[float, ...] = ()
+    seconds_at_risk: float | None = None  # Of work that no checkpoint holds.
 
 
 def label_of(code: str) -> str:
@@ -397,6 +415,7 @@ class Slice:
 class FileTree:
     entries: tuple[FileEntry, ...] = ()
     left_out: tuple[str, ...] = ()
+    is_partial: bool = False
 
 
 @dataclass(frozen=True)
@@ -414,3 +433,37 @@ class History:
     verification: Verification | None = None
     pruned: Pruned | None = None
     last_known: bool = False
+
+
+@dataclass(frozen=True)
+class VariableInfo:
+    """`size` is in bytes, and leaves out what a container holds."""
+
+    name: str
+    type: str
+    shape: tuple[int, ...] | None = None
+    device: str | None = None
+    size: int | None = None
+
+
+@dataclass(frozen=True)
+class ShellRequest:
+    project: str
+    client: str
+    command: tuple[str, ...]
+    terminal: str  # Its type, or empty for pipes.
+
+
+@dataclass(frozen=True)
+class Frame:
+    """A piece of one stream, in either direction. A client's first has a `port` or a `shell`."""
+
+    stream: int
+    data: str = field(default="", repr=False)  # In base64.
+    port: int | None = None
+    shell: ShellRequest | None = None
+    size: tuple[int, ...] = ()  # A terminal's columns and rows.
+    is_error_output: bool = False
+    ends: bool = False  # Its sender has no more to send.
+    closes: bool = False  # The stream is over, both ways.
+    exit_code: int | None = None

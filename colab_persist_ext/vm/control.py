@@ -6,7 +6,7 @@ from typing import Any
 from IPython.core.getipython import get_ipython
 
 from colab_persist_ext.protocol import calls, layout
-from colab_persist_ext.protocol.records import Setup, Turn, Welcome
+from colab_persist_ext.protocol.records import Frame, Setup, Turn, Welcome
 from colab_persist_ext.protocol.wire import Router
 from colab_persist_ext.stores.drive_mount import mount_drive
 from colab_persist_ext.vm.kernels import own_address
@@ -34,6 +34,12 @@ def _relay(id: str, method: str, arguments: dict[str, Any]) -> Turn:
     return _link.call(calls.Operate(id, method, arguments))
 
 
+def _exchange(
+    session: str, turn: int, frames: tuple[Frame, ...], paused: tuple[int, ...]
+) -> tuple[Frame, ...]:
+    return _link.call(calls.ExchangeFrames(session, turn, frames, paused))
+
+
 def _mount(seconds: float) -> None:
     """Only a kernel can mount Drive, since Colab asks the client for credentials through it."""
     from google.colab import drive
@@ -52,6 +58,7 @@ def _enlist() -> None:
 router = Router()
 router.add(calls.Boot, _boot)
 router.add(calls.Relay, _relay)
+router.add(calls.Exchange, _exchange)
 router.add(calls.Mount, _mount)
 router.add(calls.Enlist, _enlist)
 router.add(calls.Hold, lambda: _link.call(calls.WaitForRest()))

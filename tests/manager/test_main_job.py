@@ -9,13 +9,14 @@ from tests.support.waiting import until
 def test_work_survives_a_release_and_resumes_on_a_new_runtime(site, events):
     manager = site.manager()
     durable = "drive_flush_confirmed" if site.colab else "local_synced"
+    worded = "on Drive, confirmed" if site.colab else "on this computer"
     manager.run_cell("step = 41\nopen('weights', 'w').write('trained')", hardware="l4")
     (first_machine,) = site.machines()
 
     (saved,) = manager.save("by hand", listener=events)
     assert (saved.durability, saved.message, saved.files) == (durable, "by hand", 1)
     assert (
-        f"{saved.snapshot} of 'default' (1 file, 7 B, 1 variable of 17 B), {durable}" in events.told
+        f"{saved.snapshot} of 'default' (1 file, 7 B, 1 variable of 17 B), {worded}" in events.told
     )
 
     events.clear()

@@ -63,7 +63,7 @@ def connect(server, **options):
         yield Agent(portal, client)
 
 
-def serve(site, folder, *arguments, mode="auto", **settings):
+def serve(site, folder, *arguments, mode="auto", options=None, **settings):
     """An agent with a server of its own, over stdio."""
     server = StdioServerParameters(
         command=SERVER[0],
@@ -71,7 +71,7 @@ def serve(site, folder, *arguments, mode="auto", **settings):
         env=site.environment(**settings),
         cwd=folder,
     )
-    return connect(server, mode=mode)
+    return connect(server, mode=mode, **options or {})
 
 
 def server_in(folder):

@@ -40,6 +40,8 @@ TOOLS = {
     "colab_compute_cancel": {"job_id": REQUIRED},
     "run_code": {"code": REQUIRED, "project": "default"},
     "restart_kernel": {"project": "default"},
+    "list_files": {"path": ""},
+    "list_variables": {"project": "default"},
     "upload_files": {"local_path": REQUIRED},
     "download_files": {"remote_path": REQUIRED},
 }
@@ -72,11 +74,19 @@ def test_the_tools_have_their_names_arguments_and_schemas(agent):
     assert "safe_stop" in agent.client.instructions
 
 
+def test_the_definitions_are_short(agent):
+    tools = [
+        t.model_dump(mode="json", by_alias=True, exclude_none=True) for t in agent.tools().values()
+    ]
+    assert len(json.dumps(tools)) < 30_000
+
+
 def test_annotations_tell_reading_from_adding_from_destroying(agent):
     hints = {name: tool.annotations for name, tool in agent.tools().items()}
     assert {name for name in hints if hints[name].read_only_hint} == {
         *("runtime_status", "list_checkpoints", "plan_dataset", "colab_compute_job"),
         *("colab_compute_status", "colab_compute_usage", "colab_compute_sessions"),
+        *("list_files", "list_variables"),
     }
     assert {name for name in hints if hints[name].destructive_hint is False} == {
         *("start_runtime", "prepare_workspace", "restore_workspace", "save_workspaces")

@@ -29,7 +29,9 @@ def test_each_stage_is_a_widget_and_then_a_receipt_in_plain_text(local, tmp_path
         assert "(A100) is already running" in notebook.check("%colab_start").text
 
         saved = notebook.check('%colab_save -m "<first> try"')
-        one = re.fullmatch(r"Checkpoint (\w+) of 'default' \(.*\), local_synced\.\n", saved.text)[1]
+        one = re.fullmatch(
+            r"Checkpoint (\w+) of 'default' \(.*\), on this computer\.\n", saved.text
+        )[1]
         assert "<first> try" in notebook.check("%colab_checkpoints --verify --prune").text
         notebook.check("%%colab_run\nopen('a', 'w').write('two'); n = 2")
 
@@ -80,7 +82,7 @@ def test_consent_is_asked_in_the_widget_and_the_dashboards_buttons_work(cloud, t
             )
 
         saved = press(status, "Save")
-        assert "drive_flush_confirmed" in str(states(saved))
+        assert "on Drive, confirmed" in str(states(saved))
         assert "Cleanup verified" in str(states(press(saved, "Stop")))
         assert cloud.machines() == []
 

@@ -111,14 +111,15 @@ def test_an_interrupt_stops_the_remote_code_and_keeps_its_variables(notebook):
 
     code = "import time\nkept = 'yes'\nprint('looping')\nwhile True: time.sleep(0.01)"
     cell = notebook.run(remote(code), on_output=interrupt)
-    assert cell.text == "looping\nKeyboardInterrupt\n"
+    assert cell.text.startswith("looping\n")
+    assert "time.sleep(0.01)" in cell.text
     assert notebook.check(remote("print(kept)")).text == "yes\n"
 
 
 @pytest.mark.parametrize("wait", ["while True: pass", "await __import__('asyncio').sleep(600)"])
 def test_a_timeout_stops_the_remote_code_and_keeps_its_variables(notebook, wait):
     cell = notebook.run(remote(f"timed = {wait!r}\n{wait}", "--timeout 1"))
-    assert cell.text.startswith("CellTimeoutError: The cell was interrupted after 1 s.")
+    assert "\nCellTimeoutError: The cell was interrupted after 1 s." in cell.text
     assert notebook.check(remote("print(timed)")).text == f"{wait}\n"
 
 

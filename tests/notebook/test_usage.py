@@ -30,7 +30,7 @@ def notebook(shared_local, tmp_path_factory):
         ("%%colab_run --gpu L5\n1", "Unknown hardware 'L5'. Choose from T4, L4, G4, A100, H100."),
         ("%%colab_run --tpu L4\n1", "Choose from v5e1, v6e1."),
         ("%%colab_run --gpu T4 --cpu\n1", "not allowed with argument --gpu"),
-        ("%%colab_run --gpus T4\n1", "--gpu T4|L4|G4|A100|H100"),
+        ("%%colab_run --gpus T4\n1", "Did you mean --gpu?"),
         ("%%colab_run -p ../x\n1", "Use 1 to 64 letters, digits, _ and -."),
         ("%%colab_run -r 'a b'\n1", "'a b' is not a runtime name"),
         ("%%colab_run --timeout 0\n1", "above zero"),

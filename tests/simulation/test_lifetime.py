@@ -8,6 +8,8 @@ import pytest
 from colab_persist_ext import InvalidRequestError, RemoteError, RuntimeLostError
 from colab_persist_ext.events import Notice
 from colab_persist_ext.presentation.remedies import for_notebook
+from colab_persist_ext.protocol.records import Resources
+from colab_persist_ext.vm.supervisor import report
 from tests.simulation.world import World
 
 WRITE = "(workspace / 'model').write_text('trained'); epoch = 3"
@@ -144,3 +146,36 @@ def test_the_log_has_each_change_of_state_and_no_secret(world, monkeypatch):
     assert log.endswith("[secret] at <url> for <email> in <home>")
     file = manager.home_path / "client.log"
     assert (file.stat().st_mode & 0o077, "hf_0123" in file.read_text()) == (0, False)
+
+
+def test_a_failed_job_keeps_its_runtime_for_its_grace_and_no_longer(world):
+    job = world.manager().run_script(world.script("1 / 0"), stop=True, grace=300)
+    assert (job.status, job.runtime_cleanup) == ("failed", "pending")
+    world.clock.sleep(280)
+    assert world.fates == [None]
+    world.clock.sleep(30)
+    assert world.fates == ["self-released"]
+
+
+def test_the_status_tells_the_work_at_risk_and_of_a_gpu_that_sits_unused(world, monkeypatch):
+    use = {"gpu_percent": 0, "gpu_used": 1, "gpu_total": 4}
+    monkeypatch.setattr(report, "_measure", lambda disk: Resources(1, 2, 1, 2, **use))
+    manager = world.manager(idle_seconds=5000)
+
+    def look():
+        world.clock.sleep(6)
+        return manager.status().runtimes[0]
+
+    manager.run_cell("clock.sleep(400); x = 1")
+    world.clock.sleep(290)
+    assert (round(look().seconds_at_risk), look().warnings) == (400, ())
+    manager.save()
+    assert (look().seconds_at_risk, look().save_ages[-1] < 30) == (0, True)
+    manager.run_cell("clock.sleep(300)")
+    assert [text.kind for text in look().warnings if "GPU" in text] == ["gpu_unused"]
+    use["gpu_percent"] = 80
+    now = look()
+    assert [text for text in now.warnings if "GPU" in text] == []
+    assert (now.samples[-1].gpu, now.samples[0].gpu_memory) == (0.8, 0.25)
+    world.clock.sleep(1000)
+    assert (len(look().samples), look().samples[0].age > 2000) == (160, True)

@@ -56,7 +56,9 @@ class Notebook:
                 if not clearing:
                     cell.outputs.clear()
             elif kind == "update_display_data":
-                displays[display_id].update(data=content["data"], metadata=content["metadata"])
+                displays.get(display_id, {}).update(
+                    data=content["data"], metadata=content["metadata"]
+                )
             elif kind in ("stream", "display_data", "execute_result", "error"):
                 if clearing:
                     cell.outputs.clear()

@@ -76,7 +76,10 @@ def write(path, cells, tags=None):
         for n, cell in enumerate(cells)
     ]
     path.parent.mkdir(exist_ok=True, parents=True)
-    nbformat.write(new_notebook(cells=[new_markdown_cell("# A study"), *code]), path)
+    kernel = {"kernelspec": {"name": "python3", "display_name": "Python 3"}}
+    nbformat.write(
+        new_notebook(cells=[new_markdown_cell("# A study"), *code], metadata=kernel), path
+    )
     return path
 
 

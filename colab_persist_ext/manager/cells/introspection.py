@@ -5,19 +5,40 @@ import threading
 from contextlib import suppress
 from typing import Any
 
-from ...errors import ColabPersistError
+from ...errors import ColabPersistError, RuntimeBusyError
 from ...jupyter.channel import Break
 from ...jupyter.messages import Message
 from ...logs import logged
+from ...protocol import wire
+from ...protocol.records import VARIABLES_QUERY, VariableInfo
 from ..ledger.database import Ledger
 from ..ledger.states import State
 from ..lifecycle.runtimes import Runtimes
 
 _PATIENCE_SECONDS = 1.5
+_LISTING_SECONDS = 30
+
+
+def list_variables(
+    ledger: Ledger, runtimes: Runtimes, name: str, project: str
+) -> tuple[VariableInfo, ...]:
+    asked = {"code": VARIABLES_QUERY, "cursor_pos": 0}
+    reply = introspect(ledger, runtimes, name, project, "inspect", asked, _LISTING_SECONDS)
+    if not (reply and "variables" in reply):
+        raise RuntimeBusyError(
+            "The kernel did not list its variables. Try again, or run %whos in a cell."
+        )
+    return tuple(wire.decode(VariableInfo, fields) for fields in reply["variables"])
 
 
 def introspect(
-    ledger: Ledger, runtimes: Runtimes, name: str, project: str, kind: str, content: dict[str, Any]
+    ledger: Ledger,
+    runtimes: Runtimes,
+    name: str,
+    project: str,
+    kind: str,
+    content: dict[str, Any],
+    patience: float = _PATIENCE_SECONDS,
 ) -> dict[str, Any] | None:
     """The reply's content, or `None` if there is no kernel, or no answer in time."""
     allocation = ledger.running(name)
@@ -32,13 +53,11 @@ def introspect(
             channel.connect()
             # A kernel serves its control channel on a thread of its own, also during a cell.
             with channel.request(Message(f"{kind}_request", content, "control")) as inbox:
-                while not (
-                    answer or isinstance(reply := inbox.get(timeout=_PATIENCE_SECONDS), Break)
-                ):
+                while not (answer or isinstance(reply := inbox.get(timeout=patience), Break)):
                     answer = reply.content if reply.kind == f"{kind}_reply" else None
         answers.put(answer)
 
     threading.Thread(target=ask, daemon=True).start()
     with suppress(queue.Empty):
-        return answers.get(timeout=_PATIENCE_SECONDS)
+        return answers.get(timeout=patience)
     return None

@@ -31,7 +31,7 @@ from colab_persist_ext.protocol.wire import KernelRequest, Request
 _PACKAGE = Path(__file__).parents[2]
 _SHIPPED = ("vm", "stores", "protocol", "datasets", "checkpoints")  # And the modules beside them.
 _ATTEMPTS = 8
-_CALLS_ON_A_RUNTIME = ("checkpoints", "get", "restart", "restore", "save", "stop")
+_CALLS_ON_A_RUNTIME = ("checkpoints", "get", "restart", "restore", "save", "stop", "switch")
 _log = logging.getLogger(__name__)
 
 R = TypeVar("R")

@@ -10,7 +10,13 @@ from typing import Any, Protocol, TypeVar, cast
 from colab_persist_ext.advice import remedy
 from colab_persist_ext.errors import InvalidRequestError
 from colab_persist_ext.protocol import calls
-from colab_persist_ext.protocol.records import Attachment, JobRecord, Trouble, Variables
+from colab_persist_ext.protocol.records import (
+    Attachment,
+    JobRecord,
+    Preparation,
+    Trouble,
+    Variables,
+)
 from colab_persist_ext.protocol.wire import Request
 
 R = TypeVar("R")
@@ -26,6 +32,12 @@ class Send(Protocol):
 
 class _Attach(calls.AgentRequest[Variables | None]):
     project: str
+
+
+class _Prepare(Request[Preparation]):
+    project: str
+    client: str
+    was_durable: bool
 
 
 class _LookAtJob(Request[dict[str, Any] | None]):
@@ -62,6 +74,8 @@ def adapt(request: Request[R], send: Send, runtime: str) -> R:
             answer = record and _with_troubles(record)
         case calls.Prepare(in_content=True):
             raise _too_old(runtime, "work in /content")
+        case calls.Prepare(project, client, was_durable):
+            answer = send(_Prepare(project, client, was_durable))
         case _ if request.since > 1:
             raise _too_old(runtime, request.wire_name.replace("_", " "))
         case _:

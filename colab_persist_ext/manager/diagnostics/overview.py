@@ -21,7 +21,7 @@ from colab_persist_ext.manager.lifecycle.machines import Machines
 from colab_persist_ext.manager.lifecycle.runtimes import Runtimes
 from colab_persist_ext.manager.results import RuntimeStatus, Session, Status
 from colab_persist_ext.manager.settings import Settings
-from colab_persist_ext.protocol.records import PENDING
+from colab_persist_ext.protocol.records import ACTIVE, PENDING
 from colab_persist_ext.providers.base import as_tried
 
 _PATIENCE_SECONDS = 3
@@ -74,6 +74,20 @@ class Overview:
             bills=self._machines.provider.bills,
         )
 
+    def glance(self, earlier: Status, project: str) -> Status:
+        """`earlier`, with what the ledger and the runtimes' own reports say now."""
+        present = tuple(filter(None, map(self._look_at, self._ledger.allocations())))
+        self._runtimes.forget_closed()
+        known = self._ledger.checkpoints(self._settings._store, project)
+        rows = (
+            self._update(row, present) if row.status in ACTIVE else row
+            for row in self._jobs.recent(5)
+        )
+        jobs = tuple(job_logs.describe(self._ledger, row) for row in rows)
+        return replace(
+            earlier, runtimes=present, jobs=jobs, last_checkpoint=known[0] if known else None
+        )
+
     def _update(self, row: JobRow, runtimes: tuple[RuntimeStatus, ...]) -> JobRow:
         """Ask about a job only if it no longer runs, since asking counts as following it."""
         for runtime in runtimes:
@@ -92,6 +106,7 @@ class Overview:
             allocation.store,
             uptime,
             units_spent=None if rate is None else rate * uptime / 3600,
+            id=allocation.id,
         )
         match allocation.state:
             case State.REQUESTED | State.ABANDONED:
@@ -138,5 +153,8 @@ class Overview:
             checkpoint_seconds=report.checkpoint_seconds,
             release_in=report.release_in,
             resources=report.resources,
+            samples=report.samples,
+            save_ages=report.save_ages,
+            seconds_at_risk=report.seconds_at_risk if allocation.store else None,
             warnings=report.warnings,
         )

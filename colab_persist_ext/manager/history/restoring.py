@@ -3,12 +3,13 @@
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from colab_persist_ext.advice import remedy
 from colab_persist_ext.checkpoints import Repository, Restored, Store
 from colab_persist_ext.checkpoints.file_systems import FileSystem
 from colab_persist_ext.checkpoints.fitting import FittedRepository
 from colab_persist_ext.checkpoints.staging import require_vacant
 from colab_persist_ext.errors import NoRuntimeError, RuntimeLostError
-from colab_persist_ext.events import Listener, Progress, Receipt
+from colab_persist_ext.events import Listener, Progress, Receipt, notice
 from colab_persist_ext.logs import logged
 from colab_persist_ext.manager import receipts
 from colab_persist_ext.manager.connection.runtime import Runtime
@@ -73,7 +74,17 @@ class Restoring:
             return self._workspaces.adopt(runtime, project, fresh, listener, kernel=False)
 
         done = self._runtimes.with_runtime(target, restore, listener)
-        return WorkspaceResult(project, done.path, done.restored, done.warnings)
+        if done.undo:
+            step = remedy(
+                "{} undoes this.",
+                "restore",
+                snapshot=done.undo,
+                project=project,
+                runtime=target.runtime,
+                replace=True,
+            )
+            listener(notice("undo", step))
+        return WorkspaceResult(project, done.path, done.restored, done.warnings, done.undo)
 
     def export(
         self, name: str, project: str, snapshot: str, folder: Path, listener: Listener

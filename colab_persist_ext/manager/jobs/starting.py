@@ -176,6 +176,7 @@ class JobStarts:
             stop_after=work.stop,
             is_shared=self._ledger.has_other_users(runtime.allocation),
             secrets=work.secrets,
+            grace=work.grace,
         )
         if not isinstance(task, Script):
             code, plan = (task, None) if isinstance(task, str) else ("", task.plan)

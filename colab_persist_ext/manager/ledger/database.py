@@ -17,7 +17,7 @@ from filelock import BaseFileLock, FileLock
 from colab_persist_ext.advice import remedy
 from colab_persist_ext.checkpoints import Checkpoint
 from colab_persist_ext.errors import ColabPersistError, NewerFormatError, RuntimeUnreachableError
-from colab_persist_ext.manager.ledger.rows import Allocation, JobRow, Visitor
+from colab_persist_ext.manager.ledger.rows import Allocation, JobRow, KnownFiles, Visitor
 from colab_persist_ext.manager.ledger.states import LIVE, OPEN, Change, State
 from colab_persist_ext.processes import ProcessId
 from colab_persist_ext.protocol import wire
@@ -41,10 +41,13 @@ COMMIT;
 
 
 # Earlier releases pass these by, so they need no new version.
-_LATER_TABLES = "CREATE TABLE IF NOT EXISTS visitors (id TEXT PRIMARY KEY, data TEXT NOT NULL);"
+_LATER_TABLES = "".join(
+    f"CREATE TABLE IF NOT EXISTS {name} (id TEXT PRIMARY KEY, data TEXT NOT NULL);"
+    for name in ("visitors", "files")
+)
 
-Row = TypeVar("Row", Allocation, JobRow, Visitor)
-_TABLES = {Allocation: "allocations", JobRow: "jobs", Visitor: "visitors"}
+Row = TypeVar("Row", Allocation, JobRow, Visitor, KnownFiles)
+_TABLES = {Allocation: "allocations", JobRow: "jobs", Visitor: "visitors", KnownFiles: "files"}
 
 
 def closed_error() -> RuntimeUnreachableError:
@@ -94,6 +97,11 @@ class Ledger:
     def add(self, row: Row) -> Row:
         self._run(f"INSERT INTO {_TABLES[type(row)]} VALUES (?, ?)", row.id, wire.dumps(row))
         return row
+
+    def put(self, row: Row) -> None:
+        with self.transaction():
+            self.remove(row)
+            self.add(row)
 
     def remove(self, row: Row) -> None:
         self._run(f"DELETE FROM {_TABLES[type(row)]} WHERE id = ?", row.id)

@@ -10,7 +10,7 @@ from colab_persist_ext.checkpoints import Checkpoint
 from colab_persist_ext.manager.ledger.states import GONE, State
 from colab_persist_ext.manager.results import Cleanup
 from colab_persist_ext.processes import ProcessId
-from colab_persist_ext.protocol.records import JobStatus, Policy, Trouble
+from colab_persist_ext.protocol.records import FileTree, JobStatus, Policy, Trouble
 from colab_persist_ext.providers.hardware import Hardware
 from colab_persist_ext.stores import storage_type
 from colab_persist_ext.stores.base import Storage
@@ -111,6 +111,15 @@ class Visitor:
     )  # What others have done to it since, and when.
     source: str | None = None  # The folder that it last sent.
     source_state: str = ""
+
+
+@dataclass(frozen=True)
+class KnownFiles:
+    """What a project's checkpoint held, for a store that this computer cannot read."""
+
+    id: str  # The store and the project.
+    checkpoint: Checkpoint
+    tree: FileTree
 
 
 def detailed(*parts: object) -> dict[str, Any]:

@@ -18,6 +18,7 @@ from colab_persist_ext.advice import remedy
 from colab_persist_ext.errors import (
     AllocationRefusedError,
     ColabPersistError,
+    InvalidRequestError,
     ProviderError,
     ReleaseUnverifiedError,
     SignInError,
@@ -86,6 +87,12 @@ class Machines:
                 remedy("Try again later, or ask for {}.", hardware=machine.hardware),
             )
         return allocation, machine
+
+    def require_paid_balance(self, what: str) -> None:
+        if self.provider.bills and self.provider.usage().balance == 0:
+            raise InvalidRequestError(
+                f"Colab's usage policy allows {what} only with a paid balance. Add compute units."
+            )
 
     def note_rate(self, allocation: Allocation) -> Allocation:
         """Colab gives only the account's rate, so a runtime's is the rise in it."""

@@ -126,7 +126,7 @@ class Runtimes:
     def _start(self, target: Target, listener: Listener) -> Runtime:
         name = target.runtime
         if not target.start and self._ledger.running(name) is None:
-            raise _not_running(name)
+            raise not_running(name)
         began, allocation = time.monotonic(), None
         try:
             with self._ledger.lock(name):
@@ -164,7 +164,7 @@ class Runtimes:
             self._machines.release(allocation, listener)
             allocation = None
         if allocation is None and not target.start:
-            raise _not_running(name)
+            raise not_running(name)
         if allocation is None:
             return self._allocate(target, listener)
         self._refuse_other_hardware(allocation, target.hardware)
@@ -232,7 +232,7 @@ def _suits(allocation: Allocation, wanted: Hardware | None) -> bool:
     return wanted is None or allocation.hardware.satisfies(wanted)
 
 
-def _not_running(name: str) -> NoRuntimeError:
+def not_running(name: str) -> NoRuntimeError:
     return NoRuntimeError(
         f"Runtime {name!r} is not running.", remedy("Start it with {}.", "start", runtime=name)
     )

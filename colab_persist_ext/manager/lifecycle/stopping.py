@@ -17,7 +17,7 @@ from colab_persist_ext.manager import receipts
 from colab_persist_ext.manager.connection.runtime import Runtime
 from colab_persist_ext.manager.connection.stores import Stores
 from colab_persist_ext.manager.ledger.database import Ledger
-from colab_persist_ext.manager.ledger.rows import Allocation, JobRow
+from colab_persist_ext.manager.ledger.rows import Allocation, JobRow, KnownFiles
 from colab_persist_ext.manager.ledger.states import LIVE, Change, State
 from colab_persist_ext.manager.lifecycle.machines import Machines
 from colab_persist_ext.manager.lifecycle.runtimes import Runtimes, Target
@@ -190,6 +190,10 @@ class Stopping:
         checkpoints = tuple(save.checkpoint for save in saves)
         if store := runtime.allocation.store:
             self._ledger.remember(store, checkpoints)
+            for save in saves:
+                if save.listing:
+                    id = f"{store}/{save.checkpoint.project}"
+                    self._ledger.put(KnownFiles(id, save.checkpoint, save.listing))
         for event in receipts.saved(saves):
             listener(event)
         return checkpoints

@@ -108,6 +108,15 @@ def find(source: FileSource, wanted: str) -> tuple[str, FileTree]:
     return root, tree
 
 
+def total(results: Sequence[TransferResult]) -> TransferResult:
+    return TransferResult(
+        files=sum(result.files for result in results),
+        bytes=sum(result.bytes for result in results),
+        unchanged=sum(result.unchanged for result in results),
+        left_out=tuple(path for result in results for path in result.left_out),
+    )
+
+
 def is_glob(path: str) -> bool:
     return any(mark in path for mark in "*?[")
 

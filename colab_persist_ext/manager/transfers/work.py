@@ -48,6 +48,7 @@ class Work:
         assert target.project is not None
         check_positive("The timeout", timeout)
         self.target, self.project, self.timeout, self.stop = target, target.project, timeout, stop
+        self.grace = 0.0
         self.caller, self.in_content = caller, in_content
         patterns = tuple(map(workspace_path, [fetch] if isinstance(fetch, str) else fetch))
         self.delivery = Delivery(str(caller.folder if caller else Path.cwd()), patterns)

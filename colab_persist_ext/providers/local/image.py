@@ -32,7 +32,6 @@ def install_image(disk: Disk) -> dict[str, str]:
     (home / "drive" / "MyDrive").mkdir(parents=True, exist_ok=True)
     with suppress(FileExistsError):
         (home / "drive" / "My Drive").symlink_to("MyDrive")
-    (disk.root / "content" / "drive").symlink_to(home / "drive")
     # Not in `home`, whose path may have spaces, which commands in notebooks do not expect.
     links = platformdirs.user_cache_path("colab-persist-ext") / f"{zlib.crc32(bytes(home)):x}"
     python = _overlay_python(disk.path / "python")
@@ -44,7 +43,9 @@ def install_image(disk: Disk) -> dict[str, str]:
     inherited = {k: v for k, v in os.environ.items() if k.upper().startswith(_INHERITED)}
     return inherited | {
         MARKER: str(disk.path),
-        "PATH": os.pathsep.join([str(python.parent), os.environ.get("PATH", os.defpath)]),
+        "PATH": os.pathsep.join(
+            [str(python.parent), os.environ.get("PATH", os.defpath), sysconfig.get_path("scripts")]
+        ),
         "VIRTUAL_ENV": str(python.parent.parent),
         "TMPDIR": str(disk.path / "tmp"),
         "IPYTHONDIR": str(disk.path / "ipython"),

@@ -19,6 +19,7 @@ from colab_persist_ext.errors import ColabPersistError
 from colab_persist_ext.protocol import calls, layout, wire
 from colab_persist_ext.protocol.records import (
     CELL_KEY,
+    VARIABLES_QUERY,
     CellOutcome,
     CellRequest,
     Variables,
@@ -32,8 +33,10 @@ from colab_persist_ext.vm.agent.commands import surround_commands
 from colab_persist_ext.vm.agent.descriptors import Descriptors
 from colab_persist_ext.vm.agent.environment import KernelEnvironment
 from colab_persist_ext.vm.agent.installs import InstallWatch
+from colab_persist_ext.vm.agent.inventory import describe_variables
 from colab_persist_ext.vm.agent.module_values import ImportWatch
 from colab_persist_ext.vm.agent.namespace import Namespace
+from colab_persist_ext.vm.agent.pages import GradioWatch
 from colab_persist_ext.vm.agent.session import KernelSession
 from colab_persist_ext.vm.agent.shared_drive import SharedDrive
 from colab_persist_ext.vm.agent.tap import OutputTap
@@ -65,6 +68,7 @@ class Agent:
         session = KernelSession(shell, self._layout, project, lambda: self._environment.given)
         self._namespace = Namespace(shell, self._layout, project, session)
         self._timed = TimedCaptures(self._layout, project, self._namespace)
+        self._shared_environment: dict[str, str] = {}
         self.has_run_setup = False
         self.awaits_variables = True
 
@@ -109,12 +113,19 @@ class Agent:
         with self._timed.standing_aside():
             variables = self._namespace.load(seconds, refused)
         self._environment.note_directory()
+        self._share_environment()
         self.awaits_variables = False
         self.register()
         return variables
 
     def install(self) -> None:
         execute, ask = self._kernel.do_execute, self._kernel.getpass
+        inspect = self._kernel.do_inspect
+
+        def do_inspect(code: str, *args: Any, **kwargs: Any) -> Any:
+            if code != VARIABLES_QUERY:
+                return inspect(code, *args, **kwargs)
+            return {"status": "ok", "variables": wire.encode(describe_variables(self._shell))}
 
         @functools.wraps(execute)
         async def do_execute(code: str, *args: Any, **kwargs: Any) -> Any:
@@ -134,6 +145,7 @@ class Agent:
             return answer
 
         self._kernel.do_execute, self._kernel.getpass = do_execute, getpass
+        self._kernel.do_inspect = do_inspect
         logs.attach(logs.LogFile(self._layout.log))
         self._tap.install()
         self._shell.ast_transformers.append(self._namespace.unloaded)
@@ -143,6 +155,8 @@ class Agent:
         SharedDrive(self._layout, self._project, self._environment, self._requests).install()
         self._colab.install()
         self._text.install()
+        GradioWatch().install()
+        self._shell.magics_manager.lazy_magics["tensorboard"] = "tensorboard"
         self._shell.Completer.use_jedi = False  # It takes seconds, and a cell may be running.
         ImportWatch(self._layout.content).install()
         # ipykernel cancels an `await` on SIGINT, but does not wake the event loop to do so. Once
@@ -178,6 +192,7 @@ class Agent:
         except BaseException as error:  # Such as SystemExit from an input that is being loaded.
             outcome = CellOutcome("error", type(error).__name__, str(error))
         self._environment.note_directory()
+        self._share_environment()
         self._namespace.unloaded.current()
         self._flush_streams()
         warnings = (*outcome.warnings, *self._installs.take_warnings())
@@ -225,6 +240,13 @@ class Agent:
     def _around_captured_command(self) -> Iterator[None]:
         with self._around_command(), self._tap.tags.hiding():
             yield
+
+    def _share_environment(self) -> None:
+        """A shell gets what the cells have set."""
+        now = {name: value for name, value in os.environ.items() if name != "COLAB_RUN_ID"}
+        if now != self._shared_environment:
+            self._link.call(calls.NoteEnvironment(self._project, now))
+            self._shared_environment = now
 
     def _flush_streams(self) -> None:
         """ipykernel never replies if a flush fails, so a stream that the cell broke must go."""

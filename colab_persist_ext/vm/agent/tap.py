@@ -15,6 +15,7 @@ from typing import Any, BinaryIO
 from colab_persist_ext.logs import logged
 from colab_persist_ext.masking import Secrets, StreamMask
 from colab_persist_ext.protocol.records import CELL_KEY, OUTPUT_KINDS
+from colab_persist_ext.vm.agent.pages import with_port_named
 from colab_persist_ext.vm.agent.tags import Tags
 
 _HELD_MESSAGES = 1000
@@ -92,6 +93,8 @@ class OutputTap:
                 body = body | {"text": self._streams[body["name"]].feed(body["text"])}
             else:
                 body = self._secrets.mask(body)
+            if kind in ("display_data", "update_display_data", "execute_result"):
+                body = with_port_named(body)
             for new_kind, content in self.tags.translate(kind, body):
                 if new_kind != kind:
                     message = self._session.msg(new_kind, parent=message["parent_header"])

@@ -1,8 +1,10 @@
 """Decides what may run: work, or a save that needs the runtime to itself, but never both."""
 
+import math
 import os
 import threading
 import time
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -29,6 +31,7 @@ class Gate:
         self._clients_at_work = 0
         self.flushing_since: float | None = None
         self._last_work = time.monotonic()
+        self._spells: deque[list[float]] = deque(maxlen=1000)  # When work began and ended.
         self.last_client: dict[str, float] = {}  # When each client last started work.
         self.sealed_at = time.monotonic() if seal.exists() else None
 
@@ -40,11 +43,15 @@ class Gate:
                     raise SavingError("The runtime is saving. Try again in a moment.")
                 if not only_reads:  # Fetching a job's results is no new use of its runtime.
                     self.last_client[activity.client] = time.monotonic()
+            if not self._activities:
+                self._spells.append([time.time(), math.inf])
             self._activities[activity.id] = activity
 
     def finish(self, id: str) -> None:
         with self._changed:
             if self._activities.pop(id, None):
+                if not self._activities:
+                    self._spells[-1][1] = time.time()
                 self.touch()
                 self._changed.notify_all()
 
@@ -141,6 +148,12 @@ class Gate:
     def activities(self) -> tuple[Activity, ...]:
         with self._changed:
             return tuple(self._activities.values())
+
+    def work_since(self, moment: float) -> float:
+        """In seconds."""
+        with self._changed:
+            spans = (min(end, time.time()) - max(start, moment) for start, end in self._spells)
+            return sum(span for span in spans if span > 0)
 
     def idle_since(self) -> float | None:
         with self._changed:

@@ -1,5 +1,6 @@
 """The supervisor's view of the runtime, kept in a file so that reading it wakes no kernel."""
 
+import math
 import shutil
 import subprocess
 import threading
@@ -15,7 +16,7 @@ from colab_persist_ext.drafts import write_atomically
 from colab_persist_ext.logs import logged
 from colab_persist_ext.protocol import wire
 from colab_persist_ext.protocol.layout import Layout
-from colab_persist_ext.protocol.records import Activity, Report, Resources
+from colab_persist_ext.protocol.records import Activity, Report, Resources, Sample
 from colab_persist_ext.stores.base import Storage
 from colab_persist_ext.vm.supervisor import reserve
 from colab_persist_ext.vm.supervisor.admission import Gate, Keeper
@@ -27,6 +28,8 @@ from colab_persist_ext.vm.supervisor.watchdog import Watchdog
 from colab_persist_ext.vm.terms import Terms
 
 _SLOW_FLUSH_INTERVALS = 10
+_UNUSED_GPU_SECONDS = 600
+_MOST_SAMPLES = 160
 _GPU_QUERY = [
     "--query-gpu=utilization.gpu,memory.used,memory.total",
     "--format=csv,noheader,nounits",
@@ -50,6 +53,8 @@ class Reporter:
         self._lock = threading.Lock()
         self._warnings.risks = self._risks
         self.reported_work: tuple[Activity, ...] = ()
+        self._samples: list[tuple[float, Resources]] = []
+        self._gpu_used_at = time.time()
         self.measure()
 
     def write(self) -> None:
@@ -58,7 +63,16 @@ class Reporter:
             write_atomically(self._layout.status, wire.dumps(self._report()))
 
     def measure(self) -> None:
-        self._resources = _measure(self._layout.content)
+        self._resources = now = _measure(self._layout.content)
+        samples = [*self._samples, (time.time(), now)]
+        if len(samples) > _MOST_SAMPLES:  # Thin out where they lie closest.
+            gaps = [
+                later[0] - earlier[0] for earlier, later in zip(samples, samples[2:], strict=False)
+            ]
+            del samples[gaps.index(min(gaps)) + 1]
+        self._samples = samples
+        if now.gpu_percent != 0:
+            self._gpu_used_at = time.time()
 
     def _report(self) -> Report:
         storage = self._storage
@@ -66,7 +80,8 @@ class Reporter:
             self._warnings.set("store_offline", "Checkpoints are not being saved.", storage.offline)
         else:
             self._warnings.clear("store_offline")
-        heads = [project.head for project in self._projects.opened()] if storage.keeps else []
+        projects = self._projects.opened() if storage.keeps else []
+        heads = [project.head for project in projects]
         self.reported_work = self._gate.activities()
         steps = tuple(map(str, self._projects.steps()))
         return Report(
@@ -80,6 +95,13 @@ class Reporter:
             lacks_keeper=self._lacks_keeper(),
             steps=steps or (("saving or restoring",) if self._gate.is_saving else ()),
             written_at=time.time(),
+            samples=tuple(_as_sample(*pair) for pair in self._samples),
+            save_ages=tuple(
+                round(time.time() - at) for p in projects for at in tuple(p.save_times)
+            ),
+            seconds_at_risk=self._gate.work_since(
+                min((p.safe_until for p in projects), default=math.inf)
+            ),
         )
 
     def _lacks_keeper(self) -> bool:
@@ -100,6 +122,12 @@ class Reporter:
                 remedy("{} fetches files meanwhile.", "get"),
                 kind="slow_flush",
             )
+        if self._gate.work_since(self._gpu_used_at) > _UNUSED_GPU_SECONDS:
+            yield Advice(
+                "The GPU has not been used in the last ten minutes of work.",
+                remedy("A CPU would be cheaper: {}.", "switch", hardware={"accelerator": "CPU"}),
+                kind="gpu_unused",
+            )
         if self._lacks_keeper():
             job = next((work.id for work in self._gate.activities() if work.kind == "job"), "ID")
             yield Advice(
@@ -108,6 +136,15 @@ class Reporter:
                 remedy("{} starts another.", "job", id=job, follow=True),
                 kind="no_keeper",
             )
+
+
+def _as_sample(taken_at: float, use: Resources) -> Sample:
+    age, ram = round(time.time() - taken_at), round(use.ram_used / use.ram_total, 2)
+    if not use.gpu_total:
+        return Sample(age, ram)
+    return Sample(
+        age, ram, (use.gpu_percent or 0) / 100, round((use.gpu_used or 0) / use.gpu_total, 2)
+    )
 
 
 def _measure(disk: Path) -> Resources:

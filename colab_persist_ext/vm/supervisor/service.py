@@ -30,6 +30,7 @@ from colab_persist_ext.vm.supervisor.report import Reporter
 from colab_persist_ext.vm.supervisor.reserve import Reserve
 from colab_persist_ext.vm.supervisor.saving.saver import Saver
 from colab_persist_ext.vm.supervisor.saving.timer import Timer
+from colab_persist_ext.vm.supervisor.streams.exchanges import Exchanges
 from colab_persist_ext.vm.supervisor.transfers import Transfers
 from colab_persist_ext.vm.supervisor.warnings import Warnings
 from colab_persist_ext.vm.supervisor.watchdog import Watchdog
@@ -61,6 +62,7 @@ class Supervisor:
         timer = Timer(terms, storage, gate, keeper, warnings, projects, installs, saver)
         transfers = Transfers(layout.blobs, storage, gate, projects)
         self._cells = cells = Cells(layout, gate, secrets, warnings, projects, transfers)
+        exchanges = Exchanges(secrets, gate, projects)
         jobs = Jobs(
             layout.jobs,
             storage,
@@ -73,6 +75,7 @@ class Supervisor:
             saver,
             timer,
             stop_after,
+            exchanges,
         )
         watchdog = Watchdog(terms, gate, warnings, saver, jobs, stop_after)
         self._reporter = reporter = Reporter(
@@ -81,6 +84,7 @@ class Supervisor:
         self._relayed = RelayedCalls()
         self.chores: dict[Callable[[], None], float] = {  # Each with the seconds between its runs.
             cells.tick: 0.25,
+            exchanges.tick: 0.25,
             timer.tick: 0.1,
             watchdog.tick: 0.5,
             transfers.tick: 1,
@@ -98,6 +102,8 @@ class Supervisor:
         router.add(calls.BeginCell, cells.begin)
         router.add(calls.EndCell, self._end_cell)
         router.add(calls.NoteCapture, projects.note_capture)
+        router.add(calls.ExchangeFrames, exchanges.exchange)
+        router.add(calls.NoteEnvironment, projects.note_environment)
         router.add(calls.AddSecrets, secrets.add)
         router.add(calls.Configure, terms.configure)
         router.add(calls.SetDriveAccess, self._set_drive_access)

@@ -2,9 +2,15 @@
 
 import os
 import sys
+from contextlib import suppress
 from pathlib import Path
 
-_DRIVE = Path(sys.prefix).parent / "root" / "content" / "drive"
+_DISK = Path(sys.prefix).parent
+_DRIVE = _DISK / "root" / "content" / "drive"
+
+# On Colab, a project's kernel always finds it mounted.
+with suppress(FileExistsError):
+    _DRIVE.symlink_to(_DISK.parents[1] / "drive")
 
 
 def mount(

@@ -30,6 +30,7 @@ from colab_persist_ext.vm.supervisor.jobs.stop_after import StopAfter, Wish
 from colab_persist_ext.vm.supervisor.projects.projects import Projects
 from colab_persist_ext.vm.supervisor.saving.saver import Saver
 from colab_persist_ext.vm.supervisor.saving.timer import Timer
+from colab_persist_ext.vm.supervisor.streams.exchanges import Exchanges
 from colab_persist_ext.vm.supervisor.warnings import Warnings
 
 _LIMIT_GRACE_SECONDS = 30
@@ -56,6 +57,7 @@ class Jobs:
     _saver: Saver
     _timer: Timer
     _stop_after: StopAfter
+    _exchanges: Exchanges
 
     def __post_init__(self) -> None:
         self._jobs: dict[str, _Job] = {}
@@ -107,7 +109,7 @@ class Jobs:
         return JobNews(replace(record, log_size=size), text, self._warnings.current())
 
     def stop(self, id: str, cause: StopCause) -> None:
-        """End a job or a foreground cell, and wait until it has ended."""
+        """End a job, a foreground cell or a shell, and wait until it has ended."""
         grace = _LIMIT_GRACE_SECONDS if cause == "interrupted" else runners.GRACE_SECONDS
         if job := self._jobs.get(id):
             if job.run:
@@ -115,7 +117,7 @@ class Jobs:
                 job.done.wait()
         elif self._cells.has_begun(id):
             self._cells.terminate(id, cause, grace)
-        elif not self._projects.interrupt_variables(id):
+        elif not (self._exchanges.end_shell(id) or self._projects.interrupt_variables(id)):
             raise InvalidRequestError(f"There is no job {id!r}.", remedy("{} lists them.", "jobs"))
 
     def _cell_as_job(self, id: str) -> _Job | None:
@@ -150,7 +152,7 @@ class Jobs:
             # In this order, so that whoever sees the job end can also stop the runtime.
             self._gate.finish(request.id)
             if job.wish:
-                job.wish.ended_at = time.monotonic()
+                job.wish.end(record.status in ("failed", "timed_out"))
             job.record = record
             job.done.set()
 

@@ -8,6 +8,7 @@ import time
 from dataclasses import dataclass, field
 
 from colab_persist_ext.errors import RuntimeBusyError
+from colab_persist_ext.events import format_duration
 from colab_persist_ext.protocol.records import FOLLOWER_SECONDS, JobRequest
 from colab_persist_ext.stores.base import Storage
 from colab_persist_ext.vm.supervisor.admission import Gate
@@ -22,6 +23,11 @@ class Wish:
     watched_at: float
     ended_at: float | None = None
     is_refused: bool = False
+    grace_until: float = 0
+
+    def end(self, has_failed: bool) -> None:
+        self.grace_until = time.monotonic() + self.request.grace * has_failed
+        self.ended_at = time.monotonic()
 
 
 @dataclass
@@ -47,13 +53,15 @@ class StopAfter:
         objection = self._objection(wish, others_alive)
         if wish and objection:
             wish.is_refused = True
+        elif wish and (left := wish.grace_until - time.monotonic()) > 0:
+            return f"The job failed, so it waits {format_duration(left)} for another try."
         return objection
 
     def is_due(self) -> bool:
         return any(map(self._is_due, list(self._wishes.values())))
 
     def _is_due(self, wish: Wish) -> bool:
-        due = wish.watched_at + FOLLOWER_SECONDS
+        due = max(wish.grace_until, wish.watched_at + FOLLOWER_SECONDS)
         if not self._storage.keeps:  # Its result is nowhere else, so it waits.
             due = max(due, wish.began_at + (wish.request.timeout or 0))
         if wish.ended_at is None or wish.is_refused or time.monotonic() <= due:

@@ -3,6 +3,9 @@
 import functools
 import os
 import time
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -25,12 +28,14 @@ from colab_persist_ext.protocol.layout import Layout, archive
 from colab_persist_ext.protocol.records import (
     PENDING,
     CellOutcome,
+    FileTree,
     ProjectSave,
     Variables,
     WorkspaceView,
 )
 from colab_persist_ext.stores.base import Storage
 from colab_persist_ext.vm.captures import CaptureDesk
+from colab_persist_ext.vm.files import listing_of
 from colab_persist_ext.vm.job_files import record_of_cell, store_job
 from colab_persist_ext.vm.kernels import Kernel
 from colab_persist_ext.vm.loops import folders
@@ -40,6 +45,7 @@ from colab_persist_ext.vm.supervisor.projects.setup import SetupCells
 from colab_persist_ext.vm.supervisor.projects.variables import KernelVariables
 from colab_persist_ext.vm.terms import Terms
 
+_LISTED = 2000
 _KERNEL_DIED = "their kernel died after they were last saved, so the checkpoint has older ones"
 
 
@@ -60,6 +66,9 @@ class Project:
         self.cell_log = CellLog(self.state / "latest-cells.json")
         self.elsewhere = FilesElsewhere(layout.content, self.state / "content")
         self._left_out: tuple[str, ...] = ()  # Of the files under /content.
+        self.cell_environment: dict[str, str] = {}  # It may hold secrets, so it is never written.
+        self.safe_until = self.variables_at = time.time()  # A checkpoint holds the work until then.
+        self.save_times: deque[float] = deque(maxlen=100)
         self.captured_at = time.monotonic()  # When the saved variables were last up to date.
         self.last_variables: Variables | None = None  # What the last save or load came to.
         self.new_kernel: Kernel | None = None  # One that waits for its variables.
@@ -194,8 +203,10 @@ class Project:
         mount = self._storage.mount_id()
         if self._storage.writes_back:
             (self._own / "unflushed").touch()
-        with self.desk.holding_state():
+        with self.desk.holding_state(), self.catching_up():
             saved = workspace.save(kind, message, listener)
+        if saved.created:
+            self.save_times.append(time.time())
         self._saved_on = mount
         self._storage.settle()
         if not self._storage.writes_back:
@@ -208,6 +219,20 @@ class Project:
             self.stamp(saved.checkpoint), left_out=(*saved.left_out, *self._left_out)
         )
         return ProjectSave(checkpoint, saved.bytes_written, self.last_variables)
+
+    @contextmanager
+    def catching_up(self) -> Iterator[None]:
+        """Around a save. Cells' work is safe only as far as their variables were captured."""
+        lacks_variables = self.cell_log and self._terms.policy.save_variables
+        until = self.variables_at if lacks_variables else time.time()
+        yield
+        self.safe_until = max(self.safe_until, until)
+
+    def listing(self) -> FileTree:
+        """The files of the last checkpoint, or those of them that lie nearest to the top."""
+        found = listing_of(self.workspace.saved_files, "")
+        entries = sorted(found.entries, key=lambda entry: entry.path.count("/"))
+        return FileTree(tuple(entries[:_LISTED]), is_partial=len(entries) > _LISTED)
 
     def note_flush(self) -> None:
         if self.unflushed and self.workspace.head:

@@ -116,7 +116,11 @@ class Projects:
             return
         self._warnings.clear("capture_failed", project)
         target.captured_at = time.monotonic()
+        target.variables_at = variables.saved_at or 0
         target.cell_log.forget_until(variables.saved_at or 0)
+
+    def note_environment(self, project: str, variables: dict[str, str]) -> None:
+        self.get(project).cell_environment = variables
 
     def edit_setup(
         self, project: str, cell: SetupCell | None, remove: bool

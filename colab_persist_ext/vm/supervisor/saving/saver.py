@@ -11,7 +11,7 @@ from colab_persist_ext.errors import CheckpointError, RuntimeBusyError
 from colab_persist_ext.events import Listener, Progress, format_names, ignore
 from colab_persist_ext.masking import Secrets
 from colab_persist_ext.processes import open_for_writing
-from colab_persist_ext.protocol.records import Preparation, ProjectSave, Variables
+from colab_persist_ext.protocol.records import FileTree, Preparation, ProjectSave, Variables
 from colab_persist_ext.protocol.wire import SealedError, StoreOfflineError
 from colab_persist_ext.stores.base import Storage
 from colab_persist_ext.stores.drive_mount import flush_drive, is_mounted
@@ -117,12 +117,14 @@ class Saver:
         with gate.for_a_client(), gate.exclusive("restore"), self._storage.lock:
             self._storage.require()
             found = target.repository.find(snapshot)
+            undo = None
             if overwrite and target.generation:
                 snapshot = found.snapshot  # The save below becomes "latest".
                 self._capture(target, listener)
                 present = self.save_one(target, "manual", f"before restoring {snapshot}", listener)
                 _refuse_stale(present)
-            return self._projects.restore(target, snapshot, overwrite, listener)
+                undo = present.checkpoint.snapshot
+            return replace(self._projects.restore(target, snapshot, overwrite, listener), undo=undo)
 
     def save_one(
         self, project: Project, kind: Kind, message: str, listener: Listener
@@ -135,6 +137,9 @@ class Saver:
                 save = project.save(kind, message, listener)
         self._warnings.clear("save_failed", project.name)
         return save
+
+    def _listing(self, project: Project) -> FileTree | None:
+        return project.listing() if self._storage.needs_mount else None
 
     def _capture(self, project: Project, listener: Listener) -> None:
         self._installs.record(project)
@@ -202,7 +207,11 @@ class Saver:
             if may_skip and not any(p.unflushed or p.has_changes() for p in projects):
                 if failure:
                     raise failure
-                return tuple(ProjectSave(p.head, 0, p.last_variables) for p in projects if p.head)
+                return tuple(
+                    ProjectSave(p.head, 0, p.last_variables, listing=self._listing(p))
+                    for p in projects
+                    if p.head
+                )
             mount = storage.mount_id()
             storage.require()
             with self._keeper.busy():
@@ -220,7 +229,9 @@ class Saver:
             if failure:
                 raise CheckpointError(failure, "The files were saved.")
             return tuple(
-                replace(save, checkpoint=project.stamp(save.checkpoint))
+                replace(
+                    save, checkpoint=project.stamp(save.checkpoint), listing=self._listing(project)
+                )
                 for project, save in zip(projects, saves, strict=True)
             )
 

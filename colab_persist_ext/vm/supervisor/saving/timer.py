@@ -122,9 +122,10 @@ class Timer:
                 self._prune_if_due(project)
                 self._installs.record(project)
                 project.gather()
-                if self._gate.sealed_at is not None or not project.has_changes():
-                    return 0
-                save = self._saver.save_one(project, "timed", "", ignore)
+                with project.catching_up():
+                    if self._gate.sealed_at is not None or not project.has_changes():
+                        return 0
+                    save = self._saver.save_one(project, "timed", "", ignore)
         except Exception as error:
             text = f"Timed checkpoints of {project.name!r} are failing:"
             self._warnings.set("save_failed", text, error, project=project.name)

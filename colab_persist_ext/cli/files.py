@@ -1,0 +1,59 @@
+"""The commands that list and copy a project's files."""
+
+import os
+from argparse import Namespace
+from pathlib import Path
+from typing import Any
+
+from ..manager.arguments import Overwrite
+from ..manager.session import SessionManager
+from ..presentation.tables import files_table
+from .terminal import Answer, Terminal
+
+
+def ls(options: Namespace, manager: SessionManager, terminal: Terminal) -> Answer:
+    """List a project's files: on its runtime, or else in its newest checkpoint."""
+    listing = manager.files(
+        options.path, at=options.at, listener=terminal.listen, **_where(options)
+    )
+    return Answer(listing, files_table(listing).text)
+
+
+def get(options: Namespace, manager: SessionManager, terminal: Terminal) -> Answer:
+    """Copy files from there."""
+    copied = manager.get(
+        options.remote,
+        options.local,
+        at=options.at,
+        overwrite=_overwrite(options),
+        listener=terminal.report,
+        **_where(options),
+    )
+    return Answer(copied)
+
+
+def put(options: Namespace, manager: SessionManager, terminal: Terminal) -> Answer:
+    """Copy files into the workspace of a running runtime."""
+    *paths, last = options.paths
+    # A shell has turned *.csv into several files, and the last of those is no destination.
+    remote = last if paths and not os.path.isfile(last) else None
+    paths += [last] * (remote is None)
+    results = [
+        manager.put(
+            path,
+            f"{remote}/{Path(path).name}" if remote and len(paths) > 1 else remote,
+            overwrite=_overwrite(options),
+            listener=terminal.report,
+            **_where(options),
+        )
+        for path in paths
+    ]
+    return Answer({"transfers": results})
+
+
+def _where(options: Namespace) -> dict[str, Any]:
+    return {"project": options.project, "runtime": options.runtime}
+
+
+def _overwrite(options: Namespace) -> Overwrite:
+    return "always" if options.force else "older"

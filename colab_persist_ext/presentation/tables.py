@@ -1,0 +1,142 @@
+"""Results that are tables. Each has a plain form, and an HTML one that reads at 520 px."""
+
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass
+from html import escape
+
+from colab_persist_ext.checkpoints.records import Checkpoint
+from colab_persist_ext.events import (
+    format_age,
+    format_bytes,
+    format_count,
+    format_durability,
+    format_duration,
+)
+from colab_persist_ext.manager.results import FileListing, Job
+from colab_persist_ext.presentation import style
+from colab_persist_ext.protocol.records import History
+
+_CELL = "padding-top: 3px; border-top: 1px solid #8884"
+
+
+@dataclass(frozen=True)
+class Table:
+    """In HTML, the columns in `beneath` go on a second line. `notes` follow the rows."""
+
+    header: tuple[str, ...]
+    rows: Sequence[tuple[str, ...]]
+    heading: str = ""
+    notes: Sequence[str] = ()
+    beneath: tuple[str, ...] = ()
+
+    @property
+    def text(self) -> str:
+        rows = [self.header, *self.rows] if self.rows else []
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+        return "\n".join(filter(None, [self.heading, *lines, *self.notes]))
+
+    @property
+    def html(self) -> str:
+        shown = [name for name in self.header if name not in self.beneath]
+        cells = [f'<b style="padding: 2px 0">{escape(name)}</b>' for name in shown]
+        for row in self.rows:
+            values = dict(zip(self.header, row, strict=True))
+            cells += [f'<span style="{_CELL}">{escape(values[name])}</span>' for name in shown]
+            if rest := " · ".join(filter(None, map(values.get, self.beneath))):
+                cells.append(
+                    f'<span style="grid-column: 1 / -1; {style.MUTED}">{escape(rest)}</span>'
+                )
+        grid = (
+            f"display: grid; grid-template-columns: repeat({len(shown)}, auto); width: fit-content"
+        )
+        body = f'<div style="{grid}; column-gap: 14px">{"".join(cells)}</div>' if self.rows else ""
+        before, *after = (f"<div>{escape(line)}</div>" for line in (self.heading, *self.notes))
+        look = f"{style.TEXT}; overflow-wrap: anywhere"
+        return f'<div class="mathjax_ignore" style="{look}">{before}{body}{"".join(after)}</div>'
+
+
+def history_table(history: History) -> Table:
+    count = format_count(len(history.checkpoints), "checkpoint")
+    heading = f"Project {history.project!r} has {count}."
+    if history.last_known:
+        heading = (
+            f"Project {history.project!r} had {count} when last seen. This is the last known "
+            "list, as no runtime is up to read the store."
+        )
+    notes = [f"Not whole: {reason}" for reason in history.passed_over]
+    if len(history.heads) > 1:
+        notes.append(f"The history has forked. Its ends are {', '.join(history.heads)}.")
+    if checked := history.verification:
+        verdict = f"{len(checked.damaged)} damaged" if checked.damaged else "none damaged"
+        notes.append(f"Verified {format_count(checked.checked, 'checkpoint')}: {verdict}.")
+        notes += [f"Damaged: {reason}" for reason in checked.damaged]
+    if pruned := history.pruned:
+        removed = format_count(pruned.checkpoints, "checkpoint")
+        notes.append(f"Pruned {removed}, which freed {format_bytes(pruned.bytes)}.")
+    header = ("Checkpoint", "Made", "Kind", "Files", "Size", "Session", "Durability", "Note")
+    rows = list(map(_history_row, history.checkpoints))
+    return Table(header, rows, heading, notes, beneath=("Kind", "Durability", "Note"))
+
+
+def jobs_table(jobs: Sequence[Job]) -> Table:
+    header = ("Job", "Project", "Status", "Took", "What", "Detail")
+    heading = "" if jobs else "There are no jobs."
+    return Table(header, list(map(_job_row, jobs)), heading, beneath=("What", "Detail"))
+
+
+def files_table(listing: FileListing) -> Table:
+    heading = f"Project {listing.project!r}, on its runtime"
+    if saved := listing.checkpoint:
+        age = format_age(saved.created_at)
+        heading = f"Project {listing.project!r}, in checkpoint {saved.snapshot} of {age}"
+    notes = [
+        "The runtime may have saved since, and only a runtime can read Drive."
+    ] * listing.last_known
+    notes += ["This computer knows only the files nearest to the top."] * listing.is_partial
+    rows = [
+        (
+            _one_line(file.path) + "/" * file.is_folder,
+            format_bytes(file.size),
+            format_age(file.modified_at),
+        )
+        for file in listing.files
+    ]
+    return Table(
+        ("Name", "Size", "Changed"),
+        rows,
+        heading + (":" if rows else ", has nothing there."),
+        notes,
+    )
+
+
+def _history_row(checkpoint: Checkpoint) -> tuple[str, ...]:
+    stale = f"stale: {', '.join(checkpoint.stale)}" if checkpoint.stale else ""
+    return (
+        checkpoint.snapshot,
+        format_age(checkpoint.created_at),
+        checkpoint.kind,
+        f"{checkpoint.files:,}",
+        format_bytes(checkpoint.size),
+        format_bytes(checkpoint.session_size) if checkpoint.session_size else "",
+        format_durability(checkpoint.durability),
+        "; ".join(filter(None, [_one_line(checkpoint.message), stale])),
+    )
+
+
+def _job_row(job: Job) -> tuple[str, ...]:
+    bills = "Its runtime may still bill." if job.runtime_cleanup == "unverified" else ""
+    return (
+        job.id,
+        job.project,
+        job.status + (f" ({job.exit_code})" if job.exit_code else ""),
+        "" if job.seconds is None else format_duration(job.seconds),
+        _one_line(f"{job.label} {shlex.join(job.arguments)}"),
+        _one_line(f"{job.detail} {bills}"),
+    )
+
+
+def _one_line(text: str) -> str:
+    """It may come from a runtime, and must not steer a terminal."""
+    return "".join(c if c.isprintable() else "?" for c in " ".join(text.split()))

@@ -1,0 +1,1 @@
+"""Ports and shells, carried over the kernel connection that a client already has."""
