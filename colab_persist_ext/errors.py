@@ -42,6 +42,8 @@ class ProviderError(ColabPersistError):
 class AllocationRefusedError(ProviderError):
     """The provider answered that it will not grant this runtime."""
 
+    may_pass = False  # Whether asking again in a few minutes can help.
+
 
 class ConsentError(ColabPersistError):
     """Nobody granted the runtime access to Drive in time."""

@@ -22,6 +22,7 @@ def sandbox(tmp_path_factory):
         for name in list(os.environ):
             if name.startswith(_FOREIGN_PREFIXES) or name.lower().endswith("_proxy"):
                 patch.delenv(name)
+        patch.setenv("PYTHON_KEYRING_BACKEND", "keyring.backends.null.Keyring")
         patch.setenv("PYTHONPATH", str(guard))
         patch.setenv("HOME", str(tmp_path_factory.mktemp("home")))
         yield guard

@@ -43,6 +43,11 @@ class FolderStore:
         with self._operation("list"):
             return dict(self._walk(folder)) if self._exists(folder) else {}
 
+    def folders(self) -> set[str]:
+        with self._operation("list"), suppress(FileNotFoundError):
+            return {entry.name for entry in os.scandir(self.root) if entry.is_dir()}
+        return set()
+
     def read(self, key: str, offset: int = 0, length: int | None = None) -> bytes:
         path = self._path(key)
         with self._operation("read from"), suppress(FileNotFoundError), path.open("rb") as file:

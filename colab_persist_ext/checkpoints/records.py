@@ -44,6 +44,8 @@ class SaveOptions:
     low_priority: bool = False
     patience: float = 2.0
     """Seconds that a file which is being rewritten must rest before it is believed."""
+    created_at: float | None = None
+    """For a checkpoint that was first made elsewhere."""
 
     def __post_init__(self) -> None:
         # One string would pass for a list of one-letter patterns, and `*` excludes everything.

@@ -45,6 +45,7 @@ class SaveRun:
     meter: Meter
     kind: Kind
     message: str
+    created_at: float | None = None
     _old_packs: dict[str, int] = field(default_factory=dict)
     """The sizes of the intact packs that this save may refer to."""
 
@@ -88,7 +89,7 @@ class SaveRun:
             writer=base.writer,
             parent=base.parent,
             ancestry=ancestry,
-            created_at=time.time(),
+            created_at=self.created_at or time.time(),
             kind=self.kind,
             message=self.secrets.redact(self.message),
             files=sum(entry.kind != "folder" for entry in entries),

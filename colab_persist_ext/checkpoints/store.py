@@ -20,6 +20,9 @@ class Store(Protocol):
     def list(self, folder: str) -> dict[str, int]:
         """The size of each object at any depth under `folder`, by key. Never a partial answer."""
 
+    def folders(self) -> set[str]:
+        """The first parts of the keys. It may name some that hold nothing."""
+
     def read(self, key: str, offset: int = 0, length: int | None = None) -> bytes:
         """A range of an object, cut short only by its end. Raises `MissingObjectError`."""
 

@@ -102,7 +102,7 @@ class Workspace:
             scans[FILES].refuse_over(options.max_bytes)
             save = SaveRun(
                 self.repository, self._cache, secrets, options.patience, self._watch, meter,
-                kind, message,
+                kind, message, options.created_at,
             )  # fmt: skip
             saved = save.run(scans, reread=not self._screened.issuperset(secrets.values))
             self._screened = set(secrets.values)

@@ -7,10 +7,11 @@ from colab_persist_ext.cli.terminal import Answer, Terminal
 from colab_persist_ext.errors import InvalidRequestError
 from colab_persist_ext.manager.results import Caller, Job
 from colab_persist_ext.manager.session import SessionManager
-from colab_persist_ext.presentation.options import hardware_of, parameters_of
+from colab_persist_ext.presentation.options import hardware_of, parameters_of, sweep_of, wait_of
 from colab_persist_ext.presentation.remedies import for_terminal, worded
-from colab_persist_ext.presentation.tables import jobs_table
-from colab_persist_ext.presentation.text import job_text, log_text
+from colab_persist_ext.presentation.tables import jobs_table, trials_table
+from colab_persist_ext.presentation.text import job_text, log_text, sweep_notes
+from colab_persist_ext.protocol.records import ACTIVE
 
 _EXIT_CODES = {"timed_out": 124, "cancelled": 130}  # As `timeout` and a shell have them.
 
@@ -33,6 +34,7 @@ def run(options: Namespace, manager: SessionManager, terminal: Terminal) -> Answ
         parameters=parameters_of(options),
         output=options.output,
         fetch=options.fetch,
+        wait=wait_of(options),
         caller=Caller(Path.cwd()),
         listener=terminal.listen,
     )
@@ -40,6 +42,25 @@ def run(options: Namespace, manager: SessionManager, terminal: Terminal) -> Answ
         terminal.say(f"Follow it with colab-persist job {started.id} --follow.")
         return Answer(started, started.id)
     return _ending(started, terminal)
+
+
+def sweep(options: Namespace, manager: SessionManager, terminal: Terminal) -> Answer:
+    """Run a script or a notebook once for each combination, then save and release."""
+    done = manager.sweep(
+        options.script,
+        arguments=options.arguments,
+        project=options.project,
+        hardware=hardware_of(options, manager.accelerator),
+        wait=wait_of(options),
+        caller=Caller(Path.cwd()),
+        listener=terminal.listen,
+        **sweep_of(options),
+    )
+    for text in sweep_notes(done):
+        terminal.say(text)
+    is_sound = all(trial.status in ("completed", *ACTIVE) for trial in done.trials)
+    code = int(not is_sound or any(map(_loose_ends, done.jobs)))
+    return Answer(done, trials_table(done.trials).text, code)
 
 
 def job(options: Namespace, manager: SessionManager, terminal: Terminal) -> Answer:

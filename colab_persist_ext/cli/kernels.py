@@ -5,7 +5,7 @@ from argparse import Namespace
 from ..errors import InvalidRequestError
 from ..manager.arguments import check_name
 from ..manager.session import SessionManager
-from ..presentation.options import hardware_of
+from ..presentation.options import hardware_of, wait_of
 from ..providers.hardware import Hardware
 from .terminal import Answer, Terminal
 
@@ -24,6 +24,7 @@ def kernel_install(options: Namespace, manager: SessionManager, terminal: Termin
     if not all(name.isidentifier() for name in options.secret):
         raise InvalidRequestError("Give --secret the name of an environment variable.")
     flags += [f"--secret={name}" for name in options.secret]
+    flags += [f"--wait={wait_of(options):.0f}"] * bool(options.wait)
     name, title = install_spec(hardware, list(filter(None, chosen.values())), flags)
     text = f'Installed the kernel {name}. Choose "{title}" in JupyterLab or VS Code.'
     return Answer({"name": name, "display_name": title}, text)

@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from colab_persist_ext.about import version
-from colab_persist_ext.cli import datasets, files, jobs, kernels, runtimes, setup, streams
+from colab_persist_ext.cli import datasets, files, jobs, kernels, projects, runtimes, setup, streams
 from colab_persist_ext.cli.terminal import Answer, Terminal
 from colab_persist_ext.datasets.planning import CACHE_GIB, RESERVE_GIB
 from colab_persist_ext.manager.session import SessionManager
-from colab_persist_ext.presentation.options import add_hardware, add_parameters, near_flag
+from colab_persist_ext.presentation.options import add_grid, add_hardware, add_parameters, near_flag
 
 Command = Callable[[Namespace, SessionManager, Terminal], Answer]
 
@@ -18,7 +18,7 @@ Command = Callable[[Namespace, SessionManager, Terminal], Answer]
 def parse(arguments: Sequence[str]) -> Namespace:
     ours, theirs = list(arguments), []
     # argparse would drop a second "--", a script's own.
-    if ours[:1] in (["run"], ["shell"]) and "--" in ours:
+    if ours[:1] in (["run"], ["shell"], ["sweep"]) and "--" in ours:
         cut = ours.index("--")
         ours, theirs = ours[:cut], ours[cut + 1 :]
     commands = _Commands()
@@ -26,14 +26,17 @@ def parse(arguments: Sequence[str]) -> Namespace:
         _add_jobs,
         _add_runtimes,
         _add_checkpoints,
+        _add_projects,
         _add_files,
         _add_kernels,
         _add_setup,
         _add_datasets,
     ):
         add(commands)
-    if ours and ours[0].startswith(("--provider", "--json", "-v", "--verbose")):
-        commands.parser.error(f"{ours[0]} goes after the command, as in: status --json")
+    is_action = ours[:1] == ["projects"] and {"copy", "remove", "import"} & set(ours[2:])
+    for word in ours[bool(is_action) :][:1]:  # Before an action, argparse would drop it.
+        if word.startswith(("--provider", "--json", "-v", "--verbose")):
+            commands.parser.error(f"{word} goes after the command, as in: status --json")
     options, unknown = commands.parser.parse_known_args(ours)
     if unknown:
         if hint := near_flag(unknown[0], options.flags):
@@ -90,6 +93,20 @@ def _add_secrets(parser: ArgumentParser) -> None:
     )
 
 
+def _add_projects(commands: _Commands) -> None:
+    group = commands.add(projects.projects).add_subparsers(metavar="ACTION")
+    copy = commands.add(projects.projects_copy, group=group)
+    copy.add_argument("source", metavar="A")
+    copy.add_argument("name", metavar="B")
+    copy.add_argument("--at", metavar="ID", default="latest", help="default: the newest")
+    remove = commands.add(projects.projects_remove, group=group)
+    remove.add_argument("name", metavar="A")
+    remove.add_argument("--yes", action="store_true", help="do not ask")
+    imports = commands.add(projects.projects_import, project=True, group=group)
+    imports.add_argument("folder", metavar="DIR", type=Path)
+    commands.add(projects.usage).add_argument("--since", metavar="7d", default="7d")
+
+
 def _add_files(commands: _Commands) -> None:
     ls, get, put = (
         commands.add(c, project=True, runtime=True) for c in (files.ls, files.get, files.put)
@@ -139,6 +156,13 @@ def _add_jobs(commands: _Commands) -> None:
     )
     run.add_argument("--keep", action="store_true", help="leave the runtime up afterwards")
     run.add_argument("--detach", action="store_true", help="return once the job has begun")
+
+    sweep = commands.add(jobs.sweep, project=True, runtime=True)
+    sweep.usage = "%(prog)s --grid K=V1,V2 [options] SCRIPT [-- ARGS]"
+    sweep.add_argument("script", metavar="SCRIPT", type=Path, help="a Python file or a notebook")
+    sweep.add_argument("--source", metavar="DIR", type=Path, help="send this folder first")
+    for add in (add_grid, add_hardware, _add_secrets):
+        add(sweep)
 
     job = commands.add(jobs.job)
     job.add_argument("id", metavar="ID", nargs="?")

@@ -6,7 +6,7 @@ from colab_persist_ext.cli.terminal import Answer, Terminal
 from colab_persist_ext.errors import InvalidRequestError
 from colab_persist_ext.manager.results import Checkpoint
 from colab_persist_ext.manager.session import SessionManager
-from colab_persist_ext.presentation.options import hardware_of
+from colab_persist_ext.presentation.options import hardware_of, wait_of
 from colab_persist_ext.presentation.remedies import for_terminal, worded
 from colab_persist_ext.presentation.tables import history_table
 from colab_persist_ext.presentation.text import status_text
@@ -16,7 +16,9 @@ from colab_persist_ext.stores import storage_type
 def start(options: Namespace, manager: SessionManager, terminal: Terminal) -> Answer:
     """Start a runtime, or reuse the running one."""
     wanted = hardware_of(options, manager.accelerator)
-    hardware = manager.start(wanted, runtime=options.runtime, listener=terminal.listen)
+    hardware = manager.start(
+        wanted, runtime=options.runtime, wait=wait_of(options), listener=terminal.listen
+    )
     text = f"Runtime {options.runtime!r} is running: {hardware}."
     return Answer({"runtime": options.runtime, "hardware": hardware}, text)
 

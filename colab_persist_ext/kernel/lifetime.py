@@ -43,7 +43,7 @@ class KernelLifetime:
         self._used.add(options.runtime)
         if self._wants_fresh and options.in_content:
             where = {"project": options.project, "runtime": options.runtime, "listener": listener}
-            self._manager.start(options.hardware, **where)
+            self._manager.start(options.hardware, wait=options.wait, **where)
             self._manager.restart(fresh=True, **where)
             self._wants_fresh = False
 

@@ -18,7 +18,7 @@ def install_spec(
     hardware: Hardware, qualifiers: Sequence[str], flags: Sequence[str]
 ) -> tuple[str, str]:
     """Returns its name, and what menus show. `qualifiers` tell it from others on that hardware."""
-    words = ["colab", hardware.accelerator, *["high-mem"] * hardware.high_mem, *qualifiers]
+    words = ["colab", *hardware.name.split(","), *["high-mem"] * hardware.high_mem, *qualifiers]
     name, title = "-".join(words).lower(), " · ".join([f"Colab {hardware}", *qualifiers])
     start = [sys.executable, "-P", "-m", str(__package__), "-f", "{connection_file}"]
     spec = {

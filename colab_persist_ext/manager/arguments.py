@@ -55,7 +55,7 @@ def names_folder(path: str | os.PathLike[str] | None) -> bool:
 def as_hardware(hardware: Hardware | str) -> Hardware:
     if isinstance(hardware, str):
         return Hardware.parse(hardware)
-    return Hardware.parse(hardware.accelerator, hardware.high_mem)
+    return Hardware.parse(hardware.name, any(each.high_mem for each in hardware.candidates))
 
 
 def local_path(path: StrPath) -> Path:
@@ -73,3 +73,16 @@ def project_named_after(path: Path) -> str:
 
 def is_notebook(path: StrPath) -> bool:
     return Path(path).suffix.lower() == ".ipynb"
+
+
+def parse_duration(text: str) -> float:
+    """Seconds, from a text such as 90, 10m, 1.5h or 7d."""
+    found = re.fullmatch(r"(\d{1,9}(?:\.\d+)?) *(s|m|min|h|d|w)?", text.strip().lower())
+    if not found:
+        raise InvalidRequestError(
+            f"{text!r} is not a length of time. Write it as 30s, 10m, 2h or 7d."
+        )
+    return (
+        float(found[1])
+        * {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}[(found[2] or "s")[0]]
+    )

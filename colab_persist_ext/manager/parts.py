@@ -4,11 +4,14 @@ from colab_persist_ext import logs
 from colab_persist_ext.manager.cells.runner import CellRunner
 from colab_persist_ext.manager.connection.stores import Stores
 from colab_persist_ext.manager.diagnostics.overview import Overview
+from colab_persist_ext.manager.history.catalogue import Catalogue
 from colab_persist_ext.manager.history.restoring import Restoring
 from colab_persist_ext.manager.jobs.ephemeral import Compute
 from colab_persist_ext.manager.jobs.following import JobFollower
 from colab_persist_ext.manager.jobs.starting import JobStarts
+from colab_persist_ext.manager.jobs.sweeps import Sweeps
 from colab_persist_ext.manager.ledger.database import Ledger
+from colab_persist_ext.manager.lifecycle.budget import Budget
 from colab_persist_ext.manager.lifecycle.machines import Machines
 from colab_persist_ext.manager.lifecycle.runtimes import Runtimes
 from colab_persist_ext.manager.lifecycle.stopping import Stopping
@@ -29,11 +32,13 @@ class Parts:
         logs.attach(logs.LogFile(ledger.home / logs.CLIENT_LOG))
         self.machines = machines = Machines(settings, ledger)
         self.stores = stores = Stores(settings, ledger)
-        self.runtimes = runtimes = Runtimes(settings, ledger, machines, stores)
+        self.budget = Budget(settings, ledger)
+        self.runtimes = runtimes = Runtimes(settings, ledger, machines, stores, self.budget)
         self.workspaces = workspaces = Workspaces(ledger, stores, runtimes)
         self.stopping = stopping = Stopping(ledger, machines, stores, runtimes)
         self.switching = Switching(ledger, machines, runtimes, workspaces, stopping)
         self.reading = reading = Reading(settings, ledger, stores, runtimes, workspaces)
+        self.catalogue = Catalogue(settings, ledger, machines, reading)
         self.streams = Streams(ledger, machines, runtimes, workspaces)
         self.visitors = Visitors(settings, ledger)
         self.jobs = jobs = JobFollower(
@@ -43,6 +48,9 @@ class Parts:
         self.restoring = Restoring(ledger, stores, runtimes, workspaces, reading)
         self.job_starts = starts = JobStarts(ledger, runtimes, workspaces, stopping, jobs)
         self.compute = Compute(settings, ledger, machines, starts, jobs)
+        self.sweeps = Sweeps(
+            ledger, machines, runtimes, workspaces, stopping, starts, jobs, self.catalogue.copy
+        )
         self.overview = Overview(settings, ledger, machines, runtimes, jobs)
 
     def close(self) -> None:

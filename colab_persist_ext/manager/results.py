@@ -1,5 +1,7 @@
 """What the manager's calls return."""
 
+import json
+import re
 import threading
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,6 +14,7 @@ from colab_persist_ext.protocol.records import History as History
 from colab_persist_ext.protocol.records import JobStatus, Resources, Trouble
 from colab_persist_ext.protocol.records import Sample as Sample
 from colab_persist_ext.protocol.records import SetupCell as SetupCell
+from colab_persist_ext.protocol.records import TrialRecord as TrialRecord
 from colab_persist_ext.protocol.records import VariableInfo as VariableInfo
 from colab_persist_ext.providers.base import SignIn as SignIn
 from colab_persist_ext.providers.base import Usage as Usage
@@ -58,6 +61,7 @@ class Job:
     seconds: float | None = None  # How long it ran, or has been running.
     files: tuple[str, ...] = ()  # What it has brought to this computer.
     is_cell: bool = False
+    trials: tuple[TrialRecord, ...] = ()  # Those of a sweep.
 
     def check_release(self) -> None:
         """Raise if its runtime was told to go, and was not seen to."""
@@ -204,3 +208,89 @@ class FileListing:
     checkpoint: Checkpoint | None = None
     last_known: bool = False
     is_partial: bool = False
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """`jobs` has one for each runtime that got trials."""
+
+    trials: tuple[TrialRecord, ...]
+    jobs: tuple[Job, ...]
+
+    @property
+    def rows(self) -> list[dict[str, Any]]:
+        """One for each trial, as `pandas.DataFrame` takes them."""
+        rows = []
+        for trial in self.trials:
+            row: dict[str, Any] = {
+                name: _as_number(text) for name, text in trial.parameters.items()
+            }
+            ours = {
+                name: getattr(trial, name)
+                for name in ("status", "seconds", "units", "project", "folder")
+            }
+            for prefix, more in (("trial", ours), ("result", trial.metrics)):
+                row |= {f"{prefix}.{k}" if k in row else k: v for k, v in more.items()}
+            rows.append(row)
+        return rows
+
+
+def _as_number(text: str) -> object:
+    is_number = re.fullmatch(r"-?(0|[1-9]\d{0,17})(\.\d+)?([eE][-+]?\d+)?", text)
+    return json.loads(text) if is_number else text
+
+
+@dataclass(frozen=True)
+class ProjectInfo:
+    """`size` is the room that it takes in the store. `runtime` names the one that has it now."""
+
+    name: str
+    last_used_at: float | None
+    hardware: Hardware | None
+    checkpoints: int
+    size: int | None
+    runtime: str | None
+
+
+@dataclass(frozen=True)
+class ProjectList:
+    projects: tuple[ProjectInfo, ...]
+    last_known: bool = False
+
+
+@dataclass(frozen=True)
+class Removal:
+    """In bytes. What is `binned` counts against Drive's quota until the bin is emptied."""
+
+    project: str
+    checkpoints: int
+    freed: int
+    binned: int
+
+
+@dataclass(frozen=True)
+class Imported:
+    checkpoints: tuple[Checkpoint, ...]
+    already_there: int
+    refused: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class SpendingRow:
+    """`units` is `None` if no rate is known. `is_estimate` means a guessed end or rate."""
+
+    day: str
+    project: str
+    hardware: str
+    working_seconds: float = 0
+    idle_seconds: float = 0
+    units: float | None = 0
+    is_estimate: bool = False
+
+
+@dataclass(frozen=True)
+class Spending:
+    since: float
+    rows: tuple[SpendingRow, ...]
+    month_units: float
+    budget_units: float | None

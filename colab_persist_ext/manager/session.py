@@ -3,6 +3,7 @@
 import glob
 import os
 import threading
+import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -11,8 +12,9 @@ from typing import Any, Self
 from colab_persist_ext import datasets
 from colab_persist_ext.advice import remedy
 from colab_persist_ext.checkpoints import Checkpoint
-from colab_persist_ext.errors import InvalidRequestError
+from colab_persist_ext.errors import ColabPersistError, InvalidRequestError
 from colab_persist_ext.events import Listener, Output, format_count, ignore, notice, warning
+from colab_persist_ext.logs import logged
 from colab_persist_ext.manager.arguments import (
     Overwrite,
     StrPath,
@@ -31,9 +33,12 @@ from colab_persist_ext.manager.connection.runtime import Runtime
 from colab_persist_ext.manager.diagnostics.doctor import examine, gather_logs, redactor
 from colab_persist_ext.manager.diagnostics.live_check import LiveCheck
 from colab_persist_ext.manager.history.folders import FolderProject
+from colab_persist_ext.manager.jobs.grid import Grid
 from colab_persist_ext.manager.jobs.notebook_file import NotebookJob
 from colab_persist_ext.manager.jobs.starting import Script
 from colab_persist_ext.manager.ledger import job_logs
+from colab_persist_ext.manager.ledger.spending import tally
+from colab_persist_ext.manager.ledger.states import LIVE
 from colab_persist_ext.manager.lifecycle.runtimes import Target
 from colab_persist_ext.manager.parts import Parts
 from colab_persist_ext.manager.results import (
@@ -42,12 +47,17 @@ from colab_persist_ext.manager.results import (
     Check,
     FileListing,
     Forward,
+    Imported,
     Job,
     LogPage,
+    ProjectList,
+    Removal,
     Session,
     SetupCell,
+    Spending,
     Status,
     StopResult,
+    Sweep,
     TransferResult,
     WorkspaceResult,
 )
@@ -69,8 +79,9 @@ class SessionManager(Settings):
     """Provisions runtimes, runs work on them, checkpoints it, and proves their release.
 
     It is synchronous and thread-safe, and never prints: `listener` hears how a call is going.
-    `hardware` is a name such as "L4", or a `Hardware`. Calls with `start` rent a runtime if none
-    is running. Managers with the same `home` share their runtimes, across processes.
+    `hardware` is a name such as "L4", a list such as "A100,L4", or a `Hardware`. `wait` is how many
+    seconds to keep asking for it. Calls with `start` rent a runtime if none is running.
+    Managers with the same `home` share their runtimes, across processes.
     """
 
     def __init__(self, **settings: Any) -> None:
@@ -85,6 +96,7 @@ class SessionManager(Settings):
         *,
         project: str | None = None,
         runtime: str = "default",
+        wait: float = 0,
         listener: Listener = ignore,
     ) -> Hardware:
         """Start or reuse a runtime, with its store ready. Returns the hardware that it has.
@@ -98,19 +110,26 @@ class SessionManager(Settings):
             started.control.call(calls.CheckReady(parts.ledger.client))
             return started.allocation.hardware
 
-        target = self._target(runtime, project, hardware, True)
+        target = self._target(runtime, project, hardware, True, wait=wait)
         target = replace(target, project=None, hardware_of=target.project)
         return parts.runtimes.with_runtime(target, ready, listener)
 
     def switch(
-        self, hardware: Hardware | str, *, runtime: str = "default", listener: Listener = ignore
+        self,
+        hardware: Hardware | str,
+        *,
+        runtime: str = "default",
+        wait: float = 0,
+        listener: Listener = ignore,
     ) -> None:
         """Save, release, start other hardware, and restore the same projects there."""
         parts = self._for_work(listener)
         with parts.visitors.affected_by(
             f"moved runtime {runtime!r} to {hardware}", runtime, None, listener
         ):
-            parts.switching.switch(check_name("runtime", runtime), as_hardware(hardware), listener)
+            parts.switching.switch(
+                check_name("runtime", runtime), as_hardware(hardware), wait, listener
+            )
 
     def mount(self, *, runtime: str = "default", listener: Listener = ignore) -> str | None:
         """Make a running runtime's store ready, with consent if need be. Returns that store."""
@@ -179,6 +198,7 @@ class SessionManager(Settings):
         fetch: Sequence[str] = (),
         in_content: bool = False,
         caller: Caller | None = None,
+        wait: float = 0,
         listener: Listener = ignore,
     ) -> CellResult:
         """Run code in the project's kernel, and raise `RemoteError` if it raises.
@@ -192,7 +212,7 @@ class SessionManager(Settings):
         if retries < 0:
             raise InvalidRequestError("The count of retries must be 0 or more.")
         parts = self._for_work(listener)
-        target = self._target(runtime, project, hardware, start, kernel=True)
+        target = self._target(runtime, project, hardware, start, kernel=True, wait=wait)
         work = Work(
             self,
             parts.ledger,
@@ -221,6 +241,7 @@ class SessionManager(Settings):
         runtime: str = "default",
         hardware: Hardware | str | None = None,
         secrets: Sequence[str] = (),
+        wait: float = 0,
         listener: Listener = ignore,
     ) -> tuple[SetupCell, ...]:
         """Run a cell now and, if it succeeds, in each new kernel of the project. Returns them all.
@@ -230,7 +251,7 @@ class SessionManager(Settings):
         """
         cell = SetupCell(key or code.strip().partition("\n")[0], code)
         parts, name = self._for_work(listener), self._project(project)
-        target = self._target(runtime, name, hardware, start=not remove)
+        target = self._target(runtime, name, hardware, start=not remove, wait=wait)
         work = Work(self, parts.ledger, target, None, False, secrets=secrets)
         before = self._edit_setup(target, None, False, listener)
         if not remove:
@@ -346,11 +367,12 @@ class SessionManager(Settings):
         fetch: Sequence[str] = (),
         in_content: bool = False,
         caller: Caller | None = None,
+        wait: float = 0,
         listener: Listener = ignore,
     ) -> Job:
         """Start code in the project's kernel as a job, which needs no client."""
         parts = self._for_work(listener)
-        target = self._target(runtime, project, hardware, True, kernel=True)
+        target = self._target(runtime, project, hardware, True, kernel=True, wait=wait)
         work = Work(
             self,
             parts.ledger,
@@ -391,6 +413,7 @@ class SessionManager(Settings):
         fetch: Sequence[str] = (),
         in_content: bool = False,
         caller: Caller | None = None,
+        wait: float = 0,
         listener: Listener = ignore,
     ) -> Job:
         """Run a local script or notebook as a job, and with `follow`, wait for its end.
@@ -419,7 +442,7 @@ class SessionManager(Settings):
             raise InvalidRequestError("Only a notebook has parameters and an executed copy.")
         else:
             task = Script(path, arguments, checkpoint_seconds)
-        target = self._target(runtime, project, hardware, start)
+        target = self._target(runtime, project, hardware, start, wait=wait)
         work = Work(
             self,
             parts.ledger,
@@ -441,6 +464,54 @@ class SessionManager(Settings):
         if follow:
             row = parts.job_starts.follow_and_retry(row, task, work, retries, listener)
         return job_logs.describe(parts.ledger, row)
+
+    def sweep(
+        self,
+        script: StrPath,
+        grid: Mapping[str, Sequence[object]],
+        arguments: Sequence[str] = (),
+        *,
+        parallel: int = 1,
+        runtimes: int = 1,
+        again: bool = False,
+        project: str | None = None,
+        runtime: str = "default",
+        hardware: Hardware | str | None = None,
+        wait: float = 0,
+        start: bool = True,
+        source: StrPath | None = None,
+        secrets: Sequence[str] = (),
+        timeout: float | None = None,
+        stop: bool = True,
+        follow: bool = True,
+        caller: Caller | None = None,
+        listener: Listener = ignore,
+    ) -> Sweep:
+        """Run a script or a notebook for each combination in `grid`, each within `timeout`.
+
+        Trials of the same code that have finished are not run again, unless `again`.
+        """
+        parts, path = self._for_work(listener), local_path(script)
+        PrivateFiles(self).refuse(path)
+        if is_notebook(path):
+            project = project or self.project_for(path)
+        target = self._target(runtime, project, hardware, start, wait=wait)
+        work = Work(
+            self,
+            parts.ledger,
+            target,
+            timeout,
+            stop,
+            source,
+            secrets,
+            None,
+            (),
+            caller,
+            is_notebook(path),
+        )
+        trials = Grid(path, grid, arguments, work.source)
+        parts.visitors.arrive(work, listener)
+        return parts.sweeps.run(trials, work, parallel, runtimes, again, follow, listener)
 
     def start_compute(
         self,
@@ -583,6 +654,30 @@ class SessionManager(Settings):
             )
         return restoring.export(runtime, name, snapshot, local_path(to), listener)
 
+    def projects(self, *, listener: Listener = ignore) -> ProjectList:
+        """The projects in the store, or with no way to read it, those that the ledger knows."""
+        return self._for_rescue(listener, "store").catalogue.projects(listener)
+
+    def copy_project(
+        self, source: str, name: str, *, at: str = "latest", listener: Listener = ignore
+    ) -> Checkpoint:
+        """Start a new project from a checkpoint of another, with its session."""
+        names = check_name("project", source), check_name("project", name)
+        return self._for_work(listener).catalogue.copy(*names, at, listener)
+
+    def remove_project(self, name: str, *, listener: Listener = ignore) -> Removal:
+        """Delete every checkpoint of a project that no runtime has. It does not ask."""
+        return self._for_work(listener).catalogue.remove(check_name("project", name), listener)
+
+    def import_projects(
+        self, folder: StrPath, *, project: str | None = None, listener: Listener = ignore
+    ) -> Imported:
+        """Make checkpoints of the older colab-persist's archives. `project` renames one."""
+        name = project and check_name("project", project)
+        return self._for_work(listener).catalogue.import_archives(
+            local_path(folder), name, listener
+        )
+
     def put(
         self,
         local: StrPath,
@@ -716,7 +811,15 @@ class SessionManager(Settings):
         overview = self._parts.overview
         name = check_name("project", self.project if project is None else project)
         status = overview.status(name, listener)
-        return replace(status, warnings=(*status.warnings, *self._strays, *self._fault_warnings()))
+        return replace(
+            status,
+            warnings=(
+                *status.warnings,
+                *self._strays,
+                *self._fault_warnings(),
+                *self._parts.budget.warnings(),
+            ),
+        )
 
     def glance(self, earlier: Status, *, project: str | None = None) -> Status:
         """Bring a status up to date from the runtimes' reports. It is cheap enough to poll."""
@@ -728,6 +831,16 @@ class SessionManager(Settings):
 
     def usage(self) -> Usage:
         return self._parts.machines.provider.usage()
+
+    def spending(self, seconds: float = 7 * 86400) -> Spending:
+        """Time and units over the last `seconds`, by day, project and hardware."""
+        check_positive("The time to look back", seconds)
+        parts, since = self._parts, max(time.time() - seconds, 86400)
+        for allocation in parts.ledger.allocations(LIVE):  # One that has gone must not count on.
+            with logged(ColabPersistError):
+                parts.machines.locate(allocation)
+        rows = tally(parts.ledger, since, parts.machines.provider.bills)
+        return Spending(since, rows, parts.budget.spent(), self.budget_units)
 
     def sign_in(self) -> SignIn:
         """Whether credentials exist, and whether Google accepts them."""
@@ -812,9 +925,13 @@ class SessionManager(Settings):
         hardware: Hardware | str | None = None,
         start: bool = False,
         kernel: bool = False,
+        wait: float = 0,
     ) -> Target:
+        check_positive("The time to wait", wait or None)
         wanted = None if hardware is None else as_hardware(hardware)
-        return Target(check_name("runtime", runtime), self._project(project), wanted, start, kernel)
+        return Target(
+            check_name("runtime", runtime), self._project(project), wanted, start, kernel, wait=wait
+        )
 
 
 def _copy(

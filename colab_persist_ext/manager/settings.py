@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import tomllib
 from collections.abc import Callable, Collection
 from dataclasses import fields
@@ -38,6 +39,13 @@ def _check_accelerator(accelerator: str) -> None:
         raise InvalidRequestError(f"The accelerator setting is wrong. {error}") from None
 
 
+def _check_version(version: str | None) -> None:
+    if version and not re.fullmatch(r"[\w.-]{1,64}", version):
+        raise InvalidRequestError(
+            f"runtime_version {version!r} is no version. Write it as 2026.07."
+        )
+
+
 def _check_url(name: str, url: str) -> None:
     if not (url.startswith("https://") or (url.startswith("http://") and is_loopback(url))):
         raise InvalidRequestError(f"{name} must be HTTPS or a loopback address.")
@@ -49,6 +57,7 @@ _CHECKS: dict[str, Callable[[Any], object]] = {
     "accelerator": _check_accelerator,
     "project": partial(check_name, "project"),
     "exclude": check_patterns,
+    "runtime_version": _check_version,
     "colab_url": partial(_check_url, "colab_url"),
     "drive_url": partial(_check_url, "drive_url"),
 }
@@ -121,8 +130,14 @@ class Settings(Configurable):
     consent_seconds: float = _number(600, "How long to wait for consent to mount Drive.")
     max_seconds: float | None = _number(None, "The longest that one runtime may live.")
     max_units: float | None = _number(None, "The most compute units that one runtime may spend.")
+    budget_units: float | None = _number(
+        None, "The most compute units to spend in a calendar month."
+    )
+    runtime_version = Unicode(None, allow_none=True, help="Colab's image, such as 2026.07.").tag(
+        config=True
+    )
     credentials = _Location(None, allow_none=True, help="A Google sign-in file.").tag(config=True)
-    quota_project = Unicode(None, allow_none=True, help="For drive-api.").tag(config=True)
+    quota_project = Unicode(None, allow_none=True, help="For Google's APIs.").tag(config=True)
     colab_url = Unicode("https://colab.research.google.com").tag(config=True)
     drive_url = Unicode("https://www.googleapis.com").tag(config=True)
 
@@ -190,7 +205,9 @@ class Settings(Configurable):
     @property
     def _provider_options(self) -> ProviderOptions:
         credentials = Path(self.credentials).expanduser() if self.credentials else None
-        return ProviderOptions(self.home_path, credentials, self.colab_url)
+        return ProviderOptions(
+            self.home_path, credentials, self.colab_url, self.quota_project, self.runtime_version
+        )
 
     @property
     def home_path(self) -> Path:

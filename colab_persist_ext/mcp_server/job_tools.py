@@ -132,6 +132,49 @@ class JobTools(Toolbox):
         tail = readable(page.text)[-_SCRIPT_TAIL_CHARACTERS:]
         return ScriptRun(log_tail=tail, next_cursor=page.end, **state)
 
+    async def run_sweep(
+        self,
+        call: Call,
+        script_path: LocalPath,
+        grid: dict[str, list[str | int | float]],
+        project: Project = "default",
+        source_directory: LocalPath | None = None,
+        parallel: int = 1,
+        stop_after: bool = True,
+        runtime: RuntimeName = "default",
+    ) -> JobState:
+        """Start a job on the running runtime that runs a script or notebook for each combination.
+
+        A script gets --NAME VALUE, and writes numbers to $COLAB_OUTPUT_DIR/result.json. Trials that
+        have finished are not run again. Follow it with colab_compute_job.
+        """
+        script = self.roots.resolve(script_path)
+        source = None if source_directory is None else self.roots.resolve(source_directory)
+        seen = await self.operations.run(
+            call,
+            ("sweep", runtime, project, script, repr(grid)),
+            lambda op: self.manager.sweep(
+                script,
+                grid,
+                parallel=parallel,
+                project=project,
+                runtime=runtime,
+                start=False,
+                source=source,
+                stop=stop_after,
+                follow=False,
+                listener=op.listen,
+            ),
+            once=True,
+        )
+        if not (sweep := seen.value):
+            return JobState(**seen.state())
+        state = (
+            _state(sweep.jobs[0], seen) if sweep.jobs else {"status": "completed", **seen.state()}
+        )
+        state["trials"] = sweep.trials
+        return JobState(**state)
+
     async def colab_compute_start(
         self,
         call: Call,
@@ -260,6 +303,7 @@ def _state(job: Job, seen: OperationState[Any], cursor: int = 0) -> dict[str, An
         "detail": for_agents(job.detail),
         "checkpoint": job.checkpoint,
         "files": job.files,
+        "trials": job.trials,
         "runtime_cleanup": job.runtime_cleanup,
         **seen.state(),
     }

@@ -5,7 +5,15 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, model_validator
 
-from colab_persist_ext.manager.results import Checkpoint, Cleanup, ListedFile, VariableInfo
+from colab_persist_ext.manager.results import (
+    Checkpoint,
+    Cleanup,
+    ListedFile,
+    ProjectInfo,
+    SpendingRow,
+    TrialRecord,
+    VariableInfo,
+)
 from colab_persist_ext.mcp_server.wording import UNTRUSTED
 from colab_persist_ext.presentation.remedies import for_agents, worded
 from colab_persist_ext.protocol.records import JobStatus
@@ -82,6 +90,7 @@ class JobState(Result):
     checkpoint: Checkpoint | None = None
     runtime_cleanup: Cleanup = "pending"
     files: list[str] = []
+    trials: list[TrialRecord] = []
 
 
 class ScriptRun(JobState):
@@ -119,6 +128,14 @@ class SignInState(Result):
 class Balance(Result):
     balance: float | None = None
     hourly_rate: float | None = None
+    spending: list[SpendingRow] = []
+    month_units: float | None = None
+    budget_units: float | None = None
+
+
+class ListedProjects(Result):
+    projects: list[ProjectInfo] = []
+    last_known: bool = False
 
 
 class MachineList(Result):

@@ -1,7 +1,7 @@
 """Tools for the account, and for a runtime from its start to its release."""
 
 from collections.abc import Sequence
-from typing import Annotated
+from typing import Annotated, Any
 
 from pydantic import Field
 
@@ -11,6 +11,7 @@ from colab_persist_ext.mcp_server.results import (
     Balance,
     Checkpoints,
     ListedMachine,
+    ListedProjects,
     MachineList,
     Result,
     RuntimeReport,
@@ -25,7 +26,7 @@ from colab_persist_ext.providers.hardware import Hardware
 
 Gpu = Annotated[
     str | None,
-    Field(description="T4, L4, G4, A100, H100, v5e1, v6e1 or cpu. Omit it to reuse any runtime."),
+    Field(description="T4, L4, G4, A100, H100, v5e1, v6e1 or cpu, or a list such as A100,L4."),
 ]
 
 
@@ -41,7 +42,12 @@ class RuntimeTools(Toolbox):
         return _fill_in(report, seen.value, runtime) if seen.value else report
 
     async def start_runtime(
-        self, call: Call, gpu: Gpu = None, runtime: RuntimeName = "default", high_mem: bool = False
+        self,
+        call: Call,
+        gpu: Gpu = None,
+        runtime: RuntimeName = "default",
+        high_mem: bool = False,
+        wait_for_stock_seconds: float = 0,
     ) -> RuntimeState:
         """Rent a runtime (an L4 by default) or reuse the running one. It bills until safe_stop.
 
@@ -53,7 +59,9 @@ class RuntimeTools(Toolbox):
         seen = await self.operations.run(
             call,
             ("start", runtime, wanted),
-            lambda op: self.manager.start(wanted, runtime=runtime, listener=op.listen),
+            lambda op: self.manager.start(
+                wanted, runtime=runtime, wait=wait_for_stock_seconds, listener=op.listen
+            ),
         )
         granted = seen.value or self.manager.granted(runtime=runtime)
         return RuntimeState(
@@ -117,10 +125,27 @@ class RuntimeTools(Toolbox):
             state.source, state.detail = found.source, for_agents(found.detail)
         return state
 
-    async def colab_compute_usage(self, call: Call) -> Balance:
-        """The account's compute units, and how fast it spends them. Never rents anything."""
-        seen = await self.operations.run(call, "usage", lambda op: self.manager.usage())
-        return Balance(**fields_of(seen.value), **seen.state())
+    async def colab_compute_usage(self, call: Call, days: float = 7) -> Balance:
+        """The account's units, their rate an hour, and estimates of what the last days cost."""
+
+        def look(operation: object) -> dict[str, Any]:
+            spent = self.manager.spending(days * 86400)
+            ours = {
+                "spending": spent.rows,
+                "month_units": spent.month_units,
+                "budget_units": spent.budget_units,
+            }
+            return fields_of(self.manager.usage()) | ours
+
+        seen = await self.operations.run(call, ("usage", days), look)
+        return Balance(**seen.value or {}, **seen.state())
+
+    async def list_projects(self, call: Call) -> ListedProjects:
+        """Each project's last use, hardware, checkpoints and bytes in the store."""
+        seen = await self.operations.run(
+            call, "projects", lambda op: self.manager.projects(listener=op.listen)
+        )
+        return ListedProjects(**fields_of(seen.value), **seen.state())
 
     async def colab_compute_sessions(self, call: Call) -> MachineList:
         """All the account's runtimes, ours or not. Never rents anything."""

@@ -7,6 +7,7 @@ from colab_persist_ext.notebook.account_magics import AccountMagics
 from colab_persist_ext.notebook.completion import RemoteCompletion
 from colab_persist_ext.notebook.context import NotebookContext
 from colab_persist_ext.notebook.default_magics import DefaultMagics
+from colab_persist_ext.notebook.project_magics import ProjectMagics
 from colab_persist_ext.notebook.routing import CellRouter
 from colab_persist_ext.notebook.run_magics import RunMagics
 from colab_persist_ext.notebook.runtime_magics import RuntimeMagics
@@ -23,7 +24,7 @@ def load(shell: Any) -> NotebookContext:
         shell.configurables.append(manager)
     context = NotebookContext(shell, manager)
     router = CellRouter(shell, context)
-    for family in (RunMagics, RuntimeMagics, StorageMagics, AccountMagics):
+    for family in (RunMagics, RuntimeMagics, StorageMagics, ProjectMagics, AccountMagics):
         shell.register_magics(family(shell, manager, context))
     shell.register_magics(DefaultMagics(shell, manager, context, router))
     router.install()

@@ -12,7 +12,7 @@ from ..events import Listener
 from ..manager.arguments import check_name, is_notebook
 from ..manager.results import Caller
 from ..manager.session import SessionManager
-from ..presentation.options import hardware_of
+from ..presentation.options import hardware_of, wait_of
 
 
 class NotebookContext:
@@ -40,7 +40,7 @@ class NotebookContext:
 
     @property
     def defaults(self) -> dict[str, Any]:
-        chosen: dict[str, Any] = {"runtime": "default", "hardware": None, "source": None}
+        chosen: dict[str, Any] = {"runtime": "default", "hardware": None, "source": None, "wait": 0}
         for layer in self._layers.values():
             chosen |= layer
         if "project" not in chosen and self.is_automatic:
@@ -58,7 +58,11 @@ class NotebookContext:
                 f"{source} is not a folder. Give --source a project's folder."
             )
         chosen = {name: getattr(options, name) for name in ("project", "runtime", "secret")}
-        chosen |= {"source": source, "hardware": hardware_of(options, self.manager.accelerator)}
+        chosen |= {
+            "source": source,
+            "wait": wait_of(options),
+            "hardware": hardware_of(options, self.manager.accelerator),
+        }
         self.set_layer(layer, {name: value for name, value in chosen.items() if value})
 
     def set_layer(self, layer: str, values: dict[str, Any]) -> None:
@@ -77,6 +81,7 @@ class NotebookContext:
         for name in is_same.keys() & given.keys():
             given[name] = defaults[name] if is_same[name] else given[name]
         if "gpu" in given:
+            options.wait = wait_of(options) or defaults["wait"]
             options.asked_hardware = hardware_of(options, self.manager.accelerator)
             options.hardware = options.asked_hardware or (
                 defaults["hardware"] if is_same["runtime"] else None

@@ -102,6 +102,7 @@ class RunMagics(ManagerMagics):
             "timeout": options.timeout,
             "stop": options.stop,
             "fetch": options.fetch,
+            "wait": options.wait,
             "in_content": options.in_content,
             "caller": self.context.caller,
             "listener": view,
@@ -162,6 +163,7 @@ class RunMagics(ManagerMagics):
                 key=request.get("metadata", {}).get("cellId"),
                 remove=options.remove,
                 hardware=options.hardware,
+                wait=options.wait,
                 secrets=options.secret,
                 **where,
             )

@@ -33,7 +33,11 @@ class RuntimeMagics(ManagerMagics):
             view(event)
 
         hardware = self.manager.start(
-            options.hardware, project=options.project, runtime=options.runtime, listener=listen
+            options.hardware,
+            project=options.project,
+            runtime=options.runtime,
+            wait=options.wait,
+            listener=listen,
         )
         if not any(isinstance(event, Receipt) and event.text for event in heard):
             view.say(f"Runtime {options.runtime!r} ({hardware}) is already running.")
@@ -50,7 +54,7 @@ class RuntimeMagics(ManagerMagics):
         hardware = options.asked_hardware
         if hardware is None:
             raise InvalidRequestError("Name the hardware to move to, with --gpu, --tpu or --cpu.")
-        self.manager.switch(hardware, runtime=options.runtime, listener=view)
+        self.manager.switch(hardware, runtime=options.runtime, wait=options.wait, listener=view)
         if (
             self.context.defaults["hardware"]
             and options.runtime == self.context.defaults["runtime"]

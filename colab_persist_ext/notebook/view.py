@@ -67,8 +67,8 @@ class CellView:
     def say(self, text: str, colour: str = style.ACCENT) -> None:
         self._publish(_bundle(for_notebook(text, self._is_automatic), colour))
 
-    def show(self, table: Table) -> None:
-        self._publish({"text/plain": table.text, "text/html": table.html})
+    def show(self, table: Table, above: str = "") -> None:
+        self._publish({"text/plain": table.text, "text/html": above + table.html})
 
     def __enter__(self) -> Self:
         return self

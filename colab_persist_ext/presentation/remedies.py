@@ -30,6 +30,9 @@ _CALLS = {
     "login": _Names("%colab_login", "login", None),
     "mount": _Names(None, "mount", "start_runtime"),
     "put": _Names("%colab_put", "put", "upload_files"),
+    "projects": _Names("%colab_projects", "projects", "list_projects"),
+    "remove_project": _Names(None, "projects remove", None),
+    "spending": _Names("%colab_usage", "usage", "colab_compute_usage"),
     "restart": _Names("%colab_restart", "restart", "restart_kernel"),
     "restore": _Names("%colab_restore", "restore", "restore_workspace"),
     "save": _Names("%colab_save", "save", "save_workspaces"),
@@ -44,7 +47,7 @@ _CALLS = {
 T = TypeVar("T")
 _DEFAULTS = {"hardware", "project", "runtime", "secrets", "source"}
 _SETTING = "SessionManager"
-_POSITIONAL = ("id", "snapshot")
+_POSITIONAL = ("id", "name", "snapshot")
 _FLAGS = {
     "project": "-p",
     "runtime": "-r",
@@ -140,8 +143,10 @@ def _tool_arguments(step: Remedy) -> Iterator[tuple[str, object]]:
     for name, value in step.arguments.items():
         if name == "hardware":
             value = _as_hardware(value)
-            yield "gpu", value.accelerator
+            yield "gpu", value.name
             yield from [("high_mem", True)] * value.high_mem
+        elif name == "wait":
+            yield "wait_for_stock_seconds", 600
         elif name == "follow":
             yield "wait_seconds", 45
         else:
@@ -149,4 +154,8 @@ def _tool_arguments(step: Remedy) -> Iterator[tuple[str, object]]:
 
 
 def _as_hardware(value: Hardware | dict[str, Any]) -> Hardware:
-    return Hardware(**value) if isinstance(value, dict) else value  # As the ledger stores it.
+    return (
+        Hardware(value["accelerator"], value.get("high_mem", False))
+        if isinstance(value, dict)
+        else value
+    )  # As the ledger stores it.

@@ -1,6 +1,7 @@
 """Results that are tables. Each has a plain form, and an HTML one that reads at 520 px."""
 
 import shlex
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from html import escape
@@ -13,9 +14,9 @@ from colab_persist_ext.events import (
     format_durability,
     format_duration,
 )
-from colab_persist_ext.manager.results import FileListing, Job
+from colab_persist_ext.manager.results import FileListing, Job, ProjectList, Spending, SpendingRow
 from colab_persist_ext.presentation import style
-from colab_persist_ext.protocol.records import History
+from colab_persist_ext.protocol.records import History, TrialRecord
 
 _CELL = "padding-top: 3px; border-top: 1px solid #8884"
 
@@ -42,9 +43,9 @@ class Table:
         shown = [name for name in self.header if name not in self.beneath]
         cells = [f'<b style="padding: 2px 0">{escape(name)}</b>' for name in shown]
         for row in self.rows:
-            values = dict(zip(self.header, row, strict=True))
-            cells += [f'<span style="{_CELL}">{escape(values[name])}</span>' for name in shown]
-            if rest := " · ".join(filter(None, map(values.get, self.beneath))):
+            values = list(zip(self.header, row, strict=True))
+            cells += [f'<span style="{_CELL}">{escape(v)}</span>' for k, v in values if k in shown]
+            if rest := " · ".join(v for k, v in values if v and k in self.beneath):
                 cells.append(
                     f'<span style="grid-column: 1 / -1; {style.MUTED}">{escape(rest)}</span>'
                 )
@@ -109,6 +110,112 @@ def files_table(listing: FileListing) -> Table:
         heading + (":" if rows else ", has nothing there."),
         notes,
     )
+
+
+def projects_table(found: ProjectList) -> Table:
+    rows = [
+        (
+            each.name,
+            f"now, on {each.runtime!r}"
+            if each.runtime
+            else format_age(each.last_used_at)
+            if each.last_used_at
+            else "",
+            str(each.hardware or ""),
+            f"{each.checkpoints:,}",
+            "unknown" if each.size is None else format_bytes(each.size),
+        )
+        for each in found.projects
+    ]
+    notes = [
+        "This is what this computer knows, as no runtime is up to read Drive."
+    ] * found.last_known
+    header = ("Project", "Last used", "Hardware", "Checkpoints", "Room")
+    return Table(header, rows, "" if rows else "There are no projects.", notes)
+
+
+def spending_table(spending: Spending) -> Table:
+    def line(day: str, project: str, hardware: str, rows: Sequence[SpendingRow]) -> tuple[str, ...]:
+        units = [row.units for row in rows if row.units is not None]
+        cost = f"{sum(units):.2f}" + " or more" * (len(units) < len(rows)) if units else "unknown"
+        working, idle = (
+            sum(row.working_seconds for row in rows),
+            sum(row.idle_seconds for row in rows),
+        )
+        mark = " *" * any(row.is_estimate for row in rows)
+        return day, project, hardware, format_duration(working), format_duration(idle), cost + mark
+
+    rows = spending.rows
+    lines = [line(row.day, row.project, row.hardware, [row]) for row in rows]
+    for name in (
+        sorted({row.project for row in rows}) if len({row.project for row in rows}) > 1 else ()
+    ):
+        lines.append(line("All", name, "", [row for row in rows if row.project == name]))
+    for name in (
+        sorted({row.hardware for row in rows}) if len({row.hardware for row in rows}) > 1 else ()
+    ):
+        lines.append(line("All", "", name, [row for row in rows if row.hardware == name]))
+    lines += [line("Total", "", "", rows)] * bool(rows)
+    budget = f" of {spending.budget_units:g}" if spending.budget_units else ""
+    notes = [
+        f"Units are estimates, from hourly rates. This month: {spending.month_units:.2f}{budget}."
+    ]
+    notes += ["* A runtime left unwatched or gave no rate, so its time or rate is a guess."] * any(
+        row.is_estimate for row in rows
+    )
+    since = time.strftime("%Y-%m-%d %H:%M", time.localtime(spending.since))
+    heading = f"Since {since}:" if rows else f"No runtime has been up since {since}."
+    return Table(("Day", "Project", "Hardware", "Working", "Idle", "Units"), lines, heading, notes)
+
+
+def spending_chart(spending: Spending) -> str:
+    """A bar of hours for each day, as HTML."""
+    days: dict[str, tuple[float, float]] = {}
+    for row in spending.rows:
+        working, idle = days.get(row.day, (0, 0))
+        days[row.day] = working + row.working_seconds, idle + row.idle_seconds
+    longest = max(map(sum, days.values()), default=0) or 1
+
+    def bar(seconds: float, colour: str) -> str:
+        return f'<span style="width: {seconds / longest:.1%}; background: {colour}"></span>'
+
+    bars = "".join(
+        f'<span>{day}</span><span style="display: flex; margin: 3px 0">'
+        f"{bar(working, style.GOOD)}{bar(idle, style.WARN)}</span>"
+        for day, (working, idle) in days.items()
+    )
+    legend = " ".join(
+        f'<span style="color: {c}">■</span> {n}'
+        for c, n in ((style.GOOD, "working"), (style.WARN, "idle"))
+    )
+    grid = "display: grid; grid-template-columns: 90px 1fr; max-width: 480px; margin-bottom: 8px"
+    return (
+        f'<div style="{style.TEXT}; {grid}">{bars}<span></span><span>{legend}</span></div>'
+        if days
+        else ""
+    )
+
+
+def trials_table(trials: Sequence[TrialRecord]) -> Table:
+    names = list(dict.fromkeys(name for trial in trials for name in trial.parameters))
+    metrics = list(dict.fromkeys(name for trial in trials for name in trial.metrics))
+    rows = [
+        (
+            *(_one_line(trial.parameters.get(name, "")) for name in names),
+            trial.status,
+            "" if trial.seconds is None else format_duration(trial.seconds),
+            "" if trial.units is None else f"{trial.units:.3f}",
+            *(f"{trial.metrics[name]:.6g}" if name in trial.metrics else "" for name in metrics),
+            _one_line(trial.detail),
+        )
+        for trial in trials
+    ]
+    folders = dict.fromkeys((trial.project, trial.folder.rpartition("/")[0]) for trial in trials)
+    notes = [
+        f"Logs and outputs are in {folder} of project {project!r}." for project, folder in folders
+    ]
+    header = (*names, "Status", "Time", "Units", *map(_one_line, metrics), "Detail")
+    return Table(header, rows, "", notes, beneath=("Detail",))
 
 
 def _history_row(checkpoint: Checkpoint) -> tuple[str, ...]:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from textwrap import indent
 
+from colab_persist_ext.advice import Advice, remedy
 from colab_persist_ext.datasets import Plan
 from colab_persist_ext.events import (
     Progress,
@@ -20,8 +21,9 @@ from colab_persist_ext.manager.results import (
     SetupCell,
     SignIn,
     Status,
+    Sweep,
 )
-from colab_persist_ext.presentation.tables import jobs_table
+from colab_persist_ext.presentation.tables import jobs_table, trials_table
 from colab_persist_ext.protocol.records import ACTIVE, PENDING, Resources
 
 _UNKNOWN = "unknown"
@@ -75,9 +77,32 @@ def job_text(job: Job) -> str:
     missing = "when it ends" if job.status in ACTIVE else "none known"
     checkpoint = f"{saved.snapshot} ({format_durability(saved.durability)})" if saved else missing
     lines = [headline, f"  Checkpoint: {checkpoint}. Runtime cleanup: {job.runtime_cleanup}."]
+    if job.trials:
+        lines.append(trials_table(job.trials).text)
     if job.files:
         lines.append(f"  Brought back: {format_names(job.files)}")
     return "\n".join(lines)
+
+
+def sweep_notes(sweep: Sweep) -> Iterator[str]:
+    """What its table does not tell."""
+    for job in sweep.jobs:
+        if job.status in ACTIVE:
+            yield Advice(
+                f"Job {job.id} runs the trials.",
+                remedy("Follow it with {}.", "job", id=job.id, follow=True),
+            )
+        elif job.troubles or job.status not in ("completed", "failed"):
+            yield Advice(
+                f"Job {job.id} is {job.status}.",
+                job.detail,
+                "The same sweep again runs what is left.",
+            )
+        if job.runtime_cleanup == "unverified":
+            yield Advice(
+                f"Runtime {job.runtime!r} may still bill.",
+                remedy("Run {}.", "stop", runtime=job.runtime),
+            )
 
 
 def log_text(job: Job) -> str:

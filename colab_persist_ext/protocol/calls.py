@@ -31,6 +31,7 @@ from colab_persist_ext.protocol.records import (
     SetupCell,
     Slice,
     StopCause,
+    TrialRecord,
     Turn,
     Variables,
     Welcome,
@@ -104,6 +105,9 @@ class Save(Request[tuple[ProjectSave, ...]]):
 
 class Seal(Request[tuple[ProjectSave, ...]]):
     message: str
+
+
+class Flush(Request[None], since=2): ...
 
 
 class JudgeStop(Request[str | None], since=2):
@@ -211,6 +215,11 @@ class StopJob(Request[None]):
     cause: StopCause
 
 
+class FinishedTrials(Request[tuple[TrialRecord, ...]], since=2):
+    project: str
+    key: str
+
+
 class StoredJob(Request[JobRecord | None]):
     project: str
     id: str
@@ -253,6 +262,27 @@ class ReadObject(Request[Blob | None]):
     key: str
     offset: int
     length: int | None
+
+
+class ListFolders(Request[list[str]], since=2):
+    lease: Activity
+
+
+class WriteObject(Request[None], since=2):
+    lease: Activity
+    key: str
+    parts: tuple[Blob, ...]
+
+
+class CopyObject(Request[None], since=2):
+    lease: Activity
+    source: str
+    target: str
+
+
+class DeleteObject(Request[None], since=2):
+    lease: Activity
+    key: str
 
 
 class MissingBlobs(Request[list[str]]):

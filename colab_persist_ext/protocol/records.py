@@ -34,6 +34,7 @@ Trouble = Literal["reclaimed", "not_saved", "not_stopped", "not_fetched"]
 FOLLOWER_SECONDS = 8  # A job's follower that has not asked for this long is gone.
 # The messages of the checkpoints that a runtime makes before it releases itself.
 SELF_RELEASES = IDLE, AT_LIMIT, JOB_DONE = ("idle", "time or unit limit", "job finished")
+FINISHED: tuple[JobStatus, ...] = ("completed", "failed", "timed_out")  # Of a trial, for good.
 ACTIVE: tuple[JobStatus, ...] = ("queued", "running")
 
 
@@ -53,6 +54,8 @@ class Policy:
     max_seconds: float | None = None
     max_units: float | None = None
     hourly_rate: float | None = None  # None if unknown.
+    budget_seconds: float | None = None  # The life that the month's budget leaves it.
+    budget_warning_seconds: float | None = None
 
 
 @dataclass(frozen=True)
@@ -63,6 +66,7 @@ class Setup:
     folder: str | None
     policy: Policy
     age: float  # Seconds since the allocation, since the two sides' clocks may differ.
+    image: str | None = None  # The version that it was pinned to.
     owns_system: bool = False  # Whether the machine's own packages are the project's business.
 
     @property
@@ -161,6 +165,7 @@ class CellOutcome:
     pages: tuple[dict[str, str], ...] = ()  # What `name?` shows.
     warnings: tuple[str, ...] = ()
     lease: Activity | None = None  # The transfer that has begun for `outputs`.
+    seconds: float | None = None
     has_downloads: bool = False
     remedies: tuple[Remedy, ...] = ()  # For its error.
 
@@ -206,6 +211,46 @@ class NotebookPlan:
 
 
 @dataclass(frozen=True)
+class TrialPlan:
+    """One combination of a sweep: a script's `arguments`, or else a notebook's `codes`."""
+
+    id: str  # It follows from the parameters, and names the trial's folder.
+    parameters: dict[str, str]
+    arguments: tuple[str, ...] = ()
+    codes: tuple[str, ...] | None = None
+
+
+@dataclass(frozen=True)
+class SweepPlan:
+    key: str  # It follows from the code.
+    trials: tuple[TrialPlan, ...]
+    parallel: int
+
+    def queued(self, project: str) -> tuple["TrialRecord", ...]:
+        return tuple(
+            TrialRecord(
+                trial.id, trial.parameters, project, f"outputs/sweeps/{self.key}/{trial.id}"
+            )
+            for trial in self.trials
+        )
+
+
+@dataclass(frozen=True)
+class TrialRecord:
+    """Also stored in checkpoints. `folder` is in the workspace of `project`."""
+
+    id: str
+    parameters: dict[str, str]
+    project: str
+    folder: str
+    status: JobStatus = "queued"
+    seconds: float | None = None
+    units: float | None = None
+    metrics: dict[str, float] = field(default_factory=dict)  # The numbers in its result.json.
+    detail: str = ""
+
+
+@dataclass(frozen=True)
 class JobRequest:
     id: str
     client: str
@@ -218,6 +263,7 @@ class JobRequest:
     checkpoint_seconds: float | None = None
     max_log_bytes: int | None = None
     grace: float = 0  # How long its runtime waits after a failure, before `stop_after` holds.
+    sweep: SweepPlan | None = None  # Its trials run `command`, each within `timeout`.
     notebook: NotebookPlan | None = None  # Its cells are run as `cell` would be.
     secrets: dict[str, str] = field(default_factory=dict, repr=False)
 
@@ -236,6 +282,7 @@ class JobRecord:
     checkpoint: Checkpoint | None = None
     troubles: tuple[Trouble, ...] = ()
     seconds: float | None = None  # How long it ran.
+    trials: tuple[TrialRecord, ...] = ()
     has_downloads: bool = False
     remedies: tuple[Remedy, ...] = ()  # They go with `detail`.
     # Only for a cell that had a client, which may have slept through its end:

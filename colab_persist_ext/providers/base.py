@@ -55,6 +55,8 @@ class ProviderOptions:
     home: Path
     credentials: Path | None
     colab_url: str
+    quota_project: str | None = None
+    runtime_version: str | None = None
 
 
 class Provider(ABC):
@@ -65,6 +67,8 @@ class Provider(ABC):
 
     stores: ClassVar[tuple[str, ...]] = ("drive", "drive-api")  # The first is the default.
     bills = True  # And so needs a sign-in.
+    reports_units = True  # Whether `usage` can give a rate.
+    caveats: ClassVar[str] = ""  # What a person must hear before it rents.
     runs_here = False  # On this computer and this Python, whatever hardware is asked for.
 
     @classmethod
@@ -113,6 +117,11 @@ class Provider(ABC):
     def usage(self) -> Usage:
         """Report the balance and the rate at which all machines spend it."""
         return Usage()
+
+    def is_paid(self) -> bool | None:
+        """Whether the account has paid for its use. `None` if unknown."""
+        balance = self.usage().balance
+        return None if balance is None else balance > 0
 
     @abstractmethod
     def sign_in(self, verify: bool = True) -> SignIn:

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Self
 
 from colab_persist_ext.errors import InvalidRequestError
 
@@ -23,23 +22,52 @@ class Hardware:
     @classmethod
     def parse(
         cls, name: str, high_mem: bool = False, choices: Sequence[str] = ACCELERATORS
-    ) -> Self:
-        """Check a name typed by a user, in any letter case."""
+    ) -> "Hardware":
+        """Check a name typed by a user, in any letter case. Several, as in A100,L4, are a list."""
+        if len(names := [part for part in name.split(",") if part.strip()]) > 1:
+            listed = tuple(dict.fromkeys(Hardware.parse(part, high_mem, choices) for part in names))
+            return HardwareList(listed[0].accelerator, listed[0].high_mem, listed)
         for choice in choices:
             if choice.lower() == name.strip().lower():
                 return cls(choice, high_mem and choice not in _ONE_MEMORY_SHAPE)
         raise InvalidRequestError(f"Unknown hardware {name!r}. Choose from {', '.join(choices)}.")
 
+    @property
+    def candidates(self) -> tuple["Hardware", ...]:
+        """What would do, best first."""
+        return (self,)
+
     def satisfies(self, request: "Hardware") -> bool:
         """More memory than was asked for is no mismatch: some models come with no less."""
-        return self.accelerator == request.accelerator and self.high_mem >= request.high_mem
+        return any(
+            self.accelerator == c.accelerator and self.high_mem >= c.high_mem
+            for c in request.candidates
+        )
 
     @property
     def flags(self) -> str:
         """The options that ask for this hardware."""
         kind = "--tpu" if self.accelerator in TPUS else "--gpu"
-        flag = "--cpu" if self.accelerator == CPU else f"{kind} {self.accelerator}"
-        return f"{flag} --high-mem" if self.high_mem else flag
+        flag = "--cpu" if self.accelerator == CPU else f"{kind} {self.name}"
+        return f"{flag} --high-mem" if any(c.high_mem for c in self.candidates) else flag
+
+    @property
+    def name(self) -> str:
+        return ",".join(each.accelerator for each in self.candidates)
 
     def __str__(self) -> str:
         return f"{self.accelerator} (high RAM)" if self.high_mem else self.accelerator
+
+
+@dataclass(frozen=True)
+class HardwareList(Hardware):
+    """A request for the first of these that is in stock."""
+
+    listed: tuple[Hardware, ...] = ()
+
+    @property
+    def candidates(self) -> tuple[Hardware, ...]:
+        return self.listed
+
+    def __str__(self) -> str:
+        return " or ".join(map(str, self.listed))

@@ -5,6 +5,7 @@ import json
 import os
 import re
 import shutil
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -28,11 +29,13 @@ _COLOURS = re.compile(r"\x1b\[[0-9;]*m")
 
 
 class JobLog:
-    """A job's own log, which followers read, and its copy in the project's `outputs/run.log`."""
+    """A job's own log, which followers read, and its copies in the project's folder."""
 
-    def __init__(self, path: Path, copy: Path | None, secrets: Secrets, limit: int | None) -> None:
+    def __init__(
+        self, path: Path, copies: Sequence[Path], secrets: Secrets, limit: int | None
+    ) -> None:
         self._path = path
-        self._copy = copy
+        self._copies = copies
         self._mask = StreamMask(secrets)
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._limit = limit
@@ -66,9 +69,9 @@ class JobLog:
             with self._path.open("ab") as file:
                 file.write(data)
             self.size += len(data)
-            if self._copy:
-                self._copy.parent.mkdir(exist_ok=True)
-                with self._copy.open("ab") as file:
+            for copy in self._copies:
+                copy.parent.mkdir(parents=True, exist_ok=True)
+                with copy.open("ab") as file:
                     file.write(data)
 
 
@@ -90,6 +93,7 @@ def ending_of(id: str, project: str, outcome: CellOutcome) -> JobRecord:
         project,
         outcome.stopped or ("completed" if is_ok else "failed"),
         detail="" if is_ok else f"{outcome.ename or outcome.status}: {outcome.evalue}".strip(": "),
+        seconds=outcome.seconds,
         has_downloads=outcome.has_downloads,
         remedies=outcome.remedies,
     )

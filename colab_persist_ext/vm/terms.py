@@ -37,7 +37,13 @@ class Terms:
         limits = [policy.max_seconds or math.inf]
         if policy.max_units and policy.hourly_rate:
             limits.append(policy.max_units / policy.hourly_rate * 3600)
-        return self._born + min(limits) - time.time()
+        if policy.budget_seconds is not None:
+            limits.append(policy.budget_seconds)
+        return min(limits) - self.age
+
+    @property
+    def age(self) -> float:
+        return time.time() - self._born
 
     def configure(self, changes: dict[str, Any]) -> None:
         self.setup = replace(self.setup, policy=wire.decode(Policy, vars(self.policy) | changes))

@@ -40,6 +40,8 @@ TOOLS = {
     "colab_compute_cancel": {"job_id": REQUIRED},
     "run_code": {"code": REQUIRED, "project": "default"},
     "restart_kernel": {"project": "default"},
+    "list_projects": {},
+    "run_sweep": {"script_path": REQUIRED, "grid": REQUIRED},
     "list_files": {"path": ""},
     "list_variables": {"project": "default"},
     "upload_files": {"local_path": REQUIRED},
@@ -86,13 +88,13 @@ def test_annotations_tell_reading_from_adding_from_destroying(agent):
     assert {name for name in hints if hints[name].read_only_hint} == {
         *("runtime_status", "list_checkpoints", "plan_dataset", "colab_compute_job"),
         *("colab_compute_status", "colab_compute_usage", "colab_compute_sessions"),
-        *("list_files", "list_variables"),
+        *("list_files", "list_projects", "list_variables"),
     }
     assert {name for name in hints if hints[name].destructive_hint is False} == {
         *("start_runtime", "prepare_workspace", "restore_workspace", "save_workspaces")
     }
     assert {name for name in hints if hints[name].idempotent_hint is False} == {
-        *("run_code", "run_script", "colab_compute_start", "restart_kernel")
+        *("run_code", "run_script", "colab_compute_start", "restart_kernel", "run_sweep")
     }
     assert {name for name in hints if not hints[name].open_world_hint} == {"plan_dataset"}
 

@@ -82,6 +82,6 @@ def test_the_bars_move_remote_widgets_answer_and_stop_releases(page, cloud, tmp_
 
     assert cloud.machines()
     stop.click()
-    page.locator(".jp-CodeCell").last.get_by_text("none running").wait_for()
+    page.locator(".jp-CodeCell").last.locator(".widget-vbox").get_by_text("none running").wait_for()
     assert "Cleanup verified" in page.locator(".jp-CodeCell").last.inner_text()
     assert cloud.machines() == []

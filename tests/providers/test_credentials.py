@@ -1,11 +1,14 @@
+import functools
 import json
 import socket
 import time
 
+import keyring.backend
+import keyring.core
 import pytest
 
 from colab_persist_ext.errors import ProviderError, SignInError
-from colab_persist_ext.providers.colab import ColabProvider
+from colab_persist_ext.providers.colab import ColabProvider, credentials
 from colab_persist_ext.providers.colab.credentials import DRIVE_FILE_SCOPE, GoogleAccount
 from colab_persist_ext.providers.hardware import Hardware
 from tests.providers.leaks import assert_no_leak
@@ -125,3 +128,26 @@ def test_narrowing_to_a_scope_that_was_never_granted_is_explained(provider, cont
     control_plane.write_credentials(control_plane.credentials, scopes=["openid"])
     with pytest.raises(SignInError, match="not granted the access"):
         provider.account.narrowed_token([DRIVE_FILE_SCOPE])
+
+
+def test_the_newer_clis_token_is_found_in_the_keyring(
+    control_plane, user_home, tmp_path, monkeypatch
+):
+    class Vault(keyring.backend.KeyringBackend):
+        priority, set_password, text = 0, None, control_plane.credentials.read_text()
+
+        def get_password(self, service, username):
+            return self.text if (service, username) == ("google-colab-cli", "oauth_token") else None
+
+    def sign_in():
+        credentials._keyring_token.cache_clear()
+        return ColabProvider(tmp_path, None, control_plane.url).sign_in()
+
+    monkeypatch.setattr(keyring.core, "_keyring_backend", Vault())
+    monkeypatch.setattr(
+        credentials, "_keyring_token", functools.cache(credentials._keyring_token.__wrapped__)
+    )
+    assert (sign_in().verified, "system keyring" in sign_in().source) == (True, True)
+    Vault.text = "secret, but no JSON"
+    assert "it is not a JSON object" in sign_in().detail
+    assert "secret" not in sign_in().detail

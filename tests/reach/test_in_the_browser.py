@@ -66,7 +66,7 @@ def test_the_dashboard_lives_through_a_cell_a_reload_and_its_kernel(cloud, tmp_p
     )
     cells = [
         "%%colab_run\nx = 1",
-        '%colab_save -m "first"\n%colab_checkpoints\n%colab_job\n%colab_ls',
+        '%colab_save -m "first"\n%colab_checkpoints\n%colab_job\n%colab_ls\n%colab_usage',
         "%colab_status",
         wait,
     ]
@@ -76,7 +76,7 @@ def test_the_dashboard_lives_through_a_cell_a_reload_and_its_kernel(cloud, tmp_p
         lab_command(page, "notebook:run-all-cells")
         live, stop = (
             page.locator(".widget-vbox").first,
-            page.get_by_role("button", name="Stop", exact=True),
+            page.locator(".jp-OutputArea").get_by_role("button", name="Stop"),
         )
         live.get_by_text(re.compile(r"would cost \d\d s of work")).wait_for()
         live.get_by_text("its buttons are off").wait_for()
@@ -92,7 +92,7 @@ def test_the_dashboard_lives_through_a_cell_a_reload_and_its_kernel(cloud, tmp_p
         lab_command(page, "apputils:change-theme", theme="JupyterLab Dark")
         page.locator("body[data-jp-theme-light=false]").wait_for(state="attached")
         page.locator("#jupyterlab-splash").wait_for(state="detached")
-        page.get_by_role("button", name="Save", exact=True).click()
+        live.get_by_role("button", name="Save").click()
         live.get_by_text("on Drive, confirmed.").wait_for()
         live.get_by_text("would cost nothing").wait_for()
         page.screenshot(path=tmp_path / "dark.png")

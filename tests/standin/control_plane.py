@@ -86,6 +86,10 @@ class Assign(Tunnel):
             return self.reply({"outcome": outcome} if outcome else {})
         if self.accelerator not in ("NONE", *self.colab.eligible):
             raise HTTPError(400)
+        if self.accelerator in self.faults.out_of_stock:
+            raise HTTPError(503)
+        if len(self.vms) == self.faults.most_vms:
+            raise HTTPError(412)
         accelerator = self.faults.granted_accelerator or self.accelerator
         high_mem = self.get_query_argument("shape", None) == "hm"
         await self.wait_while("grant_held")

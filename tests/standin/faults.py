@@ -29,6 +29,8 @@ class Faults:
     """A flag holds until it is cleared. A number counts down as the fault occurs."""
 
     refusal: Refusal | None = None
+    out_of_stock: tuple = ()  # Accelerators, by Colab's names.
+    most_vms: int | None = None
     granted_accelerator: str | None = None  # Colab's name for it, such as "T4" or "NONE".
     grant_held: bool = False  # The VM appears once this is cleared, even if the client has gone.
     assign_reply_held: bool = False  # The VM exists, and the reply waits.

@@ -50,9 +50,11 @@ def open_lab(site, tmp_path, notebook):
                 opened = browser.new_page(viewport={"width": 1000, "height": 760})
                 opened.set_default_timeout(180_000)
                 opened.goto(f"{server['url']}doc/tree/{notebook}?token={server['token']}")
-                wait_for_idle(opened)
-                yield opened
-                opened.screenshot(path=tmp_path / "end.png")
+                try:
+                    wait_for_idle(opened)
+                    yield opened
+                finally:
+                    opened.screenshot(path=tmp_path / "end.png")
         finally:
             lab.terminate()
 

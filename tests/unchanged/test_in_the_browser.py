@@ -27,7 +27,7 @@ def test_a_notebook_runs_completes_and_releases_when_it_is_closed(cloud, colab_k
         last.click()
         page.keyboard.type("remote_")
         page.keyboard.press("Tab")
-        last.get_by_text("remote_model").wait_for()
+        page.locator(".jp-Completer").get_by_text("remote_model").wait_for()
         page.screenshot(path=tmp_path / "kernel.png")
 
         lab_command(page, "kernelmenu:shutdown")

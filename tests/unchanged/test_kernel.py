@@ -112,7 +112,8 @@ def test_it_passes_jupyters_own_kernel_tests(local, colab_kernel, here, monkeypa
         tests = unittest.defaultTestLoader.loadTestsFromTestCase(Suite)
         result = unittest.TextTestRunner(io.StringIO()).run(tests)
     assert (result.errors, result.failures) == ([], [])
-    assert result.testsRun - len(result.skipped) >= 11
+    assert result.testsRun >= 12
+    assert [why for _, why in result.skipped if "history" not in why.lower()] == []
 
 
 def test_installing_and_removing(command, local):

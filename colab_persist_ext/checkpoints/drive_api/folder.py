@@ -57,6 +57,9 @@ class Folder:
         self._twins = self._resolve(create=False)
         return self._children(self._twins)
 
+    def subfolders(self) -> set[str]:
+        return {found.name for found in self._children(self._resolve(create=False), folders=True)}
+
     def named(self, name: str) -> list[File]:
         with suppress(NotFoundError):
             if found := self._children(self._twins, name):

@@ -39,6 +39,9 @@ class DriveApiStore:
         self._known.update(found)
         return {key: file.size for key, file in found.items() if key.startswith(f"{folder}/")}
 
+    def folders(self) -> set[str]:
+        return Folder(self._client, ("projects",)).subfolders()
+
     def read(self, key: str, offset: int = 0, length: int | None = None) -> bytes:
         folder, name = self._locate(key)
         if known := self._known.get(key):

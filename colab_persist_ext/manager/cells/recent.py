@@ -1,23 +1,32 @@
 """Keeps a notebook's latest cells as jobs, since a reloaded page or a new kernel has lost them."""
 
 import shutil
+import sys
 import time
 from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
 from colab_persist_ext.advice import remedy
+from colab_persist_ext.errors import RuntimeUnreachableError
 from colab_persist_ext.events import Event, Listener, Output, notice
 from colab_persist_ext.manager.jobs.following import JobFollower
 from colab_persist_ext.manager.ledger import job_logs
 from colab_persist_ext.manager.ledger.database import Ledger
-from colab_persist_ext.manager.ledger.rows import Allocation, JobRow
+from colab_persist_ext.manager.ledger.rows import Allocation, JobRow, Spell
 from colab_persist_ext.manager.transfers.work import Work
 from colab_persist_ext.protocol.records import ACTIVE, CellOutcome, JobRecord
 from colab_persist_ext.vm.job_files import as_text, cut_off, ending_of
 
+_COUNTED_SECONDS = 0.5
 _KEPT_CELLS = 20
 _KEPT_CHARACTERS = 1 << 20
+
+
+class CellLeft(KeyboardInterrupt):
+    """The caller's kernel is shutting down, and the cell goes on without it."""
 
 
 class WatchedCell:
@@ -51,6 +60,7 @@ class WatchedCell:
             role="watched",
             delivery=work.delivery,
         )
+        self._spell = Spell(id, ledger.provider, allocation.id, work.project, time.time(), None)
 
     def __call__(self, event: Event) -> None:
         if self._is_kept and isinstance(event, Output):
@@ -59,6 +69,16 @@ class WatchedCell:
             while self._size - len(self._texts[0]) > _KEPT_CHARACTERS:
                 self._size -= len(self._texts.popleft())
         self._listener(event)
+
+    @contextmanager
+    def counting_time(self) -> Iterator[None]:
+        """A cell that is left to run keeps its spell open, as a job does."""
+        try:
+            yield
+        finally:
+            is_left = isinstance(sys.exception(), CellLeft | RuntimeUnreachableError)
+            if is_left or time.time() > self._spell.began_at + _COUNTED_SECONDS:
+                self._ledger.put(replace(self._spell, ended_at=None if is_left else time.time()))
 
     def note_running(self) -> None:
         if self._is_kept and not self._ledger.get(JobRow, self.row.id):

@@ -22,7 +22,7 @@ from colab_persist_ext.jupyter.channel import Break, Inbox
 from colab_persist_ext.jupyter.messages import Message, execute_request
 from colab_persist_ext.logs import logged
 from colab_persist_ext.manager.cells.output import CellOutput
-from colab_persist_ext.manager.cells.recent import WatchedCell
+from colab_persist_ext.manager.cells.recent import CellLeft, WatchedCell
 from colab_persist_ext.manager.connection.runtime import Runtime, as_output
 from colab_persist_ext.manager.lifecycle.runtimes import CutOffError
 from colab_persist_ext.protocol import calls, wire
@@ -49,10 +49,6 @@ class _Reply(IntEnum):
     EXPECTED = auto()
     DOUBTFUL = auto()
     LOST = auto()
-
-
-class CellLeft(KeyboardInterrupt):
-    """The caller's kernel is shutting down, and the cell goes on without it."""
 
 
 class CellRun:

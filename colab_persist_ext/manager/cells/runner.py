@@ -23,8 +23,8 @@ from colab_persist_ext.events import Listener, Output, notice, warning
 from colab_persist_ext.jupyter.channel import Break
 from colab_persist_ext.jupyter.messages import Message
 from colab_persist_ext.logs import logged
-from colab_persist_ext.manager.cells.recent import WatchedCell, announce_left_cells
-from colab_persist_ext.manager.cells.run import Ask, CellLeft, CellRun
+from colab_persist_ext.manager.cells.recent import CellLeft, WatchedCell, announce_left_cells
+from colab_persist_ext.manager.cells.run import Ask, CellRun
 from colab_persist_ext.manager.cells.uploads import ask_for_upload
 from colab_persist_ext.manager.connection.runtime import Runtime, as_output
 from colab_persist_ext.manager.jobs.following import JobFollower
@@ -100,7 +100,8 @@ class CellRunner:
                 runtime, request, cell, answer, work.caller.closing if work.caller else None
             )
             try:
-                outcome = run.run()
+                with cell.counting_time():
+                    outcome = run.run()
             except CutOffError as error:
                 sent.append(request.id)
                 self._workspaces.note_cell(runtime, work.project, mark)
@@ -262,8 +263,8 @@ def _raise_failure(outcome: CellOutcome, work: Work, listener: Listener) -> None
         )
     if outcome.stopped == "interrupted":
         raise CellError(
-            "The cell was interrupted because the runtime reached max_seconds or max_units. It is "
-            "saving and releasing itself, and the next cell resumes on a new one."
+            "The cell was interrupted because the runtime reached max_seconds or max_units, or "
+            "the budget. It is saving and releasing itself, and the next cell resumes on a new one."
         )
     if outcome.failure:
         raise outcome.failure.as_error()

@@ -159,6 +159,7 @@ class Runtime:
             folder=None if allocation.store in NAMED else allocation.store,
             policy=replace(allocation.policy or wanted, hourly_rate=rate),
             age=time.time() - allocation.requested_at,
+            image=self._settings.runtime_version,
             owns_system=not self._machines.provider.runs_here,
         )
         is_new = allocation.state == State.GRANTED

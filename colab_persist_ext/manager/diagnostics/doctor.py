@@ -1,5 +1,6 @@
 """Checks the set-up without spending anything."""
 
+import importlib.metadata
 import platform
 import re
 from collections.abc import Callable, Iterator
@@ -12,6 +13,7 @@ from colab_persist_ext.advice import Advice, remedy
 from colab_persist_ext.errors import ColabPersistError
 from colab_persist_ext.events import Event, Notice, format_count
 from colab_persist_ext.logs import logged
+from colab_persist_ext.manager.history.catalogue import OLD_COMMAND
 from colab_persist_ext.manager.ledger.rows import Allocation
 from colab_persist_ext.manager.ledger.states import LIVE
 from colab_persist_ext.manager.results import Check, StopResult
@@ -36,6 +38,8 @@ def attempt(name: str, action: Callable[[], str]) -> Check:
 def examine(manager: "SessionManager") -> Iterator[Check]:
     """Stops at a failure that all later checks would only repeat."""
     yield Check("Software", "ok", _software())
+    if any(importlib.metadata.distributions(name="colab-persist")):
+        yield Check("Older package", "unknown", OLD_COMMAND)
     yield (settings := attempt("Settings", lambda: _settings(manager)))
     if settings.outcome == "failed":
         return

@@ -48,7 +48,7 @@ class Compute:
                 self._jobs.refresh(row)
         if earlier := self._starts.repeated(request_id):
             return earlier
-        self._machines.provider.check(hardware)
+        self._machines.check(hardware)
         if self._machines.unverified():
             self._machines.reconcile(ignore)
         self._machines.refuse_while_unverified()  # Now, before the caller has been given a job.

@@ -251,8 +251,10 @@ class JobFollower:
         if record.status in ACTIVE:
             if news.warnings:
                 runtime.watch(listener)
-            if record.status != row.status:
-                return ledger.advance(row, status=record.status, submitted=True)
+            if (record.status, record.trials) != (row.status, row.trials):
+                return ledger.advance(
+                    row, status=record.status, trials=record.trials, submitted=True
+                )
             return ledger.reread(row)
         runtime.warn(news.warnings, listener)
         if record.checkpoint and runtime.allocation.store:

@@ -1,5 +1,6 @@
 """Hands jobs to a runtime. Each is in the ledger before it can begin."""
 
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -7,12 +8,12 @@ from pathlib import Path
 from colab_persist_ext import logs
 from colab_persist_ext.errors import InvalidRequestError, RuntimeLostError, RuntimeUnreachableError
 from colab_persist_ext.events import Listener, notice, warning
-from colab_persist_ext.manager.arguments import check_positive
+from colab_persist_ext.manager.arguments import check_positive, is_notebook
 from colab_persist_ext.manager.connection.runtime import Runtime
 from colab_persist_ext.manager.jobs.following import JobFollower
 from colab_persist_ext.manager.jobs.notebook_file import NotebookJob
 from colab_persist_ext.manager.ledger.database import Ledger
-from colab_persist_ext.manager.ledger.rows import JobRow, detailed
+from colab_persist_ext.manager.ledger.rows import JobRow, Spell, detailed
 from colab_persist_ext.manager.lifecycle.runtimes import CutOffError, Runtimes
 from colab_persist_ext.manager.lifecycle.stopping import Stopping
 from colab_persist_ext.manager.lifecycle.workspaces import Workspaces
@@ -20,7 +21,7 @@ from colab_persist_ext.manager.transfers import files
 from colab_persist_ext.manager.transfers.transfer import FileTransfer
 from colab_persist_ext.manager.transfers.work import Work, new_id
 from colab_persist_ext.protocol import calls
-from colab_persist_ext.protocol.records import JobRequest
+from colab_persist_ext.protocol.records import JobRequest, SweepPlan
 from colab_persist_ext.vm.files import scan
 
 _TOKEN_SECONDS = 40 * 60
@@ -32,6 +33,7 @@ class Script:
     arguments: Sequence[str] = ()
     checkpoint_seconds: float | None = None
     max_log_bytes: int | None = None
+    sweep: SweepPlan | None = None
 
     def __post_init__(self) -> None:
         check_positive("checkpoint_seconds", self.checkpoint_seconds)
@@ -86,6 +88,7 @@ class JobStarts:
             kind="cell" if isinstance(task, str) else "script",
             label="cell" if isinstance(task, str) else task.path.name,
             arguments=() if isinstance(task, str) else logs.hidden.mask(tuple(task.arguments)),
+            sweep=task.sweep.key if isinstance(task, Script) and task.sweep else None,
             delivery=delivery,
             owes_files=bool(delivery.notebook or delivery.patterns),
             client=self._ledger.client,
@@ -157,6 +160,8 @@ class JobStarts:
         # The caller gets an error, not this job, so a repeat must be free to try again. An
         # ephemeral job's caller already has its id, and its runtime is of no use to anyone.
         undone = {} if row.kind == "compute" else {"stop_after": False, "request_id": None}
+        if spell := self._ledger.get(Spell, row.id):
+            self._ledger.remove(spell)
         self._ledger.advance(row, status="failed", owes_files=False, **detailed(detail), **undone)
 
     def _hand_over(
@@ -182,15 +187,22 @@ class JobStarts:
             code, plan = (task, None) if isinstance(task, str) else ("", task.plan)
             cell = work.cell(runtime, row.id, code, ready.generation, listener)
             request = replace(request, cell=replace(cell, timeout=None), notebook=plan)
-            if any("authenticate_user" in text for text in (plan.codes if plan else [code])):
-                runtime.drive.authorize_account(listener)  # Later there is nobody to ask.
+            codes = list(plan.codes) if plan else [code]
         else:
             request = replace(
                 request,
                 command=(self._place(runtime, task, work), *task.arguments),
                 checkpoint_seconds=task.checkpoint_seconds,
                 max_log_bytes=task.max_log_bytes,
+                sweep=task.sweep,
             )
+            codes = [
+                text
+                for trial in (task.sweep.trials[:1] if task.sweep else ())
+                for text in trial.codes or ()
+            ]
+        if any("authenticate_user" in text for text in codes):
+            runtime.drive.authorize_account(listener)  # Later there is nobody to ask.
         if (
             runtime.allocation.storage.needs_token
             and (work.timeout or _TOKEN_SECONDS + 1) > _TOKEN_SECONDS
@@ -203,6 +215,8 @@ class JobStarts:
         if self._ledger.update(row, allocation=runtime.allocation.id).status != "queued":
             raise InvalidRequestError(f"Job {row.id} was cancelled before it began.")
         runtime.control.ensure_keeper()
+        where = self._ledger.provider, runtime.allocation.id, work.project
+        self._ledger.put(Spell(row.id, *where, time.time(), None, work.stop))
         try:
             runtime.control.call(calls.StartJob(request, ready.generation))
         except RuntimeLostError as error:
@@ -213,6 +227,8 @@ class JobStarts:
     def _place(self, runtime: Runtime, script: Script, work: Work) -> str:
         """Returns the script's path in the workspace."""
         remote = script.path.name
+        if is_notebook(remote):  # A sweep sends its cells.
+            return remote
         if work.source and script.path.is_relative_to(work.source.root):
             remote = script.path.relative_to(work.source.root).as_posix()
         with FileTransfer(runtime, work.project, self._ledger.client) as transfer:

@@ -5,6 +5,7 @@ import logging
 import os
 import sqlite3
 import threading
+import time
 import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -17,8 +18,8 @@ from filelock import BaseFileLock, FileLock
 from colab_persist_ext.advice import remedy
 from colab_persist_ext.checkpoints import Checkpoint
 from colab_persist_ext.errors import ColabPersistError, NewerFormatError, RuntimeUnreachableError
-from colab_persist_ext.manager.ledger.rows import Allocation, JobRow, KnownFiles, Visitor
-from colab_persist_ext.manager.ledger.states import LIVE, OPEN, Change, State
+from colab_persist_ext.manager.ledger.rows import Allocation, JobRow, KnownFiles, Spell, Visitor
+from colab_persist_ext.manager.ledger.states import GONE, LIVE, OPEN, Change, State
 from colab_persist_ext.processes import ProcessId
 from colab_persist_ext.protocol import wire
 from colab_persist_ext.protocol.records import ACTIVE
@@ -43,11 +44,17 @@ COMMIT;
 # Earlier releases pass these by, so they need no new version.
 _LATER_TABLES = "".join(
     f"CREATE TABLE IF NOT EXISTS {name} (id TEXT PRIMARY KEY, data TEXT NOT NULL);"
-    for name in ("visitors", "files")
+    for name in ("visitors", "files", "spells")
 )
 
-Row = TypeVar("Row", Allocation, JobRow, Visitor, KnownFiles)
-_TABLES = {Allocation: "allocations", JobRow: "jobs", Visitor: "visitors", KnownFiles: "files"}
+Row = TypeVar("Row", Allocation, JobRow, Visitor, KnownFiles, Spell)
+_TABLES = {
+    Allocation: "allocations",
+    JobRow: "jobs",
+    Visitor: "visitors",
+    KnownFiles: "files",
+    Spell: "spells",
+}
 
 
 def closed_error() -> RuntimeUnreachableError:
@@ -200,6 +207,8 @@ class Ledger:
             if (state := change.value.get(row.state)) is None:
                 return row
             _log.info("Runtime %r was %s and is %s (%s)", row.name, row.state, state, change.name)
+            if state in GONE and row.state not in GONE:
+                fields["seen_gone_at"] = time.time()
             return self._write(row, fields | {"state": state})
 
     def advance(self, row: JobRow, **changes: Any) -> JobRow:

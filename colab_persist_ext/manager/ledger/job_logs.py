@@ -5,7 +5,7 @@ from pathlib import Path
 
 from colab_persist_ext.advice import Advice
 from colab_persist_ext.manager.ledger.database import Ledger
-from colab_persist_ext.manager.ledger.rows import Allocation, JobRow, detailed
+from colab_persist_ext.manager.ledger.rows import Allocation, JobRow, Spell, detailed
 from colab_persist_ext.manager.results import Cleanup, Job, LogPage
 from colab_persist_ext.protocol.records import ACTIVE, JobRecord
 from colab_persist_ext.vm.job_files import read_log
@@ -56,8 +56,15 @@ def settle(ledger: Ledger, row: JobRow, record: JobRecord) -> JobRow:
         write_at(log, have, gap + record.log_tail)
     elif missing > 0:
         write_at(log, have, tail[-missing:].decode(errors="ignore"))
+    if (
+        (spell := ledger.get(Spell, row.id))
+        and spell.ended_at is None
+        and record.seconds is not None
+    ):
+        ledger.update(spell, ended_at=spell.began_at + record.seconds)
     return ledger.advance(
         row,
+        trials=record.trials or row.trials,
         status=record.status,
         exit_code=record.exit_code,
         **detailed(record.detail, *record.remedies),
@@ -96,5 +103,6 @@ def describe(ledger: Ledger, row: JobRow) -> Job:
         arguments=row.arguments,
         seconds=time.time() - row.created_at if row.status == "running" else row.seconds,
         files=row.files,
+        trials=row.trials,
         is_cell=row.kind == "cell",
     )

@@ -10,7 +10,7 @@ from colab_persist_ext.checkpoints import Checkpoint
 from colab_persist_ext.manager.ledger.states import GONE, State
 from colab_persist_ext.manager.results import Cleanup
 from colab_persist_ext.processes import ProcessId
-from colab_persist_ext.protocol.records import FileTree, JobStatus, Policy, Trouble
+from colab_persist_ext.protocol.records import FileTree, JobStatus, Policy, TrialRecord, Trouble
 from colab_persist_ext.providers.hardware import Hardware
 from colab_persist_ext.stores import storage_type
 from colab_persist_ext.stores.base import Storage
@@ -34,6 +34,8 @@ class Allocation:
     was_ready: bool = False  # Whether it ever became active.
     fate: str = ""  # How it was lost, where that is known.
     policy: Policy | None = None  # The limits that it was asked for with, whoever sets it up.
+    seen_gone_at: float | None = None
+    budget_seconds: float | None = None  # The life that it was last told the budget allows.
 
     @property
     def is_unclaimed(self) -> bool:
@@ -90,6 +92,8 @@ class JobRow:
     troubles: tuple[Trouble, ...] = ()
     arguments: tuple[str, ...] = ()
     seconds: float | None = None
+    sweep: str | None = None  # The same for each run of one sweep.
+    trials: tuple[TrialRecord, ...] = ()
     role: Literal["job", "watched", "left"] = "job"  # A cell is `left` until its user is told.
     delivery: Delivery | None = None
     owes_files: bool = False
@@ -120,6 +124,19 @@ class KnownFiles:
     id: str  # The store and the project.
     checkpoint: Checkpoint
     tree: FileTree
+
+
+@dataclass(frozen=True)
+class Spell:
+    """A cell's or a job's time on a runtime."""
+
+    id: str
+    provider: str
+    allocation: str
+    project: str
+    began_at: float
+    ended_at: float | None  # None for a job whose end nobody has learned.
+    stops: bool = False  # Whether the runtime was to go when it ended.
 
 
 def detailed(*parts: object) -> dict[str, Any]:

@@ -27,6 +27,7 @@ from colab_persist_ext.events import Listener, Progress, Receipt, notice, warnin
 from colab_persist_ext.logs import logged
 from colab_persist_ext.manager.ledger.database import Ledger
 from colab_persist_ext.manager.ledger.rows import Allocation
+from colab_persist_ext.manager.ledger.spending import cost_of
 from colab_persist_ext.manager.ledger.states import GONE, LEAVING, LIVE, UNANSWERED, Change, State
 from colab_persist_ext.manager.results import END_BY_HAND, Cleanup
 from colab_persist_ext.manager.settings import Settings
@@ -88,8 +89,15 @@ class Machines:
             )
         return allocation, machine
 
+    def check(self, hardware: Hardware) -> None:
+        """Raise if it is known that none of its candidates can be had."""
+        for candidate in hardware.candidates[:0:-1]:
+            with logged(AllocationRefusedError):
+                return self.provider.check(candidate)
+        return self.provider.check(hardware.candidates[0])
+
     def require_paid_balance(self, what: str) -> None:
-        if self.provider.bills and self.provider.usage().balance == 0:
+        if self.provider.bills and self.provider.is_paid() is False:
             raise InvalidRequestError(
                 f"Colab's usage policy allows {what} only with a paid balance. Add compute units."
             )
@@ -127,6 +135,8 @@ class Machines:
             allocation = self._ledger.apply(allocation, change)
         if is_verified := allocation.cleanup == "verified":
             text = f"Released runtime {name!r} ({allocation.hardware}). Cleanup verified."
+            if self.provider.bills:
+                text += f" {cost_of(self._ledger, allocation)}"
         else:
             text = (
                 f"Cleanup unverified: runtime {name!r} was not seen to be gone, and may still bill."

@@ -13,14 +13,16 @@ from colab_persist_ext.errors import (
     ProviderError,
     RuntimeLostError,
 )
-from colab_persist_ext.events import Listener, Progress, Receipt, format_duration, notice
+from colab_persist_ext.events import Listener, Progress, Receipt, format_duration, notice, warning
 from colab_persist_ext.logs import logged
 from colab_persist_ext.manager.connection.runtime import Runtime
 from colab_persist_ext.manager.connection.stores import Stores
 from colab_persist_ext.manager.ledger.database import Ledger, closed_error
 from colab_persist_ext.manager.ledger.rows import Allocation
 from colab_persist_ext.manager.ledger.states import LIVE, Change, State
+from colab_persist_ext.manager.lifecycle.budget import Budget
 from colab_persist_ext.manager.lifecycle.machines import Machines
+from colab_persist_ext.manager.lifecycle.stock import first_in_stock
 from colab_persist_ext.manager.settings import Settings
 from colab_persist_ext.protocol.wire import SealedError
 from colab_persist_ext.providers.base import Machine
@@ -39,6 +41,7 @@ class Target:
     start: bool = False
     kernel: bool = False
     ephemeral: bool = False
+    wait: float = 0  # How long to keep asking for hardware that is out of stock.
     hardware_of: str | None = None  # With no `project`, the one whose last hardware will do.
 
 
@@ -52,6 +55,7 @@ class Runtimes:
     _ledger: Ledger
     _machines: Machines
     _stores: Stores
+    _budget: Budget
 
     def __post_init__(self) -> None:
         self._lock = threading.Lock()
@@ -72,7 +76,7 @@ class Runtimes:
                 if isinstance(error, CutOffError) or is_last or not target.start:
                     raise
         raise NoRuntimeError(
-            "Each runtime released itself at once. Raise max_seconds or max_units."
+            "Each runtime released itself at once. Raise max_seconds, max_units or budget_units."
         )
 
     def connect(self, allocation: Allocation, machine: Machine | None = None) -> Runtime:
@@ -121,6 +125,7 @@ class Runtimes:
         self._refuse_other_hardware(allocation, target.hardware)
         runtime = self.connect(allocation)
         runtime.boot(target.project if target.kernel else None)
+        self._budget.share_out(self.connect, listener)
         return runtime
 
     def _start(self, target: Target, listener: Listener) -> Runtime:
@@ -139,6 +144,7 @@ class Runtimes:
                     runtime.predecessor = self._ledger.predecessor(name)
                 listener(Progress("provision", f"Setting up {allocation.hardware}"))
                 runtime.boot(target.project if target.kernel else None)
+            self._budget.share_out(self.connect, listener)
             if allocation.state == State.GRANTED:
                 runtime.drive.open(listener)
         except BaseException:
@@ -177,7 +183,17 @@ class Runtimes:
             self.refuse_second_writer(target.runtime, store, target.project)
         self._stores.at(store).check()
         hardware = target.hardware or self._usual_hardware(target, listener)
-        return self._machines.allocate(target.runtime, hardware, store, listener)
+        for other in self._ledger.allocations(LIVE) if self._settings.budget_units else ():
+            self._machines.locate(other)  # One that has gone must not count on.
+        self._budget.admit(hardware)
+        if caveats := self._machines.provider.caveats:
+            listener(warning("provider_caveats", caveats))
+        return first_in_stock(
+            hardware,
+            target.wait,
+            lambda one: self._machines.allocate(target.runtime, one, store, listener),
+            listener,
+        )
 
     def _usual_hardware(self, target: Target, listener: Listener) -> Hardware:
         default, project = (

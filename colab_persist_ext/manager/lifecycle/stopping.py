@@ -18,6 +18,7 @@ from colab_persist_ext.manager.connection.runtime import Runtime
 from colab_persist_ext.manager.connection.stores import Stores
 from colab_persist_ext.manager.ledger.database import Ledger
 from colab_persist_ext.manager.ledger.rows import Allocation, JobRow, KnownFiles
+from colab_persist_ext.manager.ledger.spending import cost_of
 from colab_persist_ext.manager.ledger.states import LIVE, Change, State
 from colab_persist_ext.manager.lifecycle.machines import Machines
 from colab_persist_ext.manager.lifecycle.runtimes import Runtimes, Target
@@ -121,7 +122,8 @@ class Stopping:
                 return self._stop(allocation, discard, listener)  # It is listed again, unsaved.
             checkpoints, text = self._find_last_save(allocation)
             gone = self._ledger.reread(allocation).cleanup == "verified"
-            listener(Receipt("cleanup", f"{text} Cleanup verified." if gone else text))
+            cost = f" {cost_of(self._ledger, allocation)}" if self._machines.provider.bills else ""
+            listener(Receipt("cleanup", f"{text} Cleanup verified.{cost}" if gone else text))
         with self._ledger.lock(allocation.name):
             cleanup = self._machines.release(allocation, listener)
         self._runtimes.forget_closed()

@@ -28,15 +28,15 @@ class Switching:
     _workspaces: Workspaces
     _stopping: Stopping
 
-    def switch(self, name: str, hardware: Hardware, listener: Listener) -> None:
+    def switch(self, name: str, hardware: Hardware, wait: float, listener: Listener) -> None:
         def start(sentence: str, wanted: Hardware) -> Remedy:
             return remedy(sentence, "start", hardware=wanted, runtime=name)
 
         old = self._ledger.running(name)
-        if old and old.hardware == hardware:
+        if old and old.hardware in hardware.candidates[:1]:
             listener(notice("same_hardware", f"Runtime {name!r} already has {hardware}."))
         elif old:
-            self._machines.provider.check(hardware)
+            self._machines.check(hardware)
             if self._stopping.stop(name, False, listener).runtime_cleanup != "verified":
                 raise ReleaseUnverifiedError(
                     f"Everything is saved, but the {old.hardware} runtime was not seen to be gone.",
@@ -54,7 +54,7 @@ class Switching:
 
         try:
             self._runtimes.with_runtime(
-                Target(name, hardware=hardware, start=True), restore, listener
+                Target(name, hardware=hardware, start=True, wait=wait), restore, listener
             )
         except (ProviderError, ConsentError) as error:
             if old is None:

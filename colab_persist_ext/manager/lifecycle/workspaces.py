@@ -164,7 +164,12 @@ class Workspaces:
         """A job or a cell that ended unwatched left its record in the checkpoint."""
         for record in fresh.jobs:
             row = self._ledger.get(JobRow, record.id)
-            if row and row.status in ("queued", "running", "unknown"):
+            if (
+                row
+                and fresh.restored
+                and row.project == fresh.restored.project
+                and row.status in ("queued", "running", "unknown")
+            ):
                 settle(self._ledger, row, replace(record, checkpoint=fresh.restored))
         assert fresh.restored is not None
         project = fresh.restored.project

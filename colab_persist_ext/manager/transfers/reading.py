@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import BinaryIO, NoReturn, Protocol, TypeVar
+from typing import BinaryIO, Protocol, TypeVar
 
 from colab_persist_ext.advice import remedy
 from colab_persist_ext.checkpoints.layout import DamageError
@@ -10,8 +10,13 @@ from colab_persist_ext.checkpoints.records import Checkpoint
 from colab_persist_ext.checkpoints.repository import Repository
 from colab_persist_ext.checkpoints.store import MissingObjectError, Store
 from colab_persist_ext.checkpoints.tree import FILES, Chunk, Entry
-from colab_persist_ext.errors import CheckpointError, NoRuntimeError, RuntimeLostError, StoreError
-from colab_persist_ext.events import Listener
+from colab_persist_ext.errors import (
+    CheckpointError,
+    ColabPersistError,
+    NoRuntimeError,
+    RuntimeLostError,
+)
+from colab_persist_ext.events import Listener, Progress
 from colab_persist_ext.logs import logged
 from colab_persist_ext.manager.connection.runtime import Runtime
 from colab_persist_ext.manager.connection.stores import Stores
@@ -22,9 +27,9 @@ from colab_persist_ext.manager.lifecycle.workspaces import Workspaces
 from colab_persist_ext.manager.settings import Settings
 from colab_persist_ext.manager.transfers.transfer import FileTransfer
 from colab_persist_ext.protocol import calls
-from colab_persist_ext.protocol.records import FileTree, Slice
+from colab_persist_ext.protocol.records import PENDING, FileTree, Slice
 from colab_persist_ext.providers.hardware import CPU, Hardware
-from colab_persist_ext.vm.files import listing_of
+from colab_persist_ext.vm.files import BATCH_BYTES, listing_of
 
 T = TypeVar("T")
 
@@ -85,7 +90,7 @@ class Reading:
 
         def through(runtime: Runtime) -> T:
             with FileTransfer(runtime, project, self._ledger.client) as transfer:
-                return work(_RelayedStore(transfer))
+                return work(RelayedStore(transfer))
 
         if direct := self._stores.direct(location):
             return work(direct)
@@ -95,6 +100,30 @@ class Reading:
         if synced := self._stores.synced(location):
             return work(synced)
         raise needs_runtime(action)
+
+    def change(
+        self, location: str, action: str, work: Callable[[Store], T], listener: Listener
+    ) -> tuple[T, str]:
+        """Like `store`, for work that writes. Also returns the durability of what it wrote."""
+
+        def through(runtime: Runtime) -> tuple[T, str]:
+            with FileTransfer(runtime, "", self._ledger.client) as transfer:
+                result = work(RelayedStore(transfer))
+            listener(Progress("checkpoint", "Waiting for Drive to take the change"))
+            with logged(ColabPersistError):  # The runtime's next flush takes it along.
+                runtime.control.call(calls.Flush())
+                return result, storage.durability
+            return result, PENDING
+
+        storage = self._stores.at(location)
+        if not storage.needs_mount:
+            result = work(storage.store)
+            storage.settle()
+            return result, storage.durability
+        for allocation in self._ledger.allocations(LIVE, store=location):
+            with logged(RuntimeLostError):
+                return self._runtimes.with_runtime(Target(allocation.name), through, listener)
+        raise needs_runtime(action, may_be_synced=False)
 
     def store_of(self, name: str, project: str) -> str:
         running = self._ledger.running(name)
@@ -153,8 +182,8 @@ def _parts(file: Entry, piece: Slice) -> Iterator[tuple[Chunk, slice]]:
         start += chunk.size
 
 
-class _RelayedStore(Store):
-    """The mount, read through its runtime. The chunks arrive packed, and are verified here."""
+class RelayedStore(Store):
+    """The mount, through its runtime. Chunks arrive packed, and are verified here."""
 
     def __init__(self, transfer: FileTransfer) -> None:
         self._transfer = transfer
@@ -168,19 +197,30 @@ class _RelayedStore(Store):
             raise MissingObjectError(f"The store has no {key}.")
         return self._transfer.fetch(blob)
 
-    def write(self, key: str, source: BinaryIO) -> NoReturn:
-        raise StoreError("Only its runtime writes to the mount.")
+    def folders(self) -> set[str]:
+        return set(self._transfer.call(calls.ListFolders))
 
-    def delete(self, key: str) -> NoReturn:
-        raise StoreError("Only its runtime deletes from the mount.")
+    def write(self, key: str, source: BinaryIO) -> None:
+        parts = map(self._transfer.upload, iter(lambda: source.read(BATCH_BYTES), b""))
+        self._transfer.call(calls.WriteObject, key, tuple(parts))
+
+    def copy(self, source: str, target: str) -> None:
+        """On the runtime, so that nothing passes through this computer."""
+        self._transfer.call(calls.CopyObject, source, target)
+
+    def delete(self, key: str) -> None:
+        self._transfer.call(calls.DeleteObject, key)
 
     def free_space(self) -> None:
         return None
 
 
-def needs_runtime(action: str) -> NoRuntimeError:
+def needs_runtime(action: str, may_be_synced: bool = True) -> NoRuntimeError:
     return NoRuntimeError(
         "Only a runtime can read the Drive mount.",
         remedy(f"To {action}, start a cheap one with {{}}.", "start", hardware=Hardware(CPU)),
-        remedy("With Drive synced here, {} needs none.", "SessionManager", drive_folder="FOLDER"),
+        may_be_synced
+        and remedy(
+            "With Drive synced here, {} needs none.", "SessionManager", drive_folder="FOLDER"
+        ),
     )

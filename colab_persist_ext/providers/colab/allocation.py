@@ -18,10 +18,15 @@ class AssignRequest:
     """One attempt. Every POST follows a GET that has just found nothing under the key."""
 
     def __init__(
-        self, tunnel: Tunnel, key: str, hardware: Hardware, timeout: float = math.inf
+        self,
+        tunnel: Tunnel,
+        key: str,
+        hardware: Hardware,
+        timeout: float = math.inf,
+        version: str | None = None,
     ) -> None:
         self._tunnel = tunnel
-        self._query = assign_query(key, hardware)
+        self._query = assign_query(key, hardware, version)
         self._hardware = hardware
         self._deadline = time.monotonic() + timeout
         self._in_doubt = False

@@ -33,7 +33,7 @@ _BY_STATUS = {
 }
 
 
-def assign_query(key: str, hardware: Hardware) -> dict[str, str]:
+def assign_query(key: str, hardware: Hardware, version: str | None = None) -> dict[str, str]:
     """The parameters that name the machine of `key`, both to look for it and to create it."""
     try:
         notebook_hash = str(uuid.UUID(key)).replace("-", "_").ljust(44, ".")
@@ -44,6 +44,7 @@ def assign_query(key: str, hardware: Hardware) -> dict[str, str]:
         "variant": variant(hardware),
         "accelerator": "NONE" if hardware.accelerator == CPU else hardware.accelerator.upper(),
     }
+    query |= {"runtime_version_label": version} if version else {}
     return {**query, "shape": "hm"} if hardware.high_mem else query
 
 
@@ -87,7 +88,9 @@ def refusal_in(reply: Reply, hardware: Hardware) -> AllocationRefusedError | Non
         code, reason = reply.summary, _BY_STATUS[status]
     else:
         return None  # Also for an outcome that we do not know: it may be a grant.
-    return AllocationRefusedError(f"Colab refused the {hardware} runtime ({code}):", reason)
+    refusal = AllocationRefusedError(f"Colab refused the {hardware} runtime ({code}):", reason)
+    refusal.may_pass = status in (429, 503)
+    return refusal
 
 
 def number(value: Any) -> float | None:

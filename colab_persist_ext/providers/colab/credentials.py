@@ -7,6 +7,7 @@ import ipaddress
 import json
 import os
 import threading
+import time
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass, field
 from datetime import UTC
@@ -18,6 +19,7 @@ import requests
 
 from colab_persist_ext.advice import Remedy, remedy
 from colab_persist_ext.errors import ColabPersistError, ProviderError, SignInError
+from colab_persist_ext.logs import logged
 
 if TYPE_CHECKING:
     from google.oauth2.credentials import Credentials
@@ -31,6 +33,7 @@ SCOPES = (
 )
 SIGN_IN_AGAIN = remedy("Sign in with {}.", "login")
 TOKEN_TIMEOUT = 20
+_KEYRING_SECONDS = 60
 # Relative to a home folder and to gcloud's configuration folder.
 CLI_TOKEN_FILE = Path(".config", "colab-cli", "token.json")
 ADC_FILE = Path("application_default_credentials.json")
@@ -77,8 +80,41 @@ class SignInFile:
     path: Path
     remedy: Remedy = SIGN_IN_AGAIN
 
+    def exists(self) -> bool:
+        return os.path.exists(self.path)
+
+    def read(self) -> dict[str, Any]:
+        return read_json(self.path, self.remedy)
+
     def __str__(self) -> str:
         return f"{self.name} ({self.path})"
+
+
+class KeyringEntry(SignInFile):
+    """Newer versions of the Colab CLI move their file there."""
+
+    def exists(self) -> bool:
+        return bool(_keyring_token(time.monotonic() // _KEYRING_SECONDS))
+
+    def read(self) -> dict[str, Any]:
+        try:
+            return dict(json.loads(_keyring_token(time.monotonic() // _KEYRING_SECONDS)))
+        except (ValueError, TypeError):
+            problem = f"Cannot read {self}: it is not a JSON object."
+        raise SignInError(problem, self.remedy)
+
+    def __str__(self) -> str:
+        return f"{self.name} (in the system keyring)"
+
+
+@functools.lru_cache(maxsize=1)
+def _keyring_token(period: float) -> str:
+    """Once in each `period`, since a look can take a while, or ask the person."""
+    import keyring
+
+    with logged(Exception):  # Each back end has errors of its own for a locked or absent keyring.
+        return keyring.get_password("google-colab-cli", "oauth_token") or ""
+    return ""
 
 
 @dataclass(frozen=True)
@@ -92,7 +128,7 @@ class AuthorizedUser:
 
     @classmethod
     def read(cls, source: SignInFile) -> Self:
-        info = read_json(source.path, source.remedy)
+        info = source.read()
         token_uri = str(info.get("token_uri") or _GOOGLE_TOKEN_URL)
         missing = [name for name in _SECRETS if not (info.get(name) and type(info[name]) is str)]
         if info.get("type", "authorized_user") != "authorized_user":
@@ -130,7 +166,7 @@ class GoogleAccount:
                 raise SignInError(f"There is no file at {source}.", step)
             return source
         for source in self._usual_sources():
-            if os.path.exists(source.path):
+            if source.exists():
                 return source
         raise SignInError(
             "You are not signed in to Google.",
@@ -186,6 +222,7 @@ class GoogleAccount:
     def _usual_sources(self) -> Iterator[SignInFile]:
         yield SignInFile("colab-persist's sign-in", own_sign_in(self._home))
         yield SignInFile("the Colab CLI's sign-in", Path.home() / CLI_TOKEN_FILE)
+        yield KeyringEntry("the Colab CLI's sign-in", Path.home() / CLI_TOKEN_FILE)
         name = "Application Default Credentials"
         if named := os.environ.get("GOOGLE_APPLICATION_CREDENTIALS"):
             yield SignInFile(name, Path(named))

@@ -47,18 +47,25 @@ class _ConsentRequest:
 class ColabProvider(Provider):
     """Rents machines through the API that Google's own Colab clients use."""
 
-    def __init__(self, home: Path, credentials: Path | None = None, url: str = GOOGLE_URL) -> None:
+    def __init__(
+        self,
+        home: Path,
+        credentials: Path | None = None,
+        url: str = GOOGLE_URL,
+        version: str | None = None,
+    ) -> None:
         if not is_private(url):
             raise InvalidRequestError(
                 f"Colab's address must be HTTPS or loopback, not {url!r}. Correct `colab_url`."
             )
         self.account = GoogleAccount(home, credentials)
+        self._version = version
         self._tunnel = Tunnel(url, self.account)
         self._awaiting_consent: dict[tuple[str, str], _ConsentRequest] = {}
 
     @classmethod
     def create(cls, options: ProviderOptions) -> Self:
-        return cls(options.home, options.credentials, options.colab_url)
+        return cls(options.home, options.credentials, options.colab_url, options.runtime_version)
 
     def check(self, hardware: Hardware) -> None:
         reply = self._tunnel.call("ccu-info")
@@ -75,10 +82,12 @@ class ColabProvider(Provider):
                 )
 
     def allocate(self, key: str, hardware: Hardware, timeout: float) -> Machine:
-        return self._machine_in(AssignRequest(self._tunnel, key, hardware, timeout).obtain())
+        return self._machine_in(
+            AssignRequest(self._tunnel, key, hardware, timeout, self._version).obtain()
+        )
 
     def find(self, key: str, hardware: Hardware) -> Machine | None:
-        reply = AssignRequest(self._tunnel, key, hardware).look()
+        reply = AssignRequest(self._tunnel, key, hardware, version=self._version).look()
         if reply.xsrf and "endpoint" not in reply.body:
             return None
         return self._machine_in(reply)

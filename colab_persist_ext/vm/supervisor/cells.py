@@ -4,7 +4,7 @@ import json
 import threading
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from colab_persist_ext.errors import CellError, ColabPersistError
@@ -43,6 +43,7 @@ class _Cell:
     deadline: float | None = None
     stopped: StopCause | None = None
     killed: bool = False
+    began_at: float = field(default_factory=time.time)
     outcome: CellOutcome | None = None
 
 
@@ -104,7 +105,9 @@ class Cells:
                 return outcome
             if cell.deadline is not None and time.monotonic() > cell.deadline:
                 cell.stopped = "timed_out"
-            cell.outcome = replace(outcome, stopped=cell.stopped)
+            cell.outcome = replace(
+                outcome, stopped=cell.stopped, seconds=time.time() - cell.began_at
+            )
             (self._running / id).unlink(missing_ok=True)
             project = self._projects.get(cell.activity.project)
             was_cut_off = outcome.status == "crashed" or cell.stopped == "interrupted"

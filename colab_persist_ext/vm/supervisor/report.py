@@ -110,6 +110,10 @@ class Reporter:
 
     def _risks(self) -> Iterator[Advice]:
         policy, since = self._terms.policy, self._gate.flushing_since
+        warning_age = policy.budget_warning_seconds
+        if warning_age is not None and self._terms.age > warning_age:
+            text = "Over 80% of the month's budget is spent. At the cap, the runtime goes."
+            yield Advice(text, kind="budget")
         if self._reserve.is_in_use:
             yield reserve.WARNING
         if policy.max_units and policy.hourly_rate is None and not policy.max_seconds:

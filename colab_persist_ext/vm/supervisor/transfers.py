@@ -1,6 +1,7 @@
 """The runtime's half of a transfer. Bytes travel as blobs, through Jupyter's file routes."""
 
 import hashlib
+import io
 import os
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -9,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from itertools import accumulate
 from pathlib import Path
 
-from colab_persist_ext.checkpoints import MissingObjectError
+from colab_persist_ext.checkpoints import MissingObjectError, Store, whole_projects
 from colab_persist_ext.errors import TransferError
 from colab_persist_ext.protocol.records import (
     Activity,
@@ -63,9 +64,19 @@ class Transfers:
 
     def list_objects(self, lease: Activity, folder: str) -> dict[str, int]:
         """For a client, which cannot read a mounted Drive itself."""
-        self.renew(lease)
-        self._storage.require()
-        return self._storage.store.list(folder)
+        return self._store(lease).list(folder)
+
+    def list_folders(self, lease: Activity) -> list[str]:
+        return sorted(self._store(lease).folders())
+
+    def write_object(self, lease: Activity, key: str, parts: tuple[Blob, ...]) -> None:
+        self._store(lease).write(key, io.BytesIO(b"".join(map(self._take, parts))))
+
+    def copy_object(self, lease: Activity, source: str, target: str) -> None:
+        whole_projects.copy_object(self._store(lease), source, target)
+
+    def delete_object(self, lease: Activity, key: str) -> None:
+        self._store(lease).delete(key)
 
     def read_object(
         self, lease: Activity, key: str, offset: int, length: int | None
@@ -126,6 +137,11 @@ class Transfers:
             if time.monotonic() > expiry:
                 del self._leases[id]
                 self._gate.finish(id)
+
+    def _store(self, lease: Activity) -> Store:
+        self.renew(lease)
+        self._storage.require()
+        return self._storage.store
 
     def _locate(self, lease: Activity, path: str, only_reads: bool = False) -> Path:
         # Drive need not be mounted: this is also how files are rescued when it cannot be.

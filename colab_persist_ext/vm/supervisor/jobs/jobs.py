@@ -19,13 +19,14 @@ from colab_persist_ext.protocol.records import (
     JobRequest,
     JobStatus,
     StopCause,
+    TrialRecord,
 )
 from colab_persist_ext.protocol.wire import UnpreparedError
 from colab_persist_ext.stores.base import Storage
 from colab_persist_ext.vm.job_files import JobLog, read_log, store_job, stored_jobs
 from colab_persist_ext.vm.supervisor.admission import Gate, Keeper
 from colab_persist_ext.vm.supervisor.cells import Cells
-from colab_persist_ext.vm.supervisor.jobs import notebooks, runners
+from colab_persist_ext.vm.supervisor.jobs import notebooks, runners, sweeps
 from colab_persist_ext.vm.supervisor.jobs.stop_after import StopAfter, Wish
 from colab_persist_ext.vm.supervisor.projects.projects import Projects
 from colab_persist_ext.vm.supervisor.saving.saver import Saver
@@ -67,6 +68,7 @@ class Jobs:
             for record in stored_jobs(project.state):
                 if record.status == "interrupted":
                     end_marked(runners.JOB_MARKER, record.id)
+                    end_marked(sweeps.SWEEP_MARKER, record.id)
                     project.end_run(record.id, was_cut_off=True)
                 self._jobs[record.id] = _Job(record)
 
@@ -83,7 +85,10 @@ class Jobs:
                 self._secrets.add(request.secrets.values())
                 log = JobLog(
                     self._logs / request.id,
-                    project.folder / "outputs" / "run.log",
+                    [
+                        project.folder / "outputs" / name
+                        for name in ("run.log", f"logs/{request.id}.log")
+                    ],
                     self._secrets,
                     request.max_log_bytes,
                 )
@@ -108,6 +113,9 @@ class Jobs:
         text = read_log(log, offset) if size > offset else ""
         return JobNews(replace(record, log_size=size), text, self._warnings.current())
 
+    def finished_trials(self, project: str, key: str) -> tuple[TrialRecord, ...]:
+        return sweeps.finished_trials(self._projects.get(project), key)
+
     def stop(self, id: str, cause: StopCause) -> None:
         """End a job, a foreground cell or a shell, and wait until it has ended."""
         grace = _LIMIT_GRACE_SECONDS if cause == "interrupted" else runners.GRACE_SECONDS
@@ -125,7 +133,7 @@ class Jobs:
             return None
         with self._lock:
             log, offset = self._cell_logs.get(id) or (
-                JobLog(self._logs / id, None, self._secrets, None),
+                JobLog(self._logs / id, (), self._secrets, None),
                 0,
             )
             for offset, kind, content in self._cells.entries(id, offset):  # noqa: B007, B020
@@ -135,8 +143,8 @@ class Jobs:
 
     def _mark_running(self, job: _Job) -> None:
         assert job.run is not None
-        job.run.began_at = time.monotonic()
-        job.record = replace(job.record, status="running")
+        job.run.began_at = job.run.began_at or time.monotonic()
+        job.record = replace(job.record, status="running", trials=job.run.trials)
         store_job(job.run.project.state, job.record)
 
     def _see_through(self, job: _Job, run: runners.Run) -> None:
@@ -159,7 +167,11 @@ class Jobs:
     def _execute(self, run: runners.Run) -> JobRecord:
         request = run.request
         try:
-            if request.notebook:
+            if request.sweep:
+                code, detail = sweeps.SweepRun(
+                    run, request.sweep, self._logs, self._secrets
+                ).see_through()
+            elif request.notebook:
                 code, detail = notebooks.run_notebook(run, request.notebook, self._cells)
             elif request.cell:
                 code, detail = runners.run_cell(run, request.cell, self._cells)
@@ -175,7 +187,7 @@ class Jobs:
         elif status == "timed_out":
             detail = f"It ran past its timeout of {request.timeout:g} s."
         elif status == "interrupted":
-            detail = "Its runtime reached max_seconds or max_units."
+            detail = "Its runtime reached max_seconds or max_units, or the budget."
         elif status == "failed" and code == -signal.SIGKILL:
             detail = "It was killed, most often for lack of memory."
         was_killed = status == "failed" and code == -signal.SIGKILL and not run.log.is_full
@@ -190,6 +202,7 @@ class Jobs:
             run.log.size,
             run.log.tail(),
             seconds=run.began_at and time.monotonic() - run.began_at,
+            trials=run.trials,
             has_downloads=(run.project.folder / DOWNLOADS / request.id).exists(),
             remedies=advice.remedies,
         )

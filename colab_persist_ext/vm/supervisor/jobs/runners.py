@@ -6,7 +6,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -25,6 +25,7 @@ from colab_persist_ext.protocol.records import (
     CellRequest,
     JobRequest,
     StopCause,
+    TrialRecord,
 )
 from colab_persist_ext.vm.job_files import JobLog
 from colab_persist_ext.vm.supervisor.cells import Cells
@@ -41,7 +42,9 @@ class Run:
     request: JobRequest
     project: Project
     log: JobLog
-    on_start: Callable[[], None]
+    on_start: Callable[[], None]  # A sweep calls it at each change in its trials.
+    environment: dict[str, str] = field(default_factory=dict)
+    trials: tuple[TrialRecord, ...] = ()
     stopped: StopCause | None = None
     grace: float = GRACE_SECONDS
     began_at: float | None = None
@@ -58,13 +61,14 @@ class Run:
             self.wake.set()
 
 
-def run_script(run: Run) -> tuple[int | None, str]:
-    """Returns the exit code, and anything else that there is to say."""
+def run_script(run: Run, program: Sequence[str] = ()) -> tuple[int | None, str]:
+    """Returns the exit code, and anything else to say. `program` stands in for the script."""
     request, root = run.request, run.project.folder
     paths = [root, root / "src", archive(), os.environ.get("PYTHONPATH", "")]
     environment = {
         **os.environ,
         **run.project.environment(),
+        **run.environment,
         **request.secrets,
         JOB_MARKER: request.id,
         "COLAB_RUN_ID": request.id,
@@ -73,7 +77,7 @@ def run_script(run: Run) -> tuple[int | None, str]:
         "MPLBACKEND": "agg",  # The kernel's inline backend has nowhere to draw.
     }
     process = subprocess.Popen(
-        [sys.executable, str(root / request.command[0]), *request.command[1:]],
+        [sys.executable, *(program or [str(root / request.command[0])]), *request.command[1:]],
         cwd=root,
         env=environment,
         stdin=subprocess.DEVNULL,

@@ -12,8 +12,10 @@ from colab_persist_ext.drafts import write_atomically
 from colab_persist_ext.errors import ColabPersistError, KernelStartError
 from colab_persist_ext.logs import logged
 from colab_persist_ext.protocol.layout import Layout
+from colab_persist_ext.protocol.records import Setup
 from colab_persist_ext.vm import package_sources, packages, system_packages
 from colab_persist_ext.vm.supervisor.libraries import install_accelerators
+from colab_persist_ext.vm.supervisor.projects.image import RuntimeImage
 from colab_persist_ext.vm.supervisor.projects.project import Project
 from colab_persist_ext.vm.system_packages import SystemPackages
 
@@ -22,13 +24,16 @@ _IMPORT_SECONDS = 60
 
 
 class Installs:
-    def __init__(self, layout: Layout, owns_system: bool) -> None:
-        self._system = SystemPackages(layout.home / "apt-history.json") if owns_system else None
+    def __init__(self, layout: Layout, setup: Setup) -> None:
+        self._system = (
+            SystemPackages(layout.home / "apt-history.json") if setup.owns_system else None
+        )
         self._libraries = layout.libraries
         self._baseline = layout.home / "image-packages.json"
         self._libraries_settled = threading.Event()
         if not self._baseline.exists():
             write_atomically(self._baseline, json.dumps(packages.installed()))
+        self.image = RuntimeImage(setup.image, json.loads(self._baseline.read_bytes()))
 
     def install_libraries(self) -> None:
         try:

@@ -98,6 +98,10 @@ class Project:
         return self._layout.folder(self.name)
 
     @property
+    def hourly_rate(self) -> float | None:
+        return self._terms.policy.hourly_rate
+
+    @property
     def kernel(self) -> Kernel | None:
         return self._kernel if self._kernel and self._kernel.is_alive() else None
 

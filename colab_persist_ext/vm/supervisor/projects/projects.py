@@ -237,7 +237,7 @@ class Projects:
             return replace(self._describe(project), is_new=True)
         if restored.checkpoint.snapshot not in project.unflushed:
             project.anchor = restored.checkpoint.snapshot
-        warnings = [*passed_over(restored)]
+        warnings = [*passed_over(restored), *self._installs.image.changes_since(project.state)]
         if in_the_way:
             text = (
                 "Another project on this runtime has other files under /content at "

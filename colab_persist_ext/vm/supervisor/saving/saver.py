@@ -9,6 +9,7 @@ from pathlib import Path
 from colab_persist_ext.checkpoints import Kind, Unsaved
 from colab_persist_ext.errors import CheckpointError, RuntimeBusyError
 from colab_persist_ext.events import Listener, Progress, format_names, ignore
+from colab_persist_ext.logs import logged
 from colab_persist_ext.masking import Secrets
 from colab_persist_ext.processes import open_for_writing
 from colab_persist_ext.protocol.records import FileTree, Preparation, ProjectSave, Variables
@@ -66,6 +67,11 @@ class Saver:
                     project=project.name,
                 )
         return saves
+
+    def flush(self) -> None:
+        """For what a client has written to the store through us."""
+        with self._gate.for_a_client():
+            self.save_at_rest("at rest")
 
     def rest(self, still_seconds: float) -> bool:
         """Save and flush, unless a workspace was written within `still_seconds`.
@@ -134,6 +140,11 @@ class Saver:
             self._storage.require()  # First, since a save that cannot begin is no activity.
             with self._keeper.busy():
                 project.gather()
+                image = self._installs.image
+                # The record alone must be no reason for a checkpoint.
+                if not image.is_recorded(project.state) and project.has_changes():
+                    with logged(OSError):
+                        image.record(project.state)
                 save = project.save(kind, message, listener)
         self._warnings.clear("save_failed", project.name)
         return save

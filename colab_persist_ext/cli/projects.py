@@ -1,0 +1,48 @@
+"""The commands for whole projects, and for what they have cost."""
+
+import sys
+from argparse import Namespace
+
+from ..errors import InvalidRequestError
+from ..manager.arguments import parse_duration
+from ..manager.session import SessionManager
+from ..presentation.tables import projects_table, spending_table
+from .terminal import Answer, Terminal
+
+
+def projects(options: Namespace, manager: SessionManager, terminal: Terminal) -> Answer:
+    """List projects, or copy, remove or import one."""
+    found = manager.projects(listener=terminal.listen)
+    return Answer(found, projects_table(found).text)
+
+
+def projects_copy(options: Namespace, manager: SessionManager, terminal: Terminal) -> Answer:
+    """Start project B from a checkpoint of project A, with its variables."""
+    return Answer(
+        manager.copy_project(options.source, options.name, at=options.at, listener=terminal.report)
+    )
+
+
+def projects_remove(options: Namespace, manager: SessionManager, terminal: Terminal) -> Answer:
+    """Delete every checkpoint of a project."""
+    if not options.yes:
+        if not sys.stdin.isatty():
+            raise InvalidRequestError("Removing asks first, and there is nobody to ask. Add --yes.")
+        terminal.write(sys.stderr, f"Delete every checkpoint of {options.name!r}? [y/N] ")
+        if sys.stdin.readline().strip().lower() not in ("y", "yes"):
+            return Answer(None, "Nothing was removed.", 1)
+    return Answer(manager.remove_project(options.name, listener=terminal.report))
+
+
+def projects_import(options: Namespace, manager: SessionManager, terminal: Terminal) -> Answer:
+    """Make checkpoints of the archives of the older colab-persist."""
+    done = manager.import_projects(
+        options.folder, project=options.project, listener=terminal.report
+    )
+    return Answer(done, exit_code=int(bool(done.refused)))
+
+
+def usage(options: Namespace, manager: SessionManager, terminal: Terminal) -> Answer:
+    """Show time and units by day, project and hardware."""
+    spending = manager.spending(parse_duration(options.since))
+    return Answer(spending, spending_table(spending).text)

@@ -1,0 +1,86 @@
+"""Turns a grid into trials, and names a sweep by its code, before anything is rented."""
+
+import hashlib
+import itertools
+import math
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from ...errors import InvalidRequestError
+from ...protocol.records import TrialPlan
+from ..arguments import is_notebook
+from ..transfers.source import SourceFolder
+from .notebook_file import NotebookJob
+from .starting import Script
+
+MAX_TRIALS = 256
+_MAX_SENT_BYTES = 16 << 20
+
+
+class Grid:
+    """`key` stays the same for as long as the script, its arguments and `source`'s modules do."""
+
+    def __init__(
+        self,
+        path: Path,
+        grid: Mapping[str, Sequence[object]],
+        arguments: Sequence[str],
+        source: SourceFolder | None,
+    ) -> None:
+        combinations = _combinations(grid)
+        self.script = Script(path, arguments)
+        if is_notebook(path):
+            if arguments:
+                raise InvalidRequestError("A notebook takes no arguments. Put them in the grid.")
+            code = repr(NotebookJob(path, {}, None).plan.codes).encode()
+            if len(code) * len(combinations) > _MAX_SENT_BYTES:
+                raise InvalidRequestError(
+                    "The trials' cells come to over 16 MiB. Move code to a module."
+                )
+            self.trials = tuple(
+                TrialPlan(_name(c), c, codes=NotebookJob(path, c, None).plan.codes)
+                for c in combinations
+            )
+        else:
+            code = path.read_bytes()
+            self.trials = tuple(
+                TrialPlan(
+                    _name(c),
+                    c,
+                    tuple(word for name, value in c.items() for word in (f"--{name}", value)),
+                )
+                for c in combinations
+            )
+        digest = hashlib.sha256(code + ascii(list(arguments)).encode())
+        for module in sorted(
+            name for name in (source.entries if source else ()) if name.endswith(".py")
+        ):
+            assert source is not None
+            digest.update((source.root / module).read_bytes())
+        self.key = digest.hexdigest()[:8]
+
+
+def _combinations(grid: Mapping[str, Sequence[object]]) -> list[dict[str, str]]:
+    for name, values in grid.items():
+        if not re.fullmatch(r"[A-Za-z_][\w.-]*", name):
+            raise InvalidRequestError(
+                f"{name!r} cannot name a parameter. Write it as in lr=1e-3,1e-4."
+            )
+        if isinstance(values, str) or not values:
+            raise InvalidRequestError(f"Give {name} a list of values.")
+    count = math.prod(map(len, grid.values()))
+    if not grid or count > MAX_TRIALS:
+        raise InvalidRequestError(
+            f"A sweep takes 1 to {MAX_TRIALS} combinations, not {count * bool(grid):,}."
+        )
+    texts = [list(dict.fromkeys(map(str, values))) for values in grid.values()]
+    if any("\0" in text for values in texts for text in values):
+        raise InvalidRequestError("A value in the grid holds a NUL. Take it out.")
+    return [dict(zip(grid, values, strict=True)) for values in itertools.product(*texts)]
+
+
+def _name(parameters: dict[str, str]) -> str:
+    words = "_".join(f"{name}={value}" for name, value in sorted(parameters.items()))
+    checksum = hashlib.sha256(ascii(sorted(parameters.items())).encode()).hexdigest()[:6]
+    return f"{re.sub(r'[^A-Za-z0-9=._-]', '-', words)[:60]}-{checksum}"

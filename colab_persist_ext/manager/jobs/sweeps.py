@@ -1,0 +1,201 @@
+"""Deals a grid's unfinished trials out to runtimes, one job for each, and gathers the results.
+
+Two runtimes cannot write one project, so each further runtime works on a copy of it.
+"""
+
+import copy
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+
+from colab_persist_ext.advice import remedy
+from colab_persist_ext.checkpoints.records import Checkpoint
+from colab_persist_ext.errors import (
+    ColabPersistError,
+    ConsentError,
+    InvalidRequestError,
+    ProviderError,
+    RuntimeBusyError,
+)
+from colab_persist_ext.events import Listener, format_count, notice, warning
+from colab_persist_ext.logs import logged
+from colab_persist_ext.manager.connection.runtime import Runtime
+from colab_persist_ext.manager.jobs.following import JobFollower
+from colab_persist_ext.manager.jobs.grid import Grid
+from colab_persist_ext.manager.jobs.starting import JobStarts
+from colab_persist_ext.manager.ledger import job_logs
+from colab_persist_ext.manager.ledger.database import Ledger
+from colab_persist_ext.manager.ledger.rows import JobRow
+from colab_persist_ext.manager.lifecycle.machines import Machines
+from colab_persist_ext.manager.lifecycle.runtimes import Runtimes
+from colab_persist_ext.manager.lifecycle.stopping import Stopping
+from colab_persist_ext.manager.lifecycle.workspaces import Workspaces
+from colab_persist_ext.manager.results import Sweep
+from colab_persist_ext.manager.transfers.work import Work
+from colab_persist_ext.protocol import calls
+from colab_persist_ext.protocol.records import ACTIVE, FINISHED, SweepPlan, TrialRecord
+
+MAX_RUNTIMES = 8
+MAX_PARALLEL = 64
+
+
+@dataclass
+class Sweeps:
+    _ledger: Ledger
+    _machines: Machines
+    _runtimes: Runtimes
+    _workspaces: Workspaces
+    _stopping: Stopping
+    _starts: JobStarts
+    _jobs: JobFollower
+    _copy_project: Callable[[str, str, str, Listener], Checkpoint]
+
+    def run(
+        self,
+        grid: Grid,
+        work: Work,
+        parallel: int,
+        runtimes: int,
+        again: bool,
+        follow: bool,
+        listener: Listener,
+    ) -> Sweep:
+        if not (1 <= parallel <= MAX_PARALLEL and 1 <= runtimes <= MAX_RUNTIMES):
+            raise InvalidRequestError(
+                f"A sweep runs 1 to {MAX_PARALLEL} trials at once, on 1 to {MAX_RUNTIMES} runtimes."
+            )
+        earlier = [
+            self._jobs.peek(row)
+            for row in self._ledger.select(JobRow, sweep=grid.key)
+            if self._is_ours(row, grid, work)
+        ]
+        if active := [row for row in earlier if row.status in ACTIVE]:
+            raise RuntimeBusyError(
+                "This sweep is running.",
+                remedy("Follow it with {}.", "job", id=active[0].id, follow=True),
+            )
+        saved = (
+            trial
+            for row in reversed(earlier)
+            if row.checkpoint and "reclaimed" not in row.troubles
+            for trial in row.trials
+        )
+        done = {} if again else {trial.id: trial for trial in saved if trial.status in FINISHED}
+        rows: list[JobRow] = []
+        if waiting := sum(trial.id not in done for trial in grid.trials):
+            if runtimes > 1:
+                self._machines.require_paid_balance("several runtimes for one sweep")
+            rows = self._deal(
+                grid, work, parallel, min(runtimes, waiting), None if again else done, listener
+            )
+        if skipped := sum(trial.id in done for trial in grid.trials):
+            text = f"{format_count(skipped, 'trial')} of this code had finished already."
+            listener(notice("trials_finished", text, remedy("{} runs them all.", again=True)))
+        if follow:
+            rows = self._follow(rows, listener)
+        known = done | {trial.id: _as_it_stands(trial, row) for row in rows for trial in row.trials}
+        jobs = tuple(job_logs.describe(self._ledger, row) for row in rows)
+        return Sweep(tuple(known[trial.id] for trial in grid.trials), jobs)
+
+    def _deal(
+        self,
+        grid: Grid,
+        work: Work,
+        parallel: int,
+        count: int,
+        done: dict[str, TrialRecord] | None,
+        listener: Listener,
+    ) -> list[JobRow]:
+        """`done` gains the trials that the projects' checkpoints know to have finished."""
+        ready: dict[str, tuple[Work, Runtime]] = {}
+        rows = []
+        try:
+            self._gather(grid, work, count, ready, listener)
+            for share, runtime in ready.values() if done is not None else ():
+                assert done is not None
+                finished = runtime.control.call(calls.FinishedTrials(share.project, grid.key))
+                done |= {trial.id: trial for trial in finished}
+            waiting, shares = (
+                [trial for trial in grid.trials if trial.id not in (done or ())],
+                list(ready.values()),
+            )
+            for n, (share, _) in enumerate(shares[: len(waiting)]):
+                plan = SweepPlan(grid.key, tuple(waiting[n :: len(shares)]), parallel)
+                row = self._starts.start(replace(grid.script, sweep=plan), share, None, listener)
+                del ready[share.target.runtime]
+                rows.append(self._ledger.update(row, trials=plan.queued(share.project)))
+        finally:
+            for share, runtime in ready.values():
+                if share.stop:
+                    self._stopping.stop_after_failure(runtime.allocation, listener)
+        return rows
+
+    def _gather(
+        self,
+        grid: Grid,
+        work: Work,
+        count: int,
+        ready: dict[str, tuple[Work, Runtime]],
+        listener: Listener,
+    ) -> None:
+        def prepare(share: Work, runtime: Runtime) -> None:
+            ready[share.target.runtime] = share, runtime
+            if not runtime.control.knows(calls.FinishedTrials):
+                runtime.control.call(calls.FinishedTrials("", ""))  # It raises the reason.
+            share.lend_secrets(runtime)
+            self._workspaces.prepare(runtime, share.project, listener, False, share.in_content)
+
+        self._runtimes.with_runtime(work.target, partial(prepare, work), listener)
+        first = ready[work.target.runtime][1].allocation
+        if count > 1:
+            self._stopping.save(first.name, "before a sweep", listener)
+        for n in range(2, count + 1):
+            share = copy.copy(work)
+            share.project, share.stop = _copy_name(work, grid, n), True
+            hardware = work.target.hardware or first.hardware
+            share.target = replace(
+                work.target,
+                runtime=f"sweep-{grid.key}-{n}",
+                project=share.project,
+                hardware=hardware,
+                start=True,
+                wait=0,
+            )
+            with logged(InvalidRequestError):  # An earlier run of this sweep has made it.
+                self._copy_project(work.project, share.project, "latest", listener)
+            try:
+                self._runtimes.with_runtime(share.target, partial(prepare, share), listener)
+            except (ProviderError, ConsentError) as error:
+                text = f"The sweep goes on with {format_count(n - 1, 'runtime')}."
+                listener(warning("fewer_runtimes", error, text))
+                return
+
+    def _follow(self, rows: list[JobRow], listener: Listener) -> list[JobRow]:
+        """All at once, since a runtime whose job nobody follows leaves before it can be asked."""
+
+        def follow(row: JobRow) -> None:
+            with logged(ColabPersistError):  # Its row tells how it stands.
+                self._jobs.follow(row, listener)
+
+        others = [threading.Thread(target=follow, args=(row,), daemon=True) for row in rows[1:]]
+        for thread in others:
+            thread.start()
+        for row in rows[:1]:
+            self._jobs.follow(row, listener)
+        for thread in others:
+            thread.join()
+        return list(map(self._ledger.reread, rows))
+
+    def _is_ours(self, row: JobRow, grid: Grid, work: Work) -> bool:
+        copies = (_copy_name(work, grid, n) for n in range(2, MAX_RUNTIMES + 1))
+        return row.project in (work.project, *copies)
+
+
+def _copy_name(work: Work, grid: Grid, number: int) -> str:
+    return f"{work.project[:50]}-{grid.key}-{number}"
+
+
+def _as_it_stands(trial: TrialRecord, row: JobRow) -> TrialRecord:
+    is_cut_off = trial.status in ACTIVE and row.status not in ACTIVE
+    return replace(trial, status=row.status) if is_cut_off else trial

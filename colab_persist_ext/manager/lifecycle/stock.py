@@ -1,0 +1,51 @@
+"""Asks for each kind of hardware that would do, and waits for one to come into stock."""
+
+import random
+import time
+from collections.abc import Callable
+from typing import TypeVar
+
+from ...advice import remedy
+from ...errors import AllocationRefusedError
+from ...events import Listener, Progress, format_duration, notice
+from ...providers.hardware import Hardware
+
+T = TypeVar("T")
+
+_FIRST_PAUSE_SECONDS = 2
+_LONGEST_PAUSE_SECONDS = 60
+
+
+def first_in_stock(
+    wanted: Hardware, wait: float, allocate: Callable[[Hardware], T], listener: Listener
+) -> T:
+    """Only a refusal leads to another request, and a refusal leaves no machine behind."""
+    deadline, pause = time.monotonic() + wait, float(_FIRST_PAUSE_SECONDS)
+    refusals: dict[Hardware, AllocationRefusedError] = {}
+    while True:
+        for hardware in wanted.candidates:
+            if hardware in refusals and not refusals[hardware].may_pass:
+                continue
+            try:
+                granted = allocate(hardware)
+            except AllocationRefusedError as error:
+                refusals[hardware] = error
+                continue
+            if passed := wanted.candidates[: wanted.candidates.index(hardware)]:
+                names = " or ".join(map(str, passed))
+                listener(
+                    notice("next_in_stock", f"No {names} was to be had, so this is {hardware}.")
+                )
+            return granted
+        may_pass = any(error.may_pass for error in refusals.values())
+        if not may_pass or time.monotonic() >= deadline:
+            step = remedy("{} keeps asking.", wait="10m") if may_pass and not wait else None
+            failure = AllocationRefusedError(*refusals.values(), step)
+            failure.may_pass = may_pass
+            raise failure
+        ask_at = min(time.monotonic() + pause * random.uniform(0.8, 1.2), deadline)
+        while (left := ask_at - time.monotonic()) > 0:
+            still = format_duration(deadline - time.monotonic())
+            listener(Progress("provision", f"No {wanted} is in stock. Asking for {still} more"))
+            time.sleep(min(left, 1))
+        pause = min(pause * 2, _LONGEST_PAUSE_SECONDS)
