@@ -10,7 +10,11 @@ from colab_persist_ext.providers.base import Machine, Provider, ProviderOptions
 
 __all__ = ["Machine", "Provider", "ProviderOptions", "provider_type"]
 
-_BUILT_IN = {"colab": f"{__name__}.colab:ColabProvider", "local": f"{__name__}.local:LocalProvider"}
+_BUILT_IN = {
+    "colab": f"{__name__}.colab:ColabProvider",
+    "colab-api": f"{__name__}.colab_api:PublicApiProvider",
+    "local": f"{__name__}.local:LocalProvider",
+}
 
 
 def provider_type(name: str) -> type[Provider]:
@@ -18,7 +22,7 @@ def provider_type(name: str) -> type[Provider]:
     if name not in known:
         known = known | {entry.name: entry.value for entry in entry_points(group=__name__)}
     if name not in known:
-        raise InvalidRequestError(f"Unknown provider {name!r}. Choose {' or '.join(known)}.")
+        raise InvalidRequestError(f"Unknown provider {name!r}. Choose from {', '.join(known)}.")
     try:
         found: type[Provider] = EntryPoint(name, known[name], __name__).load()
     except (ImportError, AttributeError) as error:

@@ -5,6 +5,7 @@ import json
 import pytest
 
 from colab_persist_ext import InvalidRequestError, StoreError
+from colab_persist_ext.events import Notice
 from colab_persist_ext.providers.colab.credentials import DRIVE_FILE_SCOPE
 from tests.drive_standin.fixtures import drive_api  # noqa: F401
 from tests.standin import Consent
@@ -70,3 +71,17 @@ def test_a_lapsed_token_pauses_saves_and_holds_off_the_release(manager, cloud):
     until(lambda: vm.fate == "self-released")
     manager.restore(to=cloud.home / "copy")
     assert (cloud.home / "copy" / "go").read_text() == "unsaved"
+
+
+def test_the_public_api_rents_saves_and_resumes_and_says_what_it_lacks(manager, cloud, events):
+    manager.provider, manager.budget_units = "colab-api", 10
+    with pytest.raises(InvalidRequestError, match="budget_units cannot hold"):
+        manager.run_cell("n = 1")
+    assert cloud.colab.allocations == 0
+
+    manager.budget_units = None
+    done = manager.run_cell("n = 1", hardware="L4", stop=True, listener=events)
+    assert events.of(Notice)[0].kind == "provider_caveats"
+    assert (done.stop.runtime_cleanup, cloud.machines()) == ("verified", [])
+    assert manager.run_cell("", outputs=["n"]).variables == {"n": 1}
+    assert not [request for request in cloud.colab.requests if request.path.startswith("/tun/m/")]

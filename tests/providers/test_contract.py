@@ -9,6 +9,9 @@ import psutil
 import pytest
 import requests
 
+from colab_persist_ext.errors import ConsentError
+from colab_persist_ext.providers import provider_type
+from colab_persist_ext.providers.base import ProviderOptions
 from colab_persist_ext.providers.colab import ColabProvider
 from colab_persist_ext.providers.hardware import Hardware
 from colab_persist_ext.providers.local import LocalProvider
@@ -24,7 +27,7 @@ print(subprocess.check_output("sleep 600 >/dev/null 2>&1 & echo $!", shell=True,
 """
 
 
-@pytest.fixture(scope="module", params=["colab", "local"])
+@pytest.fixture(scope="module", params=["colab", "colab-api", "local"])
 def connect(request, tmp_path_factory):
     """Makes providers over one account, as separate processes would."""
     home = tmp_path_factory.mktemp("home")
@@ -32,6 +35,10 @@ def connect(request, tmp_path_factory):
         if request.param == "colab":
             colab = stack.enter_context(ColabStandIn())
             yield lambda: ColabProvider(home, colab.credentials, colab.url)
+        elif request.param == "colab-api":
+            colab = stack.enter_context(ColabStandIn())
+            options = ProviderOptions(home, colab.credentials, colab.url, "a-project")
+            yield lambda: provider_type("colab-api").create(options)
         else:
             yield lambda: LocalProvider(home)
             for machine in LocalProvider(home).machines():
@@ -97,14 +104,21 @@ def test_kernels_start_in_the_folder_that_files_travel_through(machine):
 
 
 def test_drive_needs_no_link_once_there_is_consent(connect, machine):
-    assert connect().authorize_drive(machine.endpoint) is None
+    if "drive-api" in connect().stores[:1]:  # It mounts nothing, and must say so.
+        with pytest.raises(ConsentError):
+            connect().authorize_drive(machine.endpoint)
+    else:
+        assert connect().authorize_drive(machine.endpoint) is None
 
 
 def test_usage_and_sign_in_are_reported(connect, machine):
     provider = connect()
     usage, sign_in = provider.usage(), provider.sign_in()
     expected = (100, 1.5 * len(provider.machines())) if provider.bills else (None, 0)
-    assert (usage.balance, usage.hourly_rate) == expected
+    assert (usage.balance, usage.hourly_rate) == (
+        expected if provider.reports_units else (None, None)
+    )
+    assert provider.is_paid() in (provider.bills, None)
     assert (sign_in.found, sign_in.verified) == (provider.bills, provider.bills)
     assert not provider.sign_in(verify=False).verified
 

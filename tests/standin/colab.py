@@ -8,7 +8,7 @@ from pathlib import Path
 
 import psutil
 
-from tests.standin import control_plane, oauth, ramdisk
+from tests.standin import control_plane, oauth, public_api, ramdisk
 from tests.standin.drive import Drive
 from tests.standin.faults import Faults
 from tests.standin.image import image
@@ -54,7 +54,9 @@ class ColabStandIn:
         self.drive = Drive(self._root)
         self.network = Network()
         self.line = Line(self.network) if line else None
-        self.url = self.publish(self.network.serve(control_plane.ROUTES + oauth.ROUTES, colab=self))
+        self.url = self.publish(
+            self.network.serve(control_plane.ROUTES + public_api.ROUTES + oauth.ROUTES, colab=self)
+        )
         self.credentials = self.write_credentials(self._root / "credentials.json")
 
     def __enter__(self):
