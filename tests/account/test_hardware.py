@@ -36,7 +36,10 @@ def test_the_first_in_stock_is_taken_also_by_a_retry(cloud, events):
             cloud.reclaim()
 
     marker = cloud.home / "ran"
-    code = f"import os, time\nif not os.path.exists('{marker}'):\n open('{marker}', 'w'); print('L4 next', flush=True); time.sleep(600)"
+    code = (
+        f"import os, time\nif not os.path.exists('{marker}'):\n"
+        f" open('{marker}', 'w'); print('L4 next', flush=True); time.sleep(600)"
+    )
     manager.run_cell(code, hardware="h100, a100,L4", wait=600, retries=1, listener=listen)
     assert "No H100 or A100 was to be had, so this is L4." in events.told
     assert [vm.accelerator for vm in cloud.colab.all_vms] == ["L4", "A100"]
@@ -71,7 +74,7 @@ def test_the_image_is_pinned_and_a_resume_on_another_says_what_changed(cloud, tm
     ]
     assert [query["runtime_version_label"] for query in asked] == ["2026.07"]
 
-    (info := tmp_path / "image" / "tqdm-99.dist-info").mkdir(parents=True)
+    (info := tmp_path / "site-packages" / "tqdm-99.dist-info").mkdir(parents=True)
     (info / "METADATA").write_text("Name: tqdm\nVersion: 99\n")
     cloud.colab.vm_environment["PYTHONPATH"] = f"{info.parent}:{os.environ['PYTHONPATH']}"
     manager.runtime_version = None

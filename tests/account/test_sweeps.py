@@ -23,7 +23,9 @@ while (desk / "order").read_text().count("begin") < int(given.meet or 0): time.s
 while given.hold == given.lr and not (desk / "go").exists(): time.sleep(0.02)
 note("end")
 loss = 1 / float(given.lr) * int(given.rank or 1)
-json.dump({"loss": loss, "eval": {"lr": 1}, "name": "x"}, open(os.environ["COLAB_OUTPUT_DIR"] + "/result.json", "w"))
+result = open(os.environ["COLAB_OUTPUT_DIR"] + "/result.json", "w")
+json.dump({"loss": loss, "eval": {"lr": 1}, "name": "x"}, result)
+result.close()
 """
 
 
@@ -106,7 +108,10 @@ def test_it_spreads_over_the_runtimes_that_colab_grants(cloud, script, events):
 
 
 def test_a_notebooks_parameters_are_the_grid(local, tmp_path):
-    write = "open('/content/shared', 'w')\njson.dump({'twice': 2 * lr}, open(os.environ['COLAB_OUTPUT_DIR'] + '/result.json', 'w'))"
+    write = (
+        "open('/content/shared', 'w')\n"
+        "json.dump({'twice': 2 * lr}, open(os.environ['COLAB_OUTPUT_DIR'] + '/result.json', 'w'))"
+    )
     cells = [published.FORMS[0], "%matplotlib inline\nimport json, os\n!echo {name}", write]
     done = local.manager().sweep(
         published.write(tmp_path / "nb.ipynb", cells), {"lr": ["1e-3", 2]}, parallel=2

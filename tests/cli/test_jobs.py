@@ -2,6 +2,7 @@
 
 import os
 import pty
+import re
 import subprocess
 import sys
 from contextlib import suppress
@@ -47,7 +48,7 @@ def test_a_detached_job_is_listed_shown_and_cancelled(command, shared_local):
     refused = command(shared_local, "stop")
     assert refused.code == 1
     assert f"colab-persist job {id} --cancel" in refused.err
-    assert f"Job {id} (job.py): running" in command(shared_local, "status").out
+    assert re.search(rf"{id} +default +running .* job.py", command(shared_local, "status").out)
 
     assert command(shared_local, f"job {id} --cancel").code == 0
     assert f"Job {id} (job.py): cancelled" in command(shared_local, f"job {id}").out
@@ -129,7 +130,7 @@ def test_on_colab_consent_is_relayed_and_an_unverified_cleanup_is_a_failure(comm
         ("run job.py --gpu v5e1", 2, "Choose from T4, L4"),
         ("run job.py --epochs 3", 2, "own arguments after --"),
         ("run job.py --detach --retries 1", 2, "Retries need a job that is followed"),
-        ("run job.py --provider locl", 2, "Choose colab or local"),
+        ("run job.py --provider locl", 2, "Choose from colab, colab-api, local"),
         ("run job.ipynb", 2, "is not a sound notebook"),
         ("--provider local status", 2, "--provider goes after the command"),
         ("job --cancel", 2, "Give the job's id"),

@@ -303,8 +303,8 @@ time.sleep(600)
     with ThreadPoolExecutor() as pool:
         options = {"retries": 1, "checkpoint_seconds": 0.2, "listener": events}
         running = pool.submit(manager.run_script, script(code), **options)
-        for attempt in (1, 2):
-            until(lambda: events.printed.count("\n") == attempt and holds(2 + attempt))  # noqa: B023
+        for attempt in (1, 2):  # Each leaves its mark and its log, beside the script and run.log.
+            until(lambda: events.printed.count("\n") == attempt and holds(2 + 2 * attempt))  # noqa: B023
             local.reclaim()
         job = running.result()
 

@@ -121,7 +121,7 @@ def test_a_long_cell_outlives_its_calls_and_runs_once(running, site):
     abandoned.cancel()
     waiting = running.run_code(code=code, wait_seconds=0)
     assert (waiting["status"], waiting["in_progress"]) == ("running", True)
-    assert "same arguments" in waiting["next_step"]
+    assert "same code" in waiting["next_step"]
 
     (site.workspace() / "go").touch()
     until(lambda: not running.runtime_status()["work"])

@@ -75,15 +75,11 @@ def test_consent_is_asked_in_the_widget_and_the_dashboards_buttons_work(cloud, t
         for fact in ("L4", "RAM", "Disk", "units spent", "Units left", "100.0", "by itself in"):
             assert fact in markup
 
-        def press(cell, label):
-            button = next(id for id, state in states(cell) if state.get("description") == label)
-            return notebook.send_to_widget(
-                button, {"method": "custom", "content": {"event": "click"}}
-            )
-
-        saved = press(status, "Save")
-        assert "on Drive, confirmed" in str(states(saved))
-        assert "Cleanup verified" in str(states(press(saved, "Stop")))
+        for label, receipt in (("Save", "on Drive, confirmed"), ("Stop", "Cleanup verified")):
+            button = next(id for id, state in states(status) if state.get("description") == label)
+            notebook.await_widgets(lambda id, state: (id, state) == (button, {"disabled": False}))  # noqa: B023
+            notebook.send_to_widget(button, {"method": "custom", "content": {"event": "click"}})
+            notebook.await_widgets(lambda id, state: receipt in str(state))  # noqa: B023
         assert cloud.machines() == []
 
 

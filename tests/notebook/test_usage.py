@@ -78,7 +78,10 @@ def test_a_variable_that_cannot_travel_is_refused_before_allocation(notebook, sh
 
 def test_a_mistyped_provider_is_an_error_and_never_colab(notebook):
     notebook.check("%config SessionManager.provider = 'locl'")
-    assert "Unknown provider 'locl'. Choose colab or local." in notebook.run("%colab_start").text
+    assert (
+        "Unknown provider 'locl'. Choose from colab, colab-api, local."
+        in notebook.run("%colab_start").text
+    )
     notebook.check("%config SessionManager.provider = 'local'")
 
 

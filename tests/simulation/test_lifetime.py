@@ -177,5 +177,6 @@ def test_the_status_tells_the_work_at_risk_and_of_a_gpu_that_sits_unused(world, 
     now = look()
     assert [text for text in now.warnings if "GPU" in text] == []
     assert (now.samples[-1].gpu, now.samples[0].gpu_memory) == (0.8, 0.25)
-    world.clock.sleep(1000)
+    for _ in range(4):
+        world.clock.sleep(250)
     assert (len(look().samples), look().samples[0].age > 2000) == (160, True)

@@ -102,6 +102,15 @@ class Notebook:
         ):
             pass
 
+    def await_widgets(self, condition):
+        """Between cells, until `condition(comm_id, state)` holds for a change of some widget."""
+        while True:
+            content = self._client.get_iopub_msg(timeout=120)["content"]
+            if "comm_id" in content and condition(
+                content["comm_id"], content["data"].get("state", {})
+            ):
+                return
+
     def restart(self):
         self.kernel.restart_kernel()
         self._client.wait_for_ready(timeout=120)

@@ -24,7 +24,7 @@ class Allocation:
     hardware: Hardware
     store: str | None  # None for an ephemeral runtime.
     state: State = State.REQUESTED
-    requested_at: float = field(default_factory=time.time)
+    requested_at: float = field(default_factory=lambda: time.time())
     endpoint: str | None = None
     hourly_rate: float | None = None
     rate_before: float | None = None  # The account's, when this one was asked for.
@@ -80,7 +80,7 @@ class JobRow:
     stop_after: bool
     request_id: str | None = None
     owner: ProcessId = field(default_factory=lambda: ProcessId.of(os.getpid()))
-    created_at: float = field(default_factory=time.time)
+    created_at: float = field(default_factory=lambda: time.time())
     allocation: str | None = None
     submitted: bool = False
     status: JobStatus = "queued"
