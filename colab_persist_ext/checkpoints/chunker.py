@@ -23,12 +23,12 @@ def best_cutter() -> Cutter:
     """A function that gives the length of the first chunk in a buffer: about 1 MiB."""
     compiled = try_import("pyfastcdc.cy")  # Its pure-Python twin is far slower than ours.
     if not compiled:
-        return _cut_at_word
+        return cut_at_word
     cdc = compiled.FastCDC(MIN_CHUNK, min_size=MIN_CHUNK, max_size=MAX_CHUNK, normalized_chunking=0)
     return lambda window: int(next(cdc.cut_buf(window)).length)
 
 
-def _cut_at_word(window: memoryview) -> int:
+def cut_at_word(window: memoryview) -> int:
     for start in range(MIN_CHUNK, len(window), _SEARCH_STEP):
         symbols = bytes(window[start : start + _SEARCH_STEP + len(_WORD)]).translate(_SYMBOLS)
         if (found := symbols.find(_WORD)) >= 0:

@@ -9,10 +9,11 @@ from collections.abc import Sequence
 from dataclasses import asdict
 
 from colab_persist_ext import logs
+from colab_persist_ext.cli import runtimes
 from colab_persist_ext.cli.parser import parse
 from colab_persist_ext.cli.terminal import Answer, Terminal
 from colab_persist_ext.errors import ColabPersistError, InvalidRequestError
-from colab_persist_ext.manager.session import SessionManager
+from colab_persist_ext.manager.folder_manager import FolderManager
 from colab_persist_ext.presentation.remedies import for_terminal, worded
 
 __all__ = ["main"]
@@ -44,6 +45,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
 def _answer(options: Namespace, terminal: Terminal) -> Answer:
     settings = {"provider": options.provider} if options.provider else {}
     try:
+        if on_folder := runtimes.folder_command(options):
+            return on_folder(options, FolderManager(**settings), terminal)
+        from colab_persist_ext.manager.session import SessionManager  # Slow to load.
+
         with SessionManager(**settings) as manager:
             answer: Answer = options.command(options, manager, terminal)
             return answer

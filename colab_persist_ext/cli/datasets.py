@@ -1,14 +1,19 @@
 """The commands for datasets that are larger than a runtime's disk."""
 
+from __future__ import annotations
+
 from argparse import Namespace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from colab_persist_ext.cli.terminal import Answer, Terminal
 from colab_persist_ext.datasets import load_manifest, plan, write_manifest
 from colab_persist_ext.errors import ColabPersistError, InvalidRequestError
 from colab_persist_ext.events import format_bytes, format_count
-from colab_persist_ext.manager.session import SessionManager
 from colab_persist_ext.presentation.text import plan_text
+
+if TYPE_CHECKING:
+    from colab_persist_ext.manager.session import SessionManager
 
 
 def dataset_plan(options: Namespace, manager: SessionManager, terminal: Terminal) -> Answer:

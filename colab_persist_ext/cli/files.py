@@ -1,14 +1,18 @@
 """The commands that list and copy a project's files."""
 
+from __future__ import annotations
+
 import os
 from argparse import Namespace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..manager.arguments import Overwrite
-from ..manager.session import SessionManager
 from ..presentation.tables import files_table
 from .terminal import Answer, Terminal
+
+if TYPE_CHECKING:
+    from ..manager.session import SessionManager
 
 
 def ls(options: Namespace, manager: SessionManager, terminal: Terminal) -> Answer:

@@ -1,17 +1,22 @@
 """The commands that run scripts and look after jobs."""
 
+from __future__ import annotations
+
 from argparse import Namespace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from colab_persist_ext.cli.terminal import Answer, Terminal
 from colab_persist_ext.errors import InvalidRequestError
 from colab_persist_ext.manager.results import Caller, Job
-from colab_persist_ext.manager.session import SessionManager
 from colab_persist_ext.presentation.options import hardware_of, parameters_of, sweep_of, wait_of
 from colab_persist_ext.presentation.remedies import for_terminal, worded
 from colab_persist_ext.presentation.tables import jobs_table, trials_table
 from colab_persist_ext.presentation.text import job_text, log_text, sweep_notes
 from colab_persist_ext.protocol.records import ACTIVE
+
+if TYPE_CHECKING:
+    from colab_persist_ext.manager.session import SessionManager
 
 _EXIT_CODES = {"timed_out": 124, "cancelled": 130}  # As `timeout` and a shell have them.
 

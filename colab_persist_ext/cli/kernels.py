@@ -1,13 +1,18 @@
 """The commands for the Jupyter kernel."""
 
+from __future__ import annotations
+
 from argparse import Namespace
+from typing import TYPE_CHECKING
 
 from ..errors import InvalidRequestError
 from ..manager.arguments import check_name
-from ..manager.session import SessionManager
 from ..presentation.options import hardware_of, wait_of
 from ..providers.hardware import Hardware
 from .terminal import Answer, Terminal
+
+if TYPE_CHECKING:
+    from ..manager.session import SessionManager
 
 
 def kernel_install(options: Namespace, manager: SessionManager, terminal: Terminal) -> Answer:

@@ -1,18 +1,22 @@
 """Every command and option."""
 
+from __future__ import annotations
+
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from colab_persist_ext.about import version
 from colab_persist_ext.cli import datasets, files, jobs, kernels, projects, runtimes, setup, streams
 from colab_persist_ext.cli.terminal import Answer, Terminal
 from colab_persist_ext.datasets.planning import CACHE_GIB, RESERVE_GIB
-from colab_persist_ext.manager.session import SessionManager
 from colab_persist_ext.presentation.options import add_grid, add_hardware, add_parameters, near_flag
 
-Command = Callable[[Namespace, SessionManager, Terminal], Answer]
+if TYPE_CHECKING:
+    from colab_persist_ext.manager.session import SessionManager
+
+Command = Callable[[Namespace, "SessionManager", Terminal], Answer]
 
 
 def parse(arguments: Sequence[str]) -> Namespace:

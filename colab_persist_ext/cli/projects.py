@@ -1,13 +1,18 @@
 """The commands for whole projects, and for what they have cost."""
 
+from __future__ import annotations
+
 import sys
 from argparse import Namespace
+from typing import TYPE_CHECKING
 
 from ..errors import InvalidRequestError
 from ..manager.arguments import parse_duration
-from ..manager.session import SessionManager
 from ..presentation.tables import projects_table, spending_table
 from .terminal import Answer, Terminal
+
+if TYPE_CHECKING:
+    from ..manager.session import SessionManager
 
 
 def projects(options: Namespace, manager: SessionManager, terminal: Terminal) -> Answer:

@@ -1,16 +1,23 @@
 """The commands for a runtime and its checkpoints."""
 
+from __future__ import annotations
+
 from argparse import Namespace
+from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from colab_persist_ext.cli.terminal import Answer, Terminal
 from colab_persist_ext.errors import InvalidRequestError
 from colab_persist_ext.manager.results import Checkpoint
-from colab_persist_ext.manager.session import SessionManager
 from colab_persist_ext.presentation.options import hardware_of, wait_of
 from colab_persist_ext.presentation.remedies import for_terminal, worded
 from colab_persist_ext.presentation.tables import history_table
 from colab_persist_ext.presentation.text import status_text
 from colab_persist_ext.stores import storage_type
+
+if TYPE_CHECKING:
+    from colab_persist_ext.manager.folder_manager import FolderManager
+    from colab_persist_ext.manager.session import SessionManager
 
 
 def start(options: Namespace, manager: SessionManager, terminal: Terminal) -> Answer:
@@ -56,15 +63,9 @@ def stop(options: Namespace, manager: SessionManager, terminal: Terminal) -> Ans
 
 def save(options: Namespace, manager: SessionManager, terminal: Terminal) -> Answer:
     """Make a durable checkpoint of a runtime's projects, or of a local folder."""
-    saved: tuple[Checkpoint, ...]
-    if (options.folder is None) != (options.store is None):
+    if options.folder is not None or options.store is not None:
         raise InvalidRequestError("To save a local folder, give both --from and --store.")
-    if options.folder is None:
-        saved = manager.save(options.message, runtime=options.runtime, listener=terminal.report)
-    else:
-        where = options.folder, options.store, options.message
-        saved = (manager.save_folder(*where, project=options.project, listener=terminal.report),)
-    return Answer({"checkpoints": saved}, exit_code=int(any(found.stale for found in saved)))
+    return _saved(manager.save(options.message, runtime=options.runtime, listener=terminal.report))
 
 
 def checkpoints(options: Namespace, manager: SessionManager, terminal: Terminal) -> Answer:
@@ -94,3 +95,28 @@ def restore(options: Namespace, manager: SessionManager, terminal: Terminal) -> 
         listener=terminal.report,
     )
     return Answer(restored)
+
+
+def folder_command(
+    options: Namespace,
+) -> Callable[[Namespace, FolderManager, Terminal], Answer] | None:
+    """The form of `save` or `restore` that needs no runtime, if that is what was asked for."""
+    if options.command is save and None not in (options.folder, options.store):
+        return _save_folder
+    if options.command is restore and None not in (options.to, options.store):
+        return _restore_folder
+    return None
+
+
+def _save_folder(options: Namespace, manager: FolderManager, terminal: Terminal) -> Answer:
+    where = options.folder, options.store, options.message
+    return _saved((manager.save_folder(*where, project=options.project, listener=terminal.report),))
+
+
+def _restore_folder(options: Namespace, manager: FolderManager, terminal: Terminal) -> Answer:
+    where = options.to, options.store, options.snapshot
+    return Answer(manager.restore_folder(*where, project=options.project, listener=terminal.report))
+
+
+def _saved(checkpoints: tuple[Checkpoint, ...]) -> Answer:
+    return Answer({"checkpoints": checkpoints}, exit_code=int(any(c.stale for c in checkpoints)))

@@ -1,13 +1,18 @@
 """The commands that sign in, check the set-up, and serve agents."""
 
+from __future__ import annotations
+
 import getpass
 import sys
 from argparse import Namespace
+from typing import TYPE_CHECKING
 
 from colab_persist_ext.cli.terminal import Answer, Terminal
 from colab_persist_ext.errors import SignInError
-from colab_persist_ext.manager.session import SessionManager
 from colab_persist_ext.presentation.remedies import for_terminal
+
+if TYPE_CHECKING:
+    from colab_persist_ext.manager.session import SessionManager
 
 
 def login(options: Namespace, manager: SessionManager, terminal: Terminal) -> Answer:

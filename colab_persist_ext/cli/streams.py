@@ -1,5 +1,7 @@
 """The commands that reach into a running runtime: a shell, and a port."""
 
+from __future__ import annotations
+
 import os
 import signal
 import sys
@@ -8,10 +10,13 @@ import time
 from argparse import Namespace
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from typing import TYPE_CHECKING
 
 from ..logs import logged
-from ..manager.session import SessionManager
 from .terminal import Answer, Terminal
+
+if TYPE_CHECKING:
+    from ..manager.session import SessionManager
 
 
 def forward(options: Namespace, manager: SessionManager, terminal: Terminal) -> Answer:

@@ -12,7 +12,9 @@ from contextlib import contextmanager
 from typing import Any, TypeVar, cast
 
 import websocket
+from tornado.util import _websocket_mask as websocket_mask
 
+from colab_persist_ext.addresses import is_loopback
 from colab_persist_ext.advice import remedy
 from colab_persist_ext.errors import ColabPersistError, KernelStartError
 from colab_persist_ext.jupyter.messages import Message
@@ -21,13 +23,12 @@ from colab_persist_ext.jupyter.server import (
     AttemptError,
     JupyterServer,
     NoSuchResourceError,
-    is_loopback,
 )
 from colab_persist_ext.logs import logged
 
 T = TypeVar("T")
 _PING_SECONDS = 20
-_TRUSTED_SECONDS = 1  # A socket that has been quiet for longer must answer a ping before its use.
+_TRUSTED_SECONDS = 2  # A socket that has been quiet for longer must answer a ping before its use.
 _PONG_SECONDS = 5
 _START_SECONDS = 3
 _CONTROL_FRAME_BYTES = 125
@@ -44,10 +45,18 @@ class Break(enum.Enum):
 Inbox = queue.SimpleQueue[Message | Break]
 
 
+class _Frame(websocket.ABNF):
+    """The library masks in Python, which takes longer than all else in an upload."""
+
+    def _get_masked(self, mask_key: Any) -> bytes:
+        return bytes(mask_key + websocket_mask(mask_key, cast(bytes, self.data)))
+
+
 class _Socket(websocket.WebSocket):
     """Knows when data last moved, which tells a long message from no answer."""
 
     moved_at = 0.0
+    is_kept_ready = False
 
     def _recv(self, bufsize: int) -> Any:
         data = super()._recv(bufsize)  # type: ignore[no-untyped-call]
@@ -123,6 +132,12 @@ class KernelChannel:
                 return self._heard.wait(_PONG_SECONDS) and self._socket is socket
         return False
 
+    def keep_ready(self) -> None:
+        """Ping the open socket often enough that the next request need not wait for a ping."""
+        if (socket := self._socket) and not socket.is_kept_ready:
+            socket.is_kept_ready = True
+            threading.Thread(target=self._keep_pinging, args=(socket,), daemon=True).start()
+
     def restart(self) -> None:
         """Have Jupyter put a new process in the kernel's place."""
         self.close()
@@ -177,10 +192,12 @@ class KernelChannel:
         socket, frame = self._socket, message.encode(self._session)
         if socket is None:
             return False
-        binary = isinstance(frame, bytes)
+        opcode = _Frame.OPCODE_BINARY if isinstance(frame, bytes) else _Frame.OPCODE_TEXT
         try:
-            socket.send(
-                frame, websocket.ABNF.OPCODE_BINARY if binary else websocket.ABNF.OPCODE_TEXT
+            socket.send_frame(
+                _Frame(
+                    fin=1, opcode=opcode, data=frame if isinstance(frame, bytes) else frame.encode()
+                )
             )
         except BaseException as error:
             self._abandon(socket)  # Half a frame may have gone out.
@@ -235,6 +252,13 @@ class KernelChannel:
         finally:
             self._abandon(socket)
             socket.shutdown()
+
+    def _keep_pinging(self, socket: _Socket) -> None:
+        with logged(OSError, websocket.WebSocketException):
+            while self._socket is socket:
+                if time.time() > self._heard_at + _TRUSTED_SECONDS / 4:
+                    socket.ping()
+                time.sleep(_TRUSTED_SECONDS / 2)
 
     def _receive(self, socket: websocket.WebSocket) -> Iterator[Message]:
         pinged = False

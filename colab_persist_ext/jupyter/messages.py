@@ -16,7 +16,7 @@ class Message:
     content: dict[str, Any] = field(repr=False)
     channel: str = "shell"
     metadata: dict[str, Any] = field(default_factory=dict, repr=False)
-    buffers: Sequence[bytes] = field(default=(), repr=False)
+    buffers: Sequence[bytes | memoryview] = field(default=(), repr=False)
     parent_id: str | None = None
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
 
@@ -38,9 +38,9 @@ class Message:
         text = json.dumps({"header": header, "parent_header": {}, **parts})
         if not self.buffers:
             return text
-        pieces = [text.encode(), *self.buffers]
+        pieces: list[bytes | memoryview] = [text.encode(), *self.buffers]
         offsets = itertools.accumulate(map(len, pieces[:-1]), initial=4 * (len(pieces) + 1))
-        return struct.pack(f"!{len(pieces) + 1}I", len(pieces), *offsets) + b"".join(pieces)
+        return b"".join([struct.pack(f"!{len(pieces) + 1}I", len(pieces), *offsets), *pieces])
 
     @classmethod
     def decode(cls, frame: bytes, binary: bool) -> Self:

@@ -1,17 +1,17 @@
 """The REST API. Every request here can safely be repeated, and is, while the server is away."""
 
-import ipaddress
 import json
 import logging
 import time
 from collections.abc import Callable, Iterator, Mapping
 from email.utils import parsedate_to_datetime
 from typing import Any, Protocol, TypeVar
-from urllib.parse import quote, urlsplit
+from urllib.parse import quote
 
 import pybase64
 import requests
 
+from colab_persist_ext.addresses import is_loopback
 from colab_persist_ext.connections import Connections
 from colab_persist_ext.errors import RuntimeUnreachableError
 
@@ -51,14 +51,6 @@ class AttemptError(Exception):
     def __init__(self, cause: str, status: int | None = None) -> None:
         super().__init__(cause)
         self.status = status
-
-
-def is_loopback(url: str) -> bool:
-    host = urlsplit(url).hostname or ""
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
 
 
 class JupyterServer:

@@ -32,6 +32,7 @@ from colab_persist_ext.manager.cells.run import Ask
 from colab_persist_ext.manager.connection.runtime import Runtime
 from colab_persist_ext.manager.diagnostics.doctor import examine, gather_logs, redactor
 from colab_persist_ext.manager.diagnostics.live_check import LiveCheck
+from colab_persist_ext.manager.folder_manager import FolderManager
 from colab_persist_ext.manager.history.folders import FolderProject
 from colab_persist_ext.manager.jobs.grid import Grid
 from colab_persist_ext.manager.jobs.notebook_file import NotebookJob
@@ -61,7 +62,7 @@ from colab_persist_ext.manager.results import (
     TransferResult,
     WorkspaceResult,
 )
-from colab_persist_ext.manager.settings import LOCATING, Settings, stray_variables
+from colab_persist_ext.manager.settings import LOCATING, stray_variables
 from colab_persist_ext.manager.streams.bridge import Stream
 from colab_persist_ext.manager.transfers import files
 from colab_persist_ext.manager.transfers.listing import list_files
@@ -75,7 +76,7 @@ from colab_persist_ext.providers.base import SignIn, Usage
 from colab_persist_ext.providers.hardware import Hardware
 
 
-class SessionManager(Settings):
+class SessionManager(FolderManager):
     """Provisions runtimes, runs work on them, checkpoints it, and proves their release.
 
     It is synchronous and thread-safe, and never prints: `listener` hears how a call is going.
@@ -575,18 +576,6 @@ class SessionManager(Settings):
         stopping = self._for_rescue(listener).stopping
         return stopping.save(check_name("runtime", runtime), message, listener)
 
-    def save_folder(
-        self,
-        folder: StrPath,
-        store: StrPath,
-        message: str = "",
-        *,
-        project: str | None = None,
-        listener: Listener = ignore,
-    ) -> Checkpoint:
-        """Make a checkpoint of a local folder, in a store that is a folder. It needs no runtime."""
-        return FolderProject(self, os.fspath(store), project).save(Path(folder), message, listener)
-
     def stop(
         self, *, runtime: str = "default", discard: bool = False, listener: Listener = ignore
     ) -> StopResult:
@@ -637,9 +626,7 @@ class SessionManager(Settings):
             if to is None:
                 step = remedy("Name a folder with {}.", to=None)
                 raise InvalidRequestError(remedy("{} restores to this computer.", store=None), step)
-            return FolderProject(self, os.fspath(store), project).restore(
-                snapshot, Path(to), listener
-            )
+            return self.restore_folder(to, store, snapshot, project=project, listener=listener)
         parts = self._for_work(listener) if to is None else self._for_rescue(listener, "store")
         restoring, name = parts.restoring, self._project(project)
         target = self._target(runtime, name, start=start)

@@ -7,6 +7,8 @@ from IPython.core.page import page
 
 from colab_persist_ext.events import Output
 
+_FLUSHED_CHARACTERS = 1 << 18
+
 
 class Replay:
     def __init__(self, shell: Any) -> None:
@@ -50,3 +52,5 @@ class Replay:
             self.flush()
         self._stream = stream
         stream.write(text)
+        if len(text) > _FLUSHED_CHARACTERS:  # Else a flood piles up into one huge message.
+            stream.flush()

@@ -15,6 +15,7 @@ from colab_persist_ext.protocol.records import (
     CellRequest,
     CellTicket,
     DriveToken,
+    FileChunk,
     FileEntry,
     FileTree,
     Frame,
@@ -39,6 +40,7 @@ from colab_persist_ext.protocol.records import (
 from colab_persist_ext.protocol.wire import KernelRequest, R, Request
 
 VERSION = 2
+TURNS = "colab-persist-turns"
 
 
 # A client asks the control kernel, or the keeper.
@@ -53,7 +55,10 @@ class Boot(ControlRequest[Welcome]):
 
 
 class Relay(ControlRequest[Turn]):
-    """Pass a request on to the supervisor, which runs each `id` once."""
+    """Pass a request on to the supervisor, which runs each `id` once.
+
+    If it takes long, the kernel publishes each later `Turn` on the comm named `TURNS`.
+    """
 
     id: str
     method: str
@@ -71,6 +76,14 @@ class Exchange(ControlRequest[tuple[Frame, ...]], since=2):
     turn: int
     frames: tuple[Frame, ...]
     paused: tuple[int, ...]  # The streams whose readers are behind.
+
+
+class PutBlob(ControlRequest[None], since=2):
+    """Part of a blob. Its bytes are the message's one binary buffer."""
+
+    name: str
+    offset: int
+    length: int
 
 
 class Enlist(ControlRequest[None]): ...
@@ -239,6 +252,12 @@ class LookUpFiles(Request[dict[str, FileEntry]]):
     names: list[str]
 
 
+class ChunkFiles(Request[dict[str, tuple[FileChunk, ...]]], since=2):
+    lease: Activity
+    path: str
+    names: list[str]
+
+
 class ReadFiles(Request[Blob]):
     lease: Activity
     path: str
@@ -320,6 +339,12 @@ class Operate(Request[Turn]):
     id: str
     method: str
     arguments: dict[str, Any]
+
+
+class WatchOperation(Request[Turn | None]):
+    """`None` if this supervisor was never asked for it."""
+
+    id: str
 
 
 class WriteReport(Request[None]): ...

@@ -126,6 +126,17 @@ class Activity:
 
 
 @dataclass(frozen=True)
+class Blob:
+    """A file in the runtime's folder for transfers, or else bytes that travel `inline`."""
+
+    name: str
+    size: int
+    sha256: str
+    plain_size: int | None = None  # If it is compressed.
+    inline: str | None = field(default=None, repr=False)
+
+
+@dataclass(frozen=True)
 class CellRequest:
     id: str
     client: str
@@ -134,6 +145,7 @@ class CellRequest:
     code: str
     timeout: float | None = None
     inputs: dict[str, str] = field(default_factory=dict)  # Each variable's blob.
+    small_inputs: dict[str, Blob] = field(default_factory=dict)
     outputs: tuple[str, ...] = ()
     client_python: tuple[int, ...] = ()
     label: str = ""  # What messages call it.
@@ -141,15 +153,6 @@ class CellRequest:
     job: str | None = None  # The notebook's job that it is a cell of.
     starts_over: bool = False  # Whether it begins in the project's folder, wherever the last ended.
     secrets: dict[str, str] = field(default_factory=dict, repr=False)
-
-
-@dataclass(frozen=True)
-class Blob:
-    """A file in the runtime's folder for transfers."""
-
-    name: str
-    size: int
-    sha256: str
 
 
 @dataclass(frozen=True)
@@ -448,10 +451,18 @@ class FileEntry:
 
 
 @dataclass(frozen=True)
+class FileChunk:
+    offset: int
+    length: int
+    sha256: str
+
+
+@dataclass(frozen=True)
 class Slice:
     entry: FileEntry
     offset: int
     length: int
+    held: FileChunk | None = None  # Where the file that it replaces has the same bytes.
 
     @property
     def is_last(self) -> bool:

@@ -4,6 +4,7 @@ A batch is a run of slices of files and one blob of their bytes, so that thousan
 share a request and a large one needs no second copy on either disk.
 """
 
+import hashlib
 import itertools
 import os
 import stat
@@ -12,9 +13,10 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from colab_persist_ext.checkpoints.chunker import cut_at_word, split
 from colab_persist_ext.checkpoints.tree import Tree
 from colab_persist_ext.errors import TransferError
-from colab_persist_ext.protocol.records import FileEntry, FileTree, Slice
+from colab_persist_ext.protocol.records import FileChunk, FileEntry, FileTree, Slice
 
 BATCH_BYTES = 16 << 20
 _BATCH_FILES = 5000
@@ -68,19 +70,38 @@ def look_up(root: Path, paths: Iterable[str]) -> dict[str, FileEntry]:
     return found
 
 
-def batches(entries: Iterable[FileEntry]) -> Iterator[tuple[Slice, ...]]:
+def chunks_of(path: Path) -> tuple[FileChunk, ...]:
+    """Cut alike on both sides, whatever libraries each has."""
+    found, offset = [], 0
+    with _explained(f"read {path}"), path.open("rb", buffering=0) as file:
+        for piece in split(file, os.fstat(file.fileno()).st_size, cut_at_word):
+            found.append(FileChunk(offset, len(piece), hashlib.sha256(piece).hexdigest()))
+            offset += len(piece)
+    return tuple(found)
+
+
+def differences(entry: FileEntry, root: Path, old: Iterable[FileChunk]) -> list[Slice]:
+    """The file in slices, of which those that its `old` version has too need not be sent."""
+    held = {chunk.sha256: chunk for chunk in old}
+    chunks = chunks_of(inside(root, entry.path))
+    if sum(chunk.length for chunk in chunks) != entry.size:
+        raise _changed(root / entry.path)
+    return [Slice(entry, c.offset, c.length, held.get(c.sha256)) for c in chunks]
+
+
+def batches(slices: Iterable[Slice]) -> Iterator[tuple[Slice, ...]]:
     batch: list[Slice] = []
     room = BATCH_BYTES
-    for entry in entries:
-        offset = 0
+    for piece in slices:
+        offset, end = piece.offset, piece.offset + piece.length
         while True:
-            length = min(entry.size - offset, room)
-            batch.append(Slice(entry, offset, length))
-            offset, room = offset + length, room - length
+            length = piece.length if piece.held else min(end - offset, room)
+            batch.append(Slice(piece.entry, offset, length, piece.held))
+            offset, room = offset + length, room if piece.held else room - length
             if not room or len(batch) == _BATCH_FILES:
                 yield tuple(batch)
                 batch, room = [], BATCH_BYTES
-            if offset == entry.size:
+            if offset == end:
                 break
     if batch:
         yield tuple(batch)
@@ -94,9 +115,9 @@ def read_batch(root: Path, slices: Sequence[Slice]) -> bytes:
         source = inside(root, piece.entry.path)
         with _explained(f"read {source}"), source.open("rb") as file:
             file.seek(piece.offset)
-            pieces.append(file.read(piece.length))
+            pieces.append(file.read(0 if piece.held else piece.length))
             if not _entry("", os.fstat(file.fileno())).matches(piece.entry):
-                raise TransferError(f"{source} changed while it was copied. Copy it again.")
+                raise _changed(source)
     return b"".join(pieces)
 
 
@@ -115,8 +136,11 @@ def write_batch(root: Path, slices: Sequence[Slice], data: bytes) -> list[Path]:
                 draft.unlink(missing_ok=True)
             with draft.open("r+b" if piece.offset else "xb") as file:
                 file.seek(piece.offset)
-                file.write(remaining[: piece.length])
-            remaining = remaining[piece.length :]
+                if piece.held:
+                    file.write(_read_chunk(target, piece.held))
+                else:
+                    file.write(remaining[: piece.length])
+                    remaining = remaining[piece.length :]
             if piece.is_last:
                 draft.chmod(entry.mode & 0o777)
                 os.utime(draft, ns=(entry.mtime_ns, entry.mtime_ns))
@@ -130,6 +154,19 @@ def inside(root: Path, path: str) -> Path:
     if path and not target.resolve().is_relative_to(root.resolve()):
         raise TransferError(f"{path!r} leads outside {root}. Name a path inside it.")
     return target
+
+
+def _read_chunk(path: Path, chunk: FileChunk) -> bytes:
+    with path.open("rb") as file:
+        file.seek(chunk.offset)
+        data = file.read(chunk.length)
+    if hashlib.sha256(data).hexdigest() != chunk.sha256:
+        raise _changed(path)
+    return data
+
+
+def _changed(path: Path) -> TransferError:
+    return TransferError(f"{path} changed while it was copied. Copy it again.")
 
 
 def _draft_of(target: Path) -> Path:

@@ -48,6 +48,11 @@ class Link:
             f"\n{self._log.read_text(errors='replace')[-2000:]}",
         )
 
+    def close(self) -> None:
+        if self._socket is not None:
+            self._socket.close()
+            self._socket = None
+
     def _exchange(self, request: Request[Any]) -> Any:
         try:
             if self._socket is None:
@@ -63,9 +68,7 @@ class Link:
                 raise ConnectionResetError("the supervisor hung up")
             return json.loads(line)
         except BaseException:
-            if self._socket is not None:  # A late reply must not answer the next call.
-                self._socket.close()
-                self._socket = None
+            self.close()  # A late reply must not answer the next call.
             raise
 
     def _start_supervisor(self) -> None:

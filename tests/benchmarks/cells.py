@@ -45,7 +45,7 @@ def compare(notebook, title, ours, theirs, runs):
     )
 
 
-def cpu_while_waiting(notebook, site, seconds=10):
+def cpu_while_waiting(notebook, site, seconds=20):
     sides = {
         "notebook": [psutil.Process(notebook.kernel.provisioner.pid)],
         "runtime": site.processes(),
@@ -54,10 +54,25 @@ def cpu_while_waiting(notebook, site, seconds=10):
     def spent():
         return {side: sum(sum(p.cpu_times()[:2]) for p in group) for side, group in sides.items()}
 
-    before = spent()
-    notebook.check(f"%%colab_run\n__import__('time').sleep({seconds})")
-    for side, after in spent().items():
-        print(f"Waiting, {side}: {(after - before[side]) / seconds:.1%} of a core")
+    for state, magic in (("Idle", ""), ("Waiting", "%%colab_run\n")):
+        before = spent()
+        notebook.check(f"{magic}__import__('time').sleep({seconds})")
+        for side, after in spent().items():
+            print(f"{state}, {side}: {(after - before[side]) / seconds:.2%} of a core")
+
+
+def huge_line(notebook):
+    process = psutil.Process(notebook.kernel.provisioner.pid)
+    before = peak = process.memory_info().rss
+
+    def watch(cell):
+        nonlocal peak
+        peak = max(peak, process.memory_info().rss)
+        cell.messages.clear()
+        cell.outputs.clear()
+
+    notebook.check("%%colab_run\nprint('x' * 200_000_000)", on_output=watch)
+    print(f"Printing 200 MB as one line: {(peak - before) / 2**20:.0f} MiB in the notebook")
 
 
 def unchanged_source(notebook, folder):
@@ -78,7 +93,9 @@ def main():
         open_notebook(site, scratch, {"IPYTHONDIR": scratch}, save_variables=False) as notebook,
     ):
         notebook.check("%%colab_run --cpu\npass")
+        time.sleep(5)  # The last kernels are still starting.
         cpu_while_waiting(notebook, site)
+        huge_line(notebook)
         notebook.check(SET_UP)
         try:
             compare(notebook, "Empty cell", "%%colab_run\npass", "%%px\npass", 200)

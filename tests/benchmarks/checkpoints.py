@@ -101,6 +101,29 @@ class Engine:
         return self.run("restore", target, "other-cache")
 
 
+class Command(Engine):
+    """What users run, with all its imports."""
+
+    def __init__(self, folder):
+        super().__init__(folder)
+        self.environment["COLAB_PERSIST_HOME"] = str(folder / "home")
+        (folder / "empty").mkdir(parents=True)
+        self.run("save", "--from", folder / "empty", store="warm-up")
+
+    def run(self, *arguments, store="store"):
+        program = Path(sys.executable).with_name("colab-persist")
+        command = [program, *arguments, "--store", self.folder / store]
+        return measure(
+            command, self.folder / store, env=self.environment, stderr=subprocess.DEVNULL
+        )
+
+    def save(self, root):
+        return self.run("save", "--from", root)
+
+    def restore(self, target):
+        return self.run("restore", "--to", target)
+
+
 class Restic:
     def __init__(self, folder, program):
         self.store = folder / "store"
@@ -169,7 +192,7 @@ def compare(scratch, options):
         folder = scratch / str(index)
         root = folder / "workspace"
         workload("make", root, f"--scale={options.scale}")
-        tools = {"engine": Engine(folder / "engine"), "restic": Restic(folder / "restic", program)}
+        tools = {"ours": Command(folder / "ours"), "restic": Restic(folder / "restic", program)}
         if index % 2:  # The tool that goes second finds memory that the first has just freed.
             tools = dict(reversed(tools.items()))
         if options.tar and index == 0:
@@ -184,8 +207,8 @@ def compare(scratch, options):
     table(("Step", "Tool", *COLUMNS), ((*key, *cost.cells()) for key, cost in costs.items()))
 
     def ratios(step):
-        ours, theirs = costs[step, "engine"], costs[step, "restic"]
-        pairs = zip(runs[step, "engine"], runs[step, "restic"], strict=True)
+        ours, theirs = costs[step, "ours"], costs[step, "restic"]
+        pairs = zip(runs[step, "ours"], runs[step, "restic"], strict=True)
         each = ", ".join(f"{a.seconds / b.seconds:.2f}" for a, b in pairs)
         size = f"{ours.bytes / theirs.bytes:.3f}" if ours.bytes else "none"
         time_and_cpu = (f"{ours[field] / theirs[field]:.3f}" for field in (0, 1))

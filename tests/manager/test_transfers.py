@@ -44,9 +44,11 @@ def uploads(place):
 
 
 def test_a_folder_makes_the_round_trip_in_pieces_that_the_proxy_takes(
-    manager, place, tmp_path, events
+    place, tmp_path, events, monkeypatch
 ):
+    monkeypatch.setattr(place.colab.faults, "binary_frames", "refused")
     place.colab.faults.body_limit = 24 << 20
+    (manager := place.manager()).run_cell("")
     big = random.Random(0).randbytes(2 * files.BATCH_BYTES + 5)
     write(tmp_path / "out", {"big": big, ".hidden": "x", "a b/ü.txt": "y", "none": ""})
     write(tmp_path / "out", {f"many/{n}": str(n) for n in range(500)})
@@ -56,7 +58,7 @@ def test_a_folder_makes_the_round_trip_in_pieces_that_the_proxy_takes(
     (tmp_path / "out" / "link").symlink_to("big")
 
     sent = manager.put(tmp_path / "out", listener=events)
-    assert (sent.files, sent.left_out, uploads(place) - before) == (504, ("link",), 3)
+    assert (sent.files, sent.left_out, uploads(place) - before) == (504, ("link",), 2)
     assert [event.bytes_done for event in events.of(Progress)][:2] == [0, files.BATCH_BYTES]
     manager.get("out", tmp_path / "back")
     assert read(tmp_path / "back") == expected

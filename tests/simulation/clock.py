@@ -19,6 +19,9 @@ class Clock:
             if is_ours and getattr(module, "time", None) is time:
                 patch.setattr(module, "time", self)
 
+    def __getattr__(self, name):
+        return getattr(time, name)
+
     def time(self):
         return time.time() + self._skipped
 

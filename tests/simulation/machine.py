@@ -175,4 +175,4 @@ class SimulatedChannel:
     def close(self):
         pass
 
-    restart = close
+    restart = keep_ready = close

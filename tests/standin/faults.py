@@ -51,6 +51,9 @@ class Faults:
     strict_uploads: bool = True  # 400 for an upload without the fields that Google's CLI sends.
     merge_output: bool = False  # Stream messages close in time become one, with the first metadata.
     strip_metadata: bool = False  # A kernel's messages keep only the metadata that is Colab's.
+    binary_frames: str = (
+        "passed"  # From a client. Or "emptied" of buffers, or "refused" by a close.
+    )
     consent: Consent = Consent.AUTOMATIC
     mount_failures: int = 0
     flush_failing: bool = False

@@ -13,6 +13,7 @@ class Line:
 
     def __init__(self, network):
         self.rate = None
+        self.carried = {"up": 0, "down": 0}  # In bytes.
         self._network = network
         self._down = False
         self._ports = []
@@ -57,6 +58,7 @@ class Line:
 
     async def carry(self, direction, size):
         """Wait for as long as these bytes, and those ahead of them, occupy the line."""
+        self.carried[direction] += size
         if rate := self.rate:
             now = time.monotonic()
             # Some credit for the time just past makes up for sleeps that end late.

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import struct
 import time
 
 import psutil
@@ -145,6 +146,14 @@ class Channels(Proxy, websocket.WebSocketHandler):
             kind = json.loads(message)["header"]["msg_type"]
             if kind.endswith(("_reply", "_request")):
                 self._unanswered.append((kind, time.monotonic()))
+        elif self.faults.binary_frames == "refused":
+            self.close()
+            return
+        else:
+            self._unanswered.append(("buffers", time.monotonic()))
+            if self.faults.binary_frames == "emptied":
+                _, start, end = struct.unpack_from("!3I", message)
+                message = message[start:end].decode()
         self._to_kernel.put(message)
 
     def on_close(self):

@@ -78,6 +78,7 @@ class CellRun:
         A plain `RuntimeLostError` also means that it did not: it was never sent.
         """
         self._channel.connect()
+        self._channel.keep_ready()
         self.seen_at = time.time()
         metadata = {CELL_KEY: wire.encode(self._request)}
         message = execute_request(CELL_PLACEHOLDER, metadata, allow_stdin=self._ask is not None)

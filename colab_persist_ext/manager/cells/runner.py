@@ -83,6 +83,7 @@ class CellRunner:
         def attempt(runtime: Runtime) -> CellOutcome:
             used.append(runtime)
             work.lend_secrets(runtime)
+            runtime.drive.reopen_after_flush(listener)
             ready = self._workspaces.prepare(runtime, work.project, listener, True, work.in_content)
             if sent and (outcome := self._before_retry(runtime, work.project, sent[-1], listener)):
                 return outcome

@@ -24,10 +24,10 @@ def ask_for_upload(
             break
         except (InvalidRequestError, OSError, ValueError) as error:
             listener(warning("upload_refused", error))
-    with transfer:
-        return variables.send(transfer, variables.pack_all({"files": chosen}, None), listener)[
-            "files"
-        ]
+    (parcel,) = variables.pack_all({"files": chosen}, None)
+    blob = variables.blob_name(transfer.project, parcel)
+    variables.store(transfer, {blob: parcel}, listener)
+    return blob
 
 
 def _read(typed: str, folder: Path, private: PrivateFiles) -> dict[str, bytes]:

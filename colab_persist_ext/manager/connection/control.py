@@ -12,25 +12,30 @@ import uuid
 import zipfile
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
 from colab_persist_ext.advice import remedy
 from colab_persist_ext.errors import ColabPersistError, RuntimeUnreachableError
 from colab_persist_ext.events import Listener, ignore, warning
-from colab_persist_ext.jupyter.channel import Break, KernelChannel
+from colab_persist_ext.jupyter.channel import Break, Inbox, KernelChannel
 from colab_persist_ext.jupyter.messages import Message, execute_request
 from colab_persist_ext.jupyter.server import PATIENCE_SECONDS, JupyterServer
 from colab_persist_ext.logs import logged
 from colab_persist_ext.manager.connection import first_release
 from colab_persist_ext.protocol import calls, layout, wire
-from colab_persist_ext.protocol.records import Report, Setup, Welcome
+from colab_persist_ext.protocol.records import Report, Setup, Turn, Welcome
 from colab_persist_ext.protocol.wire import KernelRequest, Request
 
 _PACKAGE = Path(__file__).parents[2]
 _SHIPPED = ("vm", "stores", "protocol", "datasets", "checkpoints")  # And the modules beside them.
+_CONTROL_KERNEL = "content/colab-persist-control"
 _ATTEMPTS = 8
+_BUFFER_BYTES = 4 << 20  # Jupyter's server takes messages of up to 10 MiB.
+_BUFFER_SECONDS = 20
+_TURN_SECONDS = 3  # What a kernel publishes can be dropped, so we still ask now and then.
 _CALLS_ON_A_RUNTIME = ("checkpoints", "get", "restart", "restore", "save", "stop", "switch")
 _log = logging.getLogger(__name__)
 
@@ -44,8 +49,13 @@ class Control:
     def __init__(
         self, name: str, server: JupyterServer, on_stray: Callable[[KernelChannel, Message], None]
     ) -> None:
-        self._name, self._server = name, server
-        self.channel = KernelChannel(server, "content/colab-persist-control", on_stray)
+        self._name, self._server, self._on_stray = name, server, on_stray
+        self.channel = KernelChannel(server, _CONTROL_KERNEL, self._sort_stray)
+        # A socket of its own, so that no interrupt waits behind an upload.
+        self._bulk = KernelChannel(server, _CONTROL_KERNEL, lambda channel, message: None)
+        self._takes_buffers = True
+        self._turns: dict[str, queue.SimpleQueue[Turn]] = {}
+        self._turn_patience = 0.0
         self._keeper = KernelChannel(server, "content/colab-persist-keeper", on_stray)
         self._enlisting: threading.Thread | None = None
         # A runtime keeps the code that it started with. Until it has said which, take it for ours.
@@ -110,6 +120,33 @@ class Control:
             return first_release.adapt(request, send, self._name)
         return send(request)
 
+    def put_blob(self, name: str, data: bytes | memoryview) -> bool:
+        """As binary messages, which are a quarter smaller than Jupyter's uploads.
+
+        False if they did not arrive. Colab's proxy may not carry them, so they are not tried again.
+        """
+        if not self._takes_buffers:
+            return False
+        self._bulk.connect()
+        try:
+            with ExitStack() as stack:
+                sent = []
+                for offset in range(0, len(data), _BUFFER_BYTES):
+                    part = memoryview(data)[offset : offset + _BUFFER_BYTES]
+                    message = replace(
+                        self._message(calls.PutBlob(name, offset, len(part))), buffers=[part]
+                    )
+                    sent.append(stack.enter_context(self._bulk.request(message)))
+                for inbox in sent:
+                    if not (answer := self._await_answer(self._bulk, inbox, _BUFFER_SECONDS)):
+                        raise RuntimeUnreachableError("The connection broke.")
+                    wire.unwrap(answer)
+        except ColabPersistError as error:
+            _log.info("Uploads go by the contents route from now on: %s", error)
+            self._takes_buffers = False
+            return False
+        return True
+
     def report(self, patience: float = PATIENCE_SECONDS) -> Report:
         status = self._server.read(f"content/{layout.STATUS}", patience)
         return wire.decode(Report, self.parse(status))
@@ -126,28 +163,27 @@ class Control:
 
     def _relay(self, request: Request[Any], listener: Listener) -> dict[str, Any]:
         relay, shown = calls.Relay(uuid.uuid4().hex, request.wire_name, wire.encode(request)), None
-        while True:
-            turn = relay.read(self._evaluate(self.channel, relay, PATIENCE_SECONDS))
-            if turn.progress and turn.progress != shown:
-                listener(shown := turn.progress)
-            if turn.reply is not None:
-                return turn.reply
+        published = self._turns[relay.id] = queue.SimpleQueue()
+        try:
+            while True:
+                try:
+                    turn = published.get(timeout=0 if shown is None else self._turn_patience)
+                except queue.Empty:
+                    turn = relay.read(self._evaluate(self.channel, relay, PATIENCE_SECONDS))
+                if turn.progress and turn.progress != (shown and shown.progress):
+                    listener(turn.progress)
+                if turn.reply is not None:
+                    return turn.reply
+                shown = turn
+        finally:
+            del self._turns[relay.id]
 
     def _evaluate(self, channel: KernelChannel, call: KernelRequest[Any], patience: float) -> Any:
-        expression = call.expression(self.welcome.archive)
         for _ in range(_ATTEMPTS):
             channel.connect()
-            request = execute_request("", silent=True, user_expressions={"call": expression})
-            if (reply := _await_reply(channel, request, patience)) is None:
-                continue
-            answer = reply.get("user_expressions", {}).get("call", reply)
-            if answer["status"] == "ok":
-                return self.parse(answer["data"]["text/plain"])
-            if answer["status"] == "error":
-                raise RuntimeUnreachableError(
-                    f"Our code failed on the runtime ({answer['ename']}: {answer['evalue']}). "
-                    "Try again. Left idle, the runtime saves and releases itself."
-                )
+            with channel.request(self._message(call)) as inbox:
+                if answer := self._await_answer(channel, inbox, patience):
+                    return answer
         raise RuntimeUnreachableError(
             "The connection to the runtime keeps breaking. Check your network and try again."
         )
@@ -158,6 +194,7 @@ class Control:
 
     def close(self) -> None:
         self.channel.close()
+        self._bulk.close()
         self._keeper.close()
 
     def _enlist_keeper(self) -> None:
@@ -170,19 +207,40 @@ class Control:
         if self._server.file_sizes("content").get(name) != len(data):
             self._server.upload(f"content/{name}", data)
 
+    def _sort_stray(self, channel: KernelChannel, message: Message) -> None:
+        if message.content.get("comm_id") != calls.TURNS:
+            self._on_stray(channel, message)
+            return
+        self._turn_patience = _TURN_SECONDS  # Now that they are known to come.
+        for id, fields in message.content["data"].items():
+            if published := self._turns.get(id):
+                published.put(wire.decode(Turn, self.parse(json.dumps(fields))))
 
-def _await_reply(
-    channel: KernelChannel, request: Message, patience: float
-) -> dict[str, Any] | None:
+    def _message(self, call: KernelRequest[Any]) -> Message:
+        expressions = {"call": call.expression(self.welcome.archive)}
+        return execute_request("", silent=True, user_expressions=expressions)
+
+    def _await_answer(self, channel: KernelChannel, inbox: Inbox, patience: float) -> Any:
+        """`None` if the connection broke, or the kernel dropped the call."""
+        reply = _await_reply(channel, inbox, patience) or {"status": "aborted"}
+        answer = reply.get("user_expressions", {}).get("call", reply)
+        if answer["status"] == "error":
+            raise RuntimeUnreachableError(
+                f"Our code failed on the runtime ({answer['ename']}: {answer['evalue']}). "
+                "Try again. Left idle, the runtime saves and releases itself."
+            )
+        return self.parse(answer["data"]["text/plain"]) if answer["status"] == "ok" else None
+
+
+def _await_reply(channel: KernelChannel, inbox: Inbox, patience: float) -> dict[str, Any] | None:
     asked_at = time.monotonic()
-    with channel.request(request) as inbox:
-        while time.monotonic() < max(asked_at, channel.moved_at) + patience:
-            with suppress(queue.Empty):
-                message = inbox.get(timeout=1)  # On Windows, only a timed wait sees Ctrl-C.
-                if isinstance(message, Break):
-                    return None
-                if message.kind == "execute_reply":
-                    return message.content
+    while time.monotonic() < max(asked_at, channel.moved_at) + patience:
+        with suppress(queue.Empty):
+            message = inbox.get(timeout=1)  # On Windows, only a timed wait sees Ctrl-C.
+            if isinstance(message, Break):
+                return None
+            if message.kind == "execute_reply":
+                return message.content
     raise RuntimeUnreachableError(
         f"A remote kernel gave no answer in {patience:g} s.",
         remedy("See {}, and try again.", "status"),

@@ -39,7 +39,7 @@ class DriveLink:
         self._stores = stores
         self._mounting = threading.Lock()
         self._authorizing = threading.Lock()  # Two requests at once would get different links.
-        self._authorized = False
+        self._authorized = self._is_flushed = False
         self._renewal: threading.Timer | None = None
         self._closed = False
 
@@ -49,7 +49,17 @@ class DriveLink:
             with self._authorizing, logged(ColabPersistError):
                 self._authorized = self._ask_provider() is None
 
+    def note_flush(self) -> None:
+        self._is_flushed = self._allocation.storage.needs_mount
+
+    def reopen_after_flush(self, listener: Listener) -> None:
+        """A flush unmounts Drive, so the runtime would only turn work away."""
+        if self._is_flushed:
+            self.open(listener)
+            listener(Receipt("provision", ""))
+
     def open(self, listener: Listener, wait_for_consent: bool = True) -> None:
+        self._is_flushed = False
         if self._allocation.storage.needs_token:
             self._send_token()
         elif self._allocation.storage.needs_mount:

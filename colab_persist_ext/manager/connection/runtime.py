@@ -62,6 +62,7 @@ class Runtime:
         self.drive = DriveLink(settings, machines, stores, allocation, self.control)
         self.prepared: dict[str, Preparation] = {}
         self.sources: dict[str, dict[str, FileEntry]] = {}  # What --source last sent, by project.
+        self.inputs: dict[str, dict[str, str]] = {}  # The blobs that -i last sent, by project.
         self.secrets: dict[str, dict[str, str]] = {}  # What each project's new kernels get.
         self.comms: dict[KernelChannel, Listener] = {}  # Who hears from widgets between cells.
         self.watchers: dict[KernelChannel, Listener] = {}  # Who follows each running cell.
@@ -121,6 +122,7 @@ class Runtime:
                 else:
                     self.prepared.clear()
                     self.sources.clear()
+                    self.inputs.clear()
 
     def watch(self, listener: Listener, patience: float = PATIENCE_SECONDS) -> Report:
         """During long work: pass on the supervisor's warnings, and mend what has died."""
@@ -184,4 +186,4 @@ class Runtime:
 
 
 def as_output(message: Message) -> Event:
-    return Output(message.kind, message.content, tuple(message.buffers))
+    return Output(message.kind, message.content, tuple(map(bytes, message.buffers)))

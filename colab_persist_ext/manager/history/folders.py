@@ -46,7 +46,8 @@ class FolderProject:
         self._settings = settings
         self._store = Path(store).expanduser().resolve()
         self._name = settings._project(project)
-        self._repository = Repository(FolderStore(self._store), self._name)
+        self._objects = FolderStore(self._store)
+        self._repository = Repository(self._objects, self._name)
 
     def save(self, folder: Path, message: str, listener: Listener) -> Checkpoint:
         self._settings._require("exclude", "max_workspace_gib")
@@ -54,6 +55,7 @@ class FolderProject:
         with self._workspace(self._repository, folder) as workspace:
             workspace.options = self._save_options(workspace.root)
             saved = workspace.save("manual", message, listener)
+        self._objects.sync()
         checkpoint = self._stamp(saved.checkpoint)
         for event in receipts.saved([ProjectSave(checkpoint)]):
             listener(event)

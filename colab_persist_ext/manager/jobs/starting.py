@@ -7,7 +7,7 @@ from pathlib import Path
 
 from colab_persist_ext import logs
 from colab_persist_ext.errors import InvalidRequestError, RuntimeLostError, RuntimeUnreachableError
-from colab_persist_ext.events import Listener, notice, warning
+from colab_persist_ext.events import Listener, ignore, notice, warning
 from colab_persist_ext.manager.arguments import check_positive, is_notebook
 from colab_persist_ext.manager.connection.runtime import Runtime
 from colab_persist_ext.manager.jobs.following import JobFollower
@@ -168,6 +168,7 @@ class JobStarts:
         self, runtime: Runtime, row: JobRow, task: Task, work: Work, listener: Listener
     ) -> None:
         work.lend_secrets(runtime)
+        runtime.drive.reopen_after_flush(listener)
         ready = self._workspaces.prepare(
             runtime, work.project, listener, not isinstance(task, Script), work.in_content
         )
@@ -232,9 +233,7 @@ class JobStarts:
         if work.source and script.path.is_relative_to(work.source.root):
             remote = script.path.relative_to(work.source.root).as_posix()
         with FileTransfer(runtime, work.project, self._ledger.client) as transfer:
-            files.upload(
-                transfer, script.path, remote, scan(script.path).entries, lambda event: None
-            )
+            files.upload(transfer, script.path, remote, scan(script.path).entries, {}, ignore)
         return remote
 
 

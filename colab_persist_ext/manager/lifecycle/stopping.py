@@ -39,7 +39,9 @@ class Stopping:
 
     def save(self, name: str, message: str, listener: Listener) -> tuple[Checkpoint, ...]:
         def save(runtime: Runtime) -> tuple[Checkpoint, ...]:
-            return self._save(runtime, calls.Save(message), listener)
+            checkpoints = self._save(runtime, calls.Save(message), listener)
+            runtime.drive.note_flush()
+            return checkpoints
 
         return self._runtimes.with_runtime(Target(name), save, listener)
 

@@ -1,7 +1,7 @@
 """Copies files and folders between this computer and a workspace."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import accumulate, islice, takewhile
@@ -31,6 +31,7 @@ from colab_persist_ext.protocol.records import FileEntry, FileTree, Slice
 from colab_persist_ext.vm import files
 
 _NAMED_PATHS = 100
+_DELTA_BYTES = 2 << 20
 
 
 def put(
@@ -48,7 +49,7 @@ def put(
         remote = workspace_path(f"{remote or '.'}/{local.name}")
         there = transfer.call(calls.LookUpFiles, remote, [""])
     needed = _needed(tree, there, overwrite, remote)
-    upload(transfer, local, remote, needed, listener)
+    upload(transfer, local, remote, needed, there, listener)
     return _conclude("Sent", tree, needed, listener)
 
 
@@ -78,7 +79,7 @@ def get(
     def copy(batch: tuple[Slice, ...]) -> None:
         files.write_batch(local, batch, source.read(remote, batch))
 
-    _in_batches("Fetching", needed, copy, listener)
+    _in_batches("Fetching", [Slice(entry, 0, entry.size) for entry in needed], copy, listener)
     origin = source.checkpoint
     whence = (
         f" from checkpoint {origin.snapshot}, saved {format_age(origin.created_at)},"
@@ -143,13 +144,28 @@ def upload(
     local: Path,
     remote: str,
     entries: Sequence[FileEntry],
+    there: Mapping[str, FileEntry],
     listener: Listener,
 ) -> None:
+    """Of a large file that is `there` in another version, only the chunks that differ are sent."""
+    edited = [
+        e.path
+        for e in entries
+        if e.path in there and min(e.size, there[e.path].size) > _DELTA_BYTES
+    ]
+    old = transfer.call(calls.ChunkFiles, remote, edited) if edited and transfer.is_thrifty else {}
+    slices: list[Slice] = []
+    for entry in entries:
+        if entry.path in old:
+            slices += files.differences(entry, local, old[entry.path])
+        else:
+            slices.append(Slice(entry, 0, entry.size))
+
     def copy(batch: tuple[Slice, ...]) -> None:
         blob = transfer.upload(files.read_batch(local, batch))
         transfer.call(calls.WriteFiles, remote, batch, blob)
 
-    _in_batches("Sending", entries, copy, listener)
+    _in_batches("Sending", slices, copy, listener)
 
 
 def _needed(
@@ -181,14 +197,13 @@ def _needed(
 
 def _in_batches(
     verb: str,
-    entries: Sequence[FileEntry],
+    slices: Sequence[Slice],
     copy: Callable[[tuple[Slice, ...]], None],
     listener: Listener,
 ) -> None:
-    progress = Progress(
-        "transfer", f"{verb} files", 0, len(entries), 0, sum(e.size for e in entries)
-    )
-    for batch in files.batches(entries):
+    count, size = sum(s.is_last for s in slices), sum(s.length for s in slices)
+    progress = Progress("transfer", f"{verb} files", 0, count, 0, size)
+    for batch in files.batches(slices):
         listener(progress)
         copy(batch)
         progress = replace(

@@ -66,7 +66,7 @@ class SourceFolder:
                     kept.append(entry.path)
                 else:
                     needed.append(entry)
-            upload(transfer, self.root, "", needed, listener)
+            upload(transfer, self.root, "", needed, there, listener)
         runtime.sources[project] = sent | self.entries
         size = format_bytes(sum(entry.size for entry in needed))
         text = f"Sent {format_count(len(needed), 'file')} ({size}) from {self.root.name}."

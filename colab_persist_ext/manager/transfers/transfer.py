@@ -5,15 +5,17 @@ import itertools
 import threading
 import uuid
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import Concatenate, ParamSpec, Self, TypeVar
 
-from colab_persist_ext.errors import ColabPersistError, TransferError
+from colab_persist_ext.errors import ColabPersistError
 from colab_persist_ext.logs import logged
 from colab_persist_ext.manager.connection.runtime import Runtime
 from colab_persist_ext.protocol import calls, layout
 from colab_persist_ext.protocol.records import Activity, Blob
 from colab_persist_ext.protocol.wire import Request
+from colab_persist_ext.vm import blobs
 from colab_persist_ext.vm.files import BATCH_BYTES
 
 _FOLDER = f"content/{layout.BLOBS}"
@@ -39,6 +41,11 @@ class FileTransfer:
         self._ended = threading.Event()
         self._renewal = threading.Thread(target=self._renew, daemon=True)
 
+    @property
+    def is_thrifty(self) -> bool:
+        """Whether the runtime takes blobs that are compressed, inline, binary or differences."""
+        return self._runtime.control.knows(calls.PutBlob)
+
     def __enter__(self) -> Self:
         self._renewal.start()
         return self
@@ -60,35 +67,35 @@ class FileTransfer:
         self._is_held = True
         return reply
 
-    def upload(self, data: bytes | memoryview, sha256: str | None = None) -> Blob:
-        name = f"{self._lease.id}-up{next(self._numbers)}"
-        self._runtime.server.upload(f"{_FOLDER}/{name}", data)
-        return Blob(name, len(data), sha256 or hashlib.sha256(data).hexdigest())
+    def upload(self, data: blobs.Data) -> Blob:
+        if self.is_thrifty:
+            blob, payload = blobs.wrap(self._new_name(), data)
+            if payload is None or self._runtime.control.put_blob(blob.name, payload):
+                return blob
+        else:
+            blob, payload = Blob("", len(data), hashlib.sha256(data).hexdigest()), data
+        name = self._new_name()  # What went by the other route may yet arrive.
+        self._runtime.server.upload(f"{_FOLDER}/{name}", payload)
+        return replace(blob, name=name)
 
     def fetch(self, blob: Blob) -> bytes:
         """Read a blob, and remove it from the runtime."""
-        data = self._runtime.server.read(f"{_FOLDER}/{blob.name}")
-        _verify(blob, hashlib.sha256(data).hexdigest())
+        if blob.inline is not None:
+            return blobs.inline_data(blob)
+        data = b"".join(blobs.unwrap(blob, [self._runtime.server.read(f"{_FOLDER}/{blob.name}")]))
         self._runtime.control.call(calls.DropBlobs((blob.name,)))
         return data
 
     def fetch_to_file(self, blob: Blob, path: Path) -> None:
-        def write(pieces: Iterable[bytes]) -> str:
-            digest = hashlib.sha256()
+        def write(pieces: Iterable[bytes]) -> None:
             with path.open("wb") as file:
-                for piece in pieces:
-                    digest.update(piece)
-                    file.write(piece)
-            return digest.hexdigest()
+                file.writelines(blobs.unwrap(blob, pieces))
 
         if blob.size <= BATCH_BYTES or self._can_stream():
-            _verify(blob, self._runtime.server.download(f"{_FOLDER}/{blob.name}", write))
-            return
-        parts = (
-            self.call(calls.ReadBlob, blob.name, offset)
-            for offset in range(0, blob.size, BATCH_BYTES)
-        )
-        _verify(blob, write(map(self.fetch, parts)))
+            self._runtime.server.download(f"{_FOLDER}/{blob.name}", write)
+        else:
+            offsets = range(0, blob.size, BATCH_BYTES)
+            write(self.fetch(self.call(calls.ReadBlob, blob.name, at)) for at in offsets)
 
     def _can_stream(self) -> bool:
         """The other route holds a whole file in memory, several times over."""
@@ -104,7 +111,5 @@ class FileTransfer:
                 with logged(ColabPersistError):
                     self.call(calls.MissingBlobs, [])
 
-
-def _verify(blob: Blob, sha256: str) -> None:
-    if sha256 != blob.sha256:
-        raise TransferError("A download was damaged on its way from the runtime. Fetch it again.")
+    def _new_name(self) -> str:
+        return f"{self._lease.id}-up{next(self._numbers)}"

@@ -4,14 +4,18 @@ import hashlib
 import tempfile
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+import xxhash
 
 from colab_persist_ext.events import Listener, Progress, Receipt
 from colab_persist_ext.manager.connection.runtime import Runtime
 from colab_persist_ext.manager.transfers.transfer import FileTransfer
 from colab_persist_ext.protocol import calls
 from colab_persist_ext.protocol.records import Blob, CellOutcome
+from colab_persist_ext.vm import blobs
 
 if TYPE_CHECKING:
     from colab_persist_ext.vm.values import Parcel
@@ -29,24 +33,41 @@ def pack_all(values: Mapping[str, object], python: tuple[int, ...] | None) -> li
     ]
 
 
-def send(transfer: FileTransfer, parcels: list["Parcel"], listener: Listener) -> dict[str, str]:
-    """Upload those that the runtime does not already hold. Returns each variable's blob."""
-    with ThreadPoolExecutor(_PARALLEL_PARTS) as pool:
-        parts = {parcel.name: list(_split(parcel)) for parcel in parcels}
-        hashes = {name: list(pool.map(_sha256, pieces)) for name, pieces in parts.items()}
-        blobs = {
-            name: _blob_name(transfer.project, name, digests) for name, digests in hashes.items()
-        }
-        missing = transfer.call(calls.MissingBlobs, list(blobs.values()))
-        for parcel in (parcel for parcel in parcels if blobs[parcel.name] in missing):
-            sent: list[Blob] = []
-            for blob in pool.map(transfer.upload, parts[parcel.name], hashes[parcel.name]):
-                sent.append(blob)
-                done = sum(part.size for part in sent)
-                listener(Progress("transfer", f"Sending {parcel.name}", 0, 0, done, parcel.size))
-            transfer.call(calls.JoinBlobs, blobs[parcel.name], tuple(sent))
+def send(
+    runtime: Runtime, project: str, client: str, values: Mapping[str, object], listener: Listener
+) -> tuple[dict[str, str], dict[str, Blob]]:
+    """Returns the blob of each variable that the runtime now holds, and the small ones, whole."""
+    transfer, known = FileTransfer(runtime, project, client), runtime.inputs.setdefault(project, {})
+    names, small, doubtful = {}, {}, []
+    for parcel in pack_all(values, runtime.control.welcome.python):
+        if parcel.size <= blobs.INLINE_BYTES and transfer.is_thrifty:
+            small[parcel.name], _ = blobs.wrap("", b"".join(parcel.parts))
+            continue
+        names[parcel.name] = blob = blob_name(project, parcel)
+        if known.get(parcel.name) != blob:
+            doubtful.append((blob, parcel))
+    if doubtful:
+        store(transfer, dict(doubtful), listener)
+    if transfer.is_thrifty:  # Such a runtime turns a cell away if it lacks an input after all.
+        known |= names
+    return names, small
+
+
+def blob_name(project: str, parcel: "Parcel") -> str:
+    """The runtime keeps one blob for each name up to the last dash."""
+    content = xxhash.xxh3_128()
+    for part in parcel.parts:
+        content.update(part)
+    owner = hashlib.sha256(f"{project}/{parcel.name}".encode())
+    return f"in-{owner.hexdigest()}-{content.hexdigest()}"
+
+
+def store(transfer: FileTransfer, parcels: Mapping[str, "Parcel"], listener: Listener) -> None:
+    """Upload each that the runtime does not already hold under its blob's name."""
+    with transfer:
+        for blob in transfer.call(calls.MissingBlobs, list(parcels)):
+            transfer.call(calls.JoinBlobs, blob, _upload(transfer, parcels[blob], listener))
     listener(Receipt("transfer", ""))
-    return blobs
 
 
 def receive(runtime: Runtime, outcome: CellOutcome, namespace: dict[str, Any]) -> dict[str, Any]:
@@ -54,19 +75,19 @@ def receive(runtime: Runtime, outcome: CellOutcome, namespace: dict[str, Any]) -
     from colab_persist_ext.vm.values import unpack
 
     values = {}
-    with (
-        FileTransfer(runtime, "", "", outcome.lease) as transfer,
-        tempfile.TemporaryDirectory(prefix="colab-persist-") as folder,
-    ):
-        try:
-            for number, (name, blob) in enumerate(outcome.outputs.items()):
-                transfer.fetch_to_file(blob, Path(folder, str(number)))
-                values[name] = unpack(Path(folder, str(number)), name, namespace)
-        finally:
+    stored = tuple(blob.name for blob in outcome.outputs.values() if blob.inline is None)
+    with ExitStack() as stack:
+        if stored:
+            transfer = stack.enter_context(FileTransfer(runtime, "", "", outcome.lease))
+            folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="colab-persist-"))
             if outcome.lease is None:  # Else they go with it.
-                runtime.control.call(
-                    calls.DropBlobs(tuple(b.name for b in outcome.outputs.values()))
-                )
+                stack.callback(runtime.control.call, calls.DropBlobs(stored))
+        for number, (name, blob) in enumerate(outcome.outputs.items()):
+            if blob.inline is None:
+                transfer.fetch_to_file(blob, path := Path(folder, str(number)))
+                values[name] = unpack(path, name, namespace)
+            else:
+                values[name] = unpack(blobs.inline_data(blob), name, namespace)
     return values
 
 
@@ -86,10 +107,11 @@ def _split(parcel: "Parcel") -> Iterator[bytes | memoryview]:
         yield bytes(gathered)
 
 
-def _blob_name(project: str, variable: str, digests: list[str]) -> str:
-    """The runtime keeps one blob for each name up to the last dash."""
-    return f"in-{_sha256(f'{project}/{variable}'.encode())}-{_sha256(''.join(digests).encode())}"
-
-
-def _sha256(data: bytes | memoryview) -> str:
-    return hashlib.sha256(data).hexdigest()
+def _upload(transfer: FileTransfer, parcel: "Parcel", listener: Listener) -> tuple[Blob, ...]:
+    sent, done = [], 0
+    with ThreadPoolExecutor(_PARALLEL_PARTS) as pool:
+        for blob in pool.map(transfer.upload, _split(parcel)):
+            sent.append(blob)
+            done += blob.plain_size or blob.size
+            listener(Progress("transfer", f"Sending {parcel.name}", 0, 0, done, parcel.size))
+    return tuple(sent)

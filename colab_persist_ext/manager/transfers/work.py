@@ -21,7 +21,6 @@ from colab_persist_ext.manager.settings import Settings
 from colab_persist_ext.manager.transfers import variables
 from colab_persist_ext.manager.transfers.private_files import PrivateFiles
 from colab_persist_ext.manager.transfers.source import SourceFolder
-from colab_persist_ext.manager.transfers.transfer import FileTransfer
 from colab_persist_ext.protocol.records import CellRequest
 
 
@@ -80,11 +79,11 @@ class Work:
         self, runtime: Runtime, id: str, code: str, generation: str, listener: Listener
     ) -> CellRequest:
         """Send the inputs, and describe the cell that takes them."""
-        blobs = {}
-        if self._inputs:
-            parcels = variables.pack_all(self._inputs, runtime.control.welcome.python)
-            with FileTransfer(runtime, self.project, self._client) as transfer:
-                blobs = variables.send(transfer, parcels, listener)
+        inputs, small_inputs = (
+            variables.send(runtime, self.project, self._client, self._inputs, listener)
+            if self._inputs
+            else ({}, {})
+        )
         return CellRequest(
             id=id,
             client=self._client,
@@ -92,7 +91,8 @@ class Work:
             generation=generation,
             code=code,
             timeout=self.timeout,
-            inputs=blobs,
+            inputs=inputs,
+            small_inputs=small_inputs,
             outputs=self._outputs,
             client_python=sys.version_info[:2],
             number=self.caller.cell_number if self.caller else None,

@@ -168,7 +168,7 @@ class Agent:
         self._interrupts.defer()
         try:
             ticket = self._link.call(
-                calls.BeginCell(replace(cell, code="", label=label_of(cell.code)))
+                calls.BeginCell(replace(cell, code="", small_inputs={}, label=label_of(cell.code)))
             )
         except ColabPersistError as refusal:
             return self._reply({"error": Failure.of(refusal)})
@@ -205,13 +205,14 @@ class Agent:
             has_downloads=self._colab.has_downloads,
             remedies=self._colab.remedies_for(outcome.ename),
         )
-        ending = calls.EndCell(cell.id, self._secrets.mask(outcome))
+        masked = self._secrets.mask(replace(outcome, outputs={}))
+        ending = calls.EndCell(cell.id, replace(masked, outputs=outcome.outputs))
         return self._reply({"result": self._link.call(ending)})
 
     async def _run(self, cell: CellRequest, execute: Any) -> CellOutcome:
         try:
             self._interrupts.allow()
-            self._namespace.receive(cell.inputs)
+            self._namespace.receive(cell)
             began = time.monotonic()
             with self._timed.during_cell(cell.job):
                 reply = await execute()

@@ -4,6 +4,8 @@ import os
 import time
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
 from typing import Any, cast
 
 from colab_persist_ext import logs
@@ -13,6 +15,7 @@ from colab_persist_ext.events import format_names
 from colab_persist_ext.logs import logged
 from colab_persist_ext.protocol.layout import Layout
 from colab_persist_ext.protocol.records import Blob, CellRequest, Policy, Variables, output_lease
+from colab_persist_ext.vm import blobs
 from colab_persist_ext.vm.agent.attendance import Attendance
 from colab_persist_ext.vm.agent.session import KernelSession
 from colab_persist_ext.vm.agent.unloaded import Unloaded
@@ -45,9 +48,13 @@ class Namespace:
     def policy(self) -> Policy:
         return Terms(self._layout.setup).policy
 
-    def receive(self, inputs: Mapping[str, str]) -> None:
-        for name, blob in inputs.items():
-            self._shell.user_ns[name] = unpack(self._blobs / blob, name, self._shell.user_ns)
+    def receive(self, cell: CellRequest) -> None:
+        sources: dict[str, Path | bytes] = {
+            n: self._blobs / blob for n, blob in cell.inputs.items()
+        }
+        sources |= {name: blobs.inline_data(blob) for name, blob in cell.small_inputs.items()}
+        for name, source in sources.items():
+            self.variables[name] = unpack(source, name, self.variables)
 
     def send(self, cell: CellRequest) -> dict[str, Blob]:
         if missing := [name for name in cell.outputs if name not in self._shell.user_ns]:
@@ -125,7 +132,15 @@ class Namespace:
         major, minor = cell.client_python
         parcel = pack(name, self._shell.user_ns[name], (major, minor))
         path = self._blobs / f"{output_lease(cell.id)}-{os.urandom(8).hex()}"
+        if parcel.size <= blobs.INLINE_BYTES:
+            return blobs.wrap(path.name, b"".join(parcel.parts))[0]
+        plain_size = None
+        if blobs.compresses(parcel.parts):
+            plain_size, parcel = (
+                parcel.size,
+                replace(parcel, parts=list(blobs.deflate(parcel.parts))),
+            )
         with ThreadPoolExecutor(1) as pool, path.open("wb") as file:
             sha256 = pool.submit(parcel.digest)  # It takes as long as the writing.
             file.writelines(parcel.parts)
-        return Blob(path.name, parcel.size, sha256.result())
+        return Blob(path.name, parcel.size, sha256.result(), plain_size)

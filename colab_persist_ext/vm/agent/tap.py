@@ -8,7 +8,7 @@ import json
 import os
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -19,6 +19,7 @@ from colab_persist_ext.vm.agent.pages import with_port_named
 from colab_persist_ext.vm.agent.tags import Tags
 
 _HELD_MESSAGES = 1000
+_PIECE_CHARACTERS = 1 << 20
 _JOURNAL_LIMIT = 256 << 20
 
 
@@ -90,16 +91,23 @@ class OutputTap:
         with self._lock:
             body = message["content"]
             if kind == "stream" and body["name"] in self._streams:
-                body = body | {"text": self._streams[body["name"]].feed(body["text"])}
+                bodies = self._in_pieces(body)
             else:
-                body = self._secrets.mask(body)
+                bodies = iter([self._secrets.mask(body)])
             if kind in ("display_data", "update_display_data", "execute_result"):
-                body = with_port_named(body)
-            for new_kind, content in self.tags.translate(kind, body):
-                if new_kind != kind:
+                bodies = map(with_port_named, bodies)
+            parts = (part for body in bodies for part in self.tags.translate(kind, body))
+            for number, (new_kind, content) in enumerate(parts):
+                if number or new_kind != kind:
                     message = self._session.msg(new_kind, parent=message["parent_header"])
                 self._record_and_send(stream, message | {"content": content}, *args, **options)
             return message
+
+    def _in_pieces(self, body: dict[str, Any]) -> Iterator[dict[str, Any]]:
+        """Each process on the way to the page makes several copies of a message."""
+        mask, text = self._streams[body["name"]], body["text"]
+        for start in range(0, len(text) or 1, _PIECE_CHARACTERS):
+            yield body | {"text": mask.feed(text[start : start + _PIECE_CHARACTERS])}
 
     def _record_and_send(self, stream: Any, message: Any, *args: Any, **options: Any) -> Any:
         journal, parent = self._journal, message["parent_header"].get("msg_id", "")

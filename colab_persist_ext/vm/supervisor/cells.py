@@ -82,6 +82,7 @@ class Cells:
                 project = self._projects.get(request.project)
                 if not is_job:
                     self._projects.ready(request.project, request.generation)
+                    self.require_inputs(request)
                 if (kernel := project.kernel) is None:
                     raise UnpreparedError(f"Project {request.project!r} has no kernel.")
             except ColabPersistError:
@@ -98,6 +99,9 @@ class Cells:
         project.cell_log.begin(request.id, self._secrets.mask(request.label))
         project.captured_at = time.monotonic()
         return CellTicket(project.view(), self._secrets.values, is_job)
+
+    def require_inputs(self, request: CellRequest) -> None:
+        self._transfers.require(request.inputs.values())
 
     def end(self, id: str, outcome: CellOutcome) -> CellOutcome:
         with self._lock:
@@ -199,9 +203,12 @@ class Cells:
 
     def _hand_back(self, cell: Activity, outcome: CellOutcome) -> CellOutcome:
         """The outcome for a client. Its outputs count as work before the cell ceases to."""
-        self._projects.get(cell.project).last_cells[cell.client] = cell.id, outcome
+        # This copy goes into checkpoints, where a value that holds a secret must not.
+        outputs = {name: replace(blob, inline=None) for name, blob in outcome.outputs.items()}
+        stored = replace(outcome, outputs=outputs)
+        self._projects.get(cell.project).last_cells[cell.client] = cell.id, stored
         lease = replace(cell, id=output_lease(cell.id), kind="transfer")
-        if outcome.outputs and not outcome.stopped:
+        if any(blob.inline is None for blob in outcome.outputs.values()) and not outcome.stopped:
             self._transfers.renew(lease)
             outcome = replace(outcome, lease=lease)
         elif outcome.status != "ok" or outcome.outputs:

@@ -95,6 +95,7 @@ class Supervisor:
         self._router = router = Router()
         router.add(calls.Hello, self._greet)
         router.add(calls.Operate, self._operate)
+        router.add(calls.WatchOperation, self._relayed.watch)
         router.add(calls.WriteReport, reporter.write)
         router.add(calls.EnlistKeeper, keeper.enlist)
         router.add(calls.WaitForRest, keeper.wait_for_rest)
@@ -134,6 +135,7 @@ class Supervisor:
         router.add(calls.StoredJob, projects.stored_job)
         router.add(calls.ScanFiles, transfers.scan)
         router.add(calls.LookUpFiles, transfers.look_up)
+        router.add(calls.ChunkFiles, transfers.chunk)
         router.add(calls.ReadFiles, transfers.read)
         router.add(calls.WriteFiles, transfers.write)
         router.add(calls.ListObjects, transfers.list_objects)
@@ -213,6 +215,10 @@ class _RelayedCall:
         self.reply = wire.reply_to(lambda: work(self._listen))
         self.done.set()
 
+    def next_turn(self) -> Turn:
+        self.done.wait(_TURN_SECONDS)
+        return Turn(self.progress, self.reply)
+
     def _listen(self, event: Event) -> None:
         if isinstance(event, Progress):
             self.progress = event
@@ -234,8 +240,10 @@ class RelayedCalls:
                 self._calls[id] = _RelayedCall()
                 threading.Thread(target=self._calls[id].run, args=(work,), daemon=True).start()
             call = self._calls[id]
-        call.done.wait(_TURN_SECONDS)
-        return Turn(call.progress, call.reply)
+        return call.next_turn()
+
+    def watch(self, id: str) -> Turn | None:
+        return call.next_turn() if (call := self._calls.get(id)) else None
 
 
 def _repeat(chore: Callable[[], None], seconds: float) -> None:

@@ -1,9 +1,9 @@
 """The runtime's half of a transfer. Bytes travel as blobs, through Jupyter's file routes."""
 
-import hashlib
 import io
 import os
 import time
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -11,16 +11,17 @@ from itertools import accumulate
 from pathlib import Path
 
 from colab_persist_ext.checkpoints import MissingObjectError, Store, whole_projects
-from colab_persist_ext.errors import TransferError
 from colab_persist_ext.protocol.records import (
     Activity,
     Blob,
+    FileChunk,
     FileEntry,
     FileTree,
     Slice,
 )
+from colab_persist_ext.protocol.wire import UnpreparedError
 from colab_persist_ext.stores.base import Storage
-from colab_persist_ext.vm import files
+from colab_persist_ext.vm import blobs, files
 from colab_persist_ext.vm.supervisor.admission import Gate
 from colab_persist_ext.vm.supervisor.projects.elsewhere import users_entries
 from colab_persist_ext.vm.supervisor.projects.projects import Projects
@@ -47,6 +48,12 @@ class Transfers:
 
     def look_up(self, lease: Activity, path: str, names: list[str]) -> dict[str, FileEntry]:
         return files.look_up(self._locate(lease, path), names)
+
+    def chunk(
+        self, lease: Activity, path: str, names: list[str]
+    ) -> dict[str, tuple[FileChunk, ...]]:
+        root = self._locate(lease, path)
+        return {name: files.chunks_of(files.inside(root, name)) for name in names}
 
     def read(self, lease: Activity, path: str, slices: tuple[Slice, ...]) -> Blob:
         source = self._locate(lease, path, only_reads=True)
@@ -89,9 +96,10 @@ class Transfers:
     def offer(self, lease: Activity, data: bytes) -> Blob:
         """Put bytes where the client can fetch them."""
         self.renew(lease)
-        name = f"{lease.id}-{os.urandom(4).hex()}"
-        (self._blobs / name).write_bytes(data)
-        return Blob(name, len(data), hashlib.sha256(data).hexdigest())
+        blob, payload = blobs.wrap(f"{lease.id}-{os.urandom(4).hex()}", data)
+        if payload is not None:
+            (self._blobs / blob.name).write_bytes(payload)
+        return blob
 
     def part(self, lease: Activity, name: str, offset: int) -> Blob:
         """One batch of a blob, for a route that cannot carry it whole."""
@@ -107,6 +115,11 @@ class Transfers:
         self.renew(lease)
         return [name for name in names if not (self._blobs / name).exists()]
 
+    def require(self, names: Iterable[str]) -> None:
+        """A client trusts that an input is still here, though another may have replaced it."""
+        if not all((self._blobs / name).exists() for name in names):
+            raise UnpreparedError("An input is no longer on the runtime.")
+
     def join(self, lease: Activity, name: str, parts: tuple[Blob, ...]) -> None:
         """Make one input of its parts, in place of that variable's earlier value."""
         self.renew(lease)
@@ -119,7 +132,13 @@ class Transfers:
 
         draft.write_bytes(b"")
         with ThreadPoolExecutor(_PARALLEL_PARTS) as pool:
-            list(pool.map(place, parts, accumulate((part.size for part in parts), initial=0)))
+            list(
+                pool.map(
+                    place,
+                    parts,
+                    accumulate((part.plain_size or part.size for part in parts), initial=0),
+                )
+            )
         self._drop(f"{name.rpartition('-')[0]}-*")
         draft.replace(self._blobs / name)
 
@@ -149,12 +168,12 @@ class Transfers:
         return files.inside(self._projects.get(lease.project).folder, path)
 
     def _take(self, blob: Blob) -> bytes:
+        if blob.inline is not None:
+            return blobs.inline_data(blob)
         path = self._blobs / blob.name
         data = path.read_bytes()
         path.unlink()
-        if hashlib.sha256(data).hexdigest() != blob.sha256:
-            raise TransferError("An upload was damaged on its way to the runtime. Send it again.")
-        return data
+        return b"".join(blobs.unwrap(blob, [data]))
 
     def _drop(self, pattern: str) -> None:
         for path in self._blobs.glob(pattern):

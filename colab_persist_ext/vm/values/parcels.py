@@ -7,7 +7,7 @@ import json
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
-from io import BufferedReader
+from io import BufferedReader, BytesIO, FileIO
 from itertools import accumulate
 from pathlib import Path
 from types import FunctionType
@@ -61,10 +61,11 @@ def pack(name: str, value: object, python: tuple[int, int] | None) -> Parcel:
     return Parcel(name, [json.dumps(header).encode() + b"\n", *parts])
 
 
-def unpack(path: Path, name: str, namespace: dict[str, Any]) -> object:
-    """The value of the parcel in `path`. Its globals are bound in `namespace`; `name` is not."""
+def unpack(source: Path | bytes, name: str, namespace: dict[str, Any]) -> object:
+    """The value of the parcel in `source`. Its globals are bound in `namespace`; `name` is not."""
     try:
-        with path.open("rb") as file:
+        raw: Any = FileIO(source) if isinstance(source, Path) else BytesIO(source)
+        with BufferedReader(raw) as file:
             header, loader = _open(file, namespace)
             return _receive(header, loader, name, namespace)
     except KeyboardInterrupt:

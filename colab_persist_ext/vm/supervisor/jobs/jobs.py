@@ -82,6 +82,8 @@ class Jobs:
                 project = self._projects.ready(request.project, generation)
                 if request.cell and project.kernel is None:
                     raise UnpreparedError(f"Project {request.project!r} has no kernel.")
+                if request.cell:
+                    self._cells.require_inputs(request.cell)
                 self._secrets.add(request.secrets.values())
                 log = JobLog(
                     self._logs / request.id,

@@ -1,0 +1,86 @@
+"""The morning's wait: from a cell to its first output, for a real LoRA session, by phase.
+
+    python -m tests.benchmarks.resume [--runs 3]
+
+The session is that of notebooks/finetune.ipynb, with three more packages, on the stand-in for Colab
+behind a line of 100 ms. With uv on the path, the runtime installs with that.
+"""
+
+import argparse
+import itertools
+import statistics
+import sys
+import tempfile
+import time
+from collections import defaultdict
+from pathlib import Path
+
+import nbformat
+
+from colab_persist_ext.events import Output, Progress
+from tests.benchmarks.checkpoints import table
+from tests.promises.seclusion import secluded
+from tests.standin import ColabStandIn, image
+from tests.support.environments import install
+from tests.support.hub import Hub
+from tests.support.sites import Site
+from tests.support.wheels import index_in
+
+PACKAGES = ("humanize", "tabulate", "sortedcontainers")
+NOTEBOOK = Path(__file__).parents[2] / "notebooks" / "finetune.ipynb"
+
+
+def resume(manager):
+    """The seconds of each phase, as the progress bar names it."""
+    marks = [("", time.monotonic())]
+
+    def listen(event):
+        if isinstance(event, Progress | Output):
+            name = " ".join(event.text.split()[:3]) if isinstance(event, Progress) else None
+            marks.append((name, time.monotonic()))
+
+    manager.run_cell("print(len(before))", listener=listen)
+    phases = defaultdict(float)
+    for (name, began), (_, ended) in itertools.pairwise(marks):
+        if name is None:
+            break
+        phases[name or "Checking"] += ended - began
+    manager.stop()
+    return phases
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("--runs", type=int, default=3)
+    runs = parser.parse_args().runs
+    cells = [cell.source for cell in nbformat.read(NOTEBOOK, 4).cells if cell.cell_type == "code"]
+    with tempfile.TemporaryDirectory() as scratch:
+        wheels = Path(scratch, "wheels")
+        install(sys.executable, "-m", "pip", "download", "-q", "--no-deps", "-d", wheels, *PACKAGES)
+        with (
+            image.borrowing(("torch", "transformers", "peft"), Path(scratch, "borrowed")),
+            Hub("distilbert/distilgpt2") as hub,
+            secluded(),
+            ColabStandIn() as colab,
+            Site(Path(scratch, "home"), colab) as site,
+        ):
+            colab.vm_environment = index_in(wheels) | {
+                "HF_ENDPOINT": hub.url,
+                "STANDIN_FULL_IMPORTS": "1",
+            }
+            colab.vm_environment |= {"UV_FIND_LINKS": str(wheels), "UV_OFFLINE": "1"}
+            colab.faults.latency, manager = 0.1, site.manager()
+            manager.run_cell(f"!pip install -q {' '.join(PACKAGES)}")
+            manager.run_cell(cells[1].partition("\n")[2])
+            manager.run_cell(
+                "model, optimizer = begin(); before = train(model, optimizer, 1)", stop=True
+            )
+            found = [resume(manager) for _ in range(runs)]
+    phases = {name: statistics.median(run[name] for run in found) for name in list(found[0])}
+    table(("Phase", "Seconds"), ((name, f"{seconds:.1f}") for name, seconds in phases.items()))
+    total = sum(phases.values())
+    print(f"{total:.1f} s in all, {total / max(phases.values()):.2f} times the slowest phase")
+
+
+if __name__ == "__main__":
+    main()
