@@ -1,11 +1,12 @@
 """Which paths stay behind: caches, environments and credentials, unless the user says so."""
 
+import functools
 import os
 import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from .ignore_rules import Rules, parse_patterns, read_ignore_file
+from .ignore_rules import Rule, Rules, parse_patterns, read_ignore_file
 
 IGNORE_FILE = ".colabignore"
 DEFAULT_PATTERNS = (
@@ -35,8 +36,8 @@ class Exclusions:
 
     def __init__(self, root: Path, patterns: Iterable[str] = ()) -> None:
         self._root = root
-        defaults, own = parse_patterns(DEFAULT_PATTERNS), read_ignore_file(root / IGNORE_FILE)
-        self._rules = Rules([*defaults, *own, *parse_patterns(patterns)])
+        own = read_ignore_file(root / IGNORE_FILE)
+        self._rules = Rules([*_default_rules(), *own, *parse_patterns(patterns)])
 
     def excludes(self, path: str, is_folder: bool = False) -> bool:
         """Judge `path` (relative, with slashes) alone: a walk must not enter excluded folders."""
@@ -55,6 +56,11 @@ class Exclusions:
             return bool(_GIT_CREDENTIAL.search(file.read_bytes()))
         except OSError:
             return True
+
+
+@functools.cache
+def _default_rules() -> list[Rule]:
+    return parse_patterns(DEFAULT_PATTERNS)
 
 
 def check_patterns(patterns: Iterable[str]) -> None:

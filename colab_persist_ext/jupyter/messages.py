@@ -44,6 +44,14 @@ class Message:
 
     @classmethod
     def decode(cls, frame: bytes, binary: bool) -> Self:
+        """Raises `ValueError` for what is no message."""
+        try:
+            return cls._decode(frame, binary)
+        except (struct.error, LookupError, TypeError, AttributeError, RecursionError) as error:
+            raise ValueError(f"a malformed message ({type(error).__name__})") from error
+
+    @classmethod
+    def _decode(cls, frame: bytes, binary: bool) -> Self:
         pieces = [frame]
         if binary:
             (count,) = struct.unpack_from("!I", frame)
@@ -52,9 +60,9 @@ class Message:
         fields = json.loads(pieces[0])
         return cls(
             kind=fields["header"]["msg_type"],
-            content=fields.get("content") or {},
+            content=dict(fields.get("content") or {}),
             channel=fields.get("channel", ""),
-            metadata=fields.get("metadata") or {},
+            metadata=dict(fields.get("metadata") or {}),
             buffers=pieces[1:],
             parent_id=(fields.get("parent_header") or {}).get("msg_id"),
             id=fields["header"].get("msg_id", ""),

@@ -46,7 +46,7 @@ class RemoteCompletion:
             return self._complete_here(code, cursor)
         with logged(ColabPersistError):
             if remote := self._manager.complete(_body(code), cursor, **self._where(code)):
-                return remote
+                return remote | {"metadata": {}}  # Without Jedi, it calls each type "<unknown>".
         word = re.split(r"[^\w.]", line)[-1]
         return _reply([*dir(builtins), *keyword.kwlist], word, cursor)
 

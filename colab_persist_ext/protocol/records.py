@@ -165,7 +165,7 @@ class CellOutcome:
     stopped: StopCause | None = None
     journal_size: int = 0
     outputs: dict[str, Blob] = field(default_factory=dict)
-    pages: tuple[dict[str, str], ...] = ()  # What `name?` shows.
+    pages: tuple[dict[str, Any], ...] = ()  # What `name?` shows.
     warnings: tuple[str, ...] = ()
     lease: Activity | None = None  # The transfer that has begun for `outputs`.
     seconds: float | None = None

@@ -81,6 +81,10 @@ class Router:
         return handler(listener, **vars(decode(kind, arguments)))
 
 
+class MalformedError(ColabPersistError, ValueError):
+    """Some JSON lacks the shape of the record that it should be."""
+
+
 class NotReadyError(ColabPersistError):
     """A request was turned away before it had any effect. The client can mend this, and retry."""
 
@@ -138,9 +142,12 @@ def reply_to(work: Callable[[], object]) -> dict[str, Any]:
 
 
 def unwrap(reply: dict[str, Any]) -> Any:
-    if "error" in reply:
-        raise decode(Failure, reply["error"]).as_error()
-    return reply["result"]
+    match reply:
+        case {"error": error}:
+            raise decode(Failure, error).as_error()
+        case {"result": result}:
+            return result
+    raise MalformedError("The runtime's reply has no result. Try again.")
 
 
 def dumps(value: object) -> str:
@@ -158,25 +165,62 @@ def encode(value: Any) -> Any:
 
 
 def decode(kind: type[T], data: Any) -> T:
-    """Rebuild a dataclass. Unknown keys are dropped, so that the other side may be newer."""
-    hints = _hints(kind)  # type: ignore[arg-type]
-    return kind(**{key: _convert(hints[key], value) for key, value in data.items() if key in hints})
+    """Rebuild a record, or raise `MalformedError`. Unknown keys are dropped: they may be newer."""
+    return typing.cast(T, _convert(kind, data))
 
 
 _hints = functools.cache(typing.get_type_hints)
 
 
 def _convert(hint: Any, value: Any) -> Any:
-    if not isinstance(value, list | dict):
-        return hint(value) if isinstance(hint, enum.EnumType) else value
+    try:
+        return _reader(hint)(value)
+    except (TypeError, ValueError, LookupError, RecursionError) as error:
+        name = getattr(hint, "__name__", "reply")
+        raise MalformedError(
+            f"A {name} cannot be read ({type(error).__name__}). It is damaged, or from a newer "
+            "release: try again, or upgrade colab-persist-ext."
+        ) from error
+
+
+@functools.cache
+def _reader(hint: Any) -> Callable[[Any], Any]:
     origin, arguments = typing.get_origin(hint), typing.get_args(hint)
     if origin in (types.UnionType, typing.Union):
-        return _convert(arguments[0], value)
-    if isinstance(value, list):
-        return origin(_convert(arguments[0], item) for item in value) if origin else value
+        present = _reader(arguments[0])
+        return lambda value: None if value is None else present(value)
+    if origin in (list, tuple):
+        item = _reader(arguments[0])
+        return lambda value: origin(map(item, _expect(value, list | tuple)))
     if origin is dict:
-        return {key: _convert(arguments[1], item) for key, item in value.items()}
-    if hint is str:
-        parts = (p if isinstance(p, str) else decode(Remedy, p) for p in value["parts"])
-        return Advice(*parts, kind=value["kind"])
-    return decode(hint, value) if isinstance(hint, type) and hint is not Any else value
+        item = _reader(arguments[1])
+        return lambda value: {key: item(each) for key, each in _expect(value, dict).items()}
+    if dataclasses.is_dataclass(hint) or typing.is_typeddict(hint):
+        return functools.partial(_read_record, hint)
+    if hint is str or origin is typing.Literal:  # A newer release may have more literals.
+        return _read_text
+    if hint in (int, float, bool):
+        return lambda value: _expect(value, int | float)
+    return hint if isinstance(hint, enum.EnumType) else lambda value: value
+
+
+def _read_record(kind: Any, data: Any) -> Any:
+    hints = _hints(kind)
+    fields = {k: _reader(hints[k])(value) for k, value in _expect(data, dict).items() if k in hints}
+    if missing := set(getattr(kind, "__required_keys__", ())) - fields.keys():
+        raise KeyError(*missing)
+    return kind(**fields)
+
+
+def _read_text(value: Any) -> str:
+    if isinstance(value, str):
+        return value
+    parts = _expect(_expect(value, dict)["parts"], list)
+    steps = (part if isinstance(part, str) else _read_record(Remedy, part) for part in parts)
+    return Advice(*steps, kind=_expect(value["kind"], str))
+
+
+def _expect(value: Any, kind: Any) -> Any:
+    if not isinstance(value, kind):
+        raise TypeError(f"{type(value).__name__} in place of {kind}")
+    return value

@@ -1,10 +1,11 @@
 """A manager in a process of its own, which a test can kill at any moment."""
 
 import pickle
+import signal
 import subprocess
 import sys
 import traceback
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -20,6 +21,7 @@ class Outcome:
     error: ColabPersistError | None = None
     crash: str = ""
     killed: bool = False
+    interrupted: bool = False
     events: list = field(default_factory=list)
 
 
@@ -46,6 +48,7 @@ class Client:
             cwd=Path(__file__).parents[2],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_IGN),
         )
         pickle.dump(
             (self._settings, dict(settings), method, arguments, options), self._process.stdin
@@ -73,6 +76,15 @@ class Client:
             self._process = None
 
 
+@contextmanager
+def _interruptible():
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+
+
 def serve():
     manager = None
     while sys.stdin.buffer.peek():
@@ -83,7 +95,10 @@ def serve():
         outcome = Outcome()
         try:
             call = getattr(manager, method)
-            outcome.result = call(*arguments, listener=outcome.events.append, **options)
+            with _interruptible():
+                outcome.result = call(*arguments, listener=outcome.events.append, **options)
+        except KeyboardInterrupt:
+            outcome.interrupted = True
         except ColabPersistError as error:
             outcome.error = error
         except Exception:

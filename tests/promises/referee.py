@@ -10,7 +10,9 @@ from tests.standin.web import Request
 # A cell adds its number to a file and to a variable. It then tells the referee, through a file
 # outside the VM, where it ran and what it found there.
 _CELL = """
-import json, os
+import json, os, signal
+{before}
+signal.signal(signal.SIGINT, signal.SIG_IGN)
 with open("cells", "a") as file:
     file.write("{number} ")
 del file
@@ -20,6 +22,25 @@ with open({testimony!r}, "a") as file:
     file.write(json.dumps([{number}, os.environ["STANDIN_VM"], in_file, cells]) + "\\n")
 del file
 print("cell {number}")
+"""
+# Timed checkpoints capture this while it runs, and must never catch it in the middle of a turn.
+TRAINING = """
+import time
+from colab_persist_ext import resumable
+losses, turns = [], []
+for turn in resumable(range(15), losses, turns):
+    losses.append(turn)
+    time.sleep(0.08)
+    turns.append(turn)
+assert losses == turns == list(range(15)), "8: a loop went on from a state that never was"
+"""
+POISON = "poison = (n for n in range(3))"
+# A script, or a trial of a sweep, leaves a file that is named after its number.
+_SCRIPT = """
+import json, os, sys
+with open({testimony!r}, "a") as file:
+    file.write(sys.argv[-1] + "\\n")
+open(sys.argv[-1] + ".done", "w").close()
 """
 
 
@@ -33,11 +54,32 @@ class Referee:
         self._durable = set()  # The cells whose work a save or a release has vouched for.
         self._owed = {}  # For each cell, those that were durable when it was sent.
         self._unrecorded = []
+        self._files, self._forgiven = {}, set()
+        self._script_runs = testimony.with_name("script-runs")
+        self._script_runs.touch()
 
-    def new_cell(self):
+    def new_number(self):
         number = len(self._owed)
         self._owed[number] = set(self._durable)
-        return number, _CELL.format(number=number, testimony=str(self._testimony))
+        return number
+
+    def new_cell(self, before=""):
+        number = self.new_number()
+        return number, _CELL.format(number=number, before=before, testimony=str(self._testimony))
+
+    def script(self):
+        path = self._testimony.with_name("job.py")
+        if not path.exists():
+            path.write_text(_SCRIPT.format(testimony=str(self._script_runs)))
+        return path
+
+    def expect_file(self, number, vm):
+        """A call has said that the file of this number is on `vm`."""
+        self._files[number] = vm
+
+    def forgive_variables(self):
+        """Kernels were ended, with what no save had yet taken."""
+        self._forgiven |= self._owed.keys() - self._durable
 
     def runs(self):
         """Each run of a cell: its number, its VM, and the numbers in the file and the variable."""
@@ -72,6 +114,8 @@ class Referee:
         released = [vm for vm in self._colab.all_vms if vm.fate in ("released", "self-released")]
         self._durable |= {number for number, vm, *_ in self.runs() if vm in released}
         assert self._durable <= self._stored("latest"), "1: saved or released work is not on Drive"
+        files = {f"{number}.done" for number, vm in self._files.items() if vm in released}
+        assert files <= evidence.on_drive(self._colab).keys(), "1: a released file is not on Drive"
 
     def _the_ledger_is_true(self):
         assert not self._unrecorded, "2: a runtime was requested before it was on record"
@@ -87,10 +131,14 @@ class Referee:
     def _cells_run_once_on_whole_workspaces(self):
         runs, states = self.runs(), [[]]
         assert set(Counter(run[0] for run in runs).values()) <= {1}, "7: a cell ran twice"
+        scripts = Counter(self._script_runs.read_text().split())
+        assert set(scripts.values()) <= {1}, "7: a job ran twice"
         for number, _, in_file, in_variable in runs:
             assert in_file[:-1] in states, f"8: cell {number} found a state that never was"
             assert self._owed[number] <= set(in_file), f"1: cell {number} missed saved files"
-            assert self._owed[number] <= set(in_variable), f"1: cell {number} missed variables"
+            assert self._owed[number] - self._forgiven <= set(in_variable), (
+                f"1: cell {number} missed variables"
+            )
             states.append(in_file)
 
     def _stored(self, snapshot):

@@ -2,10 +2,15 @@
 
 import os
 import signal
+import threading
 from contextlib import suppress
+
+import requests
 
 from tests.promises.evidence import supervisor_pid
 from tests.standin.faults import Faults
+
+_NAP_SECONDS = 2.5
 
 
 class Saboteur:
@@ -20,10 +25,35 @@ class Saboteur:
         for name in Faults.__slots__:
             setattr(self._faults, name, getattr(Faults(), name))
         self._colab.drive.full = False
+        for vm in self._vms():
+            (vm.disk / "hog").unlink(missing_ok=True)
         self._from_earlier_steps = list(self._colab.access_tokens.issued)
 
     def kill(self):
         self.victim.kill()
+
+    def interrupt(self):
+        self.victim.signal(signal.SIGINT)
+
+    def nap(self):
+        self.victim.signal(signal.SIGSTOP)
+        self.drop_websockets()
+        threading.Timer(_NAP_SECONDS, self.victim.signal, [signal.SIGCONT]).start()
+
+    def slow_line(self):
+        self._faults.latency = 0.15
+
+    def fill_disk(self):
+        for vm in self._vms():
+            with suppress(OSError), open(vm.disk / "hog", "wb", 0) as file:
+                while True:
+                    file.write(bytes(1 << 20))
+
+    def restart_server(self):
+        for vm in self._vms():
+            with suppress(requests.RequestException):  # It has been released meanwhile.
+                vm.server.lose_kernels()
+        self.drop_websockets()
 
     def reclaim(self):
         for vm in self._vms():

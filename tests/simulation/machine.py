@@ -1,14 +1,16 @@
 """A machine with a real supervisor. Its Jupyter server and its kernels are calls in this process.
 
-A cell is Python that gets `workspace`, a path, and `clock`. It prints nothing.
+A cell is Python that gets `workspace`, a path, and `clock` and `machine`. It prints nothing.
 """
 
-import ast
+import itertools
 import json
 import mmap
 import os
 import sys
-from contextlib import contextmanager
+import threading
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from types import SimpleNamespace
 
 from colab_persist_ext.jupyter.channel import Break, Inbox
@@ -24,11 +26,13 @@ from colab_persist_ext.protocol.records import (
     KernelAddress,
     Variables,
     Welcome,
+    label_of,
 )
 from colab_persist_ext.vm import values
 from colab_persist_ext.vm.supervisor.service import Supervisor
 from colab_persist_ext.vm.supervisor.watchdog import Watchdog
 from colab_persist_ext.vm.terms import Terms
+from tests.simulation.clock import CodesClock
 
 
 class SimulatedMachine:
@@ -39,6 +43,36 @@ class SimulatedMachine:
         self.supervisor = None
         self.kernels = {}
         self.fate = None
+        self.born_at, self.ended_at = clock.time(), None
+        self._numbers = itertools.count()
+
+    @property
+    def jobs(self):
+        watchdogs = (c.__self__ for c in self.supervisor.chores) if self.supervisor else ()
+        return next((each._jobs._jobs for each in watchdogs if isinstance(each, Watchdog)), {})
+
+    def end(self, fate):
+        if not self.fate:
+            self.fate, self.ended_at = fate, self.clock.time()
+            if self.supervisor:  # The threads of its jobs live on, and must not reach the store.
+                self.supervisor._storage.keeps = False
+
+    def restart_server(self):
+        for kernel in self.kernels.values():
+            kernel.kill()
+
+    def run_script(self, run, program=()):
+        """In place of the supervisor's own, which would start a process."""
+        clock = CodesClock(self.clock, lambda: run.stopped or self.fate)
+        given = {"workspace": run.project.folder, "clock": clock, "machine": self}
+        given |= {"arguments": run.request.command[1:], "secrets": run.request.secrets}
+        given["print"] = lambda text: run.log.write(f"{text}\n".encode())
+        run.on_start()
+        try:
+            exec((run.project.folder / run.request.command[0]).read_text(), given)
+        except KeyboardInterrupt:
+            return 130, ""
+        return 0, ""
 
     def ask(self, request):
         """As a kernel asks the supervisor, with everything crossing as JSON."""
@@ -46,13 +80,14 @@ class SimulatedMachine:
         reply = wire.reply_to(lambda: self.supervisor.answer(request.wire_name, arguments))
         return request.read(json.loads(json.dumps(reply)))
 
-    def answer(self, expression):
-        _, method, arguments = map(ast.literal_eval, ast.parse(expression).body[0].value.args)
+    def answer(self, expression, buffers):
+        _, method, arguments = eval(expression.partition(")[1].call")[2])
         router = wire.Router()
         router.add(calls.Boot, self._boot)
         router.add(calls.Relay, lambda **relayed: self.ask(calls.Operate(**relayed)))
         router.add(calls.Enlist, lambda: self.ask(calls.EnlistKeeper(self._address("keeper"))))
         router.add(calls.Attach, self._attach)
+        router.add(calls.PutBlob, lambda name, offset, length: self._put(name, offset, *buffers))
         return json.dumps(wire.reply_to(lambda: router.answer(method, json.loads(arguments))))
 
     def _boot(self, setup):
@@ -63,52 +98,93 @@ class SimulatedMachine:
             self.supervisor._installs._libraries_settled.set()
             for chore in self.supervisor.chores:
                 if isinstance(chore.__self__, Watchdog):
-                    chore.__self__._unassign = lambda: setattr(self, "fate", "self-released")
+                    chore.__self__._unassign = lambda: self.end("self-released")
         greeting = vars(self.ask(calls.Hello()))
         return Welcome(**greeting, python=sys.version_info[:2], is_first=is_first)
+
+    def _put(self, name, offset, data):
+        with (self.layout.blobs / name).open("ab") as file:
+            assert file.tell() == offset
+            file.write(data)
 
     def _address(self, name):
         return KernelAddress(f"{self.root.name}/{name}", ProcessId.of(os.getpid()))
 
     def _attach(self, project, was_restarted, secrets):
-        if was_restarted or project not in self.kernels:
-            self.kernels[project] = SimulatedKernel(self, project)
+        if was_restarted or not (project in self.kernels and self.kernels[project].is_alive):
+            address = self._address(f"{project}/{next(self._numbers)}")
+            self.kernels[project] = SimulatedKernel(self, project, address)
         return Attachment(needs_variables=self.kernels[project].register())
 
 
 class SimulatedKernel:
-    def __init__(self, machine, project):
-        self._machine, self._project = machine, project
-        given = {"workspace": machine.layout.workspace(project), "clock": machine.clock}
-        self._shell = SimpleNamespace(user_ns=dict(given), user_ns_hidden=given)
+    def __init__(self, machine, project, address):
+        self._machine, self._project, self.address = machine, project, address
+        clock = CodesClock(machine.clock, self._must_stop)
+        given = {"workspace": machine.layout.workspace(project), "clock": clock, "machine": machine}
+        self._shell = SimpleNamespace(user_ns=dict(given), user_ns_hidden=given | {"secrets": {}})
+        self.variables = self._shell.user_ns
+        self.variables["secrets"] = self._shell.user_ns_hidden["secrets"]
         self._folder = machine.layout.variables(project)
-        self._is_blank = True
+        self._cell = self._ending = None
+        self._busy = threading.Lock()
+        self.is_blank = self.is_alive = True
 
     def register(self):
-        address = self._machine._address(self._project)
-        ticket = self._machine.ask(calls.RegisterKernel(self._project, address, self._is_blank))
-        self._is_blank = ticket.awaits_variables
-        return self._is_blank
+        ticket = self._machine.ask(calls.RegisterKernel(self._project, self.address, self.is_blank))
+        self.is_blank = ticket.awaits_variables
+        return self.is_blank
 
     def call(self, request):
         if isinstance(request, calls.SaveNamespace):
             limits = {"max_bytes": None, "secrets": request.secrets}
             return Variables(**vars(values.save_namespace(self._shell, self._folder, **limits)))
-        report, self._is_blank = values.load_namespace(self._shell, self._folder), False
+        report, self.is_blank = values.load_namespace(self._shell, self._folder), False
         self.register()
         return Variables(**vars(report))
 
-    def run_cell(self, cell):
+    def run_cell(self, cell, waiting=lambda: None):
         def run():
-            self._machine.ask(calls.BeginCell(cell))
+            self._machine.ask(calls.BeginCell(replace(cell, code="", label=label_of(cell.code))))
+            self._cell, self._ending = cell, None
+            self.variables["secrets"].update(cell.secrets)
+            waiting()
             try:
-                exec(cell.code, self._shell.user_ns)
+                exec(cell.code, self.variables)
                 outcome = CellOutcome("ok")
-            except Exception as error:
+            except (Exception, KeyboardInterrupt) as error:
                 outcome = CellOutcome("error", type(error).__name__, str(error))
-            return self._machine.ask(calls.EndCell(cell.id, outcome))
+            return self._end(outcome) if self.is_alive else None
 
-        return {CELL_KEY: json.loads(json.dumps(wire.reply_to(run)))}
+        job = self._machine.jobs.get(cell.id)
+        queue = CodesClock(
+            self._machine.clock, lambda: self._machine.fate or (job and job.run.stopped)
+        )
+        while not self._busy.acquire(blocking=False):  # A kernel runs one cell at a time.
+            with suppress(KeyboardInterrupt):
+                queue.sleep(100)
+            waiting()
+        try:
+            reply = self.is_alive and not self._machine.fate and wire.reply_to(run)
+        finally:
+            self._busy.release()
+        return {CELL_KEY: json.loads(json.dumps(reply))} if reply and self.is_alive else {}
+
+    def interrupt(self):
+        """The cell ends here and now, since its own code may be further up this very stack."""
+        if self._cell:
+            self._end(CellOutcome("error", "KeyboardInterrupt"))
+
+    def kill(self):
+        self.is_alive = False
+
+    def _end(self, outcome):
+        self._ending = self._ending or self._machine.ask(calls.EndCell(self._cell.id, outcome))
+        return self._ending
+
+    def _must_stop(self):
+        job = self._machine.jobs.get(self._cell.id)
+        return self._ending or self._machine.fate or not self.is_alive or (job and job.run.stopped)
 
 
 class SimulatedServer:
@@ -116,12 +192,12 @@ class SimulatedServer:
 
     serves_raw_files = True
 
-    def __init__(self, access, machines):
-        self.access, self._machines = access, machines
+    def __init__(self, access, world):
+        self.access, self.world = access, world
 
     @property
     def machine(self):
-        machine = self._machines[self.access.current().endpoint]
+        machine = self.world.machines[self.access.current().endpoint]
         if machine.fate:
             self.access.renew()  # It raises the loss.
         return machine
@@ -152,27 +228,37 @@ class SimulatedChannel:
         self._server = server
 
     def connect(self):
-        return self._server.machine
+        self._machine = self._server.machine
 
     def start_for(self, work, diagnose=None):
         return work()
 
     @contextmanager
     def request(self, message):
-        machine, inbox = self.connect(), Inbox()
-        if cell := message.metadata.get(CELL_KEY):
-            cell = wire.decode(CellRequest, json.loads(json.dumps(cell)))
-            reply = machine.kernels[cell.project].run_cell(cell)
+        inbox = Inbox()
+        try:
+            reply = self._server.world.send(lambda: self._deliver(message))
+        except ConnectionError:
+            reply = None
+        if reply and not self._machine.fate:
+            inbox.put(Message("execute_reply", reply))
+            inbox.put(Message("status", {"execution_state": "idle"}))
         else:
-            text = machine.answer(message.content["user_expressions"]["call"])
-            reply = {"user_expressions": {"call": {"status": "ok", "data": {"text/plain": text}}}}
-        if machine.fate:
             inbox.put(Break.DROPPED)
-        inbox.put(Message("execute_reply", reply))
-        inbox.put(Message("status", {"execution_state": "idle"}))
         yield inbox
 
     def close(self):
         pass
 
     restart = keep_ready = close
+
+    def _deliver(self, message):
+        if (machine := self._machine).fate:
+            return None
+        if not (cell := message.metadata.get(CELL_KEY)):
+            text = machine.answer(message.content["user_expressions"]["call"], message.buffers)
+            return {"user_expressions": {"call": {"status": "ok", "data": {"text/plain": text}}}}
+        cell = wire.decode(CellRequest, json.loads(json.dumps(cell)))
+        if (kernel := machine.kernels[cell.project]).is_alive:
+            return kernel.run_cell(cell)
+        return {"status": "error"}  # A new kernel, which has no agent.

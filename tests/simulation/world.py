@@ -1,3 +1,6 @@
+import time
+from contextlib import contextmanager
+
 import pytest
 
 from colab_persist_ext import SessionManager, providers
@@ -7,6 +10,7 @@ from colab_persist_ext.providers.base import SignIn, Usage
 from colab_persist_ext.vm import packages
 from colab_persist_ext.vm.kernels import Kernel
 from colab_persist_ext.vm.supervisor import report, reserve
+from colab_persist_ext.vm.supervisor.jobs import runners, sweeps
 from tests.simulation.clock import Clock
 from tests.simulation.machine import SimulatedChannel, SimulatedMachine, SimulatedServer
 
@@ -19,8 +23,31 @@ class World:
     def __init__(self, folder):
         self.folder = folder
         self.machines = {}
-        self.clock = Clock(self._chores)
+        self.clock = Clock(self._chores, self.settle)
         self.managers = []
+        self.runs_scripts_here = False  # As cells are run, rather than in real processes.
+        self.saboteur = lambda deliver: deliver()  # It gets each message that a client sends.
+
+    def send(self, deliver):
+        """A lost reply is a `ConnectionError`."""
+        return self.saboteur(deliver) if self.clock.is_mine else deliver()
+
+    def settle(self):
+        """Wait until each job has ended or sleeps on the clock, so none runs beside a client."""
+        if not self.runs_scripts_here:
+            time.sleep(0.001)
+            return
+        while True:
+            jobs = [
+                job for machine in self.machines.values() for job in list(machine.jobs.values())
+            ]
+            running, sleepers = (
+                sum(not job.done.is_set() for job in jobs),
+                list(self.clock.sleepers),
+            )
+            if running == len(sleepers) and not any(may_go_on() for may_go_on in sleepers):
+                return
+            time.sleep(0.0005)
 
     @property
     def live(self):
@@ -42,11 +69,16 @@ class World:
 
     def reclaim(self):
         (machine,) = self.live
-        machine.fate = "reclaimed"
+        machine.end("reclaimed")
 
     def kernel(self, address):
-        endpoint, project = address.connection_file.split("/")
-        return self.machines[endpoint].kernels[project]
+        """`None` if it is dead. The keeper, which runs nothing, never is."""
+        endpoint, project, *number = address.connection_file.split("/")
+        if not number:
+            return True
+        kernel = self.machines[endpoint].kernels[project]
+        is_it = kernel.address.connection_file == address.connection_file
+        return kernel if is_it and kernel.is_alive else None
 
     def _chores(self):
         for machine in self.live:
@@ -78,8 +110,7 @@ class SimulatedProvider(providers.Provider):
         return [providers.Machine(m.root.name, m.hardware, "", {}) for m in World.current.live]
 
     def release(self, endpoint):
-        machine = World.current.machines[endpoint]
-        machine.fate = machine.fate or "released"
+        World.current.machines[endpoint].end("released")
 
     def usage(self):
         return Usage(100, 2 * len(World.current.live))
@@ -88,22 +119,48 @@ class SimulatedProvider(providers.Provider):
         return SignIn(True, True, "the simulation", "")
 
 
+@contextmanager
+def simulated(folder, provider=SimulatedProvider):
+    def run_script(run, program=()):
+        if not world.runs_scripts_here:
+            return real_run_script(run, program)
+        machine = next(
+            m for m in world.machines.values() if run.project.folder.is_relative_to(m.root)
+        )
+        return machine.run_script(run)
+
+    world, real_run_script = World(folder), runners.run_script
+    with pytest.MonkeyPatch.context() as patches:
+        patch = patches.setattr
+        patch(World, "current", world)
+        patches.setitem(
+            providers._BUILT_IN, "simulated", f"{provider.__module__}:{provider.__name__}"
+        )
+        world.clock.install(patches)
+        patch(runtime, "JupyterServer", lambda access: SimulatedServer(access, world))
+        patch(runtime, "KernelChannel", SimulatedChannel)
+        patch(control, "KernelChannel", SimulatedChannel)
+        patch(runners, "run_script", run_script)
+        patch(sweeps, "run_script", run_script)
+        patch(Kernel, "is_alive", lambda self: bool(world.kernel(self)))
+        patch(Kernel, "call", lambda self, request, waiting=None: world.kernel(self).call(request))
+        patch(Kernel, "run_cell", lambda self, *what: world.kernel(self).run_cell(*what))
+        patch(
+            Kernel, "interrupt", lambda self: world.kernel(self) and world.kernel(self).interrupt()
+        )
+        patch(Kernel, "kill", lambda self: world.kernel(self) and world.kernel(self).kill())
+        patch(Kernel, "nudge", lambda self, number: None)
+        patch(packages, "installed", dict)
+        patch(reserve, "ALL", 0)
+        patch(report, "_measure", lambda disk: Resources(1, 2, 1, 2))
+        try:
+            yield world
+        finally:
+            for manager in world.managers:
+                manager.close()
+
+
 @pytest.fixture
-def world(tmp_path, monkeypatch):
-    world, patch = World(tmp_path), monkeypatch.setattr
-    patch(World, "current", world)
-    monkeypatch.setitem(providers._BUILT_IN, "simulated", f"{__name__}:SimulatedProvider")
-    world.clock.install(monkeypatch)
-    patch(runtime, "JupyterServer", lambda access: SimulatedServer(access, world.machines))
-    patch(runtime, "KernelChannel", SimulatedChannel)
-    patch(control, "KernelChannel", SimulatedChannel)
-    patch(Kernel, "call", lambda self, request, waiting=None: world.kernel(self).call(request))
-    patch(Kernel, "run_cell", lambda self, cell, waiting: world.kernel(self).run_cell(cell))
-    for signalling in ("_signal", "nudge"):  # The kernels' process is the test's own.
-        patch(Kernel, signalling, lambda self, number: None)
-    patch(packages, "installed", dict)
-    patch(reserve, "ALL", 0)
-    patch(report, "_measure", lambda disk: Resources(1, 2, 1, 2))
-    yield world
-    for manager in world.managers:
-        manager.close()
+def world(tmp_path):
+    with simulated(tmp_path) as world:
+        yield world

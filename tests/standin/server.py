@@ -56,6 +56,12 @@ class Server:
         reply.raise_for_status()
         return reply.json()
 
+    def lose_kernels(self):
+        """What a restart of the server does to its clients."""
+        url = f"http://{self.address}/api/sessions"
+        for session in requests.get(url, headers=self.headers, timeout=60).json():
+            requests.delete(f"{url}/{session['id']}", headers=self.headers, timeout=60)
+
     def power_off(self):
         end_processes(str(self._folder), self._process.pid)
         self._process.communicate()

@@ -1,5 +1,7 @@
 """The Colab kernel in a real JupyterLab."""
 
+from contextlib import suppress
+
 import nbformat
 import pytest
 
@@ -26,8 +28,11 @@ def test_a_notebook_runs_completes_and_releases_when_it_is_closed(cloud, colab_k
         last = page.locator(".jp-CodeCell .cm-content").last
         last.click()
         page.keyboard.type("remote_")
-        page.keyboard.press("Tab")
-        page.locator(".jp-Completer").get_by_text("remote_model").wait_for()
+        offered = page.locator(".jp-Completer").get_by_text("remote_model")
+        while not (offered.count() or "remote_model" in last.inner_text()):
+            page.keyboard.press("Tab")  # JupyterLab gives each try a second.
+            with suppress(Exception):
+                offered.wait_for(timeout=3000)
         page.screenshot(path=tmp_path / "kernel.png")
 
         lab_command(page, "kernelmenu:shutdown")

@@ -17,6 +17,7 @@ import psutil
 
 from colab_persist_ext.drafts import write_atomically
 from colab_persist_ext.errors import CheckpointError, NewerFormatError
+from colab_persist_ext.protocol import wire
 from colab_persist_ext.vm.values.hub import HubCache, HubReader
 from colab_persist_ext.vm.values.records import (
     APART_BYTES,
@@ -106,11 +107,15 @@ class VariablesFolder:
                     f"{manifest['version']}, and this release reads up to {VERSION}. "
                     "Upgrade colab-persist-ext."
                 )
-            if missing := VariablesManifest.__required_keys__ - manifest.keys():
-                raise KeyError(*sorted(missing))
+            manifest = wire.decode(VariablesManifest, manifest)
+            for record in records_of(manifest):
+                if not all(
+                    int(at) in range(len(record["blobs"])) for at in record.get("apart", ())
+                ):
+                    raise ValueError("it places a blob that does not exist")
         except FileNotFoundError:
             return None
-        except (OSError, ValueError, LookupError, TypeError) as error:
+        except (OSError, ValueError, LookupError, TypeError, RecursionError) as error:
             raise CheckpointError(
                 f"{self._manifest} cannot be read ({error}). Restore an earlier checkpoint."
             ) from error

@@ -1,0 +1,40 @@
+"""Plays many: `python -m tests.simulation.schedules 10000`. A failure prints its seed and story."""
+
+import argparse
+import faulthandler
+import sys
+import tempfile
+import traceback
+from collections import Counter
+from pathlib import Path
+
+from tests.simulation.schedules.player import play
+
+_HUNG_SECONDS = 120
+
+
+def attempt(seed):
+    faulthandler.dump_traceback_later(_HUNG_SECONDS, exit=True)
+    with tempfile.TemporaryDirectory(prefix=f"seed-{seed}-") as folder:
+        try:
+            return play(seed, Path(folder))[1] + Counter(passed=1)
+        except Exception:
+            print(f"seed {seed} FAILED\n{traceback.format_exc()}", flush=True)
+            return Counter(failed=1)
+
+
+def main():
+    parser = argparse.ArgumentParser(prog=f"python -m {__package__}", description=__doc__)
+    parser.add_argument("count", type=int, help="how many schedules to play")
+    parser.add_argument("--first", type=int, default=0, help="the first seed")
+    options, total = parser.parse_args(), Counter()
+    for seed in range(options.first, options.first + options.count):
+        total += attempt(seed)
+        if seed % 500 == 499:
+            print(f"up to seed {seed}: {total['failed']} failed", flush=True)
+    print(", ".join(f"{name} {count}" for name, count in total.most_common()))
+    return bool(total["failed"])
+
+
+if __name__ == "__main__":
+    sys.exit(main())
