@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import site
 import subprocess
 import sys
@@ -74,7 +75,9 @@ def record(baseline: Mapping[str, str], file: Path, workspace: Path) -> None:
         _write(file, entries)
 
 
-def reinstall(file: Path, workspace: Path, *, editable: bool | None = None) -> PackageReport:
+def reinstall(
+    file: Path, workspace: Path, *, editable: bool | None = None, try_uv: bool = False
+) -> PackageReport:
     """Install what `file` lists and this interpreter lacks.
 
     `editable=True` takes only the packages that need the workspace's files: editable ones, and
@@ -98,6 +101,8 @@ def reinstall(file: Path, workspace: Path, *, editable: bool | None = None) -> P
     wanted = [name for group in groups.values() for name in group]
     failed: dict[str, str] = {}
     for options, group in groups.items():
+        if try_uv and not options and _run_uv(list(group.values())):
+            continue
         failed |= install_what_can_be(
             group, partial(_run_pip, options=options, workspace=workspace)
         )
@@ -177,6 +182,14 @@ def install_what_can_be(
     return install_what_can_be(dict(items[:middle]), install) | install_what_can_be(
         dict(items[middle:]), install
     )
+
+
+def _run_uv(requirements: list[str]) -> bool:
+    """Whether it is there, and installed them all. What it refuses is left to pip."""
+    if not (program := shutil.which("uv")):
+        return False
+    command = [program, "pip", "install", "--no-deps", "--quiet", "--python", sys.executable]
+    return run_installer("uv", [*command, "--", *requirements]) is None
 
 
 def _run_pip(requirements: list[str], options: Iterable[str], workspace: Path) -> str | None:

@@ -20,6 +20,19 @@ view = cluster.start_and_connect_sync()[0]
 view.block = True
 view.activate()
 array = numpy.random.default_rng(0).random(100_000_000 // 8)
+
+from colab_persist_ext import SessionManager
+from colab_persist_ext.jupyter.messages import execute_request
+parts = SessionManager()._parts
+channel = parts.runtimes.connect(parts.ledger.running("default")).kernel("bare")
+channel.connect()
+
+def bare_cell():
+    with channel.request(execute_request("pass")) as inbox:
+        seen = set()
+        while not seen >= {"idle", "execute_reply"}:
+            message = inbox.get()
+            seen.add(message.state or message.kind)
 """
 PEAK = """
 import tracemalloc
@@ -99,6 +112,7 @@ def main():
         notebook.check(SET_UP)
         try:
             compare(notebook, "Empty cell", "%%colab_run\npass", "%%px\npass", 200)
+            compare(notebook, "The same with only Jupyter's part", "bare_cell()", "%%px\npass", 200)
             compare(notebook, "100 MB there", "%%colab_run -i array\npass", "view['a'] = array", 7)
             compare(notebook, "100 MB back", "%%colab_run -o array\npass", "back = view['a']", 7)
             for options in ("-i array", "-o array"):

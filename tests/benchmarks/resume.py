@@ -1,13 +1,15 @@
 """The morning's wait: from a cell to its first output, for a real LoRA session, by phase.
 
-    python -m tests.benchmarks.resume [--runs 3]
+    python -m tests.benchmarks.resume [--runs 3] [--uv PATH]
 
 The session is that of notebooks/finetune.ipynb, with three more packages, on the stand-in for Colab
-behind a line of 100 ms. With uv on the path, the runtime installs with that.
+behind a line of 100 ms. With `--uv`, the runtime has that program too.
 """
 
 import argparse
 import itertools
+import os
+import re
 import statistics
 import sys
 import tempfile
@@ -36,7 +38,8 @@ def resume(manager):
 
     def listen(event):
         if isinstance(event, Progress | Output):
-            name = " ".join(event.text.split()[:3]) if isinstance(event, Progress) else None
+            name = event.text if isinstance(event, Progress) else None
+            name = name and re.sub(r"variable .*", "variables", name)
             marks.append((name, time.monotonic()))
 
     manager.run_cell("print(len(before))", listener=listen)
@@ -52,10 +55,12 @@ def resume(manager):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--runs", type=int, default=3)
-    runs = parser.parse_args().runs
+    parser.add_argument("--uv", type=Path)
+    options = parser.parse_args()
     cells = [cell.source for cell in nbformat.read(NOTEBOOK, 4).cells if cell.cell_type == "code"]
     with tempfile.TemporaryDirectory() as scratch:
         wheels = Path(scratch, "wheels")
+        Path(scratch, "borrowed").mkdir()
         install(sys.executable, "-m", "pip", "download", "-q", "--no-deps", "-d", wheels, *PACKAGES)
         with (
             image.borrowing(("torch", "transformers", "peft"), Path(scratch, "borrowed")),
@@ -75,7 +80,11 @@ def main():
             manager.run_cell(
                 "model, optimizer = begin(); before = train(model, optimizer, 1)", stop=True
             )
-            found = [resume(manager) for _ in range(runs)]
+            if options.uv:
+                (programs := Path(scratch, "bin")).mkdir()
+                (programs / "uv").symlink_to(options.uv.resolve())
+                colab.vm_environment["PATH"] = f"{programs}{os.pathsep}{os.defpath}"
+            found = [resume(manager) for _ in range(options.runs)]
     phases = {name: statistics.median(run[name] for run in found) for name in list(found[0])}
     table(("Phase", "Seconds"), ((name, f"{seconds:.1f}") for name, seconds in phases.items()))
     total = sum(phases.values())

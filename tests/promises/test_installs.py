@@ -1,5 +1,6 @@
 """Whatever pip does to a runtime, its kernel gets the right packages, and its work is saved."""
 
+import os
 import time
 
 import pytest
@@ -69,3 +70,18 @@ def test_a_pip_that_cannot_start_delays_no_save(cloud):
     manager.run_cell("import os, sys; os.rename(sys.executable, sys.executable + '.gone')")
     evidence.kill_supervisor(cloud.colab.vm)  # Its successor runs pip for the libraries it lacks.
     assert manager.stop().runtime_cleanup == "verified"
+
+
+@pytest.mark.parametrize("exit_code", [0, 1])
+def test_uv_is_tried_first_and_pip_takes_what_it_refuses(cloud, tmp_path, exit_code):
+    build_wheel(tmp_path, "extra", "1.0")
+    cloud.colab.vm_environment = index_in(tmp_path)
+    manager = cloud.manager()
+    manager.run_cell("!pip install -q extra", stop=True)
+    (uv := tmp_path / "uv").write_text(
+        f'#!/bin/sh\necho "$8" > "$0.asked"\n[ {exit_code} = 0 ] && "$6" -m pip install -q "$8"'
+    )
+    uv.chmod(0o755)
+    cloud.colab.vm_environment["PATH"] = f"{tmp_path}:{os.defpath}"
+    manager.run_cell("import extra")
+    assert (tmp_path / "uv.asked").read_text() == "extra==1.0\n"

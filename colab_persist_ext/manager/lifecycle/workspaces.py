@@ -6,7 +6,15 @@ from difflib import get_close_matches
 
 from colab_persist_ext.advice import remedy
 from colab_persist_ext.errors import ColabPersistError
-from colab_persist_ext.events import Listener, Notice, Receipt, format_age, notice, warning
+from colab_persist_ext.events import (
+    Listener,
+    Notice,
+    Progress,
+    Receipt,
+    format_age,
+    notice,
+    warning,
+)
 from colab_persist_ext.logs import logged
 from colab_persist_ext.manager import receipts
 from colab_persist_ext.manager.connection.runtime import Runtime
@@ -115,9 +123,9 @@ class Workspaces:
             self._ledger.remember(runtime.allocation.store, [fresh.restored])
         try:
             if kernel and not fresh.has_kernel:
-                variables = self._attach(
-                    runtime, project, listener, restart or bool(fresh.packages), fresh.has_setup
-                )
+                # A kernel of this release can tell for itself whether an install has outdated it.
+                restart |= bool(fresh.packages) and not runtime.control.knows(calls.Attach)
+                variables = self._attach(runtime, project, listener, restart, fresh.has_setup)
                 fresh = replace(fresh, has_kernel=True, variables=variables)
         finally:  # Only this call hears of the restore.
             self._announce(runtime, project, fresh, listener)
@@ -207,6 +215,7 @@ class Workspaces:
         def start() -> Attachment:
             if not restart and not (state := attach(False)).needs_restart:
                 return state
+            listener(Progress("restore", "Starting the kernel"))
             channel.restart()
             return attach(True)
 

@@ -69,7 +69,7 @@ def serve(disk: Disk) -> None:
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     config = Config()
     config.IdentityProvider.token = record.token
-    config.KernelRestarter.time_to_dead = 0.5
+    config.KernelRestarter.time_to_dead = 1.5
     config.ContentsManager.allow_hidden = True
     config.ZMQChannelsWebsocketConnection.iopub_data_rate_limit = 1e10  # As on Colab.
     config.ServerApp.update(

@@ -16,9 +16,15 @@ from colab_persist_ext.protocol.layout import Layout
 from colab_persist_ext.vm import package_sources
 from colab_persist_ext.vm.packages import metadata_paths, normalise, site_folders
 
+_CLOCK_SLACK_SECONDS = 2  # A process's start is known only roughly.
+
 
 def kernel_predates_an_install() -> bool:
-    return max(_times(metadata_paths()).values(), default=0) > psutil.Process().create_time()
+    """One that matters: of a module that is loaded here, or of a file that Python starts with."""
+    since = psutil.Process().create_time() - _CLOCK_SLACK_SECONDS
+    recent = (path for path, time in _times(metadata_paths()).items() if time > since)
+    importlib.invalidate_caches()
+    return any(map(_needs_new_kernel, recent))
 
 
 class InstallWatch:
@@ -100,3 +106,12 @@ def _times(paths: Iterable[Path]) -> dict[Path, float]:
         with logged(OSError):
             times[path] = os.stat(path).st_mtime
     return times
+
+
+def _needs_new_kernel(metadata: Path) -> bool:
+    with logged(OSError, ValueError, TypeError):
+        if files := PathDistribution(metadata).files:
+            return any(
+                f.suffix == ".pth" or f.parts[0].partition(".")[0] in sys.modules for f in files
+            )
+    return True

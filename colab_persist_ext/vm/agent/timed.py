@@ -26,7 +26,7 @@ from colab_persist_ext.vm.loops import trail
 from colab_persist_ext.vm.values import Snapshot
 from colab_persist_ext.vm.values.reduction import explain
 
-_LOOK_SECONDS = 0.05
+_LOOK_SECONDS, _IDLE_LOOK_SECONDS = 0.05, 0.4
 _PRECIOUS_SECONDS = 1  # A cell that took longer is captured before the next one can endanger it.
 _PATIENCE_PER_INTERVAL = 4
 
@@ -87,7 +87,7 @@ class TimedCaptures:
 
     def _watch(self) -> None:
         while self._is_changed.wait():
-            time.sleep(_LOOK_SECONDS)
+            time.sleep(_LOOK_SECONDS if self._cell_began else _IDLE_LOOK_SECONDS)
             if self._is_capturing:  # It gives a variable up once that has hung for long enough.
                 time.sleep(1)
             elif not self._pace.is_due:

@@ -85,7 +85,7 @@ class Supervisor:
         self.chores: dict[Callable[[], None], float] = {  # Each with the seconds between its runs.
             cells.tick: 0.25,
             exchanges.tick: 0.25,
-            timer.tick: 0.1,
+            timer.tick: 0.25,
             watchdog.tick: 0.5,
             transfers.tick: 1,
             reporter.write: 1,

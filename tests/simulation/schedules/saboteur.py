@@ -3,7 +3,7 @@
 import errno
 from dataclasses import replace
 
-from colab_persist_ext import ProviderError, providers
+from colab_persist_ext import AllocationRefusedError, ProviderError, providers
 from colab_persist_ext.providers.hardware import Hardware
 from tests.simulation.world import SimulatedProvider, World
 
@@ -70,6 +70,8 @@ class UnreliableProvider(SimulatedProvider):
                 is_other = saboteur.fault == "other_hardware"
                 granted = replace(hardware, accelerator="G4") if is_other else hardware
                 SimulatedProvider().allocate(key, granted, timeout)
+            if World.current.machines[key].fate:
+                raise AllocationRefusedError("The machine of this request has come and gone.")
             return SimulatedProvider().find(key, hardware)
 
         saboteur = World.current.saboteur

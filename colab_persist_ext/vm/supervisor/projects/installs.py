@@ -77,8 +77,11 @@ class Installs:
                     Path(folder, name).write_bytes(record)
             if self._system:  # First, since pip may build against them.
                 reports.append(self._system.reinstall(Path(folder, system_packages.FILE)))
+            # uv ignores pip's settings, which on the user's own computer may name a private index.
             reports.append(
-                packages.reinstall(Path(folder, _RECORD), project.folder, editable=False)
+                packages.reinstall(
+                    Path(folder, _RECORD), project.folder, editable=False, try_uv=bool(self._system)
+                )
             )
         failed = {name: cause for report in reports for name, cause in report.failed.items()}
         return packages.PackageReport(
