@@ -113,7 +113,9 @@ class WatchedCell:
         with self._ledger.transaction():
             self.note_running()
             job_logs.settle(self._ledger, self.row, record)
-            for old in self._ledger.select(JobRow, role="watched")[_KEPT_CELLS:]:
+            for old in self._ledger.select_everywhere(
+                JobRow, _KEPT_CELLS, provider=self.row.provider, role="watched"
+            ):
                 self._ledger.remove(old)
                 shutil.rmtree(job_logs.folder(self._ledger, old.id), ignore_errors=True)
 

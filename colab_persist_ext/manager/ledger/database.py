@@ -124,7 +124,10 @@ class Ledger:
         """The rows whose fields have these values, or one of these values. Newest first."""
         return self.select_everywhere(kind, provider=self.provider, **wanted)
 
-    def select_everywhere(self, kind: type[Row], /, **wanted: str | tuple[str, ...]) -> list[Row]:
+    def select_everywhere(
+        self, kind: type[Row], skip: int = 0, /, **wanted: str | tuple[str, ...]
+    ) -> list[Row]:
+        """Of every provider, but for the `skip` newest."""
         choices = {
             key: (value,) if isinstance(value, str) else value for key, value in wanted.items()
         }
@@ -133,8 +136,10 @@ class Ledger:
             for key, values in choices.items()
         ]
         rows = self._run(
-            f"SELECT data FROM {_TABLES[kind]} WHERE {' AND '.join(tests)} ORDER BY rowid DESC",
+            f"SELECT data FROM {_TABLES[kind]} WHERE {' AND '.join(tests)} ORDER BY rowid DESC "
+            "LIMIT -1 OFFSET ?",
             *(value for values in choices.values() for value in values),
+            skip,
         )
         return [wire.decode(kind, json.loads(data)) for (data,) in rows]
 

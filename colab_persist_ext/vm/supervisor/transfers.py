@@ -3,10 +3,11 @@
 import io
 import os
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import accumulate
 from pathlib import Path
 
@@ -28,6 +29,7 @@ from colab_persist_ext.vm.supervisor.projects.projects import Projects
 
 _LEASE_SECONDS = 60  # A transfer whose client has died stops counting as work after this long.
 _PARALLEL_PARTS = 3
+_PIECE_BYTES = 1 << 18  # Fresh memory costs more than copying, and this much is reused.
 
 
 @dataclass
@@ -128,7 +130,7 @@ class Transfers:
         def place(part: Blob, offset: int) -> None:
             with draft.open("r+b") as file:
                 file.seek(offset)
-                file.write(self._take(part))
+                file.writelines(self._take_in_pieces(part))
 
         draft.write_bytes(b"")
         with ThreadPoolExecutor(_PARALLEL_PARTS) as pool:
@@ -168,13 +170,16 @@ class Transfers:
         return files.inside(self._projects.get(lease.project).folder, path)
 
     def _take(self, blob: Blob) -> bytes:
-        if blob.inline is not None:
-            return blobs.inline_data(blob)
-        path = self._blobs / blob.name
-        data = path.read_bytes()
-        path.unlink()
-        return b"".join(blobs.unwrap(blob, [data]))
+        return b"".join(self._take_in_pieces(blob))
 
     def _drop(self, pattern: str) -> None:
         for path in self._blobs.glob(pattern):
             path.unlink(missing_ok=True)
+
+    def _take_in_pieces(self, blob: Blob) -> Iterator[bytes]:
+        if blob.inline is not None:
+            yield blobs.inline_data(blob)
+            return
+        with (path := self._blobs / blob.name).open("rb", buffering=0) as file:
+            path.unlink()
+            yield from blobs.unwrap(blob, iter(partial(file.read, _PIECE_BYTES), b""))
