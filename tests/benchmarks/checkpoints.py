@@ -7,6 +7,7 @@ Every timed step is a process of its own, so its start-up and its memory count.
 """
 
 import argparse
+import itertools
 import os
 import shutil
 import statistics
@@ -236,9 +237,11 @@ def files(scratch, options):
         for index in range(count):
             (root / f"{index // 200}").mkdir(parents=True, exist_ok=True)
             (root / f"{index // 200}/{index}.txt").write_text(f"sample {index}\n" * 20)
-        tools = {f"{count:,}": Engine(root.parent)}
-        for step, name, cost in four_steps(tools, root, lambda: (root / "0/0.txt").write_text("")):
-            yield name, step, *cost.cells()
+        tools = {run: Engine(root.parent / str(run)) for run in range(options.repeat)}
+        steps = four_steps(tools, root, lambda: (root / "0/0.txt").write_text(""))
+        for step, runs in itertools.groupby(steps, lambda found: found[0]):
+            costs = zip(*(cost for _, _, cost in runs), strict=True)
+            yield f"{count:,}", step, *Cost(*map(statistics.median_low, costs)).cells()
 
     counts = (round(20_000 * options.scale), round(200_000 * options.scale))
     table(("Files", "Step", *COLUMNS), (row for count in counts for row in rows(count)))

@@ -2,7 +2,7 @@
 
 from IPython.core.getipython import get_ipython
 
-from colab_persist_ext.protocol import calls
+from colab_persist_ext.protocol import calls, layout
 from colab_persist_ext.protocol.records import Attachment
 from colab_persist_ext.protocol.wire import Router
 from colab_persist_ext.vm.agent.cells import Agent
@@ -15,7 +15,7 @@ def _attach(project: str, was_restarted: bool, secrets: dict[str, str]) -> Attac
     """Tie this kernel to a project. It takes no cell until it has that project's variables."""
     global _agent
     if _agent is None:
-        if not was_restarted and kernel_predates_an_install():
+        if not was_restarted and kernel_predates_an_install(layout.current()):
             return Attachment(needs_restart=True)
         _agent = Agent(get_ipython(), project)
         _agent.install()

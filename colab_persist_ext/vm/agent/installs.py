@@ -19,9 +19,10 @@ from colab_persist_ext.vm.packages import metadata_paths, normalise, site_folder
 _CLOCK_SLACK_SECONDS = 2  # A process's start is known only roughly.
 
 
-def kernel_predates_an_install() -> bool:
+def kernel_predates_an_install(layout: Layout) -> bool:
     """One that matters: of a module that is loaded here, or of a file that Python starts with."""
-    since = psutil.Process().create_time() - _CLOCK_SLACK_SECONDS
+    started_at = psutil.Process().create_time() - _CLOCK_SLACK_SECONDS
+    since = max([started_at, *_times([layout.image_packages]).values()])
     recent = (path for path, time in _times(metadata_paths()).items() if time > since)
     importlib.invalidate_caches()
     return any(map(_needs_new_kernel, recent))

@@ -29,7 +29,7 @@ class Installs:
             SystemPackages(layout.home / "apt-history.json") if setup.owns_system else None
         )
         self._libraries = layout.libraries
-        self._baseline = layout.home / "image-packages.json"
+        self._baseline = layout.image_packages
         self._libraries_settled = threading.Event()
         if not self._baseline.exists():
             write_atomically(self._baseline, json.dumps(packages.installed()))
