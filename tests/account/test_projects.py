@@ -11,6 +11,8 @@ from colab_persist_ext.checkpoints import FolderStore, Repository, Workspace, wh
 from colab_persist_ext.events import ignore
 from tests.support.sites import printed
 
+pytestmark = pytest.mark.slow
+
 
 def test_a_copy_has_the_session_and_a_removal_says_where_the_room_went(site, events):
     manager = site.manager()

@@ -11,6 +11,8 @@ from tests.session import saved
 from tests.support.waiting import until
 from tests.unchanged import published
 
+pytestmark = pytest.mark.slow
+
 TRAIN = """
 import argparse, json, os, pathlib, time
 parser = argparse.ArgumentParser()

@@ -10,6 +10,8 @@ import websocket
 from colab_persist_ext import InvalidRequestError, NoRuntimeError
 from tests.support.waiting import until
 
+pytestmark = pytest.mark.slow
+
 SERVER = """
 import asyncio, os, threading, tornado.netutil, tornado.httpserver, tornado.web, tornado.websocket
 class Echo(tornado.web.RequestHandler):

@@ -9,6 +9,8 @@ import pytest
 from colab_persist_ext import InvalidRequestError, RuntimeBusyError
 from tests.support.waiting import until
 
+pytestmark = pytest.mark.slow
+
 SHELL = [sys.executable, "-m", "colab_persist_ext", "shell"]
 
 

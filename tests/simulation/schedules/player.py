@@ -91,7 +91,7 @@ class Player:
             faults.add(fault)
         for manager in self._clients.values():
             manager.close()
-        for _ in range(3):
+        for _ in range(STEPS + 4):  # Time for a queue of the longest jobs.
             self._world.clock.advance(1200, until=lambda: not self._world.live)
         self._referee.check_at_the_end(self._budget if faults <= _HARMLESS_TO_A_BUDGET else None)
 

@@ -52,6 +52,7 @@ class Step:
         self.variable = ""
         self.hung: set[str] = set()
         self.interrupted_at: float | None = None
+        self.interrupted_in = ""  # The kernel lets go of that variable before it answers.
         self._verb = verb
         self.project = project
         self._in_hand = in_hand
@@ -68,6 +69,7 @@ class Step:
 
     def interrupt(self) -> None:
         self.interrupted_at = self.interrupted_at or time.monotonic()
+        self.interrupted_in = self.in_hand() or self.interrupted_in
         self.kernel.nudge(signal.SIGINT)
 
     def in_hand(self) -> str:
@@ -154,7 +156,7 @@ class KernelVariables:
             request = calls.LoadNamespace(again, seconds, culprits | self._interrupted)
             loaded = step.run(request, seconds)
         except KernelCrashedError as error:
-            name = step.in_hand() or step.variable
+            name = step.interrupted_in or step.in_hand() or step.variable
             if is_stuck := isinstance(error, _StuckError):
                 kernel.kill()
             if step.interrupted_at:
@@ -202,7 +204,7 @@ class KernelVariables:
     def _why_unsaved(self, step: Step, error: ColabPersistError) -> str:
         start = f"The variables of {self._project!r} were not saved"
         if step.interrupted_at:
-            return f"{start}: that was interrupted{step.variable and f' at {step.variable}'}."
+            return f"{start}: that was interrupted{step.interrupted_in and f' at {step.interrupted_in}'}."
         if not step.kernel.is_alive():
             at = step.in_hand() and f" at {step.in_hand()}"
             return f"{start}: the kernel crashed{at}. Those of the save before are kept."
