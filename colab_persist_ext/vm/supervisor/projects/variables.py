@@ -204,7 +204,8 @@ class KernelVariables:
     def _why_unsaved(self, step: Step, error: ColabPersistError) -> str:
         start = f"The variables of {self._project!r} were not saved"
         if step.interrupted_at:
-            return f"{start}: that was interrupted{step.interrupted_in and f' at {step.interrupted_in}'}."
+            at = step.interrupted_in and f" at {step.interrupted_in}"
+            return f"{start}: that was interrupted{at}."
         if not step.kernel.is_alive():
             at = step.in_hand() and f" at {step.in_hand()}"
             return f"{start}: the kernel crashed{at}. Those of the save before are kept."
