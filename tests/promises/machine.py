@@ -175,7 +175,8 @@ class Machine:
 
     def _inherit(self):
         run_released(check_out(self._folder / "release"), self._site, "manager.run_cell('')")
-        self._inherited = self._colab.vm
+        self._inherited = self._colab.vms[-1]
+        self._vms = [self._inherited]
         return self._run()
 
     def _job(self):

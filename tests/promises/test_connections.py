@@ -5,6 +5,7 @@ import signal
 import threading
 
 import pytest
+import requests
 
 from colab_persist_ext.errors import (
     AllocationRefusedError,
@@ -166,3 +167,22 @@ def test_a_reclaim_fails_the_cell_and_the_next_one_resumes(cloud, events, held, 
     manager.run_cell("print(epoch)", listener=events)
     assert "'default' went away during a cell. Resuming from a checkpoint saved" in events.told
     assert (events.printed, colab.vm.accelerator, cell.runs) == ("3\n", "A100", 1)
+
+
+def test_a_call_whose_kernel_is_interrupted_is_made_again(cloud):
+    manager = cloud.manager()
+    manager.run_cell("epoch = 3")
+    manager.save()
+    server = cloud.colab.vm.server
+    url = f"http://{server.address}/api"
+    sessions = requests.get(f"{url}/sessions", headers=server.headers).json()
+    (control,) = (each["kernel"]["id"] for each in sessions if "control" in each["path"])
+
+    def interrupt_the_mount(message):
+        if "colab_reply" in str(message) and cloud.colab.on_message:
+            cloud.colab.on_message = None
+            requests.post(f"{url}/kernels/{control}/interrupt", headers=server.headers)
+
+    cloud.colab.on_message = interrupt_the_mount
+    manager.run_cell("assert epoch == 3")
+    assert cloud.colab.on_message is None

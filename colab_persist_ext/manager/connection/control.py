@@ -221,10 +221,10 @@ class Control:
         return execute_request("", silent=True, user_expressions=expressions)
 
     def _await_answer(self, channel: KernelChannel, inbox: Inbox, patience: float) -> Any:
-        """`None` if the connection broke, or the kernel dropped the call."""
+        """`None` if the connection broke, or the kernel dropped the call or was interrupted."""
         reply = _await_reply(channel, inbox, patience) or {"status": "aborted"}
         answer = reply.get("user_expressions", {}).get("call", reply)
-        if answer["status"] == "error":
+        if answer["status"] == "error" and answer["ename"] != "KeyboardInterrupt":
             raise RuntimeUnreachableError(
                 f"Our code failed on the runtime ({answer['ename']}: {answer['evalue']}). "
                 "Try again. Left idle, the runtime saves and releases itself."
