@@ -122,7 +122,7 @@ class Activity:
     client: str
 
     def __str__(self) -> str:
-        return f"{self.kind} {self.id} of project {self.project!r}"
+        return f"{self.kind} {self.id}" + f" of project {self.project!r}" * bool(self.project)
 
 
 @dataclass(frozen=True)

@@ -123,12 +123,14 @@ class Machine:
     def finish(self):
         """However it went, stopping leaves nothing of ours behind."""
         self._colab.deliver_late_vms()
-        for _ in range(20):
+
+        def is_stopped():
             self.take(Step({"A": "stop"}))
-            if not any(vm.notebook_hash for vm in self._colab.vms):
-                return
-            assert self._orphans, "a runtime outlived a stop"
-        raise AssertionError("a runtime cannot be stopped")
+            is_gone = not any(vm.notebook_hash for vm in self._colab.vms)
+            assert is_gone or self._orphans, "a runtime outlived a stop"
+            return is_gone
+
+        until(is_stopped, timeout=120)  # A dead client's transfer counts for a minute.
 
     def _judge(self, outcome, judge):
         if outcome.killed or outcome.interrupted:

@@ -130,7 +130,7 @@ class Gate:
     ) -> None:
         running = (work for work in self.activities() if project in (None, work.project))
         if others := [work for work in running if work.id != owner]:
-            step: str | Remedy = "Wait for it."
+            step: str | Remedy = "Wait for it. If its client has died, it lapses within a minute."
             if others[0].kind != "transfer":
                 step = remedy("Wait for it, or end it with {}.", "cancel", id=others[0].id)
             names = " and ".join(map(str, others))
