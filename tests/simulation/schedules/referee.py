@@ -32,7 +32,7 @@ class Referee:
         self._last_seen = {}
         self._was_told = defaultdict(bool)  # Of a resume, since a project's last work.
         self._warned_of = set()
-        self._accounted = set()
+        self._accounted, self._removed = set(), set()
         self._contents = {}
 
     def close(self):
@@ -110,6 +110,7 @@ class Referee:
         self._account_for_releases()
         self._owed.pop(project, None)
         self._last_seen.pop(project, None)
+        self._removed |= {(machine, project) for machine in self._world.live if _is_sealed(machine)}
 
     def check(self):
         self._account_for_releases()
@@ -142,7 +143,8 @@ class Referee:
             if machine.fate in ("released", "self-released"):
                 self._accounted.add(machine)
                 for project in {project for project, _ in self.finished.values()}:
-                    self._owed[project] |= self._work_on(machine, project)
+                    if (machine, project) not in self._removed:
+                        self._owed[project] |= self._work_on(machine, project)
 
     def _work_on(self, machine, project):
         kernel = machine.kernels.get(project)
@@ -161,6 +163,10 @@ class Referee:
             self._contents[snapshot] = _work_in(copy / "files")
             shutil.rmtree(copy)
         return self._contents[snapshot]
+
+
+def _is_sealed(machine):
+    return (machine.layout.home / "sealed").exists()
 
 
 def _work_in(folder):
