@@ -74,10 +74,10 @@ def test_archives_keep_their_dates_and_order_and_a_repeat_is_harmless(site, tmp_
         ({"/tmp/root": b"x"}, None, {}, "leaves its folder"),
         ({"a": b""}, {"a": "/etc/passwd"}, {}, "is a link"),
         ({"a": b"x"}, {"a": b"x" * 10**6}, {}, "of that size"),
-        ({"a": b"x"}, {"a": b"x", "../b": b""}, {}, "of that size"),
+        ({"a": b"x"}, {"a": b"x", "../up": b""}, {}, "of that size"),
         ({"a": b"x"}, {"a": b"y"}, {}, "is damaged"),
         ({"a": b"x"}, {}, {}, "lacks 'a'"),
-        ({"a": b"x", "a/b": b""}, None, {}, "cannot be unpacked"),
+        ({"a": b"x", "a/up": b""}, None, {}, "cannot be unpacked"),
         ({}, None, {"archive_sha256": "0"}, "does not match"),
         ({}, None, {"schema": 2}, "schema"),
         ({}, None, {"created_at": 3}, "cannot be read"),
@@ -93,4 +93,4 @@ def test_a_bad_archive_costs_only_itself(command, local, tmp_path, files, member
     ran = command(local, "projects import old --json")
     assert (ran.code, len(ran.json["checkpoints"])) == (1, 1)
     assert cause in ran.json["refused"][0]
-    assert not [*tmp_path.rglob("up"), *tmp_path.rglob("b")]
+    assert not list(tmp_path.rglob("up"))
