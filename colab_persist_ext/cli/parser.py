@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from argparse import ArgumentParser, Namespace
+from argparse import Action, ArgumentParser, Namespace
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from colab_persist_ext.about import version
 from colab_persist_ext.cli import datasets, files, jobs, kernels, projects, runtimes, setup, streams
 from colab_persist_ext.cli.terminal import Answer, Terminal
 from colab_persist_ext.datasets.planning import CACHE_GIB, RESERVE_GIB
@@ -51,13 +50,23 @@ def parse(arguments: Sequence[str]) -> Namespace:
     return options
 
 
+class _ShowVersion(Action):
+    """argparse's own wants the version beforehand, and every command would wait for that."""
+
+    def __call__(self, parser: ArgumentParser, *_: Any, **__: Any) -> None:
+        from colab_persist_ext.about import version
+
+        print(version())
+        parser.exit()
+
+
 class _Commands:
     def __init__(self) -> None:
         self.parser = ArgumentParser(
             prog="colab-persist",
             description="Run work on Colab, keep it in checkpoints, and release the runtime.",
         )
-        self.parser.add_argument("--version", action="version", version=version())
+        self.parser.add_argument("--version", action=_ShowVersion, nargs=0, help="show the release")
         self._commands = self.parser.add_subparsers(metavar="COMMAND", required=True)
 
     def add_group(self, name: str, summary: str) -> Any:

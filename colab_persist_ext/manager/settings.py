@@ -21,7 +21,7 @@ from colab_persist_ext.errors import InvalidRequestError, NewerFormatError
 from colab_persist_ext.manager.arguments import check_name, check_positive, check_store
 from colab_persist_ext.protocol import wire
 from colab_persist_ext.protocol.records import Policy
-from colab_persist_ext.providers import provider_type
+from colab_persist_ext.providers import check_provider, provider_type
 from colab_persist_ext.providers.base import Provider, ProviderOptions
 from colab_persist_ext.providers.hardware import Hardware
 from colab_persist_ext.stores import NAMED, storage_type
@@ -52,7 +52,7 @@ def _check_url(name: str, url: str) -> None:
 
 
 _CHECKS: dict[str, Callable[[Any], object]] = {
-    "provider": provider_type,
+    "provider": check_provider,
     "store": check_store,
     "accelerator": _check_accelerator,
     "project": partial(check_name, "project"),

@@ -3,12 +3,12 @@
 Another package adds one with an entry point in the group `colab_persist_ext.providers`.
 """
 
-from importlib.metadata import EntryPoint, entry_points
+import pkgutil
 
 from colab_persist_ext.errors import InvalidRequestError
 from colab_persist_ext.providers.base import Machine, Provider, ProviderOptions
 
-__all__ = ["Machine", "Provider", "ProviderOptions", "provider_type"]
+__all__ = ["Machine", "Provider", "ProviderOptions", "check_provider", "provider_type"]
 
 _BUILT_IN = {
     "colab": f"{__name__}.colab:ColabProvider",
@@ -17,14 +17,22 @@ _BUILT_IN = {
 }
 
 
+def check_provider(name: str) -> None:
+    """Ours are not loaded for this, since that is slow and some commands need none."""
+    if name not in _BUILT_IN:
+        provider_type(name)
+
+
 def provider_type(name: str) -> type[Provider]:
     known = _BUILT_IN
     if name not in known:
-        known = known | {entry.name: entry.value for entry in entry_points(group=__name__)}
+        from importlib.metadata import entry_points
+
+        known = known | {e.name: f"{e.module}:{e.attr}" for e in entry_points(group=__name__)}
     if name not in known:
         raise InvalidRequestError(f"Unknown provider {name!r}. Choose from {', '.join(known)}.")
     try:
-        found: type[Provider] = EntryPoint(name, known[name], __name__).load()
+        found: type[Provider] = pkgutil.resolve_name(known[name])
     except (ImportError, AttributeError) as error:
         raise InvalidRequestError(
             f"The provider {name!r} does not load ({error}). Install its package again."

@@ -2,6 +2,8 @@
 
 import json
 import os
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -115,3 +117,12 @@ def test_shards_are_uploaded_once(alone, command, control_plane, drive_api, tmp_
         ran = command(site, "dataset-upload work.json work --json", drive_url=drive_api.url)
         assert ran.json == {"dataset_root": "drive-api:work"}
         assert 2**20 < drive_api.bytes_received < 2**21
+
+
+def test_a_folder_is_saved_without_the_libraries_that_only_a_runtime_needs(tmp_path):
+    (tmp_path / "work").mkdir()
+    program = "import sys, colab_persist_ext.cli as cli; cli.main(); print(*sys.modules)"
+    line = [sys.executable, "-c", program, "save", "--from", "work", "--store", "store"]
+    loaded = subprocess.check_output(line, cwd=tmp_path, text=True).split()
+    assert "colab_persist_ext.checkpoints.save" in loaded
+    assert not {"requests", "tornado", "IPython", "importlib.metadata"} & set(loaded)

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from importlib import metadata
 
 import pytest
 import requests
@@ -124,3 +125,8 @@ def test_a_report_has_the_logs_of_both_sides_and_nothing_private(command, cloud)
     assert "The supervisor has started" in report
     private = [*cloud.colab.secrets, cloud.colab.vm.endpoint, str(cloud.home), "http://"]
     assert [text for text in private if text in report] == []
+
+
+def test_the_version_is_the_installed_one(command, local):
+    ran = command(local, "--version")
+    assert (ran.code, ran.out) == (0, f"{metadata.version('colab-persist-ext')}\n")

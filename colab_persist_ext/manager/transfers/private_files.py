@@ -6,16 +6,15 @@ from pathlib import Path
 
 from colab_persist_ext.errors import InvalidRequestError
 from colab_persist_ext.manager.settings import Settings
+from colab_persist_ext.providers.sign_in_files import colab_cli_sign_in, default_credentials
 
 
 class PrivateFiles:
     """Knows them by inode, so that no link and no other spelling of a path gets around it."""
 
     def __init__(self, settings: Settings) -> None:
-        from colab_persist_ext.providers.colab.credentials import GoogleAccount
-
         self._home = home = settings.home_path
-        paths = [home, *home.glob("*"), *(s.path for s in GoogleAccount(home)._usual_sources())]
+        paths = [home, *home.glob("*"), colab_cli_sign_in(), default_credentials()]
         if settings.credentials:
             paths.append(Path(settings.credentials).expanduser())
         self._identities = set(map(_identity, paths)) - {None}
@@ -36,9 +35,9 @@ class PrivateFiles:
     def under(self, root: Path, skip: Callable[[str, bool], bool]) -> Iterator[str]:
         """The top-most private paths in a folder, apart from those that `skip` picks."""
         for location, folders, files in os.walk(root):
-            above = Path(location).relative_to(root)
+            above = "".join(f"{part}/" for part in Path(location).relative_to(root).parts)
             for name, is_folder in [*((n, True) for n in folders), *((n, False) for n in files)]:
-                path = (above / name).as_posix()
+                path = above + name
                 if not skip(path, is_folder):
                     if not self.includes(root, path, is_folder):
                         continue

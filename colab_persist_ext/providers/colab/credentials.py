@@ -20,6 +20,11 @@ import requests
 from colab_persist_ext.advice import Remedy, remedy
 from colab_persist_ext.errors import ColabPersistError, ProviderError, SignInError
 from colab_persist_ext.logs import logged
+from colab_persist_ext.providers.sign_in_files import (
+    colab_cli_sign_in,
+    default_credentials,
+    own_sign_in,
+)
 
 if TYPE_CHECKING:
     from google.oauth2.credentials import Credentials
@@ -34,16 +39,8 @@ SCOPES = (
 SIGN_IN_AGAIN = remedy("Sign in with {}.", "login")
 TOKEN_TIMEOUT = 20
 _KEYRING_SECONDS = 60
-# Relative to a home folder and to gcloud's configuration folder.
-CLI_TOKEN_FILE = Path(".config", "colab-cli", "token.json")
-ADC_FILE = Path("application_default_credentials.json")
 _GOOGLE_TOKEN_URL = "https://oauth2.googleapis.com/token"
 _SECRETS = ("client_id", "client_secret", "refresh_token")
-
-
-def own_sign_in(home: Path) -> Path:
-    """Where `login` leaves its result."""
-    return home / "credentials.json"
 
 
 def is_private(url: str) -> bool:
@@ -221,21 +218,9 @@ class GoogleAccount:
 
     def _usual_sources(self) -> Iterator[SignInFile]:
         yield SignInFile("colab-persist's sign-in", own_sign_in(self._home))
-        yield SignInFile("the Colab CLI's sign-in", Path.home() / CLI_TOKEN_FILE)
-        yield KeyringEntry("the Colab CLI's sign-in", Path.home() / CLI_TOKEN_FILE)
-        name = "Application Default Credentials"
-        if named := os.environ.get("GOOGLE_APPLICATION_CREDENTIALS"):
-            yield SignInFile(name, Path(named))
-        else:
-            yield SignInFile(name, _gcloud_folder() / ADC_FILE)
-
-
-def _gcloud_folder() -> Path:
-    if folder := os.environ.get("CLOUDSDK_CONFIG"):
-        return Path(folder)
-    if os.name == "nt" and (roaming := os.environ.get("APPDATA")):
-        return Path(roaming, "gcloud")
-    return Path.home() / ".config" / "gcloud"
+        yield SignInFile("the Colab CLI's sign-in", colab_cli_sign_in())
+        yield KeyringEntry("the Colab CLI's sign-in", colab_cli_sign_in())
+        yield SignInFile("Application Default Credentials", default_credentials())
 
 
 def _refresh(

@@ -18,13 +18,8 @@ import psutil
 from colab_persist_ext.advice import remedy
 from colab_persist_ext.errors import SignInError
 from colab_persist_ext.logs import logged
-from colab_persist_ext.providers.colab.credentials import (
-    ADC_FILE,
-    CLI_TOKEN_FILE,
-    SCOPES,
-    AuthorizedUser,
-    SignInFile,
-)
+from colab_persist_ext.providers.colab.credentials import SCOPES, AuthorizedUser, SignInFile
+from colab_persist_ext.providers.sign_in_files import ADC_FILE, CLI_TOKEN_FILE
 
 # Later versions keep their token in the system's keyring, which no private folder can contain.
 CLI_REQUIREMENT = "google-colab-cli==0.7.5"
