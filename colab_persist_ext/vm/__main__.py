@@ -30,8 +30,11 @@ def main() -> None:
             return
         server = LinkServer(here)
     if os.fork() == 0:
-        # An idle kernel ignores SIGINT, and jobs would inherit that through us.
+        # An idle kernel ignores SIGINT, and a server under `nohup ... &` the other two. Jobs and
+        # shells would inherit that through us, which they do not with a handler.
         signal.signal(signal.SIGINT, signal.default_int_handler)
+        for number in signal.SIGHUP, signal.SIGQUIT:
+            signal.signal(number, lambda *_: None)
         _guard(here, server)
 
 

@@ -1,5 +1,6 @@
 """`colab-persist shell`, from a real terminal and from pipes."""
 
+import signal
 import subprocess
 import sys
 
@@ -72,6 +73,17 @@ def test_a_command_ends_with_its_client_or_on_request(manager):
     until(lambda: work_of(manager))
     manager.cancel(work_of(manager).split()[1])
     assert (list(stream), stream.exit_code) == ([], -1)
+
+
+@pytest.mark.parametrize("number", [signal.SIGHUP, signal.SIGINT, signal.SIGQUIT])
+def test_a_command_heeds_what_a_server_under_nohup_ignores(local, number):
+    manager, before = local.manager(), signal.signal(number, signal.SIG_IGN)
+    try:
+        manager.run_cell("pass")
+    finally:
+        signal.signal(number, before)
+    stream = manager.shell(["sh", "-c", f"ulimit -c 0; kill -{number:d} $$"])
+    assert (list(stream), stream.exit_code) == ([], -number)
 
 
 def test_it_needs_a_paid_balance(manager, shared_cloud, monkeypatch):
