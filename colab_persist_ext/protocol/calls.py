@@ -145,6 +145,7 @@ class Prepare(Request[Preparation]):
     was_durable: bool
     in_content: bool = False
     in_use: tuple[str, ...] = ()  # The projects that other live clients have open.
+    was_announced: bool = True  # If not, the reply of the call that opened it is given again.
 
 
 class Restore(Request[Preparation]):

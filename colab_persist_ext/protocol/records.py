@@ -346,7 +346,7 @@ class Attachment:
 
 @dataclass(frozen=True)
 class Preparation:
-    """A workspace that is ready for work. Only the call that restored it gets `restored`."""
+    """A workspace that is ready for work. `restored` is given until it has been announced."""
 
     generation: str
     path: str

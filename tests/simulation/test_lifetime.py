@@ -1,12 +1,13 @@
 """When a runtime stays and when it goes, with the real default times."""
 
+import itertools
 import logging
 import re
 
 import pytest
 
 from colab_persist_ext import InvalidRequestError, RemoteError, RuntimeLostError
-from colab_persist_ext.events import Notice
+from colab_persist_ext.events import Notice, Receipt
 from colab_persist_ext.presentation.remedies import for_notebook
 from colab_persist_ext.protocol.records import Resources
 from colab_persist_ext.vm.supervisor import report
@@ -180,3 +181,24 @@ def test_the_status_tells_the_work_at_risk_and_of_a_gpu_that_sits_unused(world, 
     for _ in range(4):
         world.clock.sleep(250)
     assert (len(look().samples), look().samples[0].age > 2000) == (160, True)
+
+
+@pytest.mark.parametrize("is_same_client", [True, False])
+@pytest.mark.parametrize("moment", range(5))
+def test_a_resume_is_told_once_wherever_it_is_interrupted(world, events, moment, is_same_client):
+    manager, messages = world.manager(), itertools.count()
+    manager.run_cell(WRITE, stop=True)
+
+    def interrupt_after(deliver):
+        reply = deliver()
+        if next(messages) == moment:
+            raise KeyboardInterrupt
+        return reply
+
+    world.saboteur = interrupt_after
+    with pytest.raises(KeyboardInterrupt):
+        manager.run_cell("pass", listener=events)
+    (manager if is_same_client else world.manager()).run_cell(CHECK, listener=events)
+    world.manager().run_cell(CHECK, listener=events)
+    told = [event.text for event in events.of(Receipt) if event.stage == "restore" and event.text]
+    assert len(told) == 1

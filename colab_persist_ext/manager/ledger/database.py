@@ -166,6 +166,11 @@ class Ledger:
             clients = row.clients | {self.client: ProcessId.of(os.getpid())}
             return self.update(row, clients=clients, projects=projects)
 
+    def note_announced(self, allocation: Allocation, project: str) -> None:
+        with self.transaction():
+            if project not in (announced := self.reread(allocation).announced):
+                self.update(allocation, announced=(*announced, project))
+
     def leave(self, allocation: Allocation) -> None:
         with self.transaction():
             clients = self.reread(allocation).clients

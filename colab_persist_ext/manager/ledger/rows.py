@@ -29,6 +29,7 @@ class Allocation:
     hourly_rate: float | None = None
     rate_before: float | None = None  # The account's, when this one was asked for.
     projects: tuple[str, ...] = ()
+    announced: tuple[str, ...] = ()  # The projects whose user has been told what they began with.
     clients: dict[str, ProcessId] = field(default_factory=dict)
     owner: str | None = None  # The provider's word for the account that asked for it.
     was_ready: bool = False  # Whether it ever became active.

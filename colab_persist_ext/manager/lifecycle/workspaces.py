@@ -76,7 +76,10 @@ class Workspaces:
         stored = self._ledger.checkpoints(runtime.allocation.store or "", project)
         was_durable = any(found.durability != PENDING for found in stored)
         in_use = tuple(other.project for other in self._ledger.others_at(runtime.allocation))
-        request = calls.Prepare(project, self._ledger.client, was_durable, in_content, in_use)
+        was_announced = project in self._ledger.reread(runtime.allocation).announced
+        request = calls.Prepare(
+            project, self._ledger.client, was_durable, in_content, in_use, was_announced
+        )
         return self.adopt(
             runtime, project, runtime.control.call(request, listener), listener, kernel
         )
@@ -127,10 +130,11 @@ class Workspaces:
                 restart |= bool(fresh.packages) and not runtime.control.knows(calls.Attach)
                 variables = self._attach(runtime, project, listener, restart, fresh.has_setup)
                 fresh = replace(fresh, has_kernel=True, variables=variables)
-        finally:  # Only this call hears of the restore.
+        finally:  # The files are back, whatever became of the variables.
             self._announce(runtime, project, fresh, listener)
             if fresh.restored:
                 self._settle_jobs(runtime, fresh, listener)
+            self._ledger.note_announced(runtime.allocation, project)
         runtime.sources.pop(project, None)
         runtime.prepared[project] = replace(fresh, restored=None, warnings=(), is_new=False)
         return fresh

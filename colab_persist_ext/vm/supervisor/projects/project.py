@@ -29,6 +29,7 @@ from colab_persist_ext.protocol.records import (
     PENDING,
     CellOutcome,
     FileTree,
+    Preparation,
     ProjectSave,
     Variables,
     WorkspaceView,
@@ -72,6 +73,7 @@ class Project:
         self.captured_at = time.monotonic()  # When the saved variables were last up to date.
         self.last_variables: Variables | None = None  # What the last save or load came to.
         self.new_kernel: Kernel | None = None  # One that waits for its variables.
+        self.opening: Preparation | None = None  # Kept for a client that missed the reply.
         self.last_cells: dict[str, tuple[str, CellOutcome]] = {}  # Each client's, with its id.
         self.generation = self._read("generation")  # Changes with each restore.
         self._kernel = Kernel.recorded_in(self._own / "kernel")
@@ -118,7 +120,7 @@ class Project:
         """Declare the workspace ready for work, as it now stands."""
         (self.folder / "outputs").mkdir(parents=True, exist_ok=True)
         self.state.mkdir(parents=True, exist_ok=True)
-        self.generation = os.urandom(6).hex()
+        self.generation, self.opening = os.urandom(6).hex(), None
         write_atomically(self._own / "generation", self.generation)
 
     def register_kernel(self, kernel: Kernel) -> None:

@@ -174,24 +174,34 @@ class Projects:
         was_durable: bool,
         in_content: bool = False,
         in_use: tuple[str, ...] = (),
+        was_announced: bool = True,
     ) -> Preparation:
         """On a project's first use, restore its newest checkpoint.
 
         `was_durable` says whether the client knows of one that the store has confirmed.
         """
         target = self.get(project)
-        if target.generation and (self._layout.tenant == project or not in_content):
+        is_in_place = self._layout.tenant == project or not in_content
+        if target.generation and is_in_place and was_announced:
             return self._describe(target)
         with self._gate.working("restore", project, client) as id, self._storage.lock:
             if must_move := in_content and self._layout.tenant != project:
                 self._gate.refuse_if_busy("move the project into /content", id, project)
                 self._make_way(target, in_use, listener)
-            ready = self._open(target, was_durable, listener)
-            if must_move and not (ready.is_in_content or self._tenancy.obstacle(target, [])):
+            if is_opening := not target.generation:
+                target.opening = self._open(target, was_durable, listener)
+            is_outside = target.folder == target.root
+            if must_move and is_outside and not self._tenancy.obstacle(target, []):
                 self._tenancy.move_in(target)
-            moved = self._describe(target)
+            now = self._describe(target)
+        if target.opening is None or (was_announced and not is_opening):
+            return now
         return replace(
-            ready, generation=moved.generation, path=moved.path, is_in_content=moved.is_in_content
+            target.opening,
+            generation=now.generation,
+            path=now.path,
+            has_kernel=now.has_kernel,
+            is_in_content=now.is_in_content,
         )
 
     def history(
@@ -285,9 +295,8 @@ class Projects:
         return project.elsewhere.put_back(overwrite)
 
     def _open(self, project: Project, was_durable: bool, listener: Listener) -> Preparation:
-        if not self._storage.keeps and not project.generation:
+        if not self._storage.keeps:
             project.open()
-        if project.generation:
             return self._describe(project)
         try:
             return self.restore(project, "latest", False, listener)
