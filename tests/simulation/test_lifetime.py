@@ -184,8 +184,11 @@ def test_the_status_tells_the_work_at_risk_and_of_a_gpu_that_sits_unused(world, 
 
 
 @pytest.mark.parametrize("is_same_client", [True, False])
+@pytest.mark.parametrize("in_content", [True, False])
 @pytest.mark.parametrize("moment", range(5))
-def test_a_resume_is_told_once_wherever_it_is_interrupted(world, events, moment, is_same_client):
+def test_a_resume_is_told_once_wherever_it_is_interrupted(
+    world, events, moment, in_content, is_same_client
+):
     manager, messages = world.manager(), itertools.count()
     manager.run_cell(WRITE, stop=True)
 
@@ -197,7 +200,7 @@ def test_a_resume_is_told_once_wherever_it_is_interrupted(world, events, moment,
 
     world.saboteur = interrupt_after
     with pytest.raises(KeyboardInterrupt):
-        manager.run_cell("pass", listener=events)
+        manager.run_cell("pass", in_content=in_content, listener=events)
     (manager if is_same_client else world.manager()).run_cell(CHECK, listener=events)
     world.manager().run_cell(CHECK, listener=events)
     told = [event.text for event in events.of(Receipt) if event.stage == "restore" and event.text]

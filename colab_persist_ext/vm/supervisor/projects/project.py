@@ -120,7 +120,7 @@ class Project:
         """Declare the workspace ready for work, as it now stands."""
         (self.folder / "outputs").mkdir(parents=True, exist_ok=True)
         self.state.mkdir(parents=True, exist_ok=True)
-        self.generation, self.opening = os.urandom(6).hex(), None
+        self.generation = os.urandom(6).hex()
         write_atomically(self._own / "generation", self.generation)
 
     def register_kernel(self, kernel: Kernel) -> None:

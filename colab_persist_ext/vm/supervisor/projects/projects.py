@@ -242,6 +242,7 @@ class Projects:
                 raise self._storage.wrong_twin(project.name)
             folders.cut_off_all(self._layout.loops(project.name))
             project.cell_log.reload()
+            project.opening = None
             project.open()
         if restored is None:
             return replace(self._describe(project), is_new=True)
