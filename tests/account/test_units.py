@@ -83,3 +83,27 @@ def test_unsaved_work_outlasts_the_budget(world):
     manager.run_cell("(workspace / 'large').write_text('too large to save')")
     world.clock.sleep(400)
     assert world.fates == [None]
+
+
+@pytest.mark.parametrize(
+    ("setting", "value", "truth"),
+    [
+        ("budget_units", 0.1, 60),
+        ("max_seconds", 60, 60),
+        ("max_units", 0.1, 60),
+        ("idle_seconds", 10800, 230),
+    ],
+)
+def test_a_limit_that_changes_under_a_runtime_is_in_its_estimate(world, setting, value, truth):
+    manager = world.manager(idle_seconds=1200, checkpoint_seconds=600)
+    manager.run_cell("clock.sleep(3000)")
+    world.clock.sleep(600)
+    setattr(manager, setting, value)
+    manager.start()
+    manager.close()
+    while world.fates == [None]:
+        world.clock.sleep(60)
+    lived = (world.clock.time() - datetime(2100, 3, 10, 23, 30).timestamp()) / 60
+    assert lived == pytest.approx(truth, abs=12)
+    world.clock.advance(86400)
+    assert sum(row.units for row in manager.spending().rows) == pytest.approx(truth / 30, abs=0.05)

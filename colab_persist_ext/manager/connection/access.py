@@ -2,7 +2,7 @@
 
 import threading
 import time
-from typing import Protocol
+from typing import Any, Protocol
 
 from colab_persist_ext.errors import (
     ProviderError,
@@ -29,6 +29,8 @@ class Locator(Protocol):
     def locate(self, allocation: Allocation) -> Machine | None: ...
 
     def is_live(self, allocation: Allocation) -> bool: ...
+
+    def note_limits(self, allocation: Allocation, changes: dict[str, Any]) -> None: ...
 
 
 class MachineAccess:

@@ -89,6 +89,7 @@ class Runtime:
                     key: value for key, value in asdict(wanted).items() if value != known[key]
                 }
                 self.control.call(calls.Configure(changes))
+                self._machines.note_limits(self.allocation, changes)
                 self._policy = wanted
 
     def kernel(self, project: str) -> KernelChannel:

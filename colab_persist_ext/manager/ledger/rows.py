@@ -34,9 +34,10 @@ class Allocation:
     owner: str | None = None  # The provider's word for the account that asked for it.
     was_ready: bool = False  # Whether it ever became active.
     fate: str = ""  # How it was lost, where that is known.
-    policy: Policy | None = None  # The limits that it was asked for with, whoever sets it up.
+    policy: Policy | None = None  # The limits asked for or since changed, whoever sets it up.
     seen_gone_at: float | None = None
     budget_seconds: float | None = None  # The life that it was last told the budget allows.
+    limited_at: float = 0  # When it last took new limits, which cannot have ended it before.
 
     @property
     def is_unclaimed(self) -> bool:

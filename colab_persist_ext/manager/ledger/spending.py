@@ -111,7 +111,7 @@ def _life(allocation: Allocation, spells: Sequence[Spell], usual_rate: float | N
         born + min(filter(None, [*limits, _LONGEST_LIFE_SECONDS])),
         allocation.seen_gone_at or time.time(),
     )
-    return Life(allocation, ended_at, rate, True, spells)
+    return Life(allocation, max(ended_at, allocation.limited_at), rate, True, spells)
 
 
 def _stretches(life: Life, since: float) -> Iterator[tuple[float, float, set[str]]]:

@@ -97,7 +97,9 @@ class Budget:
                     runtime = connect(allocation)
                     runtime.boot()
                     runtime.control.call(calls.Configure(terms))
-                    self._ledger.update(allocation, budget_seconds=terms["budget_seconds"])
+                    self._ledger.update(
+                        allocation, budget_seconds=terms["budget_seconds"], limited_at=now
+                    )
                 except RuntimeLostError:
                     continue  # The next call gives its share to the others.
                 except ColabPersistError as error:

@@ -10,6 +10,7 @@ import sys
 import time
 import uuid
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from filelock import Timeout
@@ -31,6 +32,7 @@ from colab_persist_ext.manager.ledger.spending import cost_of
 from colab_persist_ext.manager.ledger.states import GONE, LEAVING, LIVE, UNANSWERED, Change, State
 from colab_persist_ext.manager.results import END_BY_HAND, Cleanup
 from colab_persist_ext.manager.settings import Settings
+from colab_persist_ext.protocol.records import Policy
 from colab_persist_ext.providers.base import Machine, Provider
 from colab_persist_ext.providers.hardware import Hardware
 
@@ -121,6 +123,12 @@ class Machines:
 
     def is_live(self, allocation: Allocation) -> bool:
         return self._ledger.reread(allocation).state in LIVE
+
+    def note_limits(self, allocation: Allocation, changes: dict[str, Any]) -> None:
+        """They tell how long it lived, should it leave unwatched."""
+        with self._ledger.transaction():
+            policy = replace(self._ledger.reread(allocation).policy or Policy(), **changes)
+            self._ledger.update(allocation, policy=policy, limited_at=time.time())
 
     def release(self, allocation: Allocation, listener: Listener) -> Cleanup:
         """The caller has made sure that the machine holds nothing that is still wanted."""
