@@ -9,6 +9,7 @@ import uuid
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
 from contextlib import contextmanager
+from socket import SHUT_RDWR
 from typing import Any, TypeVar, cast
 
 import websocket
@@ -87,6 +88,7 @@ class KernelChannel:
         self._session = uuid.uuid4().hex  # Jupyter replays missed output only under the same id.
         self._kernel: str | None = None
         self._socket: _Socket | None = None
+        self._opening: _Socket | None = None
         self._heard_at = 0.0
         self._heard = threading.Event()
         self.is_retired = False
@@ -159,18 +161,19 @@ class KernelChannel:
                 outcome.set_exception(error)
 
         threading.Thread(target=run, daemon=True).start()
-        diagnose_once, missing = functools.cache(diagnose), None
+        diagnose_once, has_lost_one = functools.cache(diagnose), False
         try:
             while wait([outcome], _START_SECONDS).not_done:
                 diagnose_once()
                 if (kernel := self._kernel) and kernel not in self._server.kernel_states():
-                    if kernel == missing:  # Else the server has restarted, and `work` copes.
+                    if has_lost_one:
                         raise KernelStartError(
                             "No kernel starts on the runtime. Left idle, it saves and releases "
                             "itself.",
                             remedy("{} shows how it stands.", "status"),
                         )
-                    missing = kernel
+                    has_lost_one = True  # It may have been ended from outside: try another.
+                    self._hang_up()
         except KernelStartError:
             self.is_retired = True
             self.close()
@@ -218,22 +221,29 @@ class KernelChannel:
         if self.is_retired:
             raise KernelStartError("This kernel did not start.")
         base = "ws" + address.url.rstrip("/").removeprefix("http")
+        socket = self._opening = _Socket(skip_utf8_validation=True)
         try:
-            socket = websocket.create_connection(
+            socket.connect(  # type: ignore[no-untyped-call]
                 f"{base}/api/kernels/{self._kernel}/channels?session_id={self._session}",
                 header=dict(address.headers),
                 timeout=_HANDSHAKE_SECONDS,
-                class_=_Socket,
                 redirect_limit=0,
-                skip_utf8_validation=True,
                 http_no_proxy=["*"] if is_loopback(base) else None,
             )
         except websocket.WebSocketBadStatusException as error:
             raise AttemptError(f"HTTP {error.status_code}", error.status_code) from None
         except (OSError, websocket.WebSocketException) as error:
             raise AttemptError(type(error).__name__) from None
+        finally:
+            self._opening = None
         socket.settimeout(_PING_SECONDS)
-        return cast(_Socket, socket)
+        return socket
+
+    def _hang_up(self) -> None:
+        """End a handshake that waits for a kernel which is no more."""
+        with logged(OSError):
+            if (opening := self._opening) and (line := opening.sock):
+                line.shutdown(SHUT_RDWR)
 
     def _read(self, socket: websocket.WebSocket) -> None:
         try:

@@ -186,3 +186,24 @@ def test_a_call_whose_kernel_is_interrupted_is_made_again(cloud):
     cloud.colab.on_message = interrupt_the_mount
     manager.run_cell("assert epoch == 3")
     assert cloud.colab.on_message is None
+
+
+def test_a_kernel_that_is_ended_while_it_starts_is_started_again(cloud):
+    manager = cloud.manager()
+    manager.run_cell("pass")
+    server, before = cloud.colab.vm.server, set(evidence.kernel_activity(cloud.colab.vm))
+    url, ended = f"http://{server.address}/api/kernels", []
+
+    def end_the_new_kernel(kernel):
+        ended.append(requests.delete(f"{url}/{kernel}", headers=server.headers).status_code)
+
+    def watch(message):
+        *_, kernel, route = ["", *getattr(message, "path", "").split("/")]
+        if route == "channels" and kernel not in before:
+            cloud.colab.on_message = None
+            # It goes on starting for a moment, which is when Jupyter takes the handshake.
+            threading.Thread(target=end_the_new_kernel, args=[kernel]).start()
+
+    cloud.colab.on_message = watch
+    manager.run_cell("pass", project="other")
+    assert ended == [204]
