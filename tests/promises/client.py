@@ -62,7 +62,8 @@ class Client:
             return Outcome(killed=self._process.wait() < 0, crash="the client died")
 
     def signal(self, number):
-        self._process.send_signal(number)
+        if process := self._process:
+            process.send_signal(number)
 
     def kill(self):
         if process := self._process:

@@ -214,10 +214,13 @@ class Machine:
 
     def _copy(self):
         def judge(outcome):
-            if outcome.result:
+            # Beside a running cell nothing is flushed, and the result says so.
+            if outcome.result and outcome.result.durability == "drive_flush_confirmed":
                 original = outcome.result.message.split()[-1]
                 copied = evidence.on_drive(self._colab, outcome.result.snapshot, "copy")
                 assert copied.get("cells") == evidence.on_drive(self._colab, original).get("cells")
+            elif outcome.result:
+                assert not self._alone or self._fault or self._orphans, "a copy was left unflushed"
             return (*_NO_RUNTIME, errors.InvalidRequestError, errors.CheckpointError)
 
         return "copy_project", {"source": "default", "name": "copy"}, judge
