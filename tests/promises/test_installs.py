@@ -2,12 +2,14 @@
 
 import os
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from colab_persist_ext import KernelStartError
 from tests.promises import evidence
 from tests.support.sites import printed
+from tests.support.waiting import until
 from tests.support.wheels import build_wheel, index_in, write_editable_project
 
 pytestmark = pytest.mark.slow
@@ -85,3 +87,25 @@ def test_uv_is_tried_first_and_pip_takes_what_it_refuses(cloud, tmp_path, exit_c
     cloud.colab.vm_environment["PATH"] = f"{tmp_path}:{os.defpath}"
     manager.run_cell("import extra")
     assert (tmp_path / "uv.asked").read_text() == "extra==1.0\n"
+
+
+@pytest.mark.parametrize("in_content", [False, True])
+def test_a_resume_that_is_cut_short_among_the_packages_begins_again(cloud, tmp_path, in_content):
+    build_wheel(tmp_path, "extra", "1.0")
+    cloud.colab.vm_environment = index_in(tmp_path)
+    manager = cloud.manager()
+    code = "!pip install -q extra\nopen('model', 'w').write('trained'); epoch = 3"
+    manager.run_cell(code, in_content=in_content, stop=True)
+    (uv := tmp_path / "uv").write_text('#!/bin/sh\nmv "$0" "$0.used"\nsleep 600')
+    uv.chmod(0o755)
+    cloud.colab.vm_environment["PATH"] = f"{tmp_path}:{os.defpath}"
+    manager.start()
+    code = "import extra; assert (open('model').read(), epoch) == ('trained', 3)"
+    with ThreadPoolExecutor(1) as pool:
+        resumed = pool.submit(manager.run_cell, code, in_content=in_content)
+        folder = cloud.content() if in_content else cloud.workspace()
+        until(lambda: (folder / "model").exists() and not uv.exists())
+        evidence.kill_supervisor(cloud.colab.vm)
+        resumed.result()
+    manager.stop()
+    assert evidence.on_drive(cloud.colab) == {"model": "trained"}

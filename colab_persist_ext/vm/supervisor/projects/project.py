@@ -19,6 +19,7 @@ from colab_persist_ext.checkpoints import (
     Workspace,
 )
 from colab_persist_ext.checkpoints.repository import local_errors
+from colab_persist_ext.checkpoints.staging import is_vacant
 from colab_persist_ext.drafts import write_atomically
 from colab_persist_ext.events import Listener
 from colab_persist_ext.logs import logged
@@ -122,6 +123,21 @@ class Project:
         self.state.mkdir(parents=True, exist_ok=True)
         self.generation = os.urandom(6).hex()
         write_atomically(self._own / "generation", self.generation)
+
+    def reopen(self) -> None:
+        """After its files have moved. One that is still being restored stays closed."""
+        if self.generation:
+            self.open()
+
+    def claim_folder(self) -> bool:
+        """Before a restore. Whether all that it holds is from a first one that was cut short."""
+        if self.generation:
+            return False
+        if not (claim := self._own / "claimed").exists() and is_vacant(self.root):
+            self._own.mkdir(parents=True, exist_ok=True)
+            claim.touch()
+            return False
+        return claim.exists()
 
     def register_kernel(self, kernel: Kernel) -> None:
         self._kernel = kernel

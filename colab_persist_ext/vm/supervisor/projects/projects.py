@@ -278,6 +278,7 @@ class Projects:
     def _restore_files(
         self, project: Project, snapshot: str, overwrite: bool, listener: Listener
     ) -> Restored | None:
+        overwrite |= project.claim_folder()
         if was_tenant := self._layout.tenant == project.name:
             self._tenancy.move_out(project)
         try:

@@ -44,7 +44,7 @@ class Tenancy:
             for path in project.root.iterdir():
                 path.rename(self._layout.content / path.name)
             write_atomically(self._layout.tenant_file, project.name)
-        project.open()
+        project.reopen()
         project.gather()
 
     def move_out(self, project: Project) -> None:
@@ -54,4 +54,4 @@ class Tenancy:
             for path in users_entries(self._layout.content):
                 path.rename(project.root / path.name)
             self._layout.tenant_file.unlink()
-        project.open()
+        project.reopen()
