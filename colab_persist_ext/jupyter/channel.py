@@ -240,7 +240,8 @@ class KernelChannel:
         return socket
 
     def _hang_up(self) -> None:
-        """End a handshake that waits for a kernel which is no more."""
+        """Jupyter leaves both a socket and a handshake waiting for a kernel that is no more."""
+        self.close()
         with logged(OSError):
             if (opening := self._opening) and (line := opening.sock):
                 line.shutdown(SHUT_RDWR)

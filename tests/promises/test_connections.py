@@ -188,22 +188,25 @@ def test_a_call_whose_kernel_is_interrupted_is_made_again(cloud):
     assert cloud.colab.on_message is None
 
 
-def test_a_kernel_that_is_ended_while_it_starts_is_started_again(cloud):
+@pytest.mark.parametrize("moment", ["/channels", "execute_request"])
+def test_a_kernel_that_is_ended_while_it_starts_is_started_again(cloud, moment):
     manager = cloud.manager()
     manager.run_cell("pass")
-    server, before = cloud.colab.vm.server, set(evidence.kernel_activity(cloud.colab.vm))
-    url, ended = f"http://{server.address}/api/kernels", []
+    vm, statuses = cloud.colab.vm, []
+    old = set(evidence.kernel_activity(vm))
 
-    def end_the_new_kernel(kernel):
-        ended.append(requests.delete(f"{url}/{kernel}", headers=server.headers).status_code)
+    def end(kernel):
+        url = f"http://{vm.server.address}/api/kernels/{kernel}"
+        statuses.append(requests.delete(url, headers=vm.server.headers).status_code)
 
     def watch(message):
-        *_, kernel, route = ["", *getattr(message, "path", "").split("/")]
-        if route == "channels" and kernel not in before:
+        if moment in str(message) and (new := evidence.kernel_activity(vm).keys() - old):
             cloud.colab.on_message = None
-            # It goes on starting for a moment, which is when Jupyter takes the handshake.
-            threading.Thread(target=end_the_new_kernel, args=[kernel]).start()
+            if moment == "/channels":  # Meanwhile, the handshake reaches Jupyter.
+                threading.Thread(target=end, args=new).start()
+            else:
+                end(*new)
 
     cloud.colab.on_message = watch
     manager.run_cell("pass", project="other")
-    assert ended == [204]
+    assert statuses == [204]
