@@ -22,6 +22,7 @@ def waits(events):
     return [event for event in events.of(Progress) if "is in stock" in event.text]
 
 
+@pytest.mark.slow
 def test_the_first_in_stock_is_taken_also_by_a_retry(cloud, events):
     faults, manager = cloud.colab.faults, cloud.manager()
     faults.out_of_stock = ("A100", "L4")
@@ -66,6 +67,7 @@ def test_what_waiting_cannot_cure_fails_at_once(cloud, events, refusal):
     assert waits(events) == []
 
 
+@pytest.mark.slow
 def test_the_image_is_pinned_and_a_resume_on_another_says_what_changed(cloud, tmp_path, events):
     manager = cloud.manager(runtime_version="2026.07")
     manager.run_cell("x = 1", stop=True)

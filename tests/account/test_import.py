@@ -35,6 +35,7 @@ def write_archive(folder, day, files, members=None):
     (folder / f"{id}.json").write_text(json.dumps(manifest))
 
 
+@pytest.mark.slow
 def test_archives_keep_their_dates_and_order_and_a_repeat_is_harmless(site, tmp_path, events):
     old = tmp_path / "Colab-Persist" / "projects" / "cuda"
     write_archive(old, 1, {"a.cu": b"one", "gone": b""})

@@ -91,7 +91,7 @@ def test_unsaved_work_outlasts_the_budget(world):
         ("budget_units", 0.1, 60),
         ("max_seconds", 60, 60),
         ("max_units", 0.1, 60),
-        ("idle_seconds", 10800, 230),
+        pytest.param("idle_seconds", 10800, 230, marks=pytest.mark.slow),
     ],
 )
 def test_a_limit_that_changes_under_a_runtime_is_in_its_estimate(world, setting, value, truth):

@@ -157,6 +157,7 @@ def test_input_is_asked_for_here(notebook):
     assert notebook.run(remote("input()")).reply["ename"] == "EOFError"
 
 
+@pytest.mark.slow
 def test_output_that_jupyter_drops_still_arrives_whole(notebook):
     cell = notebook.check(remote("for n in range(100_000): print(n, flush=n % 10 == 0)"))
     assert cell.text == "".join(f"{n}\n" for n in range(100_000))

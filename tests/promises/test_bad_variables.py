@@ -97,6 +97,7 @@ def test_a_save_that_hangs_shows_lets_files_out_and_can_be_interrupted(
     assert held(manager, "first", "stuck") == ["first", "stuck"]
 
 
+@pytest.mark.slow
 def test_a_load_that_hangs_shows_and_can_be_cancelled(manager, shared_local, background, events):
     manager.variable_seconds = 3600
     manager.run_cell("stuck = Unloadable('hang')")

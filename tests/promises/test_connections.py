@@ -123,6 +123,7 @@ def test_a_runtime_does_not_pass_for_gone_under_another_account(running, manager
     assert events.printed == "still here\n"
 
 
+@pytest.mark.slow
 def test_a_killed_supervisor_is_replaced_with_no_client(cloud, held, background, monkeypatch):
     monkeypatch.setenv("API_KEY", "a-secret-that-must-stay-off-drive")
     colab, manager = cloud.colab, cloud.manager(checkpoint_seconds=0.3)
@@ -188,6 +189,7 @@ def test_a_call_whose_kernel_is_interrupted_is_made_again(cloud):
     assert cloud.colab.on_message is None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("moment", ["/channels", "execute_request"])
 def test_a_kernel_that_is_ended_while_it_starts_is_started_again(cloud, moment):
     manager = cloud.manager()

@@ -58,6 +58,7 @@ def test_failing_mending_polling_and_fetching_take_one_runtime(local, tmp_path):
         )
 
 
+@pytest.mark.slow
 def test_variables_are_described_during_a_cell_and_run_no_code(shared_cloud, tmp_path):
     manager = shared_cloud.manager()
     manager.run_cell(
@@ -75,6 +76,7 @@ def test_variables_are_described_during_a_cell_and_run_no_code(shared_cloud, tmp
     assert not (shared_cloud.workspace() / "touched").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["auto", "legacy"])
 def test_a_client_that_can_show_links_is_asked_for_consent(cloud, tmp_path, mode):
     cloud.colab.faults.consent, shown = Consent.BY_LINK, []

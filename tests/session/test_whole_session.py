@@ -54,6 +54,7 @@ found = {
 """
 
 
+@pytest.mark.slow
 def test_the_session_comes_back_whole_and_on_its_hardware(site, events):
     manager = site.manager()
     manager.run_cell(BEFORE, hardware="T4", stop=True, listener=events)

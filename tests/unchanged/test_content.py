@@ -8,6 +8,7 @@ from tests.support.sites import printed
 LIST = "import os; print(sorted(n for n in os.listdir('/content') if n.endswith('.txt')))"
 
 
+@pytest.mark.slow
 def test_its_files_are_sent_fetched_saved_and_rolled_back(site, here, events):
     manager, inside = site.manager(), {"in_content": True}
     manager.run_cell("open('before.txt', 'w').write('1')")
@@ -38,6 +39,7 @@ def test_its_files_are_sent_fetched_saved_and_rolled_back(site, here, events):
     )
 
 
+@pytest.mark.slow
 def test_a_second_project_is_refused_until_the_first_is_no_longer_in_use(local, here):
     def run(manager, name, code):
         return printed(

@@ -154,6 +154,7 @@ def test_one_line_makes_even_the_rest_of_its_own_cell_remote(local, here):
         assert notebook.check("%colab_auto --off\nprint('place' in dir())").text.endswith("False\n")
 
 
+@pytest.mark.slow
 def test_a_restart_leaves_the_cell_running_as_a_job(local, here):
     with open_notebook(local, here) as notebook:
         notebook.begin(
@@ -171,6 +172,7 @@ def test_a_restart_leaves_the_cell_running_as_a_job(local, here):
         assert "went on" not in notebook.check("%%colab_run\npass").text
 
 
+@pytest.mark.slow
 def test_two_notebooks_hear_of_each_other_once_and_of_each_others_deeds(local, tmp_path):
     for name in ("a", "b"):
         (tmp_path / name).mkdir()
@@ -203,6 +205,7 @@ def test_code_that_has_gone_stale_is_named_and_colab_use_sends_it(local, here):
         assert notebook.check("%%colab_run\nlib.N").text.endswith("22\n")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("detach", [False, True])
 def test_signing_in_waits_for_the_persons_consent(cloud, detach):
     manager, asked = cloud.manager(consent_seconds=1), []

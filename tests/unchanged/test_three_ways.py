@@ -12,7 +12,7 @@ from tests.unchanged import published
 WAYS = ("kernel", "line", "job")
 CASES = [
     pytest.param(
-        site, name, way, marks=() if (site, name) == ("cloud", "plots") else pytest.mark.slow
+        site, name, way, marks=() if (name, way) == ("plots", "kernel") else pytest.mark.slow
     )
     for name in published.NOTEBOOKS
     for way in WAYS
