@@ -4,7 +4,6 @@ Not by pathspec: a runtime may lack it, and it takes many times as long for each
 """
 
 import codecs
-import glob
 import re
 from collections.abc import Iterable, Iterator
 from itertools import groupby
@@ -92,11 +91,6 @@ def read_ignore_file(path: Path) -> list[Rule]:
             )
         rules += _parse(line, where)
     return rules
-
-
-def pattern_for(path: str) -> str:
-    """The pattern that matches this one path."""
-    return "/" + re.sub(r"[\\ ]", r"\\\g<0>", glob.escape(path))
 
 
 def _decode(data: bytes) -> str:

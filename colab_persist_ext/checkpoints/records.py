@@ -1,5 +1,6 @@
 """What callers pass to the engine and get back. Every result is made of JSON-able fields."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -46,6 +47,8 @@ class SaveOptions:
     """Seconds that a file which is being rewritten must rest before it is believed."""
     created_at: float | None = None
     """For a checkpoint that was first made elsewhere."""
+    is_private: Callable[[str, bool], bool] = lambda path, is_folder: False
+    """Picks paths that stay behind whatever the patterns say."""
 
     def __post_init__(self) -> None:
         # One string would pass for a list of one-letter patterns, and `*` excludes everything.

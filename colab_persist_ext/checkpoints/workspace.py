@@ -179,10 +179,13 @@ class Workspace:
     def _scan(self, options: SaveOptions) -> dict[str, Scan]:
         rules, secrets = Exclusions(self.root, options.exclude), SecretSearch(options.secrets)
         ours = self._own_folders()
+
+        def stays_behind(path: str, is_folder: bool) -> bool:
+            is_excluded = path in ours or rules.excludes(path, is_folder)
+            return is_excluded or options.is_private(path, is_folder)
+
         return {
-            FILES: scan(
-                self.root, secrets, lambda p, folder: p in ours or rules.excludes(p, folder)
-            ),
+            FILES: scan(self.root, secrets, stays_behind),
             STATE: scan(self.state, secrets, lambda path, is_folder: False),
         }
 

@@ -2,12 +2,7 @@
 
 import pytest
 
-from colab_persist_ext.checkpoints.ignore_rules import (
-    Rules,
-    parse_patterns,
-    pattern_for,
-    read_ignore_file,
-)
+from colab_persist_ext.checkpoints.ignore_rules import Rules, read_ignore_file
 from colab_persist_ext.errors import InvalidRequestError
 from tests.checkpoints.trees import write
 
@@ -77,8 +72,3 @@ def test_an_escape_still_means_what_it_means_to_git(tmp_path, line, ignored, kep
     write(tmp_path, {".gitignore": line})
     rules = Rules(read_ignore_file(tmp_path / ".gitignore"))
     assert (rules.verdict(ignored, False), rules.verdict(kept, False)) == (True, None)
-
-
-@pytest.mark.parametrize("path", ["a [b]/*?", "back\\slash\\", "space ", "!a", "#a"])
-def test_any_path_has_a_pattern(path):
-    assert Rules(parse_patterns([pattern_for(path)])).verdict(path, False)

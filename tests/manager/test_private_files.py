@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from colab_persist_ext import InvalidRequestError
+from colab_persist_ext import InvalidRequestError, SessionManager
 from colab_persist_ext.cli import main
 from tests.mcp_server.agent import serve
 from tests.support.sites import Site
@@ -73,6 +73,30 @@ def test_a_checkpoint_of_a_local_folder_leaves_them_out(folder, tmp_path, capsys
     assert files_in(tmp_path / "back") == HARMLESS
     assert main(["save", "--from", "../link", *store]) == 2
     assert "never leave this computer" in capsys.readouterr().err
+
+
+def link_to_a_sign_in(folder):
+    os.link(folder / "mine.json", folder / "late")
+
+
+def renew_a_sign_in(folder):
+    (folder / "draft").write_text("a new token")
+    (folder / "draft").replace(folder / "mine.json")
+
+
+@pytest.mark.parametrize("change", [link_to_a_sign_in, renew_a_sign_in])
+def test_a_change_as_the_save_begins_lets_no_sign_in_through(folder, tmp_path, change):
+    to_come = [change]
+
+    def change_once(event):
+        if to_come:
+            to_come.pop()(folder)
+
+    with SessionManager() as manager:
+        manager.save_folder(folder, tmp_path / "store", listener=change_once)
+        manager.restore_folder(tmp_path / "back", tmp_path / "store")
+    assert not to_come
+    assert files_in(tmp_path / "back") == HARMLESS
 
 
 def test_a_dataset_that_lists_one_is_refused(folder, capsys):

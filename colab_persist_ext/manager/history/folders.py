@@ -4,6 +4,7 @@ import hashlib
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 from filelock import FileLock
@@ -16,10 +17,8 @@ from colab_persist_ext.checkpoints import (
     SaveOptions,
     Workspace,
 )
-from colab_persist_ext.checkpoints.exclusions import Exclusions
 from colab_persist_ext.checkpoints.file_systems import FileSystem
 from colab_persist_ext.checkpoints.fitting import FittedRepository
-from colab_persist_ext.checkpoints.ignore_rules import pattern_for
 from colab_persist_ext.errors import CheckpointError, ColabPersistError, InvalidRequestError
 from colab_persist_ext.events import Listener, notice, warning
 from colab_persist_ext.logs import logged
@@ -117,10 +116,11 @@ class FolderProject:
     def _save_options(self, root: Path) -> SaveOptions:
         settings, private = self._settings, PrivateFiles(self._settings)
         private.refuse(root)
-        withheld = map(
-            pattern_for, private.under(root, Exclusions(root, settings.exclude).excludes)
+        return SaveOptions(
+            exclude=tuple(settings.exclude),
+            max_bytes=int(settings.max_workspace_gib * 2**30),
+            is_private=partial(private.includes, root),
         )
-        return SaveOptions((*settings.exclude, *withheld), int(settings.max_workspace_gib * 2**30))
 
     def _has_state(self, snapshot: str) -> bool:
         with logged(ColabPersistError):  # It may have been pruned.
