@@ -332,6 +332,9 @@ class Variables:
     doubtful: dict[str, str] = field(default_factory=dict)  # Saved, but seen not to load.
     settings: tuple[str, ...] = ()  # What else of the session was restored.
     newer_cells: tuple[CellMark, ...] = ()  # Those whose work a load did not bring back whole.
+    missing_parts: dict[str, str] = field(default_factory=dict)  # Why each, by its path.
+    salvaged: tuple[str, ...] = ()  # Lost variables and parts whose tensors and arrays are kept.
+    caveats: dict[str, str] = field(default_factory=dict)  # How a value may differ, by its path.
 
 
 @dataclass(frozen=True)
