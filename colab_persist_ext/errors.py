@@ -81,6 +81,12 @@ class TransferError(ColabPersistError):
     """A file or variable could not travel."""
 
 
+class MissingPartError(ColabPersistError):
+    """Code used a part of a variable that could not be saved or loaded."""
+
+    why = ""
+
+
 class CellError(ColabPersistError):
     """A remote cell started and did not finish well. It is never run again unasked."""
 

@@ -1,7 +1,7 @@
 """What long calls report while they run. Front ends render these; nothing below them prints."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -111,6 +111,14 @@ def format_names(names: Sequence[str], most: int = 6) -> str:
     """Eight names read as `a, b, c, d, e, f and 2 more`."""
     rest = f" and {len(names) - most} more" if len(names) > most else ""
     return ", ".join(names[:most]) + rest
+
+
+def format_reasons(reasons: Mapping[str, str], most: int = 6) -> str:
+    """Names that share a reason go together, as in `a, b (it hung); c (it is too large)`."""
+    names: dict[str, list[str]] = {}
+    for name, why in reasons.items():
+        names.setdefault(why, []).append(name)
+    return "; ".join(f"{format_names(group, most)} ({why})" for why, group in names.items())
 
 
 def format_age(moment: float) -> str:

@@ -15,6 +15,7 @@ from colab_persist_ext.events import (
     format_durability,
     format_duration,
     format_names,
+    format_reasons,
     notice,
     warning,
 )
@@ -109,7 +110,7 @@ def _dependencies(variables: Variables | None) -> Iterator[Notice]:
             remedy("{} stores them too.", "SessionManager", refer_to_hub=False),
         )
     if variables and variables.doubtful:
-        reasons = "; ".join(f"{name} ({why})" for name, why in variables.doubtful.items())
+        reasons = format_reasons(variables.doubtful)
         text = f"These variables were saved, but failed a trial load: {reasons}."
         yield warning("variables_doubtful", text, "Write what you need of them to a file.")
 
@@ -137,11 +138,11 @@ def _stale(checkpoint: Checkpoint) -> Iterator[Notice]:
 
 
 def skipped(variables: Variables | None, verb: str, project: str) -> Iterator[Notice]:
-    if variables and variables.skipped:
-        names: dict[str, list[str]] = {}
-        for name, why in variables.skipped.items():
-            names.setdefault(why, []).append(name)
-        reasons = "; ".join(f"{', '.join(group)} ({why})" for why, group in names.items())
+    """What did not make it, in whole or in part. `verb` is "saved" or "restored"."""
+    if variables is None:
+        return
+    if variables.skipped:
+        reasons = format_reasons(variables.skipped, most=len(variables.skipped))
         kept = variables.unloaded and remedy(
             f"Checkpoints keep {format_names(variables.unloaded)} until you reuse or delete the "
             "name, and {} tries again.",
@@ -149,3 +150,18 @@ def skipped(variables: Variables | None, verb: str, project: str) -> Iterator[No
             project=project,
         )
         yield warning(f"variables_not_{verb}", f"Variables not {verb}: {reasons}.", kept)
+    if variables.missing_parts:
+        yield warning(
+            f"parts_not_{verb}",
+            f"Parts not {verb}: {format_reasons(variables.missing_parts)}.",
+            f"Each {'will be' if verb == 'saved' else 'is'} a placeholder that raises when used.",
+        )
+    if variables.salvaged:
+        yield notice(
+            "salvaged",
+            f"The tensors and arrays of {format_names(variables.salvaged)} are kept. "
+            f"{'After a resume they are' if verb == 'saved' else 'They are'} in "
+            f"colab_salvage[{variables.salvaged[0]!r}], by name.",
+        )
+    if variables.caveats:
+        yield warning("may_differ", f"May not be as it was: {format_reasons(variables.caveats)}.")

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING
 
 from colab_persist_ext.logs import logged
 from colab_persist_ext.protocol.layout import Layout
+from colab_persist_ext.vm.lasting_files import LastingFiles
 from colab_persist_ext.vm.terms import Terms
 
 if TYPE_CHECKING:
@@ -45,7 +46,8 @@ class CaptureDesk:
 
         policy = Terms(self._layout.setup).policy
         size = policy.max_variables_gib
-        return Limits(size and size * 2**30, secrets, policy.refer_to_hub)
+        lasting = LastingFiles(self._layout, self._folder.name, policy.exclude)
+        return Limits(size and size * 2**30, secrets, policy.refer_to_hub, lasting)
 
     def new_staging(self) -> Path:
         return self._folder / "staging" / os.urandom(4).hex()
@@ -95,6 +97,10 @@ class CapturePace:
     @property
     def is_due(self) -> bool:
         return self.is_rested and self._desk.asked_at != self._seen
+
+    def owe_another(self) -> None:
+        """The last snapshot came to nothing."""
+        self._seen = -1
 
     def is_worth_a_pause(self, work_seconds: float) -> bool:
         return work_seconds > _WORK_PER_PAUSE * self.last_pause

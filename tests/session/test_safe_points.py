@@ -65,6 +65,22 @@ def test_an_outer_loop_that_never_comes_round_gives_way_to_the_next():
     assert set(seen) == {0}
 
 
+def test_a_short_inner_loop_is_part_of_one_step_however_slow_it_is():
+    pair = [0, 0]
+
+    def users_loop():
+        for _ in range(1):
+            while len(seen) < 5:
+                for _ in range(5):
+                    pair[0] += 1
+                    sum(range(200_000))
+                pair[1] += 5
+
+    with captures(lambda: pair[0] - pair[1], impatient=True) as seen:
+        users_loop()
+    assert set(seen) == {0}
+
+
 def test_a_debuggers_trace_is_left_alone():
     def debugger(frame, event, argument):
         return None
@@ -103,7 +119,11 @@ def test_a_librarys_loop_is_stopped_after_the_step_its_scheduler_and_its_counter
     def look():
         return {int(optimizer.state[model.weight]["step"]), scheduler.last_epoch, len(steps)}
 
-    with captures(look) as seen:
+    def users_cell():
         fit()
+
+    unhooked = torch.optim.Optimizer._optimizer_step_code
+    with captures(look) as seen:
+        users_cell()
     assert {len(counts) for counts in seen} == {1}
-    assert not sys.modules["torch.optim.optimizer"]._global_optimizer_post_hooks
+    assert torch.optim.Optimizer._optimizer_step_code is unhooked

@@ -29,7 +29,7 @@ def reclaim_during(site, manager, code, when):
     with ThreadPoolExecutor() as pool:
         running = pool.submit(manager.run_cell, code)
         try:
-            until(lambda: running.done() or when())
+            until(lambda: running.done() or when(), 200)
         finally:
             site.reclaim()
         with pytest.raises(RuntimeLostError):

@@ -17,6 +17,7 @@ class Commands:
     def __init__(self):
         self.shell = InteractiveShell.instance(config=Config(HistoryManager={"enabled": False}))
         self.shell.showtraceback = lambda *arguments, **options: None
+        self.unloaded = {}
 
     def run(self, cell):
         self.shell.run_cell(cell, store_history=True).raise_error()
@@ -28,6 +29,7 @@ class Commands:
         """As good as a new process, at a fraction of the time."""
         gc.freeze()  # IPython collects on reset, which is slow once pandas is imported.
         self.shell.reset()
+        self.unloaded.clear()
         self.shell.compile.reset_compiler_flags()
         values.classes._travelled.clear()
 
@@ -40,11 +42,15 @@ class Commands:
         self.shell.user_ns[name] = values.unpack(Path(path), name, self.shell.user_ns)
 
     def save(self, folder, max_bytes, secrets):
-        folder = Path(folder)
-        return vars(values.save_namespace(self.shell, folder, max_bytes=max_bytes, secrets=secrets))
+        variables, limits = values.user_variables(self.shell), values.Limits(max_bytes, secrets)
+        snapshot = values.Snapshot(variables, Path(folder), limits, unloaded=self.unloaded)
+        snapshot.commit()
+        return vars(snapshot.report)
 
     def load(self, folder):
-        return vars(values.load_namespace(self.shell, Path(folder)))
+        return vars(
+            values.load_namespace(self.shell, Path(folder), set_aside=self.unloaded.__setitem__)
+        )
 
 
 def serve():

@@ -77,12 +77,12 @@ def test_what_cannot_be_saved_costs_nothing_else(here, twin, tmp_path):
     saved = here.save(tmp_path)
     assert saved.skipped == {
         "file": "an open file cannot be copied",
-        "holder": "an open file cannot be copied",
         "numbers": "a running generator cannot be copied",
-        "once": "it changed while it was being copied (ZeroDivisionError)",
     }
-    assert twin.load(tmp_path) == saved
-    assert saved.names == ("Once", "good", "use")
+    assert twin.load(tmp_path).skipped == saved.skipped
+    assert saved.names == ("Once", "good", "holder", "once", "use")
+    assert saved.missing_parts == {"holder[1]": "an open file cannot be copied"}
+    assert twin["holder[0] is once[0] is good"]
     assert (here.folder / "notes.txt").read_text() == "kept"
 
 
@@ -97,9 +97,9 @@ def test_what_cannot_be_loaded_costs_nothing_else(here, colab, tmp_path):
     loaded = colab.load(tmp_path)
     assert "bytecode cannot cross" in loaded.skipped.pop("made")
     missing = "the module pathspec is not installed"
-    assert loaded.skipped == dict.fromkeys(["pathspec", "a_broken", "also_broken"], missing)
-    assert loaded.names == ("fine", "shared")
-    assert colab["fine[0] is shared"]
+    assert loaded.skipped == {"pathspec": missing}
+    assert loaded.missing_parts == {"a_broken[1]": missing}
+    assert colab["fine[0] is shared is also_broken[0][0]"]
 
 
 def test_loading_may_use_a_variable_that_comes_later(here, twin, tmp_path):
@@ -128,7 +128,8 @@ def test_secrets_never_reach_the_folder(here, tmp_path):
         loud = Loud()
     """)
     saved = here.save(tmp_path, secrets=["", "hunter2-é"])
-    assert saved.names == ("Loud", "by_name", "np")
+    assert saved.names == ("Loud", "by_name", "default", "header", "np")
+    assert saved.missing_parts.keys() == {"default.__defaults__[0]", "header['auth'][0]"}
     assert set(saved.skipped.values()) == {"it holds a secret"}
     assert not any(b"hunter2" in data for data in contents(tmp_path).values())
 
@@ -197,10 +198,10 @@ def test_a_damaged_manifest_is_reported_and_can_be_replaced(here, tmp_path):
 
 def test_a_newer_format_is_refused_and_left_alone(here, tmp_path):
     shutil.copytree(SAMPLE, tmp_path, dirs_exist_ok=True)
-    (tmp_path / "manifest.json").write_text(json.dumps({"version": 3}))
+    (tmp_path / "manifest.json").write_text(json.dumps({"version": 4}))
     before = contents(tmp_path)
     for operation in (here.load, here.save):
-        with pytest.raises(NewerFormatError, match=r"format 3.*Upgrade"):
+        with pytest.raises(NewerFormatError, match=r"format 4.*Upgrade"):
             operation(tmp_path)
     assert contents(tmp_path) == before
 

@@ -22,13 +22,16 @@ if TYPE_CHECKING:
 
 _PART_BYTES = 4 << 20
 _PARALLEL_PARTS = 3
+_LIBRARIES_SINCE = 3  # The version of the protocol with which runtimes got `vm.libraries`.
 
 
-def pack_all(values: Mapping[str, object], python: tuple[int, ...] | None) -> list["Parcel"]:
+def pack_all(
+    values: Mapping[str, object], python: tuple[int, ...] | None, is_for_older_release: bool = False
+) -> list["Parcel"]:
     from colab_persist_ext.vm.values import pack
 
     return [
-        pack(name, value, (python[0], python[1]) if python else None)
+        pack(name, value, (python[0], python[1]) if python else None, is_for_older_release)
         for name, value in values.items()
     ]
 
@@ -39,7 +42,8 @@ def send(
     """Returns the blob of each variable that the runtime now holds, and the small ones, whole."""
     transfer, known = FileTransfer(runtime, project, client), runtime.inputs.setdefault(project, {})
     names, small, doubtful = {}, {}, []
-    for parcel in pack_all(values, runtime.control.welcome.python):
+    welcome = runtime.control.welcome
+    for parcel in pack_all(values, welcome.python, welcome.protocol < _LIBRARIES_SINCE):
         if parcel.size <= blobs.INLINE_BYTES and transfer.is_thrifty:
             small[parcel.name], _ = blobs.wrap("", b"".join(parcel.parts))
             continue

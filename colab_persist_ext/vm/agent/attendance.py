@@ -16,7 +16,7 @@ from typing import Self
 from colab_persist_ext.events import format_duration
 from colab_persist_ext.logs import logged
 from colab_persist_ext.vm.kernels import WAKE_SIGNAL
-from colab_persist_ext.vm.values.reduction import UnfitError
+from colab_persist_ext.vm.reduction import UnfitError
 
 _NAME_BYTES = 256
 
@@ -44,7 +44,7 @@ class Attendance:
     def __exit__(self, *_: object) -> None:
         for number, handler in self._handlers.items():
             signal.signal(number, handler)
-        signal.siginterrupt(WAKE_SIGNAL, False)
+        signal.siginterrupt(WAKE_SIGNAL, False)  # A late one is not to cut a call short.
         os.close(self._file)
 
     @contextmanager

@@ -1,8 +1,10 @@
 """Moves variables in and out of a project's kernel: to the client, and to the checkpoint."""
 
+import functools
 import os
 import time
-from collections.abc import Mapping
+import warnings
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
@@ -16,13 +18,24 @@ from colab_persist_ext.logs import logged
 from colab_persist_ext.protocol.layout import Layout
 from colab_persist_ext.protocol.records import Blob, CellRequest, Policy, Variables, output_lease
 from colab_persist_ext.vm import blobs
+from colab_persist_ext.vm.agent.aside import Aside
 from colab_persist_ext.vm.agent.attendance import Attendance
+from colab_persist_ext.vm.agent.other_threads import OtherThreads
 from colab_persist_ext.vm.agent.session import KernelSession
 from colab_persist_ext.vm.agent.unloaded import Unloaded
 from colab_persist_ext.vm.captures import CaptureDesk
+from colab_persist_ext.vm.loops import in_place
+from colab_persist_ext.vm.reduction import Attend
 from colab_persist_ext.vm.terms import Terms
-from colab_persist_ext.vm.values import Snapshot, load_namespace, pack, unpack
-from colab_persist_ext.vm.values.namespace import over_the_limit, user_variables
+from colab_persist_ext.vm.values import (
+    Snapshot,
+    load_namespace,
+    over_the_limit,
+    pack,
+    unpack,
+    user_variables,
+)
+from colab_persist_ext.vm.values.placeholders import Placeholder
 from colab_persist_ext.vm.values.trial import doubtful_variables
 
 _SIZING_SECONDS = 0.25
@@ -30,15 +43,17 @@ _SIZING_SECONDS = 0.25
 
 class Namespace:
     def __init__(self, shell: Any, layout: Layout, project: str, session: KernelSession) -> None:
-        self._shell, self._layout, self._session = shell, layout, session
+        self._shell, self._layout, self.session = shell, layout, session
         self._blobs = layout.blobs
         self._folder = layout.variables(project)
         self._in_hand = layout.variable_in_hand(project)
         self._desk = CaptureDesk(layout, project)
-        self._hung: dict[str, str] = {}  # No timed capture waits for these a second time.
+        self._aside, self._threads = Aside(), OtherThreads()
         self._oversize: set[str] = set()
         self._sizing_seconds = 0.0
         self.unloaded = Unloaded(shell)
+        # Libraries warn of their own deprecated parts as we load them, and blame our lines.
+        warnings.filterwarnings("ignore", category=FutureWarning, module=r"colab_persist_ext\.")
 
     @property
     def variables(self) -> dict[str, Any]:
@@ -65,17 +80,18 @@ class Namespace:
             )
         return {name: self._write(name, cell) for name in cell.outputs}
 
-    def snapshot(self, running_locals: Mapping[str, object] | None) -> Snapshot:
-        """For a timed checkpoint."""
-        with Attendance(self._in_hand, self.policy.variable_seconds, self._hung) as attendance:
-            snapshot = self._snapshot(attendance, running_locals, in_memory=True)
-        self._hung = attendance.refused
-        return snapshot
+    def capture(
+        self, running_locals: Mapping[str, object] | None, stood_still: Callable[[], bool]
+    ) -> Snapshot | BaseException:
+        """For a timed checkpoint. `stood_still` says whether the cell has waited throughout."""
+        work = functools.partial(self._snapshot, running_locals, stood_still, True)
+        return self._aside.take(work, self.policy.variable_seconds)
 
     def save(self) -> Variables:
+        self.session.note_thread()
         with Attendance(self._in_hand, self.policy.variable_seconds, {}) as attendance:
-            snapshot = self._snapshot(attendance, None, in_memory=False)
-        self._hung = attendance.refused
+            snapshot = self._snapshot(None, lambda: True, False, attendance.attend)
+        self._aside.hung = attendance.refused
         with self._desk.holding_state():
             snapshot.commit()
         doubtful = {}
@@ -86,14 +102,19 @@ class Namespace:
     def load(self, seconds: float, refused: Mapping[str, str]) -> Variables:
         if not self.policy.save_variables:
             return Variables()
-        self._session.restored.clear()
+        self.session.restored.clear()
+        unloaded: dict[str, Placeholder | None] = {}
         # Libraries look for `get_ipython` as they are imported, and else assume a terminal.
         with self._shell.builtin_trap, Attendance(self._in_hand, seconds, refused) as attendance:
             report = load_namespace(
-                self._shell, self._folder, attendance.attend, self._session.apply
+                self._shell,
+                self._folder,
+                attendance.attend,
+                self.session.apply,
+                unloaded.__setitem__,
             )
-        self.unloaded.remember(report.unloaded)
-        return Variables(**vars(report), settings=tuple(self._session.restored))
+        self.unloaded.remember(unloaded)
+        return Variables(**vars(report), settings=tuple(self.session.restored))
 
     def warn_of_size(self, cell_seconds: float) -> tuple[str, ...]:
         """Name the variables that a cell has put over the limit, if there is one."""
@@ -101,7 +122,7 @@ class Namespace:
         is_affordable = self._sizing_seconds < max(_SIZING_SECONDS, cell_seconds / 10)
         if not (policy.save_variables and policy.max_variables_gib and is_affordable):
             return ()
-        with Attendance(self._in_hand, policy.variable_seconds, self._hung) as attendance:
+        with Attendance(self._in_hand, policy.variable_seconds, self._aside.hung) as attendance:
             found = over_the_limit(self._shell, self._desk.limits(), attendance.attend)
         new, self._oversize = sorted(found.keys() - self._oversize), set(found)
         self._sizing_seconds = time.monotonic() - began
@@ -114,19 +135,37 @@ class Namespace:
         return (text,) if new else ()
 
     def _snapshot(
-        self, attendance: Attendance, running_locals: Mapping[str, object] | None, in_memory: bool
+        self,
+        running_locals: Mapping[str, object] | None,
+        stood_still: Callable[[], bool],
+        is_timed: bool,
+        attend: Attend,
     ) -> Snapshot:
-        return Snapshot(
+        others_have_run, generators = self._threads.watch(), {}
+        with logged(RuntimeError):  # A GPU that has failed.
+            generators = in_place.take_random(None)
+        snapshot = Snapshot(
             user_variables(self._shell),
             self._folder,
             self._desk.limits(logs.hidden.searched()),
-            session=self._session.entries(),
+            session=self.session.entries(),
             running_locals=running_locals,
             unloaded=self.unloaded.current(),
-            attend=attendance.attend,
+            attend=attend,
+            others_have_run=others_have_run,
             staging=self._desk.new_staging(),
-            in_memory=in_memory,
+            is_brief=is_timed,
+            trusts_hub=is_timed,
         )
+        # A variable's own pickling may have drawn numbers that the program was going to get.
+        if stood_still() and not others_have_run():
+            try:
+                with attend("the random generators"):  # It raises if the cell has gone on.
+                    in_place.put_back_random(None, generators)
+            except BaseException:
+                snapshot.discard()
+                raise
+        return snapshot
 
     def _write(self, name: str, cell: CellRequest) -> Blob:
         major, minor = cell.client_python

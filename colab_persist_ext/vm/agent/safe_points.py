@@ -1,20 +1,25 @@
 """Finds a moment in a running cell at which its variables belong together.
 
-That is between two turns of a loop: the loop around an optimizer's step, or else the outermost one
-in the user's code that turns soon enough. Outside any loop, it is while the cell's own code waits.
-Nothing is in place between two captures.
+That is between two turns of the outermost loop that turns soon enough. An inner loop takes its
+place only after many turns in a row: a few, such as those of a GAN's critic, are part of one step.
+Outside any loop, it is while the cell's own code runs or waits.
+
+Hooks are installed only while a capture is due, so the cell runs at full speed otherwise.
 """
 
-import dis
-import functools
 import sys
-import traceback
+import threading
+import time
+from collections import Counter
 from collections.abc import Callable
-from types import CodeType, FrameType
-from typing import Any
+from types import FrameType
+
+from colab_persist_ext.vm import libraries
+from colab_persist_ext.vm.agent.loop_turns import CodeLoop, loops_in, new_watch, stack_of
 
 _WAITING = ("subprocess", "selectors", "threading")
-_monitoring: Any = getattr(sys, "monitoring", None)
+_MANY_TURNS = 16
+_LONG_SECONDS = 60  # By then, one turn is enough.
 
 
 class SafePoints:
@@ -24,125 +29,94 @@ class SafePoints:
         self, is_users: Callable[[FrameType], bool], arrive: Callable[[FrameType], None]
     ) -> None:
         self._is_users, self._arrive = is_users, arrive
-        self._watch = _MonitoredJumps() if _monitoring else _TracedJumps()
-        self._hook: Any = None
-        self._has_stepped = False
-        self._depth = 0  # How many loops of this cell have proved too slow.
+        self._watch = new_watch(self._on_turn)
+        self._unhook: list[Callable[[], None]] = []
+        self._slow: set[CodeLoop] = set()  # This cell's loops that have given way to an inner one.
         self.is_in_command = False
+        self._begin_search()
 
     def begin_cell(self) -> None:
-        self._depth, self._has_stepped = 0, False
+        self._slow.clear()
+
+    def is_outside_loops(self, frame: FrameType) -> bool:
+        """Whether the cell's own top-level code runs or waits here."""
+        users = [outer for outer in stack_of(frame) if self._is_users(outer)]
+        is_waiting = self.is_in_command or frame.f_globals.get("__name__") in _WAITING
+        return len(users) == 1 and not loops_in(users) and (is_waiting or users[0] is frame)
 
     def seek(self, frame: FrameType, is_impatient: bool) -> None:
-        """Watch from `frame` outwards. `is_impatient` takes the next inner loop as well."""
-        self.give_up()
-        users = [outer for outer in _stack(frame) if self._is_users(outer)]
-        loops = [(outer, start) for outer in users for start in _loops_around(outer)]
-        is_waiting = self.is_in_command or frame.f_globals.get("__name__") in _WAITING
-        if len(users) == 1 and not loops and (is_waiting or users[0] is frame):
+        """Watch the loops around `frame`. `is_impatient` says that the last try found no moment."""
+        if self.is_outside_loops(frame):
+            self.give_up()
             self._arrive(frame)
             return
-        if optimizers := sys.modules.get("torch.optim.optimizer"):
-            self._hook = optimizers.register_optimizer_step_post_hook(self._after_step)
-        if is_impatient and not self._has_stepped:
-            self._depth += 1
-        self._watch.start(dict(loops[: self._depth + 1]), self._reach)
+        if is_impatient:
+            self._lower_demands()
+        else:
+            self.give_up()
+        frames = self._own_frames(frame)
+        while frames and not self._is_users(frames[-1]):
+            frames.pop()
+        loops = loops_in(frames)
+        self._unhook = self._unhook or libraries.after_each_step(self._after_step)
+        # The loops around a step stand until the cell is seen to be in another.
+        if not (self._are_around_steps and (self._loops[:1] == loops[:1] or not loops)):
+            self._aim(loops, are_around_steps=False)
 
     def give_up(self) -> None:
         self._watch.stop()
-        if self._hook:
-            self._hook.remove()
-        self._hook = None
+        while self._unhook:
+            self._unhook.pop()()
+        self._begin_search()
 
-    def _after_step(self, *_: object) -> None:
-        """The scheduler and the counters follow the step, so wait for its loop to come round."""
-        self._has_stepped = True
-        frames = _stack(sys._getframe(1))
-        outside = [f for f in frames if not f.f_globals.get("__name__", "").startswith("torch.")]
-        own = outside[next((n for n, f in enumerate(outside) if self._is_users(f)), 0) :]
-        self._watch.start({frame: frame.f_lasti for frame in own}, self._reach)
+    def _begin_search(self) -> None:
+        self._began = time.monotonic()
+        self._loops: list[CodeLoop] = []  # Outermost first. A turn of the first few will do.
+        self._accepted = 0
+        self._on_trial = 0  # How many more are watched, to count their turns.
+        self._turns: Counter[CodeLoop] = Counter()  # Each one's, since an outer loop last turned.
+        self._are_around_steps = False
+        self._library_loops: set[CodeLoop] = set()
 
-    def _reach(self, frame: FrameType) -> None:
-        self.give_up()
-        self._arrive(frame)
+    def _lower_demands(self) -> None:
+        is_late = time.monotonic() > self._began + _LONG_SECONDS
+        loop = next((loop for loop in self._loops if self._turns[loop]), None)
+        if loop is None:
+            self._on_trial += 1
+            self._are_around_steps &= not is_late
+        elif is_late or self._turns[loop] >= _MANY_TURNS or loop in self._library_loops:
+            self._slow.update(self._loops[: self._loops.index(loop)])
+            self._aim(self._loops, self._are_around_steps)
+            del self._turns[loop]  # If it has ended meanwhile, the next in line gets its chance.
 
+    def _after_step(self) -> None:
+        """An optimizer has stepped. The scheduler and the counters follow within the same turn."""
+        if threading.current_thread() is threading.main_thread():
+            frames = self._own_frames(sys._getframe(1))
+            frames = [f for f in frames if not f.f_globals.get("__name__", "").startswith("torch.")]
+            # A turn of a library's own training loop is a whole step.
+            self._library_loops.update(loops_in([f for f in frames if not self._is_users(f)]))
+            if (loops := loops_in(frames)) != self._loops or not self._are_around_steps:
+                self._aim(loops, are_around_steps=True)
 
-class _MonitoredJumps:
-    """Tells when a frame jumps back to its given offset or beyond, from Python 3.12 on."""
+    def _aim(self, loops: list[CodeLoop], are_around_steps: bool) -> None:
+        self._loops, self._are_around_steps = loops, are_around_steps
+        quick = (number for number, loop in enumerate(loops, 1) if loop not in self._slow)
+        self._accepted = next(quick, len(loops))
+        self._watch.start(loops if are_around_steps else loops[: self._accepted + self._on_trial])
 
-    def __init__(self) -> None:
-        self._tool: int | None = None
-        self._codes: list[CodeType] = []
+    def _on_turn(self, loop: CodeLoop, frame: FrameType) -> None:
+        depth = self._loops.index(loop)
+        if depth < self._accepted:
+            self._slow.discard(loop)
+            self.give_up()
+            self._arrive(frame)
+            return
+        self._turns[loop] += 1
+        for inner in self._turns.keys() - self._loops[: depth + 1]:
+            del self._turns[inner]
 
-    def start(self, origins: dict[FrameType, int], reach: Callable[[FrameType], None]) -> None:
-        def on_jump(code: CodeType, source: int, target: int) -> None:
-            if target < source and target <= origins.get(frame := sys._getframe(1), -1):
-                reach(frame)
-
-        self.stop()
-        # The lower ids are for debuggers, coverage and profilers.
-        self._tool = next((id for id in (4, 3) if not _monitoring.get_tool(id)), None)
-        if self._tool:
-            _monitoring.use_tool_id(self._tool, "colab-persist")
-            _monitoring.register_callback(self._tool, _monitoring.events.JUMP, on_jump)
-            self._codes = [frame.f_code for frame in origins]
-            self._set_events(_monitoring.events.JUMP)
-
-    def stop(self) -> None:
-        if self._tool:
-            self._set_events(0)
-            _monitoring.register_callback(self._tool, _monitoring.events.JUMP, None)
-            _monitoring.free_tool_id(self._tool)
-        self._tool, self._codes = None, []
-
-    def _set_events(self, events: int) -> None:
-        for code in self._codes:
-            _monitoring.set_local_events(self._tool, code, events)
-
-
-class _TracedJumps:
-    """The same on Python 3.11, unless a debugger has the one trace function that there is."""
-
-    def __init__(self) -> None:
-        self._frames: list[FrameType] = []
-
-    def start(self, origins: dict[FrameType, int], reach: Callable[[FrameType], None]) -> None:
-        def on_line(frame: FrameType, event: str, argument: object) -> None:
-            if event == "line" and frame.f_lasti <= origins[frame]:
-                reach(frame)
-
-        self.stop()
-        if origins and sys.gettrace() is None:
-            self._frames = list(origins)
-            for frame in origins:
-                frame.f_trace = on_line
-            sys.settrace(_no_local_trace)
-
-    def stop(self) -> None:
-        if sys.gettrace() is _no_local_trace:
-            sys.settrace(None)
-            for frame in self._frames:
-                frame.f_trace = None
-        self._frames = []
-
-
-def _no_local_trace(frame: FrameType, event: str, argument: object) -> None:
-    return None
-
-
-def _stack(frame: FrameType) -> list[FrameType]:
-    """Outermost first."""
-    return [outer for outer, _ in traceback.walk_stack(frame)][::-1]
-
-
-def _loops_around(frame: FrameType) -> list[int]:
-    """Where each loop starts that the frame is inside, outermost first."""
-    jumps = _backward_jumps(frame.f_code)
-    return sorted({target for target, source in jumps if target <= frame.f_lasti <= source})
-
-
-@functools.lru_cache(maxsize=64)
-def _backward_jumps(code: CodeType) -> list[tuple[int, int]]:
-    steps = [step for step in dis.get_instructions(code) if "BACKWARD" in step.opname]
-    # Those that cannot be interrupted return from an exception's handler, or wait in an `await`.
-    return [(step.argval, step.offset) for step in steps if "NO_INTERRUPT" not in step.opname]
+    def _own_frames(self, frame: FrameType) -> list[FrameType]:
+        """From the cell's inwards. Those before it are the kernel's."""
+        frames = stack_of(frame)
+        return frames[next((n for n, f in enumerate(frames) if self._is_users(f)), len(frames)) :]

@@ -17,9 +17,9 @@ from typing import Any, NoReturn
 
 from colab_persist_ext.logs import logged
 from colab_persist_ext.protocol.layout import Layout
+from colab_persist_ext.vm import libraries
 from colab_persist_ext.vm.agent import module_values
-from colab_persist_ext.vm.agent.library_settings import LIBRARIES
-from colab_persist_ext.vm.values.reduction import UnfitError
+from colab_persist_ext.vm.reduction import UnfitError
 
 _SECRET_NAME = re.compile(r"(?i)SECRET|PASSW|(TOKEN|KEY|AUTH|_PWD|_PAT)($|_)")
 _SECRET_URL = re.compile(r"://[^/\s]+@")
@@ -29,6 +29,15 @@ _ROTATION = ("maxBytes", "backupCount")
 class _Withheld:
     def __reduce__(self) -> NoReturn:
         raise UnfitError("it looks like a secret")
+
+
+def _library_settings(per_thread: bool) -> dict[str, object]:
+    found: dict[str, object] = {}
+    for package, settings in libraries.settings_in_use().items():
+        if settings.are_per_thread == per_thread:
+            with logged(Exception):  # It may be half imported.
+                found[f"{package} settings"] = settings.read(sys.modules[package])
+    return found
 
 
 class KernelSession:
@@ -48,9 +57,13 @@ class KernelSession:
             "sys.path": self._apply_path,
             "extensions": lambda names: list(map(shell.extension_manager.load_extension, names)),
             "logging": self._apply_logging,
-            **{f"{library} settings": apply for library, (_, apply) in LIBRARIES.items()},
         }
+        self._per_thread: dict[str, object] = {}
         self.restored: list[str] = []
+
+    def note_thread(self) -> None:
+        """Read the settings that only the cell's own thread can see, for the next `entries`."""
+        self._per_thread = _library_settings(per_thread=True)
 
     def entries(self) -> dict[str, object]:
         """In the order in which they must be applied."""
@@ -76,11 +89,7 @@ class KernelSession:
             "extensions": sorted(self._shell.extension_manager.loaded - self._extensions),
             "logging": self._logging(),
         }
-        for library, (read, _) in LIBRARIES.items():
-            with logged(Exception):  # It may be half imported.
-                optional[f"{library} settings"] = library in sys.modules and read(
-                    sys.modules[library]
-                )
+        optional |= sorted((_library_settings(per_thread=False) | self._per_thread).items())
         found |= {name: entry for name, entry in optional.items() if entry}
         return found | {
             f"values of {name}": entry for name, entry in module_values.assigned_values()
@@ -93,6 +102,8 @@ class KernelSession:
                 os.environ[name[1:]] = self._here(entry, self._environment.get(name[1:], ""))
         elif name.startswith("values of "):
             module_values.assign(name.removeprefix("values of "), entry)
+        elif name.endswith(" settings"):
+            libraries.settings_of(name.removesuffix(" settings")).apply(entry)
         else:
             self._appliers[name](entry)
         self.restored.append(name)

@@ -1,10 +1,11 @@
 """Variables that did not load. Checkpoints keep each until its name is reused or deleted."""
 
 import ast
-from collections.abc import Iterable
 from typing import Any
 
 from IPython.core.getipython import get_ipython
+
+from colab_persist_ext.vm.values.placeholders import Placeholder
 
 _KEY = "__unloaded_variables__"  # Among the shell's hidden names, which %reset clears.
 
@@ -15,14 +16,15 @@ class Unloaded(ast.NodeTransformer):
     def __init__(self, shell: Any) -> None:
         self._shell = shell
 
-    def remember(self, names: Iterable[str]) -> None:
-        self._shell.user_ns_hidden[_KEY] = set(names)
+    def remember(self, placeholders: dict[str, Placeholder | None]) -> None:
+        self._shell.user_ns_hidden[_KEY] = placeholders
 
-    def current(self) -> set[str]:
+    def current(self) -> dict[str, Placeholder | None]:
         """Call it after each cell, so that a name that was reused and then deleted stays gone."""
-        names: set[str] = self._shell.user_ns_hidden.get(_KEY, set())
-        names -= {name for name in names if name in self._shell.user_ns}
-        return names
+        unloaded: dict[str, Placeholder | None] = self._shell.user_ns_hidden.get(_KEY, {})
+        for name in unloaded.keys() & self._shell.user_ns:
+            del unloaded[name]
+        return unloaded
 
     def visit_Module(self, node: ast.Module) -> ast.AST:
         return self.generic_visit(node) if self.current() else node
@@ -35,7 +37,8 @@ class Unloaded(ast.NodeTransformer):
         }
         forget = f"__import__('sys').modules[{__name__!r}].forget"
         first = [
-            ast.parse(f"{name} = {forget}({name!r})").body[0] for name in deleted & self.current()
+            ast.parse(f"{name} = {forget}({name!r})").body[0]
+            for name in deleted & self.current().keys()
         ]
         for statement in first:
             for part in ast.walk(statement):
@@ -49,4 +52,4 @@ class Unloaded(ast.NodeTransformer):
 
 
 def forget(name: str) -> None:
-    Unloaded(get_ipython()).current().discard(name)
+    Unloaded(get_ipython()).current().pop(name, None)

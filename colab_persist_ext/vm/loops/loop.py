@@ -11,8 +11,8 @@ from typing import Any, NamedTuple, NoReturn, cast
 from colab_persist_ext.errors import CheckpointError
 from colab_persist_ext.logs import logged
 from colab_persist_ext.vm.loops import in_place, trail
+from colab_persist_ext.vm.reduction import UnfitError, explain
 from colab_persist_ext.vm.values.records import sha256_of
-from colab_persist_ext.vm.values.reduction import UnfitError, explain
 from colab_persist_ext.vm.values.sources import parse
 
 _LOOK_SECONDS = 0.02

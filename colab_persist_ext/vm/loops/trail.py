@@ -21,7 +21,7 @@ from colab_persist_ext.errors import ColabPersistError
 from colab_persist_ext.protocol.layout import Layout
 from colab_persist_ext.vm.captures import CaptureDesk, CapturePace
 from colab_persist_ext.vm.loops import folders, in_place
-from colab_persist_ext.vm.values import Snapshot, read_values
+from colab_persist_ext.vm.values import NotOnHubError, Snapshot, read_values
 from colab_persist_ext.vm.values.records import sha256_of
 
 Action = Callable[[], None]
@@ -149,12 +149,13 @@ class Trail:
                     self.folder / into,
                     replace(self.desk.limits(logs.hidden.searched()), max_bytes=None),
                     staging=self.desk.new_staging(),
-                    in_memory=True,
+                    is_brief=True,
+                    trusts_hub=into == _NOW and not beside,
                 )
             except (ColabPersistError, OSError) as error:
                 self._warn(str(error))
                 return
-        if skipped := snapshot.report.skipped:
+        if skipped := snapshot.report.skipped | snapshot.report.missing_parts:
             snapshot.discard()
             self._warn(next(iter(skipped.values())))
             return
@@ -178,6 +179,8 @@ class Trail:
                 if into != _NOW:
                     known = {*self._completed_loops(), self.stops[0].identity}
                     write_atomically(self._completed, json.dumps(sorted(known)))
+        except NotOnHubError:
+            self.pace.owe_another()
         except (ColabPersistError, OSError) as error:
             self._warn(str(error))
 

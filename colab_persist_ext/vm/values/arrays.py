@@ -4,7 +4,7 @@ import sys
 from collections.abc import Iterable
 from typing import Any
 
-from colab_persist_ext.vm.values.reduction import RawBytes, Reduction
+from colab_persist_ext.vm.reduction import RawBytes, Reduction
 
 
 def reduce_array(array: Any) -> Reduction | None:

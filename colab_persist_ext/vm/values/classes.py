@@ -6,9 +6,9 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 from colab_persist_ext.logs import logged
+from colab_persist_ext.vm.reduction import Receiver, Reduction, Sender
 from colab_persist_ext.vm.values.fingerprints import fingerprint
 from colab_persist_ext.vm.values.outlines import Step, outline
-from colab_persist_ext.vm.values.reduction import Receiver, Reduction, Sender
 
 # Classes that left or arrived, oldest first. An instance that comes back finds its class here
 # when no variable names it.

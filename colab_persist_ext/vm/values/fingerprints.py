@@ -5,10 +5,10 @@ import io
 import re
 from types import CellType, FunctionType
 
+from colab_persist_ext.vm.reduction import RawBytes, Reduction, Sender, is_importable
 from colab_persist_ext.vm.values.data import DataPickler
 from colab_persist_ext.vm.values.functions import library_of, reduce_cell
 from colab_persist_ext.vm.values.outlines import outline
-from colab_persist_ext.vm.values.reduction import RawBytes, is_importable
 from colab_persist_ext.vm.values.sources import find_source
 
 
@@ -25,7 +25,7 @@ class _Describer(DataPickler):
     """Writes a pickle that is only ever hashed, with descriptions in place of code."""
 
     def __init__(self, file: io.BytesIO) -> None:
-        super().__init__(file)
+        super().__init__(file, Sender(None))
         self._described: list[object] = []
 
     @classmethod
@@ -34,6 +34,9 @@ class _Describer(DataPickler):
         describer.fast = ignore_identity
         describer.dump(value)
         return file.getvalue()
+
+    def give_up(self, value: object, error: Exception) -> Reduction:
+        return str, (type(value).__qualname__,)
 
     def persistent_id(self, value: object) -> object:
         if isinstance(value, RawBytes):

@@ -7,31 +7,20 @@ one is not written again. The manifest is replaced last, so the folder always ho
 import json
 import mmap
 import os
-import shutil
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator
 from io import BufferedReader
 from pathlib import Path
 from typing import Any, NotRequired, TypedDict
 
-import psutil
-
 from colab_persist_ext.drafts import write_atomically
 from colab_persist_ext.errors import CheckpointError, NewerFormatError
 from colab_persist_ext.protocol import wire
-from colab_persist_ext.vm.values.hub import HubCache, HubReader
-from colab_persist_ext.vm.values.records import (
-    APART_BYTES,
-    Record,
-    RecordLayout,
-    name_of,
-    read_blob,
-    record_size,
-)
-from colab_persist_ext.vm.values.reduction import UnfitError
+from colab_persist_ext.vm.reduction import Receiver, UnfitError
+from colab_persist_ext.vm.values.hub import HubReader
+from colab_persist_ext.vm.values.records import RecordLayout, read_blob, record_size
 from colab_persist_ext.vm.values.sharing import Loader
 
-VERSION = 2
-_SPARE_MEMORY_BYTES = 1 << 30
+VERSION = 3
 
 
 class StoredRecord(RecordLayout):
@@ -53,6 +42,8 @@ class VariablesManifest(TypedDict):
     arrivals: dict[str, str]
     session: NotRequired[Section]  # These two came with version 2.
     during_cell: NotRequired[bool]
+    missing_parts: NotRequired[dict[str, str]]  # And these two with version 3.
+    caveats: NotRequired[dict[str, str]]
 
 
 def records_of(manifest: VariablesManifest) -> Iterator[StoredRecord]:
@@ -121,22 +112,22 @@ class VariablesFolder:
             ) from error
         return manifest
 
-    def loader(self, section: Section, namespace: dict[str, Any], on_trial: bool = False) -> Loader:
-        """`on_trial` reads no large blob before it is used, and has zeros for the Hub's."""
-        records, hub = section["records"], HubReader()
+    def loader(self, section: Section, receiver: Receiver) -> Loader:
+        """A trial reads no large blob before it is used, and has zeros for the Hub's."""
+        records, hub, on_trial = section["records"], HubReader(), receiver.on_trial
 
         def open_record(number: int) -> BufferedReader:
             return self._open(records[number]["file"], record_size(records[number]))
 
         def read_apart(place: dict[str, Any], size: int) -> Any:
             if "repository" in place:
-                return mmap.mmap(-1, size) if on_trial else hub.read(place)
+                return mmap.mmap(-1, size) if on_trial else hub.read(place, size)
             with self._open(place["file"], size) as file:
                 if on_trial:
                     return mmap.mmap(file.fileno(), size, access=mmap.ACCESS_COPY)
                 return read_blob(file, size)
 
-        return Loader(records, open_record, namespace, read_apart)
+        return Loader(records, open_record, receiver, read_apart)
 
     def holds(self, name: str, size: int) -> bool:
         path = self._records / name
@@ -155,60 +146,3 @@ class VariablesFolder:
         if not self.holds(name, size):
             raise UnfitError("its data is missing or cut short")
         return (self._records / name).open("rb")
-
-
-class Deposit:
-    """What a folder lacks for a new save. It waits in `staging`, on the same disk, until `commit`.
-
-    With `in_memory`, it is copied to memory as far as there is room, and `write` comes later.
-    """
-
-    def __init__(
-        self, folder: VariablesFolder, staging: Path, hub: HubCache | None, in_memory: bool
-    ) -> None:
-        self._folder, self._staging, self._hub = folder, staging, hub
-        self._room = psutil.virtual_memory().available - _SPARE_MEMORY_BYTES if in_memory else 0
-        self._copies: dict[str, list[memoryview | bytes]] = {}
-        self._names: set[str] = set()
-
-    def add(self, record: Record) -> StoredRecord:
-        inline, apart = [], {}
-        for position, blob in enumerate(record.blobs):
-            memory = blob.read()
-            if blob.size < APART_BYTES:
-                inline.append(memory)
-                continue
-            name = name_of([memory])
-            place = self._hub and self._hub.place_of(blob, name)
-            apart[str(position)] = place or {"file": self._keep(name, [memory], blob.is_copy)}
-        parts = [*inline, *record.chunks]
-        stored = StoredRecord(file=self._keep(name_of(parts), parts, False), **record.layout())
-        if apart:
-            stored["apart"] = apart
-        return stored
-
-    def write(self) -> None:
-        while self._copies:
-            self._stage(*self._copies.popitem())
-
-    def commit(self, manifest: VariablesManifest) -> None:
-        self._folder.commit(manifest, (self._staging / name for name in self._names))
-
-    def discard(self) -> None:
-        shutil.rmtree(self._staging, ignore_errors=True)
-
-    def _keep(self, name: str, parts: Sequence[memoryview], are_copies: bool) -> str:
-        size = sum(map(len, parts))
-        if name not in self._names and not self._folder.holds(name, size):
-            self._names.add(name)
-            if size <= self._room:
-                self._room -= size
-                self._copies[name] = [part if are_copies else bytes(part) for part in parts]
-            else:
-                self._stage(name, parts)
-        return name
-
-    def _stage(self, name: str, parts: Iterable[memoryview | bytes]) -> None:
-        self._staging.mkdir(parents=True, exist_ok=True)
-        with (self._staging / name).open("wb") as file:
-            file.writelines(parts)

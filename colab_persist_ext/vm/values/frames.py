@@ -10,7 +10,7 @@ import sys
 from typing import Any
 
 from colab_persist_ext.logs import logged
-from colab_persist_ext.vm.values.reduction import Reduction
+from colab_persist_ext.vm.reduction import Reduction
 
 # pandas warns about a frame of more blocks than this, so a wider one is consolidated.
 _MOST_BLOCKS = 100

@@ -5,60 +5,79 @@ A tensor's size and first bytes name the candidates in the download cache. Only 
 
 import functools
 import importlib
+import itertools
 import json
 import os
 import re
 import sys
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from colab_persist_ext.logs import logged, without_addresses
+from colab_persist_ext.vm.reduction import RawBytes, UnfitError, explain
 from colab_persist_ext.vm.values.records import APART_BYTES, name_of, read_blob
-from colab_persist_ext.vm.values.reduction import RawBytes, UnfitError, explain
 
-_START_ELEMENTS = 32
+_START_BYTES = 32
+_PIECE_BYTES = 16 << 20
 _FLOATS = {"F32": ("float32", 4), "F16": ("float16", 2), "BF16": ("bfloat16", 2)}
 _SNAPSHOT = re.compile(r"models--([^/]+)/snapshots/([0-9a-f]{40})/(.+)")
 
 
 @dataclass(frozen=True)
 class HubTensor:
-    """`dtype` is the type that it had in memory, which a loader may have cast it to."""
+    """`dtype` is the type that it had in memory. A loader may have cast it, and `via` another."""
 
     repository: str
     revision: str
     file: str
     tensor: str
     dtype: str
+    via: str = ""
+
+
+Candidate = tuple[Path, HubTensor]
+_read_already: set[HubTensor] = set()
+_by_digest: dict[str, HubTensor] = {}
 
 
 class HubCache:
     """The tensors that this machine has downloaded."""
 
     def __init__(self) -> None:
-        self._index: dict[tuple[int, bytes], list[tuple[Path, HubTensor]]] = {}
-        if constants := sys.modules.get("huggingface_hub.constants"):
+        self._index: dict[tuple[int, bytes], list[Candidate]] = {}
+        constants = sys.modules.get("huggingface_hub.constants")
+        if constants and "torch" in sys.modules:
             for path in sorted(Path(constants.HF_HUB_CACHE).glob("*/snapshots/**/*.safetensors")):
-                with logged(OSError, ValueError, LookupError):
-                    for key, tensor in _tensors_in(path) if "torch" in sys.modules else ():
+                with logged(Exception):  # Whatever is wrong with it, its tensors can be stored.
+                    for key, tensor in _tensors_in(path):
                         self._index.setdefault(key, []).append((path, tensor))
         self._sizes = {size for size, _ in self._index}
 
     def may_hold(self, blob: RawBytes) -> bool:
         return bool(self._candidates(blob))
 
-    def place_of(self, blob: RawBytes, digest: str) -> dict[str, Any] | None:
-        for path, tensor in self._candidates(blob):
-            with logged(OSError, UnfitError):
-                if _digest(path, tensor) == digest:
-                    return {"hash": digest, **vars(tensor)}
-        return None
+    def unread_candidates(self, blob: RawBytes) -> list[Candidate]:
+        return [found for found in self._candidates(blob) if found[1] not in _read_already]
 
-    def _candidates(self, blob: RawBytes) -> list[tuple[Path, HubTensor]]:
+    def place_of(self, digest: str, candidates: Iterable[Candidate] = ()) -> dict[str, Any] | None:
+        """The tensor with this digest, among `candidates` and those that have been read before."""
+        for path, tensor in candidates:
+            if digest not in _by_digest and tensor not in _read_already:
+                _read_already.add(tensor)
+                with logged(OSError, UnfitError):
+                    _by_digest.setdefault(name_of(_pieces(path, tensor)), tensor)
+        return reference_to(_by_digest[digest], digest) if digest in _by_digest else None
+
+    def _candidates(self, blob: RawBytes) -> list[Candidate]:
         if not (blob.read_start and blob.size in self._sizes):
             return []
-        return self._index.get((blob.size, blob.read_start(_START_ELEMENTS)), [])
+        return self._index.get((blob.size, blob.read_start(_START_BYTES)), [])
+
+
+def reference_to(tensor: HubTensor, digest: str) -> dict[str, Any]:
+    return {"hash": digest, **vars(tensor)}
 
 
 class HubReader:
@@ -67,16 +86,19 @@ class HubReader:
     def __init__(self) -> None:
         self._files: dict[tuple[str, str, str], Path | str] = {}
 
-    def read(self, place: dict[str, Any]) -> bytearray:
+    def read(self, place: dict[str, Any], size: int) -> bytearray:
         tensor = HubTensor(**{key: value for key, value in place.items() if key != "hash"})
         key = tensor.repository, tensor.revision, tensor.file
         if key not in self._files:
             self._files[key] = _download(tensor)
         if isinstance(path := self._files[key], str):
             raise UnfitError(f"its frozen weights are on the Hugging Face Hub, and {path}")
-        data = _read(path, tensor)
+        data, end = bytearray(size), 0
+        for piece in _pieces(path, tensor):
+            data[end : (end := end + len(piece))] = piece
         if name_of([memoryview(data)], like=place["hash"]) != place["hash"]:
             raise UnfitError(f"{tensor.tensor} of {tensor.repository} is not what was saved")
+        _by_digest.setdefault(place["hash"], tensor)
         return data
 
 
@@ -95,11 +117,8 @@ def _header(path: Path) -> dict[str, tuple[str, int, int]]:
     with path.open("rb") as file:
         length = int.from_bytes(file.read(8), "little")
         fields = json.loads(file.read(min(length, os.fstat(file.fileno()).st_size)))
-    spans = {
-        name: (f["dtype"], *f["data_offsets"])
-        for name, f in fields.items()
-        if "dtype" in f and "shape" in f
-    }
+    fields.pop("__metadata__", None)
+    spans = {name: (field["dtype"], *field["data_offsets"]) for name, field in fields.items()}
     return {name: (dtype, 8 + length + a, b - a) for name, (dtype, a, b) in spans.items()}
 
 
@@ -107,32 +126,45 @@ def _header(path: Path) -> dict[str, tuple[str, int, int]]:
 def _tensors_in(path: Path) -> list[tuple[tuple[int, bytes], HubTensor]]:
     if not (match := _SNAPSHOT.search(path.as_posix())):
         return []
-    found = []
+    found, repository = [], match[1].replace("--", "/")
     for name, (stored, _, size) in _header(path).items():
-        for dtype in _FLOATS if stored in _FLOATS else [stored]:
-            tensor = HubTensor(match[1].replace("--", "/"), match[2], match[3], name, dtype)
-            cast_size = size if dtype == stored else size // _FLOATS[stored][1] * _FLOATS[dtype][1]
-            if cast_size >= APART_BYTES:
-                start = _read(path, tensor, most=4 * _START_ELEMENTS)[:_START_ELEMENTS]
-                found.append(((cast_size, bytes(start)), tensor))
+        if 2 * size < APART_BYTES:
+            continue
+        first = next(_stored_pieces(path, name, 2 * _START_BYTES))
+        for via, dtype in _casts(stored):
+            tensor = HubTensor(repository, match[2], match[3], name, dtype, via)
+            start = _cast(first, stored, tensor)
+            found.append(((size * len(start) // len(first), bytes(start[:_START_BYTES])), tensor))
     return found
 
 
-@functools.cache
-def _digest(path: Path, tensor: HubTensor) -> str:
-    return name_of([memoryview(_read(path, tensor))])
+def _casts(stored: str) -> list[tuple[str, str]]:
+    """The ways from a file's type to a tensor's. Going through float32 would change nothing."""
+    if stored not in _FLOATS:
+        return [("", stored)]
+    ways = itertools.product(("", "F16", "BF16"), _FLOATS)
+    return [(via, dtype) for via, dtype in ways if via not in (stored, dtype)]
 
 
-def _read(path: Path, tensor: HubTensor, most: int = sys.maxsize) -> bytearray:
-    stored, start, size = _header(path)[tensor.tensor]
+def _pieces(path: Path, tensor: HubTensor) -> Iterator[bytearray]:
+    stored = _header(path)[tensor.tensor][0]
+    for piece in _stored_pieces(path, tensor.tensor, _PIECE_BYTES):
+        yield _cast(piece, stored, tensor)
+
+
+def _stored_pieces(path: Path, name: str, step: int) -> Iterator[bytearray]:
+    _, start, size = _header(path)[name]
     with path.open("rb") as file:
         file.seek(start)
-        data = read_blob(file, min(size, most))
-    if stored == tensor.dtype:
-        return data
-    torch = importlib.import_module("torch")
-    source = torch.frombuffer(data, dtype=getattr(torch, _FLOATS[stored][0]))
-    name, width = _FLOATS[tensor.dtype]
-    cast = bytearray(len(source) * width)
-    torch.frombuffer(cast, dtype=getattr(torch, name)).copy_(source)
-    return cast
+        for done in range(0, size, step):
+            yield read_blob(file, min(step, size - done))
+
+
+def _cast(data: bytearray, stored: str, tensor: HubTensor) -> bytearray:
+    for wanted in filter(None, (tensor.via, tensor.dtype)):
+        if wanted != stored:
+            torch, (name, width) = importlib.import_module("torch"), _FLOATS[wanted]
+            source = torch.frombuffer(data, dtype=getattr(torch, _FLOATS[stored][0]))
+            data, stored = bytearray(len(source) * width), wanted
+            torch.frombuffer(data, dtype=getattr(torch, name)).copy_(source)
+    return data

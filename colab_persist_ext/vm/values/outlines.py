@@ -14,8 +14,8 @@ from contextlib import ExitStack, contextmanager
 from types import FunctionType, GetSetDescriptorType, MemberDescriptorType
 from typing import Any, NamedTuple
 
+from colab_persist_ext.vm.reduction import is_importable
 from colab_persist_ext.vm.values.functions import library_of
-from colab_persist_ext.vm.values.reduction import is_importable
 
 _BOOKKEEPING = {
     *("__module__", "__slots__", "__orig_bases__", "__parameters__", "__type_params__"),
@@ -27,6 +27,8 @@ _BOOKKEEPING = {
 }
 _DATACLASS_OPTIONS = ("init", "repr", "eq", "order", "unsafe_hash", "frozen")
 _FIELD_OPTIONS = ("default", "default_factory", "init", "repr", "hash", "compare", "kw_only")
+# An annotation that is a string shows its kind only if the notebook's imports are in place.
+_FIELD_MARKERS = {"_FIELD_CLASSVAR": typing.ClassVar, "_FIELD_INITVAR": dataclasses.InitVar}
 
 Step = tuple[Callable[..., Any], tuple[Any, ...]]
 
@@ -81,11 +83,36 @@ def _outline_class(cls: type, members: dict[str, Any]) -> Outline:
     finish: list[Step] = []
     if "__dataclass_params__" in vars(cls):
         members = {k: v for k, v in members.items() if not _is_dataclass_method(k, v)}
+        if hasattr(cls, "__dataclass_transform__"):
+            return _outline_transformed(cls, body, members)
         finish.append((_make_dataclass, _dataclass_arguments(cls)))
     if vars(cls).get("_is_protocol"):
         finish.append((_make_protocol, (getattr(cls, "_is_runtime_protocol", False),)))
     build = _build_class, (type(cls), cls.__name__, cls.__bases__, body)
     return Outline(build, members, tuple(finish))
+
+
+def _outline_transformed(cls: type, body: dict[str, Any], members: dict[str, Any]) -> Outline:
+    """A dataclass that a library's base class makes, as Flax's does. It will make it again."""
+    own, (options, fields) = inspect.get_annotations(cls), _dataclass_arguments(cls)
+    fields = [field for field in fields if field[0] in own]
+    build = _build_transformed, (type(cls), cls.__name__, cls.__bases__, body, options, fields)
+    return Outline(build, members)
+
+
+def _build_transformed(
+    metaclass: type[type],
+    name: str,
+    bases: tuple[type, ...],
+    body: dict[str, Any],
+    options: dict[str, bool],
+    fields: list[Any],
+) -> type:
+    declared = {field: dataclasses.field(**settings) for field, _, _, settings in fields}
+    hints = {field: _FIELD_MARKERS.get(kind, hint) for field, kind, hint, _ in fields}
+    cls = _build_class(metaclass, name, bases, body | declared | {"__annotations__": hints})
+    # A base class from a cell has no say, since its hooks do not run again.
+    return cls if "__dataclass_params__" in vars(cls) else dataclasses.dataclass(**options)(cls)
 
 
 def _build_class(
@@ -144,10 +171,10 @@ def _dataclass_arguments(cls: Any) -> tuple[dict[str, bool], list[Any]]:
 
 
 def _make_dataclass(cls: Any, options: dict[str, bool], fields: list[Any]) -> None:
-    # An annotation that is a string shows its kind only if the notebook's imports are in place.
-    markers = {"_FIELD_CLASSVAR": typing.ClassVar, "_FIELD_INITVAR": dataclasses.InitVar}
     with _borrowed(cls, "__annotations__", *(name for name, *_ in fields)):
-        cls.__annotations__ = {name: markers.get(kind, hint) for name, kind, hint, _ in fields}
+        cls.__annotations__ = {
+            name: _FIELD_MARKERS.get(kind, hint) for name, kind, hint, _ in fields
+        }
         for name, _, _, settings in fields:
             setattr(cls, name, dataclasses.field(**settings))
         dataclasses.dataclass(**options)(cls)

@@ -1,6 +1,6 @@
 """One variable on its way to another interpreter, with the globals that its code uses.
 
-The wire form is a line of JSON followed by records. Both ends run the same release.
+The wire form is a line of JSON followed by records.
 """
 
 import json
@@ -14,9 +14,9 @@ from types import FunctionType
 from typing import Any, TypedDict
 
 from colab_persist_ext.errors import TransferError
+from colab_persist_ext.vm.reduction import Receiver, Sender, UnfitError, explain
 from colab_persist_ext.vm.values.arrivals import belongs_to_ipython, note_arrival, welcome
 from colab_persist_ext.vm.values.records import RecordLayout, record_size, sha256_of
-from colab_persist_ext.vm.values.reduction import Sender, UnfitError, explain
 from colab_persist_ext.vm.values.sharing import Loader, Survey, cut, survey
 
 
@@ -41,11 +41,14 @@ class _Header(TypedDict):
     records: list[RecordLayout]
 
 
-def pack(name: str, value: object, python: tuple[int, int] | None) -> Parcel:
+def pack(
+    name: str, value: object, python: tuple[int, int] | None, is_for_older_release: bool = False
+) -> Parcel:
     """Serialise `value` for a receiver on that version of Python, or on any if it is None."""
     try:
-        surveys = _survey_with_globals(name, value, python)
-        records = [record for _, record in cut(surveys, Sender(python))]
+        sender = Sender(python, is_for_older_release=is_for_older_release, variables=[value])
+        surveys = _survey_with_globals(name, value, sender)
+        records = [record for _, record in cut(surveys, sender)]
         # Data that was sent by name is the receiver's from then on, so it needs no digest.
         tracked = list(surveys)[0 if isinstance(value, type | FunctionType) else 1 :]
         header = _Header(
@@ -74,10 +77,7 @@ def unpack(source: Path | bytes, name: str, namespace: dict[str, Any]) -> object
         raise TransferError(f"The variable {name} cannot be loaded: {explain(error)}.") from error
 
 
-def _survey_with_globals(
-    name: str, value: object, python: tuple[int, int] | None
-) -> dict[str, Survey]:
-    sender = Sender(python)
+def _survey_with_globals(name: str, value: object, sender: Sender) -> dict[str, Survey]:
     surveys = {name: survey(value, sender)}
     while pending := [
         (key, used)
@@ -105,7 +105,7 @@ def _open(file: BufferedReader, namespace: dict[str, Any]) -> tuple[_Header, Loa
         file.seek(starts[number])
         return nullcontext(file)
 
-    return header, Loader(header["records"], open_record, namespace)
+    return header, Loader(header["records"], open_record, Receiver(namespace))
 
 
 def _receive(header: _Header, loader: Loader, name: str, namespace: dict[str, Any]) -> object:
@@ -114,7 +114,7 @@ def _receive(header: _Header, loader: Loader, name: str, namespace: dict[str, An
     wanted = welcome({key: digests[key] for key in reversed(names[1:]) if key != name}, namespace)
     replaced = {key: namespace[key] for key in wanted if key in namespace}
     try:
-        failures = loader.bind((key, names.index(key)) for key in wanted)
+        failures = loader.bind({key: names.index(key) for key in wanted}, namespace)
         value = loader.value(0)
         for key, reason in failures.items():
             raise UnfitError(f"it uses {key}, and {reason}")

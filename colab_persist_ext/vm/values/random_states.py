@@ -5,7 +5,7 @@ import sys
 from dataclasses import dataclass
 from typing import Any
 
-from colab_persist_ext.vm.values.reduction import Reduction
+from colab_persist_ext.vm.reduction import Reduction
 
 GENERATORS = {
     "random": ("getstate", "setstate"),

@@ -3,31 +3,43 @@
 import functools
 import hashlib
 import pickle
+import re
+import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from io import BufferedReader
+from io import BufferedReader, RawIOBase
+from itertools import accumulate
 from types import CellType, CodeType, FunctionType
-from typing import Any, NotRequired, TypedDict
+from typing import IO, Any, NotRequired, TypedDict
 
 from colab_persist_ext.checkpoints.optional import try_import
-from colab_persist_ext.vm.values.arrays import reduce_view
-from colab_persist_ext.vm.values.classes import reduce_class
-from colab_persist_ext.vm.values.data import DataPickler
-from colab_persist_ext.vm.values.fingerprints import is_built_in
-from colab_persist_ext.vm.values.functions import reduce_cell, reduce_code, reduce_function
-from colab_persist_ext.vm.values.reduction import (
+from colab_persist_ext.vm import libraries
+from colab_persist_ext.vm.reduction import (
+    Call,
     RawBytes,
     Receiver,
+    Reduction,
     Sender,
     UnfitError,
     is_importable,
 )
+from colab_persist_ext.vm.value_files import follow_path
+from colab_persist_ext.vm.values.arrays import reduce_view
+from colab_persist_ext.vm.values.classes import reduce_class
+from colab_persist_ext.vm.values.data import DataPickler
+from colab_persist_ext.vm.values.fingerprints import is_built_in
+from colab_persist_ext.vm.values.forgiving import ForgivingUnpickler
+from colab_persist_ext.vm.values.functions import reduce_cell, reduce_code, reduce_function
+from colab_persist_ext.vm.values.placeholders import find_global
+from colab_persist_ext.vm.values.tables import LONG, Table, as_table
 
 _NUMBERS = frozenset({int, float, bool, type(None)})
 APART_BYTES = 64 << 10
 """A saved blob of this size is a file of its own, which a later save need not write again."""
 _SHORT = 4096
 """Text and blobs below this size are not worth keeping apart."""
+
+_PATH = re.compile(r"/[^\0\n]{1,1024}")
 
 Address = tuple[int, int]
 """The number of a record, and the position of an object in it."""
@@ -59,6 +71,8 @@ class Record:
     blobs: list[RawBytes] = field(default_factory=list)
     chunks: list[memoryview] = field(default_factory=list)
     needs: list[int] = field(default_factory=list)
+    unsaved_path: str | None = None
+    """The first path among its texts that leads to something which the receiver will lack."""
 
     def write(self, chunk: bytes | bytearray | pickle.PickleBuffer) -> None:
         # The pickler hands over a large `bytes` or `bytearray` itself, so this copies nothing.
@@ -99,20 +113,66 @@ def write_record(
     return record
 
 
-def read_record(
-    file: BufferedReader,
-    layout: RecordLayout,
-    needed: Sequence[list[object]],
-    receiver: Receiver,
-    read_apart: ReadApart | None,
-) -> list[object]:
-    """The objects of the record that starts here. `needed` holds those of `layout["needs"]`."""
-    blobs = []
-    for position, size in enumerate(layout["blobs"]):
-        place = layout.get("apart", {}).get(str(position))
-        blobs.append(read_apart(place, size) if place and read_apart else read_blob(file, size))
-    objects: list[object] = _Unpickler(file, blobs, needed, receiver).load()
-    return objects
+class RecordReader:
+    """The record that starts here in `file`. `needed` has the objects of `layout["needs"]`.
+
+    A blob is read when the pickle comes to it, so one that moves on to a GPU is soon let go.
+    """
+
+    def __init__(
+        self,
+        file: BufferedReader,
+        layout: RecordLayout,
+        needed: Sequence[list[object]],
+        receiver: Receiver,
+        read_apart: ReadApart | None,
+    ) -> None:
+        self._file, self._needed, self._receiver = file, needed, receiver
+        self._sizes, self._read_apart = layout["blobs"], read_apart
+        self._apart = layout.get("apart", {})
+        held = (0 if str(n) in self._apart else size for n, size in enumerate(self._sizes))
+        self._starts = list(accumulate(held, initial=file.tell()))
+        self._pickle = BufferedReader(_Cursor(file, self._starts[-1]))
+
+    def read(self) -> list[object]:
+        objects: list[object] = _Unpickler(self._pickle, self._resolve).load()
+        return objects
+
+    def read_forgivingly(self) -> tuple[list[object], str | None]:
+        """With placeholders for what fails. Also says why, if some of its data was not there."""
+        unpickler = ForgivingUnpickler(self._pickle, self._resolve, self._receiver)
+        return unpickler.load(), unpickler.lacking
+
+    def _resolve(self, reference: Any) -> object:
+        if type(reference) is not tuple:
+            return reference
+        match reference:
+            case ("blob", number):
+                if (place := self._apart.get(str(number))) and self._read_apart:
+                    return self._read_apart(place, self._sizes[number])
+                self._file.seek(self._starts[number])
+                return read_blob(self._file, self._sizes[number])
+            case ("shared", need, position):
+                return self._needed[need][position]
+            case ("receiver",):
+                return self._receiver
+        return reference
+
+
+class _Cursor(RawIOBase):
+    """Reads on from a position of its own, wherever else the file is read meanwhile."""
+
+    def __init__(self, file: BufferedReader, position: int) -> None:
+        self._file, self._position = file, position
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        self._file.seek(self._position)
+        count = self._file.readinto(buffer)
+        self._position += count
+        return count
 
 
 def read_blob(file: BufferedReader, size: int) -> bytearray:
@@ -130,74 +190,92 @@ class _Pickler(DataPickler):
     def __init__(
         self, record: Record, sender: Sender, locate: Callable[[object], Address | None]
     ) -> None:
-        super().__init__(record)
-        self._record, self._sender, self._locate = record, sender, locate
+        super().__init__(record, sender)
+        self._record, self._locate = record, locate
+        self._globals = vars(sys.modules["__main__"]) if sender.is_save else None
 
     def persistent_id(self, value: Any) -> object:
         kind = type(value)
         if kind in _NUMBERS:
             return None
+        if kind is str and (known := self.texts.get(value)) is not None:
+            return known
         if (kind is str or kind is bytes) and len(value) < _SHORT:
             return super().persistent_id(value)
         if kind is RawBytes:
             if value.size < _SHORT:
                 return bytearray(value.read() if value.size else b"")
-            return "blob", self._record.attach(value, self._sender.is_free(value))
-        if value is Receiver:
+            return "blob", self._record.attach(value, self.sender.is_free(value))
+        if value is Receiver or kind is Receiver:
             return ("receiver",)
+        if value is self._globals:
+            return Call(getattr, Receiver, "namespace")
         if address := self._locate(value):
             number, position = address
             if number not in self._record.needs:
                 self._record.needs.append(number)
             return "shared", self._record.needs.index(number), position
+        if (kind is list or kind is dict) and len(value) > LONG and (table := self._table(value)):
+            return table
         return super().persistent_id(value)
 
-    def reducer_override(self, value: Any) -> Any:
+    def _table(self, container: Any) -> Call | None:
+        """Unless one of its texts needs our care."""
+        if (key := (Table, id(container))) not in self.sender.notes:
+            self.sender.notes[key] = container, as_table(container)
+        table: Table | None = self.sender.notes[key][1]
+        if table is None or self.is_secret(table.data):
+            return None
+        return table.stand_in if all(self.stand_in_for_text(p) is p for p in table.paths) else None
+
+    def stand_in_for_text(self, text: str) -> object:
+        stand_in = super().stand_in_for_text(text)
+        if not (stand_in is text and self.sender.is_save and _PATH.fullmatch(text)):
+            return stand_in
+        stand_in, is_lost = follow_path(text, self.sender, warns=not self._record.unsaved_path)
+        if is_lost:
+            self._record.unsaved_path = text
+        return stand_in
+
+    def give_up(self, value: object, error: Exception) -> Reduction:
+        if isinstance(value, str | bytes):
+            self._locate(value)  # A survey is to know that it has reached this.
+        return super().give_up(value, error)
+
+    def reduce(self, value: Any) -> Any:
         kind = type(value)
-        if kind is FunctionType and not is_importable(value):
-            return reduce_function(value, self._sender)
+        if kind is FunctionType:
+            return NotImplemented if is_importable(value) else self._reduce_function(value)
         if kind is CodeType:
-            return reduce_code(value, self._sender)
+            return reduce_code(value, self.sender)
         if kind is CellType:
             return reduce_cell(value)
-        if issubclass(kind, type) and not is_importable(value) and not is_built_in(value):
-            return reduce_class(value, self._sender)
-        return reduce_view(value, self._sender.arrays) or super().reducer_override(value)
+        if issubclass(kind, type) and not (is_importable(value) or is_built_in(value)):
+            return reduce_class(value, self.sender)
+        return reduce_view(value, self.sender.arrays) or super().reduce(value)
+
+    def _reduce_function(self, function: FunctionType) -> Reduction:
+        reducers = libraries.reducers_for([function.__globals__.get("__name__")])
+        if reduction := self.ask_libraries(reducers, function):
+            return reduction
+        if self.sender.secrets:
+            self.refuse_secrets(reduce_code(function.__code__, self.sender))
+        return reduce_function(function, self.sender)
 
 
 class _Unpickler(pickle.Unpickler):
-    def __init__(
-        self,
-        file: BufferedReader,
-        blobs: list[bytearray],
-        needed: Sequence[list[object]],
-        receiver: Receiver,
-    ) -> None:
+    def __init__(self, file: IO[bytes], resolve: Callable[[Any], object]) -> None:
         super().__init__(file)
-        self._blobs, self._needed, self._receiver = blobs, needed, receiver
+        self._resolve = resolve
 
     def persistent_load(self, reference: Any) -> object:
-        match reference:
-            case ("blob", number):
-                return self._blobs[number]
-            case ("shared", need, position):
-                return self._needed[need][position]
-            case ("receiver",):
-                return self._receiver
-        return reference
+        return self._resolve(reference)
 
     def find_class(self, module: str, name: str) -> Any:
-        try:
-            return super().find_class(module, name)
-        except (ModuleNotFoundError, AttributeError):
-            # Private modules come and go: Python 3.13 alone has `pathlib._local`.
-            public, is_private, _ = module.partition("._")
-            if not is_private:
-                raise
-            return super().find_class(public, name)
+        return find_global(module, name)
 
 
-def name_of(parts: Iterable[memoryview | bytes], like: str = "xxh128-") -> str:
+def name_of(parts: Iterable[memoryview | bytes | bytearray], like: str = "xxh128-") -> str:
     """A name that follows from the content, by the same hash as `like` if that is at hand."""
     if not (like.startswith("xxh128-") and (xxhash := _xxhash())):
         return sha256_of(parts)
@@ -212,7 +290,7 @@ def _xxhash() -> Any:
     return try_import("xxhash")
 
 
-def sha256_of(parts: Iterable[memoryview | bytes]) -> str:
+def sha256_of(parts: Iterable[memoryview | bytes | bytearray]) -> str:
     digest = hashlib.sha256()
     for part in parts:
         digest.update(part)

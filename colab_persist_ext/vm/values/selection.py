@@ -1,86 +1,133 @@
 """Chooses the variables that a save can take, and says why it cannot take the others."""
 
-import sys
-from collections.abc import Callable, Collection, Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
 from itertools import chain
-from typing import NamedTuple
 
 from colab_persist_ext.events import format_bytes
-from colab_persist_ext.vm.values.arrays import viewable_arrays
-from colab_persist_ext.vm.values.records import Record, TooLargeError
-from colab_persist_ext.vm.values.reduction import (
+from colab_persist_ext.vm.reduction import (
     Attend,
-    RawBytes,
+    Remark,
+    Remarks,
     Sender,
     UnfitError,
+    UnreadableError,
     explain,
     message_of,
 )
+from colab_persist_ext.vm.values.arrays import viewable_arrays
+from colab_persist_ext.vm.values.data import HOLDS_SECRET
+from colab_persist_ext.vm.values.parts import arrays_in, by_path, texts_of
+from colab_persist_ext.vm.values.records import Record, TooLargeError
 from colab_persist_ext.vm.values.sharing import Owners, Survey, UnsteadyError, cut, survey
 
+SALVAGE_PREFIX = "the tensors of "
+"""Begins the name under which the arrays of a lost variable or part are saved."""
 _SEARCH_WINDOW = 1 << 20
-_HOLDS_SECRET = "it holds a secret"
 
 
 class TooMuch(str):
     """A reason for leaving a variable out that a higher limit would remove."""
 
 
-class Selection(NamedTuple):
+class Unreadable(str):
+    """A reason for leaving a variable out that makes its last saved state the best there is."""
+
+
+class _ResizedError(Exception):
+    """Another thread has resized a container while it was being pickled."""
+
+
+@dataclass
+class Selection:
     names: list[str]
-    records: list[Record]
+    records: list[tuple[Owners, Record]]
     skipped: dict[str, str]
+    template: Sender
+    """With which the same values would give the same records again."""
+    missing_parts: dict[str, str]
+    caveats: dict[str, str]
 
 
 def select(
-    variables: Mapping[str, object],
-    limit: float,
-    secrets: Collection[str],
-    attend: Attend,
-    is_free: Callable[[RawBytes], bool] = Sender.is_free,
+    variables: Mapping[str, object], limit: float, template: Sender, attend: Attend
 ) -> Selection:
-    """Pickle what can be, holds none of `secrets`, and fits in `limit` bytes all together."""
-    secrets = [secret for secret in secrets if secret]
-    sender = Sender(sys.version_info[:2], viewable_arrays(variables.values()), is_free=is_free)
-    surveys: dict[str, Survey] = {}
-    skipped: dict[str, str] = {}
-    for name, value in variables.items():
-        try:
-            surveys[name] = _examine(value, sender, limit, secrets, attend(name))
-        except UnfitError as error:
-            skipped[name] = error.args[0]
+    """Pickle what can be, holds no secret, and fits in `limit` bytes all together."""
+    values = list(variables.values())
+    sender = replace(template, variables=values, arrays=viewable_arrays(values))
+    try:
+        surveys, skipped = _survey_all(variables, sender, limit, attend)
+    except _ResizedError:
+        careful = replace(template, copies_containers=True)
+        return select(variables, limit, careful, attend)
+    parts = _about(surveys, sender.left_out)
+    lost = {name: variables[name] for name, why in skipped.items() if type(why) is str}
+    lost |= {path: remark.about for path, remark in parts.items()}
+    salvage = {SALVAGE_PREFIX + k: found for k, v in lost.items() if (found := arrays_in(v))}
+    surveys |= _survey_all(salvage, sender, limit, attend)[0]
     records = _fit(surveys, skipped, sender, limit, attend)
     # A small view may have failed only for the array behind it. Without that, it is a copy.
     wholes = {id(arrays[0]) for arrays in sender.arrays.values()}
-    lost = {name: why for name, why in skipped.items() if id(variables[name]) in wholes}
-    if 0 < len(lost) < len(skipped):
-        others = {name: value for name, value in variables.items() if name not in lost}
-        rest = select(others, limit, secrets, attend, is_free)
-        return rest._replace(skipped=rest.skipped | lost)
-    return Selection([name for name in surveys if name not in skipped], records, skipped)
+    gone = {name: why for name, why in skipped.items() if id(variables.get(name)) in wholes}
+    if 0 < len(gone) < len(skipped):
+        others = {name: value for name, value in variables.items() if name not in gone}
+        rest = select(others, limit, template, attend)
+        return replace(rest, skipped=rest.skipped | gone)
+    kept = {name: alone for name, alone in surveys.items() if name not in skipped}
+    caveats = {
+        name: f"it names {path}, which is not saved"
+        for name, alone in kept.items()
+        if (path := alone.record.unsaved_path) and is_variable(name)
+    }
+    caveats |= texts_of(_about(kept, sender.caveats))
+    return Selection(list(kept), records, skipped, template, texts_of(parts), caveats)
 
 
-def _examine(
-    value: object,
-    sender: Sender,
-    limit: float,
-    secrets: Collection[str],
-    attendance: AbstractContextManager[object],
-) -> Survey:
+def _about(surveys: Mapping[str, Survey], remarks: Remarks) -> dict[str, Remark]:
+    """Those about parts of these variables, by path. A running function's own go unsaid."""
+    named = {name: alone for name, alone in surveys.items() if is_variable(name)}
+    reached = {k: remarks[k] for alone in named.values() for k in remarks.keys() & alone.reached}
+    return by_path(reached, {name: alone.value for name, alone in named.items()})
+
+
+def is_variable(name: str) -> bool:
+    """Rather than a running function's local, a library's state, or salvage."""
+    return "." not in name and " " not in name
+
+
+def _survey_all(
+    variables: Mapping[str, object], sender: Sender, limit: float, attend: Attend
+) -> tuple[dict[str, Survey], dict[str, str]]:
+    surveys, skipped = {}, {}
+    for name, value in variables.items():
+        try:
+            surveys[name] = _examine(name, value, sender, limit, attend)
+        except UnfitError as error:
+            skipped[name] = error.args[0]
+    return surveys, skipped
+
+
+def _examine(name: str, value: object, sender: Sender, limit: float, attend: Attend) -> Survey:
     try:
-        with attendance:
+        with attend(name):
             alone = survey(value, sender, limit)
-        if not secrets or not _holds_any(alone.record, secrets):
+        if whole := sender.left_out.get(id(value)):
+            raise UnfitError(whole.text)
+        if not sender.secrets or not _holds_any(alone.record, sender.secrets):
             return alone
     except TooLargeError:
         raise UnfitError(TooMuch(f"it is larger than the limit of {format_bytes(limit)}")) from None
+    except UnreadableError as error:
+        raise UnfitError(Unreadable(error)) from None
     except KeyboardInterrupt:
         raise
     except BaseException as error:
-        if not any(secret in message_of(error) for secret in secrets):
+        message = message_of(error)
+        if "during iteration" in message and not sender.copies_containers:
+            raise _ResizedError from None
+        if not any(secret in message for secret in sender.secrets):
             raise UnfitError(explain(error)) from None
-    raise UnfitError(_HOLDS_SECRET)
+    raise UnfitError(HOLDS_SECRET)
 
 
 def _fit(
@@ -89,7 +136,7 @@ def _fit(
     sender: Sender,
     limit: float,
     attend: Attend,
-) -> list[Record]:
+) -> list[tuple[Owners, Record]]:
     """The records of as many variables as fit. Those that do not are added to `skipped`."""
     while True:
         remaining = {name: alone for name, alone in surveys.items() if name not in skipped}
@@ -100,7 +147,7 @@ def _fit(
             continue
         excess = _excess(remaining, records, limit)
         if not excess:
-            return [record for _, record in records]
+            return records
         skipped |= dict.fromkeys(
             excess, TooMuch(f"the total would pass the limit of {format_bytes(limit)}")
         )

@@ -3,36 +3,36 @@
 One pickle of everything keeps identity but fails as a whole; one pickle for each variable does
 the opposite. So objects are grouped by their *owners*, the set of variables that reach them, and
 each group is a record. What an object points to has at least its owners, so records never form
-a cycle. A record that fails to load costs its owners alone, and each of them did hold the
-object that failed.
+a cycle. A record that fails to load is read again, with placeholders for the parts that fail. If
+that fails too, it costs its owners alone, and each of them did hold the object that failed.
 """
 
-import sys
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
 from io import BufferedReader
-from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
 from typing import Any
 
-from colab_persist_ext.vm.values.records import (
-    Address,
-    ReadApart,
-    Record,
-    RecordLayout,
-    read_record,
-    write_record,
-)
-from colab_persist_ext.vm.values.reduction import (
+from colab_persist_ext.logs import logged
+from colab_persist_ext.vm.reduction import (
     Attend,
     Receiver,
     Sender,
     UnfitError,
     explain,
-    is_importable,
+    has_identity,
     unattended,
+)
+from colab_persist_ext.vm.values.placeholders import Placeholder
+from colab_persist_ext.vm.values.records import (
+    Address,
+    ReadApart,
+    Record,
+    RecordLayout,
+    RecordReader,
+    write_record,
 )
 
 Owners = frozenset[str]
@@ -106,22 +106,11 @@ def _shared_objects(surveys: Mapping[str, Survey]) -> dict[int, Owners]:
     all_owners: dict[int, list[str]] = defaultdict(list)
     for name, alone in surveys.items():
         for key, found in alone.reached.items():
-            if first_owner.setdefault(key, name) != name and _has_identity(found):
+            if first_owner.setdefault(key, name) != name and has_identity(found):
                 all_owners[key].append(name)
     groups: dict[Owners, Owners] = {}
     shared = ((key, frozenset([first_owner[key], *names])) for key, names in all_owners.items())
     return {key: groups.setdefault(owners, owners) for key, owners in shared}
-
-
-def _has_identity(found: Any) -> bool:
-    """False for what is the same wherever it is pickled, and would only tie records together."""
-    kind = type(found)
-    if issubclass(kind, type | FunctionType | BuiltinFunctionType):
-        return not is_importable(found)
-    if kind is tuple:
-        return bool(found)
-    dtypes = [getattr(sys.modules.get(library), "dtype", ()) for library in ("numpy", "torch")]
-    return not issubclass(kind, (ModuleType, CodeType, *dtypes))
 
 
 class Loader:
@@ -131,49 +120,100 @@ class Loader:
         self,
         layouts: Sequence[RecordLayout],
         open_record: Callable[[int], AbstractContextManager[BufferedReader]],
-        namespace: dict[str, Any],
+        receiver: Receiver,
         read_apart: ReadApart | None = None,
     ) -> None:
         self._read_apart = read_apart
         self._layouts, self._open_record = layouts, open_record
-        self._receiver = Receiver(namespace)
+        self.receiver = receiver
         self._loaded: dict[int, list[object]] = {}
+        self._failed: set[int] = set()
+        self._lacking: dict[int, str] = {}  # Why some data of these records was not there.
+        self.wrecks: dict[str, object] = {}
+        """What could be read of the variables that `bind_forgivingly` did not bind."""
+        self.stand_ins: dict[str, Placeholder] = {}
+        """Those of `wrecks` that hold all that was stored, and so can be saved in its place."""
 
     def value(self, number: int) -> object:
-        return self._objects(number)[0]
+        return self._objects(number, forgiving=False)[0]
 
     def bind(
-        self,
-        variables: Iterable[tuple[str, int]],
-        attend: Attend = unattended,
-        into: dict[str, Any] | None = None,
+        self, variables: Mapping[str, int], into: dict[str, Any], attend: Attend = unattended
     ) -> dict[str, str]:
-        """Load these variables into the namespace, or else `into`, and say why any are missing.
+        """Load these variables, and say why any are missing.
 
         Loading can run the notebook's code, such as a `__setstate__`, which may use a variable
         that comes later. So failures are tried again for as long as others succeed.
         """
-        pending, target = dict(variables), self._receiver.namespace if into is None else into
         while True:
-            failures = {}
-            for name, number in pending.items():
-                try:
-                    with attend(name):
-                        target[name] = self.value(number)
-                except KeyboardInterrupt:
-                    raise
-                except BaseException as error:
-                    failures[name] = explain(error)
-            if len(failures) in (0, len(pending)):
+            failures = _bind_each(variables, into, attend, lambda _, number: self.value(number))
+            if len(failures) in (0, len(variables)):
                 return failures
-            pending = {name: pending[name] for name in failures}
+            variables = {name: variables[name] for name in failures}
 
-    def _objects(self, number: int) -> list[object]:
+    def bind_forgivingly(
+        self, variables: Mapping[str, int], into: dict[str, Any], attend: Attend = unattended
+    ) -> dict[str, str]:
+        """Likewise, but a part that fails becomes a placeholder rather than cost its variable."""
+        failed = {name: variables[name] for name in self.bind(variables, into, attend)}
+        return _bind_each(failed, into, attend, self._forgiven)
+
+    def _forgiven(self, name: str, number: int) -> object:
+        value, why = self._objects(number, forgiving=True)[0], self._lacking.get(number)
+        if type(value) is Placeholder and not why:
+            self.stand_ins[name], why = value, value._why
+        if why:
+            self.wrecks[name] = value
+            raise UnfitError(why)
+        return value
+
+    def _objects(self, number: int, forgiving: bool) -> list[object]:
         if number not in self._loaded:
-            layout = self._layouts[number]
-            needed = [self._objects(need) for need in layout["needs"]]
-            with self._open_record(number) as file:
-                self._loaded[number] = read_record(
-                    file, layout, needed, self._receiver, self._read_apart
-                )
+            needs = self._layouts[number]["needs"]
+            needed = [self._objects(need, forgiving) for need in needs]
+            if forgiving and number not in self._failed:
+                with logged(Exception):
+                    self._read(number, needed, forgiving=False)
+            if number not in self._loaded:
+                self._read(number, needed, forgiving)
+            for need in self._lacking.keys() & needs:
+                self._lacking.setdefault(number, self._lacking[need])
         return self._loaded[number]
+
+    def _read(self, number: int, needed: list[list[object]], forgiving: bool) -> None:
+        receiver, lacking = self.receiver, None
+        counts = len(receiver.placeholders), len(receiver.caveats)
+        try:
+            with self._open_record(number) as file:
+                layout = self._layouts[number]
+                reader = RecordReader(file, layout, needed, receiver, self._read_apart)
+                objects, lacking = reader.read_forgivingly() if forgiving else (reader.read(), None)
+        except BaseException:
+            self._failed.add(number)
+            for remarks, count in zip(
+                (receiver.placeholders, receiver.caveats), counts, strict=True
+            ):
+                while len(remarks) > count:  # They are about objects that nobody will get.
+                    remarks.popitem()
+            raise
+        self._loaded[number] = objects
+        if lacking:
+            self._lacking[number] = lacking
+
+
+def _bind_each(
+    variables: Mapping[str, int],
+    into: dict[str, Any],
+    attend: Attend,
+    load: Callable[[str, int], object],
+) -> dict[str, str]:
+    failures = {}
+    for name, number in variables.items():
+        try:
+            with attend(name):
+                into[name] = load(name, number)
+        except KeyboardInterrupt:
+            raise
+        except BaseException as error:
+            failures[name] = explain(error)
+    return failures

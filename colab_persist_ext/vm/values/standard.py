@@ -8,13 +8,15 @@ import importlib
 import io
 import os
 import pathlib
+import queue
 import sys
+import threading
 import types
 import typing
 import weakref
 from typing import Any
 
-from colab_persist_ext.vm.values.reduction import Call, Reduction, UnfitError, is_importable
+from colab_persist_ext.vm.reduction import Call, Reduction, UnfitError, is_importable, loaded
 
 # A copy of one of these would be cut off from the module that goes on using the original.
 _SINGLETONS = (
@@ -24,6 +26,25 @@ _SINGLETONS = (
     *(("pandas", "NaT"), ("pandas", "NA"), ("matplotlib", "rcParams")),
     ("dataclasses", "MISSING"),
 )
+# What these stand for ends with the process. Their attributes alone would make a lifelike fake.
+_HANDLES = (
+    ("threading", "Thread", "a thread"),
+    ("subprocess", "Popen", "a process"),
+    ("multiprocessing.process", "BaseProcess", "a process"),
+    ("multiprocessing.pool", "Pool", "a pool of workers"),
+    ("concurrent.futures._base", "Executor", "a pool of workers"),
+    ("concurrent.futures._base", "Future", "a future"),
+    ("asyncio", "Future", "a future"),
+    ("asyncio", "AbstractEventLoop", "an event loop"),
+    ("socket", "socket", "a socket"),
+    ("socketserver", "BaseServer", "a server"),
+    ("logging", "Handler", "a log handler"),
+    ("tempfile", "_TemporaryFileWrapper", "a temporary file"),
+    ("types", "GeneratorType", "a running generator"),
+    ("types", "AsyncGeneratorType", "a running async generator"),
+    ("types", "CoroutineType", "a running coroutine"),
+)
+_LOCKS = {type(threading.Lock()): "Lock", type(threading.RLock()): "RLock"}
 _CachedFunction = type(functools.cache(os.getcwd))
 
 
@@ -40,14 +61,40 @@ def singletons() -> dict[int, Reduction]:
     }
 
 
+def handle(value: Any) -> str | None:
+    """What to call `value`, if it stands for something outside the process's memory."""
+    kind: Any = type(value)
+    if issubclass(kind, io.IOBase) and not issubclass(kind, io.StringIO | io.BytesIO):
+        return "a closed file" if value.closed else "an open file"
+    return _handle_of_kind(kind)
+
+
+@functools.lru_cache(maxsize=1024)
+def _handle_of_kind(kind: type) -> str | None:
+    return next((what for *name, what in _HANDLES if issubclass(kind, loaded(*name))), None)
+
+
+def reduce_lock(value: Any) -> Reduction | None:
+    """A lock is made anew, since no thread that could hold it comes along. So are a queue's."""
+    if type(value) in (queue.Queue, queue.LifoQueue, queue.PriorityQueue):
+        return (
+            type(value),
+            (value.maxsize,),
+            {n: vars(value)[n] for n in ("queue", "unfinished_tasks")},
+        )
+    return (_new_lock, (_LOCKS[type(value)],)) if type(value) in _LOCKS else None
+
+
+def _new_lock(kind: str) -> Any:
+    return getattr(threading, kind)()
+
+
 def reduce_standard(value: Any) -> Reduction | None:
     kind = type(value)
     if issubclass(kind, types.ModuleType) and value.__name__ in sys.modules:
         return importlib.import_module, (value.__name__,)
-    if issubclass(kind, io.IOBase) and not issubclass(kind, io.StringIO | io.BytesIO):
-        raise UnfitError(f"{'a closed' if value.closed else 'an open'} file cannot be copied")
-    if kind in (types.GeneratorType, types.AsyncGeneratorType, types.CoroutineType):
-        raise UnfitError(f"a running {kind.__name__.replace('_', ' ')} cannot be copied")
+    if what := handle(value):
+        raise UnfitError(f"{what} cannot be copied")
     if issubclass(kind, enum.Enum):
         return _reduce_constant(value)
     if kind in (pathlib.PosixPath, pathlib.WindowsPath):

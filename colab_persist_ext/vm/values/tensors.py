@@ -6,30 +6,36 @@ exception is one on a device that has no storages, such as a TPU.
 
 import contextlib
 import ctypes
+import functools
+import hashlib
 import importlib
 import pickle
 import sys
 from typing import Any
 
-from colab_persist_ext.vm.values.reduction import RawBytes, Reduction
+from colab_persist_ext.logs import logged
+from colab_persist_ext.vm.reduction import RawBytes, Reduction, UnreadableError, explain
 
 # A storage over borrowed memory cannot grow, so one that is cheap to copy gets its own.
 _COPIED_BYTES = 1 << 20
 _WITHOUT_STORAGE = ("xla", "maia", "mtia")
+_ROW_WORDS = 4096
+_ROWS_AT_ONCE = 1024  # So that a stamp borrows 32 MiB of the device's memory at most.
 
 
 def reduce_torch(value: Any) -> Reduction | None:
     torch, kind = sys.modules["torch"], type(value)
     if kind is torch.UntypedStorage:
-        if value.is_cuda:
-            # After a CUDA error nothing can be read. Fail now, while it costs one variable.
-            torch.cuda.synchronize(value.device)
+        is_apart = value.device.type not in ("cpu", "meta")
+        if is_apart:
+            _wait_for(value.device)
         memory = RawBytes(
             value.nbytes(),
             lambda: _memory(value),
             may_hold_text=False,
-            is_copy=value.device.type != "cpu",
-            read_start=lambda count: bytes(_memory(value[:count])),
+            is_copy=is_apart,
+            read_start=lambda count: bytes(_as_bytes(value)[:count].tolist()),
+            stamp=lambda: _stamp(value) if is_apart else None,
         )
         return _storage, (memory, value.device)
     if kind is torch.TypedStorage:
@@ -62,6 +68,43 @@ def _with_device_object(reduction: Reduction) -> Reduction:
     return rebuild, arguments, *rest
 
 
+def _wait_for(device: Any) -> None:
+    """After a CUDA error nothing can be read. Fail now, while it costs only this variable."""
+    torch = sys.modules["torch"]
+    try:
+        # `torch.accelerator` came with PyTorch 2.6.
+        getattr(torch, "accelerator", torch.cuda).synchronize(device)
+    except RuntimeError as error:
+        raise UnreadableError(f"{device} has failed ({explain(error)})") from error
+
+
+def _as_bytes(storage: Any) -> Any:
+    torch = sys.modules["torch"]
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+
+
+def _stamp(storage: Any) -> bytes | None:
+    """A checksum that is worked out on the device. One byte in 2,048 crosses to the host for it.
+
+    Each row of 32-bit words is summed with random 64-bit weights, so a change escapes with a chance
+    of 1 in 2**33 at worst. A version counter would miss writes through `.data`.
+    """
+    torch, data = sys.modules["torch"], _as_bytes(storage)
+    with logged(RuntimeError):  # The device has no room for this, so the data is read instead.
+        whole = len(data) - len(data) % (4 * _ROW_WORDS)
+        rows, weights = data[:whole].view(torch.int32).view(-1, _ROW_WORDS), _weights(data.device)
+        sums = [(some * weights).sum(1) for some in rows.split(_ROWS_AT_ONCE)]
+        summary = torch.cat([*(part.view(torch.uint8) for part in sums), data[whole:]])
+        return hashlib.sha256(_memory(summary.untyped_storage())).digest() + b"%d" % len(data)
+    return None
+
+
+@functools.cache
+def _weights(device: Any) -> Any:
+    torch, noise = sys.modules["torch"], hashlib.shake_128(b"stamp").digest(8 * _ROW_WORDS)
+    return (torch.frombuffer(bytearray(noise), dtype=torch.int64) | 1).to(device)
+
+
 def _memory(storage: Any) -> memoryview:
     on_host = storage.cpu()
     memory: Any = (ctypes.c_ubyte * on_host.nbytes()).from_address(on_host.data_ptr())
@@ -73,8 +116,12 @@ def _storage(memory: bytearray, device: Any) -> Any:
     torch = importlib.import_module("torch")
     if not memory:
         return torch.UntypedStorage(0, device=device)
-    data = torch.frombuffer(memory, dtype=torch.uint8)
-    return data.to(device, copy=len(memory) <= _COPIED_BYTES).untyped_storage()
+    if device.type == "cpu" and len(memory) > _COPIED_BYTES:
+        return torch.frombuffer(memory, dtype=torch.uint8).untyped_storage()
+    copy = torch.frombuffer(memory, dtype=torch.uint8).to(device, copy=True)
+    if type(memory) is bytearray:
+        memory.clear()  # The unpickler holds on to it until the whole model has loaded.
+    return copy.untyped_storage()
 
 
 def _typed_storage(storage: Any, dtype: Any) -> Any:

@@ -12,9 +12,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NoReturn
 
+from colab_persist_ext.vm.reduction import Receiver
 from colab_persist_ext.vm.values import tensors
 from colab_persist_ext.vm.values.folder import VariablesFolder
-from colab_persist_ext.vm.values.reduction import explain
+from colab_persist_ext.vm.values.parts import by_path, texts_of
 from colab_persist_ext.vm.values.sharing import Loader
 
 _SECONDS = 3  # For one variable. One that takes longer may be merely large, and is given up.
@@ -40,31 +41,26 @@ _sound: set[str] = set()  # The records that have loaded.
 
 
 def doubtful_variables(folder: Path, namespace: dict[str, Any]) -> dict[str, str]:
-    """Those in `folder` that are seen to fail, and how. Silence about one proves nothing."""
-    store, doubts = VariablesFolder(folder), {}
+    """The variables and parts that are seen to fail, and how. Silence proves nothing."""
+    store, doubts = VariablesFolder(folder), dict[str, str]()
     if (manifest := store.read_manifest()) is None:
         return {}
     section, deadline = manifest["variables"], time.monotonic() + _TOTAL_SECONDS
-    files = {
-        n: section["records"][n]["file"]
-        for n, name in enumerate(section["names"])
-        if name in namespace
-    }
-    pending = [number for number, file in files.items() if file not in _sound]
+    numbers = {name: n for n, name in enumerate(section["names"]) if name in namespace}
+    files = {name: section["records"][number]["file"] for name, number in numbers.items()}
+    pending = [name for name, file in files.items() if file not in _sound]
     while pending and time.monotonic() < deadline:
-        verdicts = list(
-            _try(store.loader(section, dict(namespace), on_trial=True), pending, deadline)
-        )
-        for number, doubt in zip(pending, verdicts, strict=False):
-            if doubt:
-                doubts[section["names"][number]] = doubt
-            else:
-                _sound.add(files[number])
+        loader = store.loader(section, Receiver(dict(namespace), on_trial=True))
+        verdicts = list(_try(loader, {name: numbers[name] for name in pending}, deadline))
+        for name, found in zip(pending, verdicts, strict=False):
+            doubts |= found
+            if not found:
+                _sound.add(files[name])
         del pending[: len(verdicts)]
     return doubts
 
 
-def _try(loader: Loader, numbers: list[int], deadline: float) -> Iterator[str]:
+def _try(loader: Loader, numbers: dict[str, int], deadline: float) -> Iterator[dict[str, str]]:
     """A verdict for each variable, up to the first that ends the process or takes too long."""
     outlet, inlet = os.pipe()
     with warnings.catch_warnings(action="ignore"):  # Of other threads, for which there is a limit.
@@ -74,14 +70,14 @@ def _try(loader: Loader, numbers: list[int], deadline: float) -> Iterator[str]:
     os.close(inlet)
     try:
         with open(outlet, "rb", buffering=0) as verdicts:
-            for _ in numbers:
+            for name in numbers:
                 wait = max(min(_SECONDS, deadline - time.monotonic()), 0)
                 if not select.select([verdicts], [], [], wait)[0]:
-                    yield ""
+                    yield {}
                     return
                 if not (line := verdicts.readline()):
                     # CUDA cannot be used after a fork, and some of its users crash on that.
-                    yield "" if _uses_cuda() else "loading it ends the process"
+                    yield {} if _uses_cuda() else {name: "loading it ends the process"}
                     return
                 yield json.loads(line)
     finally:
@@ -89,7 +85,7 @@ def _try(loader: Loader, numbers: list[int], deadline: float) -> Iterator[str]:
         os.waitpid(child, 0)
 
 
-def _load_all(loader: Loader, numbers: list[int], verdicts: int) -> NoReturn:
+def _load_all(loader: Loader, numbers: dict[str, int], verdicts: int) -> NoReturn:
     was_stopped = []
 
     def forbid_effects(event: str, arguments: tuple[Any, ...]) -> None:
@@ -104,17 +100,24 @@ def _load_all(loader: Loader, numbers: list[int], verdicts: int) -> NoReturn:
             torch.set_num_threads(1)  # Its pool of threads did not come along.
             vars(tensors)["_nearest_device"] = lambda kind, index: torch.device("cpu")
         sys.addaudithook(forbid_effects)
-        for number in numbers:
-            doubt = ""
+        for name, number in numbers.items():
             was_stopped.clear()
-            try:
-                loader.value(number)
-            except BaseException as error:
-                doubt = explain(error)
-            is_fair = not (was_stopped or "CUDA" in doubt)
-            os.write(verdicts, json.dumps(doubt * is_fair).encode() + b"\n")
+            found = _doubts_about(name, number, loader)
+            fair = {path: why for path, why in found.items() if not (was_stopped or "CUDA" in why)}
+            os.write(verdicts, json.dumps(fair).encode() + b"\n")
     finally:
         os._exit(0)
+
+
+def _doubts_about(name: str, number: int, loader: Loader) -> dict[str, str]:
+    receiver, loaded = loader.receiver, dict[str, Any]()
+    receiver.placeholders.clear()
+    receiver.caveats.clear()
+    if failure := loader.bind_forgivingly({name: number}, loaded):
+        return failure
+    # A placeholder with no recipe was left out by the save, which has named it already.
+    failed = {k: v for k, v in receiver.placeholders.items() if vars(v.about)["_recipe"]}
+    return texts_of(by_path(failed | receiver.caveats, loaded))
 
 
 def _uses_cuda() -> bool:

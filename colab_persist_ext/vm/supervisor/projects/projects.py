@@ -31,7 +31,7 @@ from colab_persist_ext.vm.supervisor.admission import Gate, Keeper
 from colab_persist_ext.vm.supervisor.projects.installs import Installs
 from colab_persist_ext.vm.supervisor.projects.project import Project
 from colab_persist_ext.vm.supervisor.projects.tenancy import Tenancy
-from colab_persist_ext.vm.supervisor.projects.variables import Step
+from colab_persist_ext.vm.supervisor.projects.variables import Step, losses_of
 from colab_persist_ext.vm.supervisor.warnings import Warnings
 from colab_persist_ext.vm.terms import Terms
 
@@ -115,6 +115,11 @@ class Projects:
             self._warnings.set("capture_failed", text, failure, project=project)
             return
         self._warnings.clear("capture_failed", project)
+        if losses := losses_of(variables):
+            text = f"Timed checkpoints of {project!r} are not whole."
+            self._warnings.set("variables_skipped", text, losses, project=project)
+        else:
+            self._warnings.clear("variables_skipped", project)
         target.captured_at = time.monotonic()
         target.variables_at = variables.saved_at or 0
         target.cell_log.forget_until(variables.saved_at or 0)

@@ -15,7 +15,7 @@ import psutil
 from colab_persist_ext.advice import remedy
 from colab_persist_ext.drafts import write_atomically
 from colab_persist_ext.errors import CheckpointError, ColabPersistError, KernelCrashedError
-from colab_persist_ext.events import Listener, Progress, Stage
+from colab_persist_ext.events import Listener, Progress, Stage, format_reasons
 from colab_persist_ext.masking import Secrets
 from colab_persist_ext.protocol import calls, wire
 from colab_persist_ext.protocol.layout import Layout
@@ -28,6 +28,7 @@ R = TypeVar("R")
 _GRACE_SECONDS = 10
 _SILENCE_SECONDS = 900  # For a kernel that is at no variable: it writes files, or is busy.
 _HEADWAY_BYTES = 1 << 20
+_CLOSED = "a closed file cannot be copied"
 
 
 class _StuckError(KernelCrashedError):
@@ -138,11 +139,7 @@ class KernelVariables:
             raise CheckpointError(self._secrets.mask(self._why_unsaved(step, error))) from None
         finally:
             self.step = None
-        saved = replace(
-            saved,
-            skipped=self._secrets.mask(saved.skipped),
-            doubtful=self._secrets.mask(saved.doubtful),
-        )
+        saved = replace(saved, **self._secrets.mask(vars(saved)))
         self._blame({k: why for k, why in self._culprits().items() if k not in saved.names})
         for name in self._interrupted.keys() & set(saved.names):
             del self._interrupted[name]
@@ -210,6 +207,17 @@ class KernelVariables:
             at = step.in_hand() and f" at {step.in_hand()}"
             return f"{start}: the kernel crashed{at}. Those of the save before are kept."
         return f"{start}: {str(error).rstrip('.')}. To go on without, set save_variables to False."
+
+
+def losses_of(captured: Variables) -> str:
+    """What a capture lacks, as sentences. A `with open(...) as file` leaves nothing to miss."""
+    skipped = {k: why for k, why in captured.skipped.items() if k.isidentifier() and why != _CLOSED}
+    kinds = {
+        "Not saved": skipped,
+        "Saved without": captured.missing_parts,
+        "May come back different": captured.caveats,
+    }
+    return " ".join(f"{kind}: {format_reasons(found)}." for kind, found in kinds.items() if found)
 
 
 def _hanging(step: Step) -> CheckpointError:

@@ -1,0 +1,19 @@
+"""IPython: the shell stands for the receiver's, and none of the kernel's machinery is copied."""
+
+import sys
+from typing import Any
+
+from colab_persist_ext.vm.libraries.library import Library
+from colab_persist_ext.vm.reduction import Reduction, Sender, UnfitError, loaded
+
+
+def _reduce(value: Any, sender: Sender) -> Reduction | None:
+    get_ipython = sys.modules["IPython"].get_ipython
+    if value is get_ipython():
+        return get_ipython, ()
+    if issubclass(type(value), loaded("traitlets.config", "Configurable")):
+        raise UnfitError("it belongs to its kernel")
+    return None
+
+
+LIBRARY = Library(reduce=_reduce, also_sees=("ipykernel", "jupyter_client"))

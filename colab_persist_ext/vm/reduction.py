@@ -1,0 +1,189 @@
+"""The terms in which objects are taken apart and put together again."""
+
+import copyreg
+import functools
+import pickle
+import sys
+from collections.abc import Callable, Collection, Hashable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
+from typing import Any, NamedTuple
+
+from colab_persist_ext.errors import MissingPartError
+
+_DEFINITIONS = type, FunctionType, BuiltinFunctionType
+
+Reduction = tuple[Any, ...]
+"""What `__reduce__` returns."""
+
+
+Attend = Callable[[str], AbstractContextManager[object]]
+"""Surrounds the work on one variable, which may run any code. It can end that with an error."""
+
+
+def unattended(name: str) -> AbstractContextManager[object]:
+    return nullcontext()
+
+
+class UnfitError(pickle.PickleError):
+    """A value cannot make the journey. The message is a short reason, fit to show."""
+
+
+class UnreadableError(UnfitError):
+    """A value's data is out of reach, as on a GPU after a CUDA error."""
+
+
+class Routine(str):
+    """A caveat that holds for most runs of some library, and is no cause for alarm during one."""
+
+
+class Remark(NamedTuple):
+    """Something to tell the user about one object, which is named once its path is known."""
+
+    about: Any
+    text: str
+
+
+Remarks = dict[int, Remark]
+"""By the id of their object."""
+
+
+@dataclass(frozen=True)
+class RawBytes:
+    """Raw memory that stays outside the pickle, and arrives as a `bytearray`.
+
+    It is read only on demand, since that costs a copy when it is strided or on a GPU.
+    """
+
+    size: int
+    read: Callable[[], memoryview]
+    may_hold_text: bool = True
+    is_copy: bool = False
+    """Whether what `read` returns stays as it is when the value changes."""
+    read_start: Callable[[int], bytes] | None = None
+    """Reads the first bytes of a tensor cheaply."""
+    stamp: Callable[[], Hashable | None] = lambda: None
+    """Changes whenever the data does, and is cheaper than reading it. `None` says nothing."""
+
+
+class Call:
+    """Arrives as the result of `function(*arguments)`."""
+
+    def __init__(self, function: Callable[..., object], *arguments: object) -> None:
+        self._reduction = function, arguments
+
+    def __reduce__(self) -> Reduction:
+        return self._reduction
+
+
+@dataclass
+class Sender:
+    """What holds for all the values that leave together, and what is found out about them."""
+
+    python: tuple[int, int] | None
+    """The receiver's version, if it is known."""
+    is_save: bool = False
+    """A save goes on without a part that cannot be pickled. A transfer fails instead."""
+    is_for_older_release: bool = False
+    """Such a receiver has none of the functions in `vm.libraries`."""
+    variables: Collection[object] = ()
+    secrets: Collection[str] = ()
+    arrays: dict[int, list[Any]] = field(default_factory=dict)
+    """NumPy arrays whose views are to stay views, by the id of the memory's owner."""
+    is_free: Callable[[RawBytes], bool] = lambda blob: False
+    """Whether a blob will take no room, and so counts towards no limit."""
+    will_be_there: Callable[[Path], bool] = lambda path: False
+    """Whether the receiver gets this file in some other way."""
+    room_for_files: float = float("inf")
+    copies_containers: bool = False
+    """Set once another thread has resized a container while it was being pickled."""
+
+    uses: dict[str, object] = field(default_factory=dict, init=False)
+    """The notebook's globals that the code among the values was found to use."""
+    left_out: Remarks = field(default_factory=dict, init=False)
+    caveats: Remarks = field(default_factory=dict, init=False)
+    """On values that will not come back quite as they are."""
+    notes: dict[Hashable, Any] = field(default_factory=dict, init=False)
+    """What reducers have worked out so far, each under a key of its own."""
+
+    def warn(self, value: object, text: str) -> None:
+        self.caveats[id(value)] = Remark(value, text)
+
+
+@dataclass
+class Receiver:
+    """Where values arrive. Its class, used in a reduction, arrives as the current instance."""
+
+    namespace: dict[str, Any]
+    on_trial: bool = False
+    """The values are only being tried, in a fork of the sender that must not write."""
+    classes: list[type] = field(default_factory=list)
+    unfilled: list[type] = field(default_factory=list)
+    placeholders: Remarks = field(default_factory=dict)
+    caveats: Remarks = field(default_factory=dict)
+
+
+def with_state(value: object, state: object) -> Reduction:
+    """The reduction of an ordinary object, whatever its class would do about pickling."""
+    return vars(copyreg)["__newobj__"], (type(value),), state
+
+
+def loaded(module: str, name: str) -> Any:
+    """A library's class for `isinstance`, which matches nothing until the module is imported."""
+    return getattr(sys.modules.get(module), "__dict__", {}).get(name, ())
+
+
+def is_importable(definition: Any) -> bool:
+    """Whether a class or function can be found by name outside the notebook."""
+    module = getattr(definition, "__module__", None)
+    if module == "__main__" or module not in sys.modules:
+        return False
+    found: object = sys.modules[module]
+    for name in getattr(definition, "__qualname__", "").split("."):
+        found = getattr(found, name, None)
+    return found is definition
+
+
+def is_in_notebook(definition: Any) -> bool:
+    """Whether a class or function is the one that a cell has defined under its name."""
+    found = vars(sys.modules["__main__"]).get(getattr(definition, "__qualname__", ""))
+    return found is definition and definition.__module__ == "__main__"
+
+
+def has_identity(found: Any) -> bool:
+    """False for what is the same wherever it is pickled, and would only tie records together."""
+    kind: Any = type(found)
+    if issubclass(kind, _DEFINITIONS):
+        return not is_importable(found)
+    if kind is tuple:
+        return bool(found)
+    return _instances_have_identity(kind)
+
+
+@functools.lru_cache(maxsize=1024)
+def _instances_have_identity(kind: Any) -> bool:
+    dtypes = loaded("numpy", "dtype"), loaded("torch", "dtype")
+    return not issubclass(kind, (ModuleType, CodeType, *dtypes))
+
+
+def explain(error: BaseException) -> str:
+    """Why a value could not be pickled or unpickled, in one short line."""
+    if isinstance(error, UnfitError):
+        return str(error)
+    if isinstance(error, MissingPartError):
+        return error.why
+    if isinstance(error, ModuleNotFoundError) and error.name:
+        return f"the module {error.name} is not installed"
+    if isinstance(error, RecursionError):
+        return "it is nested too deeply"
+    message = message_of(error).partition("\n")[0]
+    return message if message.startswith("cannot pickle") else f"{type(error).__name__}: {message}"
+
+
+def message_of(error: BaseException) -> str:
+    try:
+        return str(error)
+    except BaseException:  # The error's class is the user's too.
+        return "its message cannot be shown"
