@@ -1,9 +1,10 @@
-"""A stand-in for the Hugging Face Hub on loopback, with one real model that is downloaded once."""
+"""A stand-in for the Hugging Face Hub on loopback, with one model that is fetched once."""
 
 import contextlib
 import hashlib
 import json
 import shutil
+import subprocess
 import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -24,6 +25,15 @@ model, folder, *names = sys.argv[1:]
 for name in names:
     huggingface_hub.hf_hub_download(model, name, local_dir=folder)
 """
+_SHRINK = """
+import sys, torch, transformers as t
+real, folder = sys.argv[1:]
+size = dict(hidden_size=128, intermediate_size=512, num_hidden_layers=2, head_dim=32)
+config = t.AutoConfig.from_pretrained(real, num_attention_heads=4, num_key_value_heads=2, **size)
+torch.manual_seed(0)
+t.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+t.AutoTokenizer.from_pretrained(real).save_pretrained(folder)
+"""
 
 
 def cached(model):
@@ -36,11 +46,21 @@ def cached(model):
     return folder
 
 
+def small_llama():
+    """The folder of a model like SmolLM2 in all but its size, with random weights."""
+    folder, real = CACHE / "model-small-llama", cached("HuggingFaceTB/SmolLM2-135M")
+    with filelock.FileLock(f"{folder}.lock"):
+        if not (folder / "tokenizer.json").exists():
+            subprocess.run([sys.executable, "-c", _SHRINK, real, folder], check=True)
+    return folder
+
+
 class Hub(ThreadingHTTPServer):
     """`url` is for HF_ENDPOINT. `downloads` names each file that was sent."""
 
-    def __init__(self, model):
-        self.model, self.folder, self.downloads = model, cached(model), []
+    def __init__(self, model, folder=None):
+        self.model, self.folder, self.downloads = model, folder or cached(model), []
+        self.files = [name for name in FILES if (self.folder / name).exists()]
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = "http://{}:{}".format(*self.server_address)
         threading.Thread(target=self.serve_forever, daemon=True).start()
@@ -54,13 +74,13 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, path = self.server, urlsplit(self.path).path
         route, _, name = path.rpartition("/")
-        if route.startswith(f"/{hub.model}/resolve/") and name in FILES:
+        if route.startswith(f"/{hub.model}/resolve/") and name in hub.files:
             self._send_file(name)
         elif path == f"/api/models/{hub.model}":
-            siblings = [{"rfilename": name} for name in FILES]
+            siblings = [{"rfilename": name} for name in hub.files]
             self._send_json({"id": hub.model, "sha": COMMIT, "siblings": siblings})
         elif route == f"/api/models/{hub.model}/tree":
-            self._send_json([self._entry(name) for name in FILES])
+            self._send_json([self._entry(name) for name in hub.files])
         else:
             self._begin(404, 0, {"X-Error-Code": "EntryNotFound"})
 

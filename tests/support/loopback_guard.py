@@ -5,6 +5,7 @@ kernels, servers and scripts that the tests start.
 """
 
 import ipaddress
+import os
 import sys
 from pathlib import Path
 
@@ -34,6 +35,8 @@ def install(record):
             raise PermissionError(f"tests may reach only loopback, not {host}")
 
     sys.addaudithook(audit)
+    # Hugging Face's libraries would otherwise report their use.
+    os.environ.update(HF_UPDATE_DOWNLOAD_COUNTS="0", HF_HUB_DISABLE_TELEMETRY="1")
 
 
 if __name__ == "sitecustomize":

@@ -14,6 +14,7 @@ from pathlib import Path
 import pytest
 
 from colab_persist_ext.vm import values
+from tests.libraries.test_recipes import require
 from tests.support.environments import unavailable
 from tests.values.notebooks import Notebook
 
@@ -31,11 +32,13 @@ def with_torch(tmp_path):
 
 def rebuild_functions():
     """Those that a reduction or a `Call` holds, rather than calls."""
-    trees = [ast.parse(path.read_text()) for path in Path(values.__file__).parent.glob("*.py")]
+    vm = Path(values.__file__).parents[1]
+    files = [*vm.glob("values/*.py"), *vm.glob("libraries/*.py"), vm / "value_files.py"]
+    trees = [ast.parse(path.read_text()) for path in files]
     defined = {n.name for tree in trees for n in tree.body if isinstance(n, ast.FunctionDef)}
     held = set()
     for node in (node for tree in trees for node in ast.walk(tree)):
-        is_call = isinstance(node, ast.Call) and ast.unparse(node.func) == "Call"
+        is_call = isinstance(node, ast.Call) and ast.unparse(node.func) in ("Call", "Recipe")
         parts = node.elts if isinstance(node, ast.Tuple) else node.args if is_call else ()
         held |= {part.id for part in parts if isinstance(part, ast.Name)}
     return held & defined
@@ -52,7 +55,7 @@ def words_in_samples():
 
 
 def test_every_rebuild_function_has_a_sample():
-    assert len(rebuild_functions()) >= 36
+    assert len(rebuild_functions()) >= 55
     assert rebuild_functions() - set(words_in_samples()) == set()
 
 
@@ -83,3 +86,32 @@ def test_the_second_formats_gradients_and_large_buffers_load(with_torch):
     assert with_torch.load(SAMPLES / "torch-v2").skipped == {}
     assert with_torch["weight.grad.tolist(), gone(), alive() is weight"] == [[2, 4], None, True]
     assert with_torch["int(large.sum()) == len(large)"]
+
+
+def test_the_third_formats_placeholders_and_files_load(here, colab):
+    for notebook in (here, colab):
+        loaded = notebook.load(SAMPLES / "parts-v3")
+        assert loaded.missing_parts.keys() == {"run.log", "run.foreign", "run.large"}
+        assert loaded.caveats["dropping"] == "its own pickling leaves out rate"
+        assert notebook["run.guard.locked(), run.mapped.tolist()"] == [False, [1, 2]]
+        assert notebook["colab_salvage['run.foreign']['weights'].tolist()"] == [0, 1, 2]
+        assert notebook["repr(Point(1))"] == "Point(x=1, y=2)"
+
+
+@pytest.mark.slow
+def test_the_third_formats_objects_of_libraries_load(tmp_path, monkeypatch):
+    require("import accelerate\nimport bitsandbytes\nimport flax\nimport keras\nimport xgboost")
+    monkeypatch.setenv("KERAS_BACKEND", "jax")
+    with Notebook(sys.executable, tmp_path) as notebook:
+        loaded = notebook.load(SAMPLES / "libraries-v3")
+        assert loaded.skipped == loaded.missing_parts == {}
+        assert notebook["type(layer.weight).__name__, double(torch.ones(1)).item()"] == [
+            "Marked",
+            2,
+        ]
+        assert notebook["paged.tolist(), hasattr(paged, 'is_paged')"] == [[1, 1], False]
+        assert notebook["[int(batch) for batch in loader], state.num_processes"] == [[4, 5], 1]
+        assert notebook["wide.tolist(), matrix.num_row()"] == [[2**40], 2]
+        assert notebook["jax.tree.leaves(Pair(1, 2)), dense.get_weights()[1].tolist()"] == [
+            *([1, 2], [3])
+        ]
