@@ -5,13 +5,14 @@ import re
 
 import pytest
 
+from tests.libraries.test_recipes import TROUBLE
 from tests.standin import image
 from tests.support.environments import unavailable
 from tests.support.hub import Hub
 from tests.test_notebooks import execute
 
-LIBRARIES = ("torch", "transformers", "peft")
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
+LIBRARIES = ("torch", "transformers", "peft", "datasets", "bitsandbytes")
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(1500)]
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -24,7 +25,7 @@ def _libraries(tmp_path_factory):
 
 @pytest.fixture
 def hub(site, tmp_path, monkeypatch):
-    with Hub("distilbert/distilgpt2") as hub:
+    with Hub("HuggingFaceTB/SmolLM2-135M") as hub:
         # PyTorch's threads spin while they wait, which is slow beside other tests.
         variables = {"HF_ENDPOINT": hub.url, "OMP_NUM_THREADS": "1"}
         if site.colab:
@@ -35,12 +36,14 @@ def hub(site, tmp_path, monkeypatch):
         yield hub
 
 
-def test_a_resumed_fine_tune_has_the_losses_of_an_unbroken_one(site, hub, tmp_path):
+def test_a_resumed_fine_tune_has_the_losses_and_weights_of_an_unbroken_one(site, hub, tmp_path):
     text, plots = execute("finetune", site, tmp_path)
     print(text)  # pytest shows this if the test failed.
-    assert "Over 20 steps, the largest difference in loss is 0.0." in text
-    means = [float(mean) for mean in re.findall(r"mean loss (\S+)", text)]
-    assert means[:4] == means[4:] == sorted(set(means), reverse=True)
+    assert "The largest difference in 6 losses is 0.0." in text
+    assert re.search(r"The largest difference in \d{3} merged weights is 0\.0\.", text)
+    first, second, third = map(float, re.search(r"Loss by epoch: (.*)", text)[1].split())
+    assert third < second < first
+    assert not re.search(TROUBLE, text)
     assert (plots, text.count("Cleanup verified"), text.count("Restored ")) == (1, 2, 1)
     # The resume needs the frozen weights again, and only the local site has a cache.
     assert hub.downloads.count("model.safetensors") == (2 if site.colab else 1)

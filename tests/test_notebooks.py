@@ -21,7 +21,7 @@ def execute(name, site, folder):
             cell.source = cell.source.replace(LOCAL, "")
     environment = site.environment()
     del environment["COLAB_PERSIST_PROVIDER"]
-    NotebookClient(notebook, timeout=180).execute(env=environment, cwd=str(folder))
+    NotebookClient(notebook, timeout=600).execute(env=environment, cwd=str(folder))
     assert site.machines() == []
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
     text = "\n".join(o.get("text") or o.data.get("text/plain", "") for o in outputs)

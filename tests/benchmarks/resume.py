@@ -27,6 +27,7 @@ from tests.support.environments import install
 from tests.support.hub import Hub
 from tests.support.sites import Site
 from tests.support.wheels import index_in
+from tests.test_finetune import LIBRARIES
 
 PACKAGES = ("humanize", "tabulate", "sortedcontainers")
 NOTEBOOK = Path(__file__).parents[2] / "notebooks" / "finetune.ipynb"
@@ -42,7 +43,7 @@ def resume(manager):
             name = name and re.sub(r"variable .*", "variables", name)
             marks.append((name, time.monotonic()))
 
-    manager.run_cell("print(len(before))", listener=listen)
+    manager.run_cell("print(trainer.state.global_step)", listener=listen)
     phases = defaultdict(float)
     for (name, began), (_, ended) in itertools.pairwise(marks):
         if name is None:
@@ -63,8 +64,8 @@ def main():
         Path(scratch, "borrowed").mkdir()
         install(sys.executable, "-m", "pip", "download", "-q", "--no-deps", "-d", wheels, *PACKAGES)
         with (
-            image.borrowing(("torch", "transformers", "peft"), Path(scratch, "borrowed")),
-            Hub("distilbert/distilgpt2") as hub,
+            image.borrowing(LIBRARIES, Path(scratch, "borrowed")),
+            Hub("HuggingFaceTB/SmolLM2-135M") as hub,
             secluded(),
             ColabStandIn() as colab,
             Site(Path(scratch, "home"), colab) as site,
@@ -76,10 +77,8 @@ def main():
             colab.vm_environment |= {"UV_FIND_LINKS": str(wheels), "UV_OFFLINE": "1"}
             colab.faults.latency, manager = 0.1, site.manager()
             manager.run_cell(f"!pip install -q {' '.join(PACKAGES)}")
-            manager.run_cell(cells[1].partition("\n")[2])
-            manager.run_cell(
-                "model, optimizer = begin(); before = train(model, optimizer, 1)", stop=True
-            )
+            manager.run_cell(cells[2].partition("\n")[2])
+            manager.run_cell(cells[4].partition("\n")[2], stop=True)
             if options.uv:
                 (programs := Path(scratch, "bin")).mkdir()
                 (programs / "uv").symlink_to(options.uv.resolve())
