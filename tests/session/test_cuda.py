@@ -6,8 +6,10 @@ import pytest
 
 from tests.session import saved
 from tests.session.test_timed_variables import reclaim_during
+from tests.support.hub import Hub
 from tests.support.sites import printed
 from tests.support.waiting import until
+from tests.test_notebooks import execute
 
 pytestmark = [pytest.mark.cuda, pytest.mark.usefixtures("_torch")]
 
@@ -84,3 +86,59 @@ def test_a_tensor_that_changed_only_on_the_gpu_is_saved_again(local):
     manager.save()
     manager.run_cell("large.data[12_345_678] = 7", stop=True)
     assert printed(manager, "print(large.sum().item(), large.device.type)") == "7.0 cuda\n"
+
+
+LARGE = """
+import torch
+weights = [torch.rand(1 << 26, device="cuda") for _ in range(16)]  # 4 GiB.
+sums = [weight.sum().item() for weight in weights]
+"""
+PEAK = "print(int(open('/proc/self/status').read().partition('VmHWM:')[2].split()[0]) >> 10)"
+
+
+def test_a_large_model_is_saved_and_restored_with_little_of_the_hosts_memory(local):
+    manager = local.manager(checkpoint_seconds=3600)
+    idle = int(printed(manager, LARGE + PEAK))
+    manager.save()
+    assert int(printed(manager, PEAK, stop=True)) < idle + 256 + 1024
+    assert printed(manager, "print([w.sum().item() for w in weights] == sums)") == "True\n"
+    assert int(printed(manager, PEAK)) < idle + 256 + 1024
+
+
+def test_a_frozen_tensor_crosses_to_the_host_once(local):
+    count = """
+import sys
+sys.crossed, to_host = [], torch.UntypedStorage.cpu
+torch.UntypedStorage.cpu = lambda self: sys.crossed.append(self.nbytes()) or to_host(self)
+"""
+    manager = local.manager(checkpoint_seconds=3600)
+    manager.run_cell(LARGE + count)
+    for _ in range(3):
+        manager.save()
+        manager.run_cell("pass")
+    assert 4 <= float(printed(manager, "print(sum(sys.crossed) / 2**30)")) < 4.1
+
+
+def test_a_paged_optimizer_steps_on_after_a_stop(local):
+    code = """
+import bitsandbytes, torch
+torch.manual_seed(0)
+model = torch.nn.Linear(512, 512).cuda()
+optimizer = bitsandbytes.optim.PagedAdamW8bit(model.parameters())
+def step():
+    model(torch.randn(4, 512, device="cuda")).square().mean().backward(); optimizer.step()
+    return model.weight.sum().item(), optimizer.state[model.weight]["state1"].is_paged
+step()
+"""
+    manager = local.manager()
+    expected = printed(manager, f"{code}print(step())", project="unbroken")
+    manager.run_cell(code, stop=True)
+    assert printed(manager, "print(step())") == expected
+
+
+@pytest.mark.timeout(1500)
+def test_the_fine_tune_ends_as_an_unbroken_one(local, tmp_path, monkeypatch):
+    with Hub("HuggingFaceTB/SmolLM2-135M") as hub:
+        monkeypatch.setenv("HF_ENDPOINT", hub.url)
+        text, _ = execute("finetune", local, tmp_path)
+    assert "merged weights is 0.0." in text
