@@ -32,6 +32,7 @@ from colab_persist_ext.vm.agent.colab_requests import ColabRequests
 from colab_persist_ext.vm.agent.commands import surround_commands
 from colab_persist_ext.vm.agent.descriptors import Descriptors
 from colab_persist_ext.vm.agent.environment import KernelEnvironment
+from colab_persist_ext.vm.agent.forks import keep_sockets_from_forks
 from colab_persist_ext.vm.agent.installs import InstallWatch
 from colab_persist_ext.vm.agent.inventory import describe_variables
 from colab_persist_ext.vm.agent.module_values import ImportWatch
@@ -147,6 +148,7 @@ class Agent:
         self._kernel.do_execute, self._kernel.getpass = do_execute, getpass
         self._kernel.do_inspect = do_inspect
         logs.attach(logs.LogFile(self._layout.log))
+        keep_sockets_from_forks()
         self._tap.install()
         self._shell.ast_transformers.append(self._namespace.unloaded)
         surround_commands(
