@@ -29,8 +29,8 @@ from colab_persist_ext.logs import logged
 
 T = TypeVar("T")
 _PING_SECONDS = 20
-_TRUSTED_SECONDS = 2  # A socket that has been quiet for longer must answer a ping before its use.
-_PONG_SECONDS = 5
+_TRUSTED_SECONDS = 2  # A socket that has been quiet for longer may have died unnoticed.
+_ECHO_SECONDS = 5  # How long such a socket has to show that it lives.
 _START_SECONDS = 3
 _CONTROL_FRAME_BYTES = 125
 _HANDSHAKE_SECONDS = 70  # The server first waits up to a minute for a new kernel.
@@ -57,7 +57,13 @@ class _Socket(websocket.WebSocket):
     """Knows when data last moved, which tells a long message from no answer."""
 
     moved_at = 0.0
-    is_kept_ready = False
+    heard_at = 0.0  # By the wall clock, which goes on while a laptop sleeps and its sockets die.
+    has_pongs = False  # Colab's proxy may answer no ping, so none is waited for until one has been.
+    is_kept_ready = has_had_a_request = False
+
+    @property
+    def is_trusted(self) -> bool:
+        return 0 <= time.time() - self.heard_at < _TRUSTED_SECONDS
 
     def _recv(self, bufsize: int) -> Any:
         data = super()._recv(bufsize)  # type: ignore[no-untyped-call]
@@ -89,7 +95,6 @@ class KernelChannel:
         self._kernel: str | None = None
         self._socket: _Socket | None = None
         self._opening: _Socket | None = None
-        self._heard_at = 0.0
         self._heard = threading.Event()
         self.is_retired = False
         self._inboxes: dict[str, Inbox] = {}
@@ -100,24 +105,28 @@ class KernelChannel:
         """When a message last made headway in either direction, on `time.monotonic`."""
         return socket.moved_at if (socket := self._socket) else 0
 
-    def connect(self) -> None:
-        """Returns with a socket that has just been heard from. Starts the kernel if need be.
+    @property
+    def is_open(self) -> bool:
+        return self._socket is not None
 
-        What is sent on a dead socket may or may not have arrived, so this comes before a request.
+    def connect(self, surely: bool = False) -> None:
+        """Returns with an open socket. Starts the kernel if need be.
+
+        What is sent on a dead socket may or may not have arrived, so a quiet one is pinged first.
+        Where pings get no answer, `request` finds out afterwards. What has no reply cannot do
+        that, and connects `surely`, which then takes a new socket.
         """
         with self._connecting:
             if socket := self._socket:
-                # By the wall clock, which goes on while a laptop sleeps and its sockets die.
-                if 0 <= time.time() - self._heard_at < _TRUSTED_SECONDS or self.ping():
+                if socket.is_trusted or (self.ping() if socket.has_pongs else not surely):
                     return
-                self._abandon(socket)
-                self._server.close()
+                self._give_up(socket)
             try:
                 socket = self._open()
             except NoSuchResourceError:  # The server has restarted, and lost its kernels.
                 self._kernel = None
                 socket = self._open()
-            self._socket, self._heard_at = socket, time.time()
+            self._socket, socket.heard_at = socket, time.time()
             threading.Thread(target=self._read, args=(socket,), daemon=True).start()
             try:
                 self._server.access.pause(0)
@@ -131,7 +140,7 @@ class KernelChannel:
         with logged(OSError, websocket.WebSocketException):
             if socket := self._socket:
                 socket.ping()
-                return self._heard.wait(_PONG_SECONDS) and self._socket is socket
+                return self._heard.wait(_ECHO_SECONDS) and self._socket is socket
         return False
 
     def keep_ready(self) -> None:
@@ -139,6 +148,10 @@ class KernelChannel:
         if (socket := self._socket) and not socket.is_kept_ready:
             socket.is_kept_ready = True
             threading.Thread(target=self._keep_pinging, args=(socket,), daemon=True).start()
+
+    def is_kernel_idle(self) -> bool:
+        """As Jupyter sees it."""
+        return self._server.kernel_states().get(self._kernel or "") != "busy"
 
     def restart(self) -> None:
         """Have Jupyter put a new process in the kernel's place."""
@@ -185,6 +198,10 @@ class KernelChannel:
         """Send `message` on the socket that `connect` opened. A failure arrives as a `Break`."""
         inbox = self._inboxes[message.id] = Inbox()
         try:
+            if socket := self._socket:
+                if socket.has_had_a_request and not (socket.is_trusted or socket.has_pongs):
+                    self._expect_life(socket, socket.heard_at)
+                socket.has_had_a_request = True
             if not self.send(message):
                 inbox.put(Break.DROPPED)
             yield inbox
@@ -212,6 +229,33 @@ class KernelChannel:
     def close(self) -> None:
         if self._socket:
             self._abandon(self._socket)
+
+    def close_if_unused(self) -> None:
+        if not self._inboxes:
+            self.close()
+
+    def _expect_life(self, socket: _Socket, last_heard_at: float) -> None:
+        """A kernel says at once that it has a request, so silence means a dead socket.
+
+        It may also mean a busy kernel. Then the caller asks again on a new socket, whose first
+        request may take any time.
+        """
+
+        def judge() -> None:
+            if self._socket is socket and socket.heard_at == last_heard_at:
+                if time.monotonic() < socket.moved_at + _ECHO_SECONDS / 2:  # It is being sent.
+                    self._expect_life(socket, last_heard_at)
+                else:
+                    self._give_up(socket)
+
+        timer = threading.Timer(_ECHO_SECONDS, judge)
+        timer.daemon = True
+        timer.start()
+
+    def _give_up(self, socket: _Socket) -> None:
+        """What has killed one connection has most likely killed those of the REST API too."""
+        self._server.close()
+        self._abandon(socket)
 
     def _open(self) -> _Socket:
         self._kernel = self._kernel or self._server.open_kernel(self._path)
@@ -246,7 +290,7 @@ class KernelChannel:
             if (opening := self._opening) and (line := opening.sock):
                 line.shutdown(SHUT_RDWR)
 
-    def _read(self, socket: websocket.WebSocket) -> None:
+    def _read(self, socket: _Socket) -> None:
         try:
             with logged(OSError, ValueError, websocket.WebSocketException):
                 for message in self._receive(socket):
@@ -262,27 +306,29 @@ class KernelChannel:
                         self._on_stray(self, message)
         finally:
             self._abandon(socket)
-            socket.shutdown()
+            socket.shutdown()  # type: ignore[no-untyped-call]
 
     def _keep_pinging(self, socket: _Socket) -> None:
         with logged(OSError, websocket.WebSocketException):
             while self._socket is socket:
-                if time.time() > self._heard_at + _TRUSTED_SECONDS / 4:
+                if socket.has_pongs and time.time() > socket.heard_at + _TRUSTED_SECONDS / 4:
                     socket.ping()
                 time.sleep(_TRUSTED_SECONDS / 2)
 
-    def _receive(self, socket: websocket.WebSocket) -> Iterator[Message]:
+    def _receive(self, socket: _Socket) -> Iterator[Message]:
+        socket.ping()  # To learn whether pings are answered.
         pinged = False
         while True:
             try:
                 opcode, frame = socket.recv_data(control_frame=True)
             except websocket.WebSocketTimeoutException:
-                if pinged:
+                if pinged and socket.has_pongs:
                     return
                 socket.ping()
                 pinged = True
                 continue
-            pinged, self._heard_at = False, time.time()
+            pinged, socket.heard_at = False, time.time()
+            socket.has_pongs |= opcode == websocket.ABNF.OPCODE_PONG
             self._heard.set()
             if opcode == websocket.ABNF.OPCODE_CLOSE:
                 return

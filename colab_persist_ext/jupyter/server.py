@@ -14,6 +14,7 @@ import requests
 from colab_persist_ext.addresses import is_loopback
 from colab_persist_ext.connections import Connections
 from colab_persist_ext.errors import RuntimeUnreachableError
+from colab_persist_ext.jupyter.abilities import Abilities
 
 T = TypeVar("T")
 PATIENCE_SECONDS = 180  # A new Colab VM can take this long, and may restart its server once.
@@ -54,9 +55,8 @@ class AttemptError(Exception):
 
 
 class JupyterServer:
-    def __init__(self, access: Access) -> None:
-        self.access = access
-        self.serves_raw_files: bool | None = None  # Unknown until a file has been read.
+    def __init__(self, access: Access, abilities: Abilities) -> None:
+        self.access, self.abilities = access, abilities
         self.clock = 0.0  # The time on the server's side, at its last answer.
         self._http = Connections()
 
@@ -72,9 +72,10 @@ class JupyterServer:
         kernels = self._request("GET", "api/kernels").json()
         return {kernel["id"]: kernel["execution_state"] for kernel in kernels}
 
-    def file_sizes(self, folder: str) -> dict[str, int]:
+    def file_sizes(self, folder: str) -> dict[str, int | None]:
+        """Colab's listing may give no sizes."""
         listing = self._request("GET", f"api/contents/{quote(folder)}").json()["content"]
-        return {item["name"]: item["size"] for item in listing}
+        return {item["name"]: item.get("size") for item in listing}
 
     def upload(self, path: str, data: bytes | memoryview) -> None:
         """With the fields that Colab's own clients send. A first chunk replaces the file."""
@@ -96,19 +97,19 @@ class JupyterServer:
 
         def attempt(address: Address) -> T:
             refusal = None
-            if self.serves_raw_files is not False:
+            if self.abilities.has("raw_files") is not False:
                 try:
                     response = self._send(address, "GET", f"files/{quote(path)}", stream=True)
                 except AttemptError as error:
                     refusal = error.status
                 else:
-                    self.serves_raw_files = True
+                    self.abilities.note("raw_files", True)
                     with response:
                         return consume(response.iter_content(1 << 20))
             query = {"content": 1, "format": "base64", "type": "file"}
             model = self._send(address, "GET", f"api/contents/{quote(path)}", params=query).json()
-            if refusal not in _PASSING and self.serves_raw_files is None:
-                self.serves_raw_files = False
+            if refusal not in _PASSING:
+                self.abilities.note("raw_files", False)
             return consume(iter([pybase64.b64decode(model["content"])]))
 
         return self.persist(attempt, patience)

@@ -39,8 +39,7 @@ from colab_persist_ext.protocol.records import (
 )
 from colab_persist_ext.protocol.wire import KernelRequest, R, Request
 
-VERSION = 2
-TURNS = "colab-persist-turns"
+VERSION = 3
 
 
 # A client asks the control kernel, or the keeper.
@@ -57,7 +56,7 @@ class Boot(ControlRequest[Welcome]):
 class Relay(ControlRequest[Turn]):
     """Pass a request on to the supervisor, which runs each `id` once.
 
-    If it takes long, the kernel publishes each later `Turn` on the comm named `TURNS`.
+    If it takes long, the kernel publishes each later `Turn`, as `envelopes.TURN`.
     """
 
     id: str
@@ -196,7 +195,7 @@ class RestartKernel(Request[Variables | None], since=2):
     fresh: bool
 
 
-# About cells and jobs. A cell itself goes to its kernel, as a `CellRequest` in the metadata.
+# About cells and jobs. A cell itself goes to its kernel, as `envelopes.cell_code`.
 
 
 class SettleCell(Request[CellNews]):
@@ -212,6 +211,15 @@ class InterruptCell(Request[bool]):
 class ReadJournal(Request[str]):
     id: str
     offset: int
+
+
+class Introspect(Request[dict[str, Any] | None], since=3):
+    """Jupyter's `complete` or `inspect`. `None` with no kernel, or no reply within `seconds`."""
+
+    project: str
+    kind: str
+    content: dict[str, Any]
+    seconds: float
 
 
 class StartJob(Request[JobRecord]):

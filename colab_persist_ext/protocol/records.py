@@ -12,9 +12,7 @@ from colab_persist_ext.events import Progress
 from colab_persist_ext.processes import ProcessId
 from colab_persist_ext.protocol.wire import Failure
 
-CELL_KEY = "colab_persist"  # Our part of a Jupyter message's metadata, and of a cell's reply.
-# Sent in place of a cell's code, so that a kernel without our agent runs nothing unsupervised.
-CELL_PLACEHOLDER = "raise RuntimeError('this kernel is not attached to a project')"
+CELL_KEY = "colab_persist"  # Our part of a Jupyter message's metadata.
 NEEDS_COLABS_PAGE = "This needs Colab's own web page, which a remote cell does not have."
 CONSENTS = FOR_DRIVE, FOR_ACCOUNT = ("dfs_ephemeral", "auth_user_ephemeral")  # As Colab names them.
 PORT_MIME = "application/vnd.colab-persist.port+json"  # A page on a port of the runtime.
@@ -79,7 +77,6 @@ class Greeting:
     archive: str
     has_keeper: bool
     protocol: int = 1
-    announces_marks: bool = False  # Whether a cell's first message shows if metadata gets through.
 
 
 @dataclass(frozen=True)

@@ -99,6 +99,10 @@ class Provider(ABC):
     def release(self, endpoint: str) -> None:
         """Ask for a machine to go. Only `machines` can tell whether it went."""
 
+    def keep_alive(self, endpoint: str) -> bool:
+        """Say that a machine is at work. False if the provider has no way to, or was not heard."""
+        return False
+
     def authorize_drive(self, endpoint: str) -> str | None:
         """Try once to give a machine access to Drive.
 

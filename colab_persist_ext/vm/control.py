@@ -10,7 +10,7 @@ from IPython.core.getipython import get_ipython
 
 from colab_persist_ext.errors import ColabPersistError, TransferError
 from colab_persist_ext.logs import logged
-from colab_persist_ext.protocol import calls, layout, wire
+from colab_persist_ext.protocol import calls, envelopes, layout
 from colab_persist_ext.protocol.records import Frame, Setup, Turn, Welcome
 from colab_persist_ext.protocol.wire import Router
 from colab_persist_ext.stores.drive_mount import mount_drive
@@ -39,18 +39,19 @@ def _relay(id: str, method: str, arguments: dict[str, Any]) -> Turn:
     turn = _link.call(calls.Operate(id, method, arguments))
     if turn.reply is None and id not in _published:
         _published.add(id)
-        threading.Thread(target=_publish_turns, args=(id,), daemon=True).start()
+        parent = _kernel().get_parent("shell")
+        threading.Thread(target=_publish_turns, args=(id, parent), daemon=True).start()
     return turn
 
 
-def _publish_turns(id: str) -> None:
+def _publish_turns(id: str, parent: dict[str, Any]) -> None:
     """On a thread, since all clients share this kernel."""
     kernel, last = _kernel(), None
     with closing(Link(_here)) as link, logged(ColabPersistError):
         while turn := link.call(calls.WatchOperation(id)):
             if turn != last:
-                content = {"comm_id": calls.TURNS, "data": {id: wire.encode(last := turn)}}
-                kernel.session.send(kernel.iopub_socket, "comm_msg", content)
+                content = envelopes.display_of(envelopes.TURN, {id: (last := turn)})
+                kernel.session.send(kernel.iopub_socket, "display_data", content, parent)
             if turn.reply is not None:
                 break
     _published.discard(id)

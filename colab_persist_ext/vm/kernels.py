@@ -11,14 +11,9 @@ from typing import Any, Self, TypeVar
 
 from colab_persist_ext.errors import KernelCrashedError
 from colab_persist_ext.processes import ProcessId
-from colab_persist_ext.protocol import wire
+from colab_persist_ext.protocol import envelopes, wire
 from colab_persist_ext.protocol.layout import archive
-from colab_persist_ext.protocol.records import (
-    CELL_KEY,
-    CELL_PLACEHOLDER,
-    CellRequest,
-    KernelAddress,
-)
+from colab_persist_ext.protocol.records import CellRequest, KernelAddress
 from colab_persist_ext.protocol.wire import KernelRequest
 
 R = TypeVar("R")
@@ -55,24 +50,29 @@ class Kernel(KernelAddress):
     def call(self, request: KernelRequest[R], waiting: Callable[[], None] = lambda: None) -> R:
         """`waiting` may raise to give up."""
         expressions = {"call": request.expression(str(archive()))}
-        content = {"code": "", "silent": True, "user_expressions": expressions}
-        answer = self._execute(content, {}, waiting).get("user_expressions", {}).get("call", {})
+        reply = self._execute({"code": "", "user_expressions": expressions}, waiting)
+        answer = reply.get("user_expressions", {}).get("call", {})
         if answer.get("status") != "ok":
             raise KernelCrashedError(f"the kernel failed with {answer.get('ename', 'no answer')}")
         return request.read(json.loads(answer["data"]["text/plain"]))
 
-    def run_cell(self, request: CellRequest, waiting: Callable[[], None]) -> dict[str, Any]:
-        metadata = {CELL_KEY: wire.encode(request)}
-        return self._execute({"code": CELL_PLACEHOLDER, "silent": False}, metadata, waiting)
+    def run_cell(self, request: CellRequest, waiting: Callable[[], None]) -> None:
+        """The agent tells the supervisor how it ended."""
+        self._execute({"code": envelopes.cell_code(request)}, waiting)
 
-    def _execute(
-        self, content: dict[str, Any], metadata: dict[str, Any], waiting: Callable[[], None]
-    ) -> dict[str, Any]:
+    def introspect(
+        self, kind: str, content: dict[str, Any], seconds: float
+    ) -> dict[str, Any] | None:
+        """A kernel serves its control channel on a thread of its own, also during a cell."""
+        with self._client() as client, suppress(queue.Empty):
+            client.control_channel.send(client.session.msg(f"{kind}_request", content))
+            return dict(client.get_control_msg(timeout=seconds)["content"])
+        return None
+
+    def _execute(self, content: dict[str, Any], waiting: Callable[[], None]) -> dict[str, Any]:
         with self._client() as client:
-            content |= {"allow_stdin": False, "stop_on_error": False}
-            client.shell_channel.send(
-                client.session.msg("execute_request", content, metadata=metadata)
-            )
+            content |= {"silent": True, "allow_stdin": False, "stop_on_error": False}
+            client.shell_channel.send(client.session.msg("execute_request", content))
             while self.is_alive():
                 with suppress(queue.Empty):
                     return dict(client.get_shell_msg(timeout=_POLL_SECONDS)["content"])
@@ -92,6 +92,7 @@ class Kernel(KernelAddress):
             yield client
         finally:
             client.shell_channel.stop()
+            client.control_channel.stop()
             client.context.destroy(linger=0)
 
     def _signal(self, number: int) -> None:

@@ -1,12 +1,14 @@
 """Cells and transfers behind an ordinary line, of 100 ms and 3 MB/s, on the stand-in for Colab.
 
-    python -m tests.benchmarks.line
+    python -m tests.benchmarks.line [--plainest]
 
 The peer is the line itself: one round trip, and the time that the plain bytes would take on it.
+With `--plainest`, the proxy carries none of the faster routes.
 """
 
 import random
 import statistics
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -15,6 +17,7 @@ from pydoc_data.topics import topics
 from tests.benchmarks.checkpoints import table
 from tests.promises.seclusion import secluded
 from tests.standin import ColabStandIn
+from tests.standin.switches import PLAINEST, TRANSPARENT
 from tests.support.sites import Site
 
 LATENCY, RATE, SIZE = 0.1, 3e6, 12_000_000
@@ -47,7 +50,9 @@ def main():
     with (
         secluded(),
         tempfile.TemporaryDirectory() as scratch,
-        ColabStandIn(line=True) as colab,
+        ColabStandIn(
+            line=True, proxy=PLAINEST if "--plainest" in sys.argv else TRANSPARENT
+        ) as colab,
         Site(Path(scratch, "home"), colab) as site,
     ):
         manager, file = site.manager(save_variables=False), Path(scratch, "file")
@@ -59,6 +64,7 @@ def main():
 
         cells = {
             "An empty cell": lambda: manager.run_cell("pass"),
+            "A cell that prints": lambda: manager.run_cell("print(1)"),
             "A small `-i`": lambda: manager.run_cell("pass", inputs={"x": random.random()}),
             "A small `-o`": lambda: manager.run_cell("pass", outputs=["x"]),
         }

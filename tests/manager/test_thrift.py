@@ -14,6 +14,7 @@ from colab_persist_ext.vm import blobs
 from colab_persist_ext.vm.job_files import read_stored_job
 from tests.promises import evidence
 from tests.standin import ColabStandIn
+from tests.standin.switches import TRANSPARENT
 from tests.support.sites import Site, printed
 
 MIB = 1 << 20
@@ -22,7 +23,10 @@ NOISE = random.Random(0).randbytes(12 * MIB)
 
 @pytest.fixture(scope="module")
 def place(sandbox, tmp_path_factory):
-    with ColabStandIn(line=True) as colab, Site(tmp_path_factory.mktemp("home"), colab) as site:
+    with (
+        ColabStandIn(line=True, proxy=TRANSPARENT) as colab,
+        Site(tmp_path_factory.mktemp("home"), colab) as site,
+    ):
         yield site
 
 

@@ -5,6 +5,7 @@ from pathlib import Path
 import nbformat
 import pytest
 
+from tests.standin.switches import WITH_WIDGETS
 from tests.support.lab import lab_command, open_lab
 
 pytestmark = pytest.mark.slow
@@ -52,6 +53,7 @@ def page(cloud, tmp_path):
 
 @pytest.mark.timeout(600)
 def test_the_bars_move_remote_widgets_answer_and_stop_releases(page, cloud, tmp_path):
+    cloud.colab.faults.set_proxy(WITH_WIDGETS)
     cloud.colab.faults.latency = 0.02
     page.evaluate(f"() => {{ {WATCH_BARS} }}")
     lab_command(page, "notebook:run-all-cells")

@@ -5,6 +5,7 @@ import re
 import pytest
 
 from tests.standin import ColabStandIn
+from tests.standin.switches import WITH_WIDGETS
 from tests.support.notebook import open_notebook
 from tests.support.sites import Site
 
@@ -18,7 +19,7 @@ def place(request, sandbox, tmp_path_factory):
         with Site(home) as site:
             yield site
     else:
-        with ColabStandIn() as colab, Site(home, colab) as site:
+        with ColabStandIn(proxy=WITH_WIDGETS) as colab, Site(home, colab) as site:
             yield site
 
 

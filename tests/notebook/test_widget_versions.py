@@ -3,6 +3,7 @@
 import pytest
 
 from tests.standin import ColabStandIn
+from tests.standin.switches import WITH_WIDGETS
 from tests.support.notebook import open_notebook
 from tests.support.sites import Site
 
@@ -16,7 +17,7 @@ def version(request):
 def notebook(version, sandbox, tmp_path_factory):
     folder = tmp_path_factory.mktemp("widgets")
     with (
-        ColabStandIn(servers=version == 7) as colab,
+        ColabStandIn(servers=version == 7, proxy=WITH_WIDGETS) as colab,
         Site(folder / "home", colab if version == 7 else None) as site,
         open_notebook(site, folder) as opened,
     ):

@@ -9,6 +9,7 @@ import requests
 
 from tests.promises.evidence import supervisor_pid
 from tests.standin.faults import Faults
+from tests.standin.switches import PLAINEST
 
 _NAP_SECONDS = 2.5
 
@@ -22,7 +23,7 @@ class Saboteur:
         self._from_earlier_steps = []
 
     def mend(self):
-        for name in Faults.__slots__:
+        for name in set(Faults.__slots__) - set(PLAINEST):  # The proxy stays as it is.
             setattr(self._faults, name, getattr(Faults(), name))
         self._colab.drive.full = False
         for vm in self._vms():

@@ -6,7 +6,7 @@ import pytest
 
 from colab_persist_ext import CellTimeoutError, RemoteError
 from colab_persist_ext.events import Output
-from tests.standin.faults import Faults
+from tests.standin.switches import PLAINEST, ProxyFaults
 from tests.support.notebook import open_notebook
 from tests.support.sites import detached, printed
 
@@ -31,7 +31,7 @@ def manager(shared_cloud):
     with shared_cloud.manager() as manager:
         manager.run_cell(PRELUDE)
         yield manager
-    Faults.__init__(shared_cloud.colab.faults)
+    ProxyFaults.__init__(shared_cloud.colab.faults, **PLAINEST)
 
 
 @pytest.fixture
@@ -133,7 +133,7 @@ ctypes.CDLL(None).printf(b"from C\\n");
 
 @pytest.mark.parametrize("fault", ["merge_output", "strip_metadata"])
 def test_output_comes_once_whatever_the_proxy_does_to_it(manager, colab, fault, events):
-    setattr(colab.faults, fault, True)
+    colab.faults.set_proxy({fault: True})
     code = """
 for n in range(60):
     print(n, flush=True)

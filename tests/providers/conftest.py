@@ -3,7 +3,7 @@ import pytest
 from colab_persist_ext.providers.colab import ColabProvider
 from tests.providers.rental import Rental
 from tests.standin import ColabStandIn
-from tests.standin.faults import Faults
+from tests.standin.switches import TRANSPARENT, ProxyFaults
 
 
 @pytest.fixture
@@ -28,14 +28,14 @@ def user_home(tmp_path, monkeypatch):
 
 @pytest.fixture(scope="package")
 def shared_rental(tmp_path_factory):
-    with ColabStandIn() as colab:
+    with ColabStandIn(proxy=TRANSPARENT) as colab:
         yield Rental(colab, tmp_path_factory.mktemp("home"))
 
 
 @pytest.fixture
 def rental(shared_rental):
     yield shared_rental
-    Faults.__init__(shared_rental.colab.faults)
+    ProxyFaults.__init__(shared_rental.colab.faults)
     shared_rental.colab.drive.full = False
     shared_rental.vm.mount.detach()
     shared_rental.run(f"os.chdir('{shared_rental.vm.content}')")

@@ -3,6 +3,7 @@
 A cell is Python that gets `workspace`, a path, and `clock` and `machine`. It prints nothing.
 """
 
+import ast
 import itertools
 import json
 import mmap
@@ -16,13 +17,11 @@ from types import SimpleNamespace
 from colab_persist_ext.jupyter.channel import Break, Inbox
 from colab_persist_ext.jupyter.messages import Message
 from colab_persist_ext.processes import ProcessId
-from colab_persist_ext.protocol import calls, wire
+from colab_persist_ext.protocol import calls, envelopes, wire
 from colab_persist_ext.protocol.layout import Layout
 from colab_persist_ext.protocol.records import (
-    CELL_KEY,
     Attachment,
     CellOutcome,
-    CellRequest,
     KernelAddress,
     Variables,
     Welcome,
@@ -33,6 +32,10 @@ from colab_persist_ext.vm.supervisor.service import Supervisor
 from colab_persist_ext.vm.supervisor.watchdog import Watchdog
 from colab_persist_ext.vm.terms import Terms
 from tests.simulation.clock import CodesClock
+
+
+def _is_call_of_entry(node):
+    return isinstance(node, ast.Call) and getattr(node.func, "attr", "") == "call"
 
 
 class SimulatedMachine:
@@ -80,8 +83,9 @@ class SimulatedMachine:
         reply = wire.reply_to(lambda: self.supervisor.answer(request.wire_name, arguments))
         return request.read(json.loads(json.dumps(reply)))
 
-    def answer(self, expression, buffers):
-        _, method, arguments = eval(expression.partition(")[1].call")[2])
+    def answer(self, code, buffers):
+        (call,) = (n for n in ast.walk(ast.parse(code)) if _is_call_of_entry(n))
+        _, method, arguments = map(ast.literal_eval, call.args)
         router = wire.Router()
         router.add(calls.Boot, self._boot)
         router.add(calls.Relay, lambda **relayed: self.ask(calls.Operate(**relayed)))
@@ -168,7 +172,7 @@ class SimulatedKernel:
             reply = self.is_alive and not self._machine.fate and wire.reply_to(run)
         finally:
             self._busy.release()
-        return {CELL_KEY: json.loads(json.dumps(reply))} if reply and self.is_alive else {}
+        return json.dumps(reply) if reply and self.is_alive else ""
 
     def interrupt(self):
         """The cell ends here and now, since its own code may be further up this very stack."""
@@ -190,10 +194,9 @@ class SimulatedKernel:
 class SimulatedServer:
     """In place of `JupyterServer`."""
 
-    serves_raw_files = True
-
-    def __init__(self, access, world):
-        self.access, self.world = access, world
+    def __init__(self, access, abilities, world):
+        self.access, self.abilities, self.world = access, abilities, world
+        abilities.note("raw_files", True)
 
     @property
     def machine(self):
@@ -240,8 +243,10 @@ class SimulatedChannel:
             reply = self._server.world.send(lambda: self._deliver(message))
         except ConnectionError:
             reply = None
-        if reply and not self._machine.fate:
-            inbox.put(Message("execute_reply", reply))
+        if reply is not None and not self._machine.fate:
+            if reply:
+                inbox.put(Message("display_data", {"data": {envelopes.ANSWER: reply}}))
+            inbox.put(Message("execute_reply", {"status": "ok"}))
             inbox.put(Message("status", {"execution_state": "idle"}))
         else:
             inbox.put(Break.DROPPED)
@@ -252,13 +257,15 @@ class SimulatedChannel:
 
     restart = keep_ready = close
 
+    def is_kernel_idle(self):
+        return False  # A request is delivered at once, or its line breaks.
+
     def _deliver(self, message):
+        """The answer's JSON, which is empty if the kernel gave none. `None` if the line broke."""
         if (machine := self._machine).fate:
             return None
-        if not (cell := message.metadata.get(CELL_KEY)):
-            text = machine.answer(message.content["user_expressions"]["call"], message.buffers)
-            return {"user_expressions": {"call": {"status": "ok", "data": {"text/plain": text}}}}
-        cell = wire.decode(CellRequest, json.loads(json.dumps(cell)))
+        if not (cell := envelopes.cell_in(code := message.content["code"])):
+            return machine.answer(code, message.buffers)
         if (kernel := machine.kernels[cell.project]).is_alive:
-            return kernel.run_cell(cell)
-        return {"status": "error"}  # A new kernel, which has no agent.
+            return kernel.run_cell(cell) or None
+        return ""  # A new kernel, which has no agent.

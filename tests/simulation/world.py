@@ -4,7 +4,7 @@ from contextlib import contextmanager
 import pytest
 
 from colab_persist_ext import SessionManager, providers
-from colab_persist_ext.manager.connection import control, runtime
+from colab_persist_ext.manager.connection import control, presence, runtime
 from colab_persist_ext.protocol.records import Resources
 from colab_persist_ext.providers.base import SignIn, Usage
 from colab_persist_ext.vm import packages
@@ -137,9 +137,10 @@ def simulated(folder, provider=SimulatedProvider):
             providers._BUILT_IN, "simulated", f"{provider.__module__}:{provider.__name__}"
         )
         world.clock.install(patches)
-        patch(runtime, "JupyterServer", lambda access: SimulatedServer(access, world))
+        patch(runtime, "JupyterServer", lambda *given: SimulatedServer(*given, world))
         patch(runtime, "KernelChannel", SimulatedChannel)
         patch(control, "KernelChannel", SimulatedChannel)
+        patch(presence, "KernelChannel", SimulatedChannel)
         patch(runners, "run_script", run_script)
         patch(sweeps, "run_script", run_script)
         patch(Kernel, "is_alive", lambda self: bool(world.kernel(self)))

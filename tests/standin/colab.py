@@ -8,11 +8,11 @@ from pathlib import Path
 
 import psutil
 
-from tests.standin import control_plane, oauth, public_api, ramdisk
+from tests.standin import control_plane, keep_alive, oauth, public_api, ramdisk
 from tests.standin.drive import Drive
-from tests.standin.faults import Faults
 from tests.standin.image import image
 from tests.standin.line import Line
+from tests.standin.switches import PLAINEST, ProxyFaults
 from tests.standin.tokens import Tokens
 from tests.standin.vm import VM
 from tests.standin.web import Network
@@ -21,14 +21,15 @@ from tests.standin.web import Network
 class ColabStandIn:
     """One Google account. Without `servers`, its VMs are only entries in the listing.
 
-    With `line`, clients reach it over a `Line`, which can be slow or go dead.
+    With `line`, clients reach it over a `Line`, which can be slow or go dead. `proxy` has the
+    switches of the VMs' proxy that are on. By default it carries as little as Colab's may.
     """
 
-    def __init__(self, servers=True, line=False):
+    def __init__(self, servers=True, line=False, proxy=PLAINEST):
         if servers:
             image()
         self.servers = servers
-        self.faults = Faults()
+        self.faults = ProxyFaults(**proxy)
         self.eligible = ["T4", "L4", "G4", "A100", "H100", "V5E1", "V6E1"]
         self.balance = 100.0
         self.hourly_rate = 1.5  # Of each VM.
@@ -54,9 +55,8 @@ class ColabStandIn:
         self.drive = Drive(self._root)
         self.network = Network()
         self.line = Line(self.network) if line else None
-        self.url = self.publish(
-            self.network.serve(control_plane.ROUTES + public_api.ROUTES + oauth.ROUTES, colab=self)
-        )
+        routes = control_plane.ROUTES + keep_alive.ROUTES + public_api.ROUTES + oauth.ROUTES
+        self.url = self.publish(self.network.serve(routes, colab=self))
         self.credentials = self.write_credentials(self._root / "credentials.json")
 
     def __enter__(self):

@@ -13,6 +13,7 @@ from tornado.web import HTTPError
 from tests.standin.rewriting import Rewriter
 from tests.standin.web import MAX_BODY, Handler
 
+_PONG = 0xA
 _REQUEST_HEADERS = ("Content-Type", "Range")
 _REPLY_HEADERS = ("Accept-Ranges", "Content-Range", "Content-Type", "Last-Modified", "Location")
 
@@ -61,9 +62,12 @@ class Forward(Proxy):
                 self.set_header(name, reply.headers[name])
         if request.method == "HEAD":
             self.set_header("Content-Length", reply.headers.get("Content-Length", 0))
-        self.finish(reply.body or None)
+        self.finish(self.edit(reply.body) if reply.body else None)
 
     head = post = put = patch = delete = get
+
+    def edit(self, body):
+        return body
 
 
 class Files(Forward):
@@ -80,6 +84,15 @@ class Contents(Forward):
             if model.get("type") != "directory" and not model.keys() >= {"name", "path", "chunk"}:
                 raise HTTPError(400)
         await super().put()
+
+    def edit(self, body):
+        is_listing = self.get_status() == 200 and b'"type": "directory"' in body
+        if not (is_listing and self.faults.strip_sizes):
+            return body
+        model = json.loads(body)
+        for item in model["content"] or ():
+            del item["size"]
+        return json.dumps(model)
 
 
 class Resources(Proxy):
@@ -115,10 +128,11 @@ class Channels(Proxy, websocket.WebSocketHandler):
         session = f"{self.get_query_argument('session_id', '')}-{self.vm.replay_epoch}"
         url = f"ws://{server.address}{self.request.path}?session_id={session}"
         self._to_client = DelayLine(self.faults, self._send_to_client)
+        self._rewriter = Rewriter(self.faults, self._to_client.put)
         try:
             self._upstream = await websocket.websocket_connect(
                 httpclient.HTTPRequest(url, headers=server.headers, request_timeout=120),
-                on_message_callback=Rewriter(self.faults, self._to_client.put).put,
+                on_message_callback=self._rewriter.put,
                 max_message_size=MAX_BODY,
             )
         except httpclient.HTTPClientError as error:
@@ -140,14 +154,30 @@ class Channels(Proxy, websocket.WebSocketHandler):
         self._upstream.protocol.set_nodelay(True)
         self.vm.websockets.add(self)
         self._to_client.start()
+        write = self.ws_connection._write_frame  # Tornado answers a ping before it tells us of it.
+
+        def write_unless_pong(fin, opcode, *args, **kwargs):
+            if not (opcode == _PONG and self.faults.drop_pongs):
+                return write(fin, opcode, *args, **kwargs)
+            return asyncio.gather()  # It is done at once.
+
+        self.ws_connection._write_frame = write_unless_pong
+
+    @property
+    def kernel(self):
+        return self.request.path.split("/")[3]
 
     def on_message(self, message):
+        if (message := self._rewriter.from_client(message)) is None:
+            return
         if isinstance(message, str):
             kind = json.loads(message)["header"]["msg_type"]
             if kind.endswith(("_reply", "_request")):
                 self._unanswered.append((kind, time.monotonic()))
         elif self.faults.binary_frames == "refused":
             self.close()
+            return
+        elif self.faults.binary_frames == "dropped":
             return
         else:
             self._unanswered.append(("buffers", time.monotonic()))

@@ -24,6 +24,7 @@ class VM:
         self.mount = Mount(colab.drive, folder)
         self.credentials = set()  # The `authtype`s that were propagated to it.
         self.websockets = set()
+        self.pings = 0  # Those of the tunnel.
         self.replay_epoch = 0
         self.fate = None
         self.listed = True

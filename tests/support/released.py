@@ -1,4 +1,4 @@
-"""The first release's own code, for tests of what it left behind."""
+"""Earlier releases' own code, for tests of what they left behind."""
 
 import json
 import subprocess
@@ -7,10 +7,11 @@ import tarfile
 from io import BytesIO
 from pathlib import Path
 
+from tests.standin.switches import TRANSPARENT
 from tests.support.environments import unavailable
 
-COMMIT = "201aaba"
-# That client left out fields of an upload which Colab's own send, and the stand-in insists on.
+FIRST, SECOND = "201aaba", "228d644"  # They speak versions 1 and 2 of the protocol.
+# The first client left out fields of an upload which Colab's own send, and the stand-in insists on.
 _UPLOADS = """
 import base64
 from colab_persist_ext.jupyter.server import JupyterServer
@@ -22,11 +23,11 @@ JupyterServer.upload = upload
 """
 
 
-def check_out(folder):
-    command = ["git", "archive", COMMIT, "colab_persist_ext"]
+def check_out(folder, commit=FIRST):
+    command = ["git", "archive", commit, "colab_persist_ext"]
     done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True)
     if done.returncode:
-        unavailable(f"needs a clone that has commit {COMMIT}")
+        unavailable(f"needs a clone that has commit {commit}")
     with tarfile.open(fileobj=BytesIO(done.stdout)) as archive:
         archive.extractall(folder, filter="data")
     return folder
@@ -34,6 +35,8 @@ def check_out(folder):
 
 def run_released(checkout, site, code, **settings):
     """Run code that has that release's `manager`. Returns what it prints."""
+    if site.colab:  # Their cells need more than the plainest proxy carries.
+        site.colab.faults.set_proxy(TRANSPARENT)
     arguments = json.dumps(site.settings | settings)
     start = (
         "import colab_persist_ext as released, json, os\n"

@@ -6,11 +6,10 @@ from contextlib import suppress
 from typing import Any
 
 from ...errors import ColabPersistError, RuntimeBusyError
-from ...jupyter.channel import Break
-from ...jupyter.messages import Message
 from ...logs import logged
-from ...protocol import wire
+from ...protocol import calls, wire
 from ...protocol.records import VARIABLES_QUERY, VariableInfo
+from ..connection import second_release
 from ..ledger.database import Ledger
 from ..ledger.states import State
 from ..lifecycle.runtimes import Runtimes
@@ -47,14 +46,14 @@ def introspect(
     answers = queue.SimpleQueue[dict[str, Any] | None]()
 
     def ask() -> None:
-        answer = None
-        with logged(ColabPersistError, queue.Empty):
-            channel = runtimes.connect(allocation).kernel(project)
-            channel.connect()
-            # A kernel serves its control channel on a thread of its own, also during a cell.
-            with channel.request(Message(f"{kind}_request", content, "control")) as inbox:
-                while not (answer or isinstance(reply := inbox.get(timeout=patience), Break)):
-                    answer = reply.content if reply.kind == f"{kind}_reply" else None
+        answer, asked = None, calls.Introspect(project, kind, content, patience)
+        with logged(ColabPersistError):
+            runtime = runtimes.connect(allocation)
+            runtime.boot()
+            if runtime.control.knows(calls.Introspect):
+                answer = runtime.control.call(asked)
+            else:
+                answer = second_release.introspect(runtime.kernel(project), asked)
         answers.put(answer)
 
     threading.Thread(target=ask, daemon=True).start()

@@ -5,6 +5,7 @@ Each message names its place in the journal. Colab's proxy joins messages, and m
 
 import itertools
 import json
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -26,18 +27,20 @@ class CellOutput:
         self._listener = listener
         self._position = 0
         self._error: Output | None = None
-        self.keeps_marks = not control.welcome.announces_marks  # Then it must be assumed.
-        self._ahead = {"stdout": "", "stderr": ""}  # Read from the journal, and yet to arrive.
+        self._keeps_marks = False  # Whether the proxy has been seen to.
+        # What has been read from the journal, and is yet to arrive: text, and the other kinds.
+        self._ahead = {"stdout": "", "stderr": ""}
+        self._kinds_ahead = Counter[str]()
 
     def add(self, message: Message) -> None:
-        place = message.metadata.get(CELL_KEY)
-        self.keeps_marks |= place is not None
         if message.kind not in OUTPUT_KINDS:
             return
+        place = message.metadata.get(CELL_KEY)
+        self._keeps_marks |= place is not None
         text = message.content.get("text", "")
         if place is None:
             # From a forked worker, or from a server whose dropping we are about to make good.
-            is_journaled = not self.keeps_marks and self._find_in_journal(message)
+            is_journaled = not self._keeps_marks and self._find_in_journal(message)
             if not (is_journaled or message.kind == "error" or text.startswith(_RATE_WARNINGS)):
                 self._emit(message.kind, message.content)
             return
@@ -49,19 +52,8 @@ class CellOutput:
 
     def catch_up(self, position: int | None = None) -> None:
         """Read the journal at least up to `position`, or else to its end."""
-        while (position is None or self._position < position) and (
-            page := self._read(self._position)
-        ):
-            self._position += len(page.encode(errors="surrogateescape"))
-            entries = map(json.loads, page.split("\n")[:-1])
-            for stream, run in itertools.groupby(entries, lambda entry: entry[1].get("name")):
-                if stream:
-                    text = "".join(content["text"] for _, content in run)
-                    self._ahead[stream] = (self._ahead.get(stream, "") + text)[-_AHEAD_CHARACTERS:]
-                    self._emit("stream", {"name": stream, "text": text})
-                else:
-                    for kind, content in run:
-                        self._emit(kind, content)
+        while (position is None or self._position < position) and self._read_page():
+            pass
         if position is not None and self._position < position:
             lost, self._position = format_bytes(position - self._position), position
             text = (
@@ -83,14 +75,38 @@ class CellOutput:
         self._read = lambda at: tail[at - start :].decode(errors="surrogateescape") * (at >= start)
         self.catch_up(start)
 
+    def _read_page(self) -> bool:
+        """False at the journal's end."""
+        page = self._read(self._position)
+        self._position += len(page.encode(errors="surrogateescape"))
+        entries = map(json.loads, page.split("\n")[:-1])
+        for stream, run in itertools.groupby(entries, lambda entry: entry[1].get("name")):
+            if stream:
+                text = "".join(content["text"] for _, content in run)
+                self._ahead[stream] = (self._ahead.get(stream, "") + text)[-_AHEAD_CHARACTERS:]
+                self._emit("stream", {"name": stream, "text": text})
+            else:
+                for kind, content in run:
+                    self._kinds_ahead[kind] += 1
+                    self._emit(kind, content)
+        return bool(page)
+
     def _find_in_journal(self, message: Message) -> bool:
-        stream, text = message.content.get("name", ""), message.content.get("text", "")
-        if not text or text not in self._ahead.get(stream, ""):
-            self.catch_up()
-        _, found, rest = self._ahead.get(stream, "").partition(text) if text else ("", "", "")
-        if found:
-            self._ahead[stream] = rest
-        return bool(found or not text)
+        """Output is journaled before it is sent, so the journal has it by now, or never will."""
+        while not (is_found := self._tick_off(message)) and self._read_page():
+            pass
+        return is_found
+
+    def _tick_off(self, message: Message) -> bool:
+        """Whether this message is among what has been read ahead."""
+        if message.kind != "stream":
+            is_found = self._kinds_ahead[message.kind] > 0
+            self._kinds_ahead[message.kind] -= is_found
+            return is_found
+        stream, text = message.content["name"], message.content["text"]
+        if (start := self._ahead.get(stream, "").find(text)) >= 0 and text:
+            self._ahead[stream] = self._ahead[stream][start + len(text) :]
+        return start >= 0
 
     def _emit(self, kind: str, content: dict[str, Any]) -> None:
         # The error that ends the cell is raised, so it must not be shown as well.

@@ -1,6 +1,5 @@
 """Sends one cell and sees it to its end, through dropped sockets, crashes and interrupts."""
 
-import json
 import queue
 import threading
 import time
@@ -23,14 +22,16 @@ from colab_persist_ext.jupyter.messages import Message, execute_request
 from colab_persist_ext.logs import logged
 from colab_persist_ext.manager.cells.output import CellOutput
 from colab_persist_ext.manager.cells.recent import CellLeft, WatchedCell
+from colab_persist_ext.manager.connection import second_release
 from colab_persist_ext.manager.connection.runtime import Runtime, as_output
 from colab_persist_ext.manager.lifecycle.runtimes import CutOffError
-from colab_persist_ext.protocol import calls, wire
-from colab_persist_ext.protocol.records import CELL_KEY, CELL_PLACEHOLDER, CellOutcome, CellRequest
+from colab_persist_ext.protocol import calls, envelopes, wire
+from colab_persist_ext.protocol.records import CellOutcome, CellRequest
 
 Ask = Callable[[str, bool], str]  # Gets a prompt, and whether the answer is a password.
 _WATCH_SECONDS = 5
 _STOP_SECONDS = 10
+_ARRIVAL_SECONDS = 20  # An idle kernel that has not begun a cell by then never got it.
 _CLOSING_SECONDS = 0.7  # Jupyter interrupts a kernel just before it tells it to shut down.
 
 
@@ -44,7 +45,7 @@ class _Phase(IntEnum):
 
 
 class _Reply(IntEnum):
-    """Whether the kernel's own reply can be counted on. If not, the supervisor is asked."""
+    """Whether the kernel's own answer can be counted on. If not, the supervisor is asked."""
 
     EXPECTED = auto()
     DOUBTFUL = auto()
@@ -69,7 +70,7 @@ class CellRun:
         self.output = CellOutput(runtime.control, request.id, listener)
         self._outcome: CellOutcome | None = None
         self._phase, self._reply = _Phase.SENT, _Reply.EXPECTED
-        self._give_up_at = float("inf")
+        self._give_up_at = self._due_at = float("inf")
         self.seen_at = time.time()  # When it had not yet ended, on the clock that counts sleep.
 
     def run(self) -> CellOutcome:
@@ -80,11 +81,10 @@ class CellRun:
         self._channel.connect()
         self._channel.keep_ready()
         self.seen_at = time.time()
-        metadata = {CELL_KEY: wire.encode(self._request)}
-        message = execute_request(CELL_PLACEHOLDER, metadata, allow_stdin=self._ask is not None)
+        self._due_at = time.monotonic() + _ARRIVAL_SECONDS
         self._runtime.watchers[self._channel] = self._listener
         try:
-            with self._channel.request(message) as inbox:
+            with self._channel.request(self._message()) as inbox:
                 try:
                     return self._follow(inbox)
                 except KeyboardInterrupt as interrupt:
@@ -99,6 +99,13 @@ class CellRun:
             raise type(error)(error, "The cell may still be running there.") from None
         finally:
             self._runtime.watchers.pop(self._channel, None)
+
+    def _message(self) -> Message:
+        allow_stdin = self._ask is not None
+        if self._runtime.control.welcome.protocol <= second_release.VERSION:
+            return second_release.cell_message(self._request, allow_stdin)
+        code = envelopes.cell_code(self._request)
+        return execute_request(code, silent=True, allow_stdin=allow_stdin)
 
     def _interrupt(self, inbox: Inbox, interrupt: KeyboardInterrupt) -> None:
         """Its cause becomes the remote error, which shows where the code was."""
@@ -145,6 +152,11 @@ class CellRun:
         return self._outcome
 
     def _handle(self, message: Message) -> None:
+        published = envelopes.json_in(message.kind, message.content, envelopes.ANSWER)
+        if answer := published or second_release.answer_in(message):
+            reply = self._runtime.control.parse(answer)
+            self._outcome = wire.decode(CellOutcome, wire.unwrap(reply))
+            return
         self.output.add(message)
         if message.state == "busy":
             self._phase = max(self._phase, _Phase.RUNNING)
@@ -153,16 +165,13 @@ class CellRun:
         elif message.state == "idle":
             self._phase = _Phase.DRAINED
         elif message.kind == "execute_reply":
-            if CELL_KEY in message.content:
-                reply = self._runtime.control.parse(json.dumps(message.content[CELL_KEY]))
-                self._outcome = wire.decode(CellOutcome, wire.unwrap(reply))
-            else:
-                self._reply = _Reply.LOST
-                self._settle()
+            self._reply = _Reply.LOST  # Unless the outcome is among the output that is yet to come.
         elif message.kind == "input_request":
             self._answer(message)
         elif message.kind.startswith("comm_"):
             self._runtime.comms.get(self._channel, ignore)(as_output(message))
+        if (self._outcome, self._phase, self._reply) == (None, _Phase.DRAINED, _Reply.LOST):
+            self._settle()
 
     def _answer(self, request: Message) -> None:
         assert self._ask is not None
@@ -170,7 +179,7 @@ class CellRun:
         value = "\x04"  # The kernel raises EOFError for this.
         with suppress(EOFError, NotImplementedError):
             value = self._ask(request.content["prompt"], request.content["password"])
-        self._channel.connect()
+        self._channel.connect(surely=True)
         self._channel.send(Message("input_reply", {"value": value}, channel="stdin"))
 
     def _recover(self) -> None:
@@ -200,6 +209,8 @@ class CellRun:
         asked_at = time.time()
         try:
             report = self._runtime.watch(self._listener, patience=0)
+            is_overdue = self._phase < _Phase.RUNNING and time.monotonic() > self._due_at
+            is_astray = is_overdue and self._channel.is_kernel_idle()
         except (RuntimeUnreachableError, SignInError):  # The socket, and the cell, may be well.
             return _WATCH_SECONDS
         here = [work for work in report.activities if work.project == self._request.project]
@@ -208,6 +219,8 @@ class CellRun:
             self._listener.note_running()
         elif self._phase >= _Phase.RUNNING:
             self._reply = max(self._reply, _Reply.DOUBTFUL)
+        elif is_astray:  # On a socket that has died, or in a kernel that has.
+            self._channel.close()
         elif here and self._phase == _Phase.SENT:
             self._phase = _Phase.QUEUED
             text = f"Waiting for the kernel, which is busy with {here[0]}."

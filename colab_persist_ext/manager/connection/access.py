@@ -32,6 +32,8 @@ class Locator(Protocol):
 
     def note_limits(self, allocation: Allocation, changes: dict[str, Any]) -> None: ...
 
+    def note_ability(self, allocation: Allocation, ability: str, works: bool) -> None: ...
+
 
 class MachineAccess:
     """Implements `jupyter.server.Access`. Once it has ended, nothing reaches the machine."""

@@ -12,7 +12,7 @@ import uuid
 import zipfile
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -25,16 +25,19 @@ from colab_persist_ext.jupyter.messages import Message, execute_request
 from colab_persist_ext.jupyter.server import PATIENCE_SECONDS, JupyterServer
 from colab_persist_ext.logs import logged
 from colab_persist_ext.manager.connection import first_release
-from colab_persist_ext.protocol import calls, layout, wire
+from colab_persist_ext.protocol import calls, envelopes, layout, wire
 from colab_persist_ext.protocol.records import Report, Setup, Turn, Welcome
 from colab_persist_ext.protocol.wire import KernelRequest, Request
 
 _PACKAGE = Path(__file__).parents[2]
 _SHIPPED = ("vm", "stores", "protocol", "datasets", "checkpoints")  # And the modules beside them.
 _CONTROL_KERNEL = "content/colab-persist-control"
+KEEPER_KERNEL = "content/colab-persist-keeper"
 _ATTEMPTS = 8
 _BUFFER_BYTES = 4 << 20  # Jupyter's server takes messages of up to 10 MiB.
 _BUFFER_SECONDS = 20
+_LAG_SECONDS = 2  # How long after a kernel's reply its output may still arrive.
+_OVERHEARD_CHARACTERS = 64 << 10
 _TURN_SECONDS = 3  # What a kernel publishes can be dropped, so we still ask now and then.
 _CALLS_ON_A_RUNTIME = ("checkpoints", "get", "restart", "restore", "save", "stop", "switch")
 _log = logging.getLogger(__name__)
@@ -47,16 +50,20 @@ class Control:
     """Every call here is safe to repeat, so a dropped socket or a restarted kernel is retried."""
 
     def __init__(
-        self, name: str, server: JupyterServer, on_stray: Callable[[KernelChannel, Message], None]
+        self,
+        name: str,
+        server: JupyterServer,
+        on_stray: Callable[[KernelChannel, Message], None],
+        on_long_call: Callable[[], None],
     ) -> None:
-        self._name, self._server, self._on_stray = name, server, on_stray
+        self._name, self._server = name, server
+        self._on_stray, self._on_long_call = on_stray, on_long_call
         self.channel = KernelChannel(server, _CONTROL_KERNEL, self._sort_stray)
         # A socket of its own, so that no interrupt waits behind an upload.
-        self._bulk = KernelChannel(server, _CONTROL_KERNEL, lambda channel, message: None)
-        self._takes_buffers = True
+        self._bulk = KernelChannel(server, _CONTROL_KERNEL, _spare_the_line)
         self._turns: dict[str, queue.SimpleQueue[Turn]] = {}
         self._turn_patience = 0.0
-        self._keeper = KernelChannel(server, "content/colab-persist-keeper", on_stray)
+        self._keeper = KernelChannel(server, KEEPER_KERNEL, on_stray)
         self._enlisting: threading.Thread | None = None
         # A runtime keeps the code that it started with. Until it has said which, take it for ours.
         self.welcome = Welcome(build_archive()[0], False, calls.VERSION)
@@ -123,9 +130,10 @@ class Control:
     def put_blob(self, name: str, data: bytes | memoryview) -> bool:
         """As binary messages, which are a quarter smaller than Jupyter's uploads.
 
-        False if they did not arrive. Colab's proxy may not carry them, so they are not tried again.
+        False if they did not arrive. Colab's proxy may not carry them.
         """
-        if not self._takes_buffers:
+        abilities = self._server.abilities
+        if abilities.has("binary_frames") is False:
             return False
         self._bulk.connect()
         try:
@@ -142,9 +150,10 @@ class Control:
                         raise RuntimeUnreachableError("The connection broke.")
                     wire.unwrap(answer)
         except ColabPersistError as error:
-            _log.info("Uploads go by the contents route from now on: %s", error)
-            self._takes_buffers = False
+            _log.info("A binary upload failed: %s", error)
+            abilities.note("binary_frames", False)
             return False
+        abilities.note("binary_frames", True)
         return True
 
     def report(self, patience: float = PATIENCE_SECONDS) -> Report:
@@ -175,6 +184,7 @@ class Control:
                 if turn.reply is not None:
                     return turn.reply
                 shown = turn
+                self._on_long_call()
         finally:
             del self._turns[relay.id]
 
@@ -204,47 +214,60 @@ class Control:
 
     def _ship(self) -> None:
         name, data = build_archive()
-        if self._server.file_sizes("content").get(name) != len(data):
+        # With no size we trust the name: replacing an archive could break the code that runs it.
+        if self._server.file_sizes("content").get(name, 0) not in (len(data), None):
             self._server.upload(f"content/{name}", data)
 
     def _sort_stray(self, channel: KernelChannel, message: Message) -> None:
-        if message.content.get("comm_id") != calls.TURNS:
+        if not self._take_turns(message):
+            _spare_the_line(channel, message)
             self._on_stray(channel, message)
-            return
+
+    def _take_turns(self, message: Message) -> bool:
+        """False if this is not what the control kernel publishes of a long call."""
+        if (text := envelopes.json_in(message.kind, message.content, envelopes.TURN)) is None:
+            return False
         self._turn_patience = _TURN_SECONDS  # Now that they are known to come.
-        for id, fields in message.content["data"].items():
+        for id, fields in self.parse(text).items():
             if published := self._turns.get(id):
-                published.put(wire.decode(Turn, self.parse(json.dumps(fields))))
+                published.put(wire.decode(Turn, fields))
+        return True
 
     def _message(self, call: KernelRequest[Any]) -> Message:
-        expressions = {"call": call.expression(self.welcome.archive)}
-        return execute_request("", silent=True, user_expressions=expressions)
+        return execute_request(envelopes.call_code(call, self.welcome.archive), silent=True)
 
     def _await_answer(self, channel: KernelChannel, inbox: Inbox, patience: float) -> Any:
         """`None` if the connection broke, or the kernel dropped the call or was interrupted."""
-        reply = _await_reply(channel, inbox, patience) or {"status": "aborted"}
-        answer = reply.get("user_expressions", {}).get("call", reply)
-        if answer["status"] == "error" and answer["ename"] != "KeyboardInterrupt":
-            raise RuntimeUnreachableError(
-                f"Our code failed on the runtime ({answer['ename']}: {answer['evalue']}). "
-                "Try again. Left idle, the runtime saves and releases itself."
-            )
-        return self.parse(answer["data"]["text/plain"]) if answer["status"] == "ok" else None
-
-
-def _await_reply(channel: KernelChannel, inbox: Inbox, patience: float) -> dict[str, Any] | None:
-    asked_at = time.monotonic()
-    while time.monotonic() < max(asked_at, channel.moved_at) + patience:
-        with suppress(queue.Empty):
-            message = inbox.get(timeout=1)  # On Windows, only a timed wait sees Ctrl-C.
-            if isinstance(message, Break):
+        asked_at, has_ended = time.monotonic(), False
+        while time.monotonic() < max(asked_at, channel.moved_at) + patience:
+            try:
+                message = inbox.get(timeout=1)  # On Windows, only a timed wait sees Ctrl-C.
+            except queue.Empty:
+                continue
+            if isinstance(message, Break) or message.state == "idle":
                 return None
-            if message.kind == "execute_reply":
-                return message.content
-    raise RuntimeUnreachableError(
-        f"A remote kernel gave no answer in {patience:g} s.",
-        remedy("See {}, and try again.", "status"),
-    )
+            if text := envelopes.json_in(message.kind, message.content, envelopes.ANSWER):
+                return self.parse(text)
+            if message.kind == "execute_reply":  # Jupyter can drop the output of a new kernel.
+                asked_at, has_ended, patience = time.monotonic(), True, _LAG_SECONDS
+            elif message.kind == "error" and message.content["ename"] != "KeyboardInterrupt":
+                raise RuntimeUnreachableError(
+                    "Our code failed on the runtime ({ename}: {evalue}). Try again. Left idle, "
+                    "the runtime saves and releases itself.".format_map(message.content)
+                )
+        if has_ended:
+            return None
+        raise RuntimeUnreachableError(
+            f"A remote kernel gave no answer in {patience:g} s.",
+            remedy("See {}, and try again.", "status"),
+        )
+
+
+def _spare_the_line(channel: KernelChannel, message: Message) -> None:
+    """A kernel's output goes to all its sockets. Leave one that only overhears large answers."""
+    answer = envelopes.json_in(message.kind, message.content, envelopes.ANSWER)
+    if answer and len(answer) > _OVERHEARD_CHARACTERS:
+        channel.close_if_unused()
 
 
 @functools.cache

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, replace
+from functools import partial
 from typing import TypeVar
 
 from colab_persist_ext.advice import remedy
@@ -25,6 +26,7 @@ from colab_persist_ext.events import (
     ignore,
     notice,
 )
+from colab_persist_ext.jupyter.abilities import Abilities
 from colab_persist_ext.jupyter.channel import KernelChannel
 from colab_persist_ext.jupyter.messages import Message
 from colab_persist_ext.jupyter.server import PATIENCE_SECONDS, JupyterServer
@@ -32,6 +34,7 @@ from colab_persist_ext.logs import logged
 from colab_persist_ext.manager.connection.access import Locator, MachineAccess
 from colab_persist_ext.manager.connection.control import Control
 from colab_persist_ext.manager.connection.drive import DriveLink
+from colab_persist_ext.manager.connection.presence import Presence
 from colab_persist_ext.manager.connection.stores import Stores
 from colab_persist_ext.manager.ledger.rows import Allocation
 from colab_persist_ext.manager.ledger.states import State
@@ -57,8 +60,10 @@ class Runtime:
     ) -> None:
         self.allocation = allocation
         self._access = MachineAccess(machines, allocation, machine)
-        self.server = JupyterServer(self._access)
-        self.control = Control(allocation.name, self.server, self._on_stray)
+        abilities = Abilities(allocation.abilities, partial(machines.note_ability, allocation))
+        self.server = JupyterServer(self._access, abilities)
+        self.control = Control(allocation.name, self.server, self._on_stray, self.note_work)
+        self._presence = Presence(self.server, self.control, self.kernel, self._ping)
         self.drive = DriveLink(settings, machines, stores, allocation, self.control)
         self.prepared: dict[str, Preparation] = {}
         self.sources: dict[str, dict[str, FileEntry]] = {}  # What --source last sent, by project.
@@ -101,6 +106,11 @@ class Runtime:
             self._kernels[project] = known = fresh
         return known
 
+    def note_work(self) -> None:
+        """Something that takes a while is running there."""
+        if not self._machines.provider.runs_here:
+            self._presence.begin()
+
     def retry(self, work: Callable[[], T], listener: Listener) -> T:
         """Do `work`, mending whatever makes the runtime turn it away before it has begun."""
         mends = 0
@@ -128,6 +138,8 @@ class Runtime:
     def watch(self, listener: Listener, patience: float = PATIENCE_SECONDS) -> Report:
         """During long work: pass on the supervisor's warnings, and mend what has died."""
         report = self.control.report(patience)
+        if report.activities:
+            self.note_work()
         if report.lacks_keeper:
             self.control.ensure_keeper()
             report = self.control.report(patience)
@@ -149,6 +161,7 @@ class Runtime:
         """For good: calls that other threads are making end too, rather than reconnect."""
         self._access.end(lost)
         self.drive.close()
+        self._presence.close()
         self.control.close()
         for channel in list(self._kernels.values()):
             channel.close()
@@ -177,6 +190,9 @@ class Runtime:
             self.drive.open(ignore)
         # A client that merely has the defaults must not undo another client's limits.
         self._policy = wanted if is_first and allocation.policy in (None, wanted) else Policy()
+
+    def _ping(self) -> None:
+        self._machines.provider.keep_alive(self._access.current().endpoint)
 
     def _on_stray(self, channel: KernelChannel, message: Message) -> None:
         if "colab_msg_id" in message.metadata:

@@ -1,13 +1,12 @@
 """The whole cycle, step by step, on a CPU runtime and a project that hold nobody's work."""
 
+import logging
 import os
-import queue
 import secrets
 import tempfile
 import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -15,9 +14,9 @@ from typing import TYPE_CHECKING, Any
 from colab_persist_ext.advice import Advice, remedy
 from colab_persist_ext.errors import ColabPersistError
 from colab_persist_ext.events import Event, Listener, Output, format_duration
-from colab_persist_ext.jupyter.messages import Message, execute_request
 from colab_persist_ext.manager.connection.runtime import Runtime
 from colab_persist_ext.manager.diagnostics.doctor import attempt
+from colab_persist_ext.manager.diagnostics.proxy_probes import ProxyProbes
 from colab_persist_ext.manager.results import Check
 from colab_persist_ext.stores import storage_type
 from colab_persist_ext.vm.files import BATCH_BYTES
@@ -28,8 +27,7 @@ if TYPE_CHECKING:
 STEP_SECONDS = 120
 _LISTINGS = 5
 _LINES = 200
-_MARK = "get_ipython().kernel.session.send(get_ipython().kernel.iopub_socket, 'mark', {}, "
-_MARK += "get_ipython().parent_header, metadata={'ours': get_ipython().parent_header['metadata']})"
+_log = logging.getLogger(__name__)
 _SECRET = """
 from google.colab import errors, userdata
 try:
@@ -57,7 +55,7 @@ class LiveCheck:
         self._project = f"doctor-{self._store.kind}"  # One project cannot move between stores.
 
     def run(self, unwatched_minutes: float | None = None) -> list[Check]:
-        """The runtime is released however this ends."""
+        """Only a failed start skips the other checks. The runtime is released however this ends."""
         checks: list[Check] = []
         with tempfile.TemporaryDirectory() as scratch:
             steps: dict[str, Callable[[], str]] = {
@@ -74,8 +72,8 @@ class LiveCheck:
             went_well = False
             try:
                 for name, step in (steps | tried).items():
-                    if any(check.outcome != "ok" for check in checks[: len(steps)]):
-                        checks.append(Check(name, "skipped", "An earlier step failed."))
+                    if checks and checks[0].outcome != "ok":
+                        checks.append(Check(name, "skipped", "The runtime did not start."))
                     else:
                         checks.append(_timed(name, step))
                 went_well = all(check.outcome == "ok" for check in checks)
@@ -150,7 +148,11 @@ class LiveCheck:
 
 def _timed(name: str, step: Callable[[], str]) -> Check:
     began = time.monotonic()
-    check = attempt(name, step)
+    try:
+        check = attempt(name, step)
+    except Exception as error:  # Such as from a reply of a shape that we have never seen.
+        _log.exception("The check %r failed", name)
+        check = Check(name, "failed", f"{type(error).__name__}: {error}. Please report this.")
     return replace(
         check, detail=Advice(check.detail, f"({format_duration(time.monotonic() - began)})")
     )
@@ -167,17 +169,16 @@ class Assumptions:
         self._scratch = scratch
 
     def checks(self) -> dict[str, Callable[[], str]]:
-        checks = {
+        checks: dict[str, Callable[[], str]] = {
             "Listing": self._listing,
-            "Pings": self._pings,
-            "Metadata": self._metadata,
+            **ProxyProbes(lambda: self._runtime.server).checks(),
             "Reconnect": self._reconnect,
             "Large files": self._large_files,
             "Busy kernel": self._busy_kernel,
             "Self-release": self._self_release,
         }
         if not self._manager._provider_type.runs_here:
-            checks |= {"Account": self._account, "Secrets": self._secrets}
+            checks |= {"Keep-alive": self._ping, "Account": self._account, "Secrets": self._secrets}
         if storage_type(self._manager._store).needs_mount:
             checks["Remount"] = self._remount
         return checks
@@ -209,23 +210,6 @@ class Assumptions:
         expect(f"Of {_LISTINGS} listings, those with the runtime were", listed, _LISTINGS)
         return f"{_LISTINGS} listings in a row had the runtime."
 
-    def _pings(self) -> str:
-        expect("Whether a ping was answered is", self._runtime.control.channel.ping(), True)
-        return "The proxy answers a websocket's ping."
-
-    def _metadata(self) -> str:
-        channel = self._runtime.control.channel
-        channel.connect()
-        request = execute_request(_MARK, {"sent": 1}, silent=True)
-        with channel.request(request) as inbox:
-            kept = False
-            with suppress(queue.Empty):
-                while isinstance(reply := inbox.get(timeout=10), Message) and reply.state != "idle":
-                    kept |= reply.metadata.get("ours", {}).get("sent") == 1
-        if kept:
-            return "The proxy keeps a message's metadata, both ways."
-        return "The proxy drops metadata from output, which is read from the journal instead."
-
     def _reconnect(self) -> str:
         channel, dropped = self._runtime.kernel(self._where["project"]), threading.Event()
 
@@ -245,7 +229,8 @@ class Assumptions:
         self._manager.put(sent, **self._where)
         self._manager.get(sent.name, fetched, **self._where)
         expect("Whether it came back whole is", fetched.read_bytes() == sent.read_bytes(), True)
-        route = "/files" if self._runtime.server.serves_raw_files else "the contents route"
+        is_raw = self._runtime.server.abilities.has("raw_files")
+        route = "/files" if is_raw else "the contents route"
         return f"16 MiB went there, and came back by {route}."
 
     def _busy_kernel(self) -> str:
@@ -266,6 +251,12 @@ class Assumptions:
         found = self._printed("print('TBE_RUNTIME_ADDR' in __import__('os').environ)")
         expect("Whether the runtime has an address for that is", found, "True\n")
         return "The runtime has the address at which it can release itself."
+
+    def _ping(self) -> str:
+        endpoint = self._runtime.allocation.endpoint or ""
+        if self._manager._parts.machines.provider.keep_alive(endpoint):
+            return "The tunnel's ping was not refused."
+        return "The tunnel's ping is refused or not offered, so only a kernel shows work."
 
     def _account(self) -> str:
         known = self._manager._parts.machines.provider.owner() is not None

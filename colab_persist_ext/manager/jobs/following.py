@@ -249,6 +249,7 @@ class JobFollower:
             if not news.text or log.stat().st_size >= record.log_size:
                 break
         if record.status in ACTIVE:
+            runtime.note_work()
             if news.warnings:
                 runtime.watch(listener)
             if (record.status, record.trials) != (row.status, row.trials):

@@ -220,6 +220,7 @@ class JobStarts:
         self._ledger.put(Spell(row.id, *where, time.time(), None, work.stop))
         try:
             runtime.control.call(calls.StartJob(request, ready.generation))
+            runtime.note_work()
         except RuntimeLostError as error:
             raise CutOffError(
                 error, f"Job {row.id} may have begun, and was not run again."

@@ -38,6 +38,7 @@ class Allocation:
     seen_gone_at: float | None = None
     budget_seconds: float | None = None  # The life that it was last told the budget allows.
     limited_at: float = 0  # When it last took new limits, which cannot have ended it before.
+    abilities: dict[str, bool] = field(default_factory=dict)  # Those of its proxy, once tried.
 
     @property
     def is_unclaimed(self) -> bool:

@@ -130,6 +130,11 @@ class Machines:
             policy = replace(self._ledger.reread(allocation).policy or Policy(), **changes)
             self._ledger.update(allocation, policy=policy, limited_at=time.time())
 
+    def note_ability(self, allocation: Allocation, ability: str, works: bool) -> None:
+        with self._ledger.transaction():
+            found = self._ledger.reread(allocation).abilities
+            self._ledger.update(allocation, abilities=found | {ability: works})
+
     def release(self, allocation: Allocation, listener: Listener) -> Cleanup:
         """The caller has made sure that the machine holds nothing that is still wanted."""
         allocation = self._ledger.apply(allocation, Change.RELEASE)

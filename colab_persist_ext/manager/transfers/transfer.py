@@ -99,10 +99,10 @@ class FileTransfer:
 
     def _can_stream(self) -> bool:
         """The other route holds a whole file in memory, several times over."""
-        runtime = self._runtime
-        if runtime.server.serves_raw_files is None:
-            runtime.control.report()
-        return runtime.server.serves_raw_files or not runtime.control.knows(calls.ReadBlob)
+        control, abilities = self._runtime.control, self._runtime.server.abilities
+        if abilities.has("raw_files") is None:
+            control.report()
+        return abilities.has("raw_files") or not control.knows(calls.ReadBlob)
 
     def _renew(self) -> None:
         """On a slow line, one request can outlast a lease."""

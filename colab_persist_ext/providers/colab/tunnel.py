@@ -10,6 +10,7 @@ import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
+from urllib.parse import quote
 
 import requests
 
@@ -23,6 +24,7 @@ _log = logging.getLogger(__name__)
 RETRY_PAUSES = (0.2, 0.8)
 _CONNECT_TIMEOUT = 10
 _READ_TIMEOUT = 30
+_PING_TIMEOUT = 3
 _LAST_CHANCE = 5  # For a request that starts at its deadline.
 _TRANSIENT = (None, 429, 500, 502, 503, 504)
 _XSSI_PREFIX = b")]}'"
@@ -35,6 +37,7 @@ class Reply:
     status: int | None
     summary: str
     body: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    is_overdue: bool = False  # The request went out, and the wait for an answer ran out.
 
     @property
     def ok(self) -> bool:
@@ -87,6 +90,12 @@ class Tunnel:
             else:
                 return reply
 
+    def ping(self, endpoint: str) -> bool:
+        """Whether it went through. Colab usually takes it without ever answering."""
+        route, tunnel = f"{quote(endpoint, safe='')}/keep-alive/", {"X-Colab-Tunnel": "Google"}
+        reply = self.call_once(route, extra_headers=tunnel, timeout=_PING_TIMEOUT)
+        return reply.ok or reply.is_overdue
+
     def call_once(
         self,
         route: str,
@@ -94,9 +103,11 @@ class Tunnel:
         *,
         xsrf: str | None = None,
         form: Mapping[str, str] | None = None,
+        extra_headers: Mapping[str, str] | None = None,
         timeout: float,
     ) -> Reply:
-        bearer, step = self._account.token(), route.partition("/")[0]
+        bearer = self._account.token()
+        step = "keep-alive" if route.endswith("/keep-alive/") else route.partition("/")[0]
         logs.hidden.add([bearer])
 
         # As `auth`, since requests would replace a plain header with a login from ~/.netrc.
@@ -105,6 +116,7 @@ class Tunnel:
             return request
 
         headers = {"Accept": "application/json", "X-Colab-Client-Agent": "colab-persist-ext"}
+        headers |= extra_headers or {}
         try:
             response = self._http.request(
                 "POST" if xsrf else "GET",
@@ -118,7 +130,8 @@ class Tunnel:
             )
         except (OSError, ValueError) as error:
             _log.info("Colab gave no answer to %s: %s", step, type(error).__name__)
-            return Reply(None, f"no answer ({type(error).__name__})")
+            is_overdue = isinstance(error, requests.ReadTimeout)
+            return Reply(None, f"no answer ({type(error).__name__})", is_overdue=is_overdue)
         level = logging.DEBUG if response.ok else logging.INFO
         _log.log(level, "Colab answered %s with HTTP %d", step, response.status_code)
         if response.status_code == 401:

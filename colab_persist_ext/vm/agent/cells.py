@@ -16,9 +16,8 @@ from IPython.utils.capture import capture_output
 
 from colab_persist_ext import logs
 from colab_persist_ext.errors import ColabPersistError
-from colab_persist_ext.protocol import calls, layout, wire
+from colab_persist_ext.protocol import calls, envelopes, layout, wire
 from colab_persist_ext.protocol.records import (
-    CELL_KEY,
     VARIABLES_QUERY,
     CellOutcome,
     CellRequest,
@@ -130,13 +129,17 @@ class Agent:
 
         @functools.wraps(execute)
         async def do_execute(code: str, *args: Any, **kwargs: Any) -> Any:
-            request = self._kernel.get_parent("shell").get("metadata", {}).get(CELL_KEY)
-            if request is None:
+            if (cell := envelopes.cell_in(code)) is None:
                 return await execute(code, *args, **kwargs)
-            cell = wire.decode(CellRequest, request)
-            return await self._supervise(
-                cell, lambda: execute(self._text.prepare(cell.code, cell.number), *args, **kwargs)
+            # The request is silent, or the kernel would echo it, with its inputs and secrets.
+            request = self._kernel.get_parent("shell")
+            options = {"store_history": True, "allow_stdin": request["content"]["allow_stdin"]}
+            answer = await self._supervise(
+                cell, lambda: execute(self._text.prepare(cell.code, cell.number), False, **options)
             )
+            content = envelopes.display_of(envelopes.ANSWER, answer)
+            self._kernel.session.send(self._kernel.iopub_socket, "display_data", content, request)
+            return {"status": "ok", "execution_count": self._kernel.execution_count}
 
         @functools.wraps(ask)
         def getpass(*args: Any, **kwargs: Any) -> str:
@@ -173,7 +176,7 @@ class Agent:
                 calls.BeginCell(replace(cell, code="", small_inputs={}, label=label_of(cell.code)))
             )
         except ColabPersistError as refusal:
-            return self._reply({"error": Failure.of(refusal)})
+            return {"error": Failure.of(refusal)}
         self._secrets.add(ticket.secrets)
         self._requests.has_client = not ticket.is_job
         self._colab.begin(cell)
@@ -209,7 +212,7 @@ class Agent:
         )
         masked = self._secrets.mask(replace(outcome, outputs={}))
         ending = calls.EndCell(cell.id, replace(masked, outputs=outcome.outputs))
-        return self._reply({"result": self._link.call(ending)})
+        return {"result": self._link.call(ending)}
 
     async def _run(self, cell: CellRequest, execute: Any) -> CellOutcome:
         try:
@@ -261,10 +264,6 @@ class Agent:
             except Exception:
                 setattr(sys, name, own)
             own.flush()
-
-    def _reply(self, ours: dict[str, Any]) -> dict[str, Any]:
-        count = self._kernel.execution_count
-        return {"status": "ok", "execution_count": count, CELL_KEY: wire.encode(ours)}
 
 
 class _Interrupts:

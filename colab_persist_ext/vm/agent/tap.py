@@ -14,6 +14,7 @@ from typing import Any, BinaryIO
 
 from colab_persist_ext.logs import logged
 from colab_persist_ext.masking import Secrets, StreamMask
+from colab_persist_ext.protocol import envelopes
 from colab_persist_ext.protocol.records import CELL_KEY, OUTPUT_KINDS
 from colab_persist_ext.vm.agent.pages import with_port_named
 from colab_persist_ext.vm.agent.tags import Tags
@@ -78,8 +79,8 @@ class OutputTap:
         is_forked = os.getpid() != self._pid
         if "colab_msg_id" in message["metadata"] and not is_forked and self._answer(message):
             return message
-        if kind == "execute_input":  # Shows the client whether our metadata reaches it.
-            message["metadata"] = {**message["metadata"], CELL_KEY: ()}
+        if envelopes.json_in(kind, message["content"], envelopes.ANSWER):  # It is no output.
+            return self._send(stream, message, None, None, *args, **options)
         if kind == "status" and message["parent_header"].get("msg_type") == "comm_msg":
             is_busy = message["content"]["execution_state"] == "busy"
             self._callback = message["parent_header"]["msg_id"] if is_busy else None

@@ -161,6 +161,15 @@ class Cells:
     def has_begun(self, id: str) -> bool:
         return id in self._cells
 
+    def outcome_of(self, id: str) -> CellOutcome | None:
+        return cell.outcome if (cell := self._cells.get(id)) else None
+
+    def introspect(
+        self, project: str, kind: str, content: dict[str, Any], seconds: float
+    ) -> dict[str, Any] | None:
+        kernel = self._projects.get(project).kernel
+        return kernel.introspect(kind, content, seconds) if kernel else None
+
     def as_job(self, id: str) -> JobRecord | None:
         """A cell that a client began, for whoever looks at it later. It has no log."""
         if (cell := self._cells.get(id)) is None:

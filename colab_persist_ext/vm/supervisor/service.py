@@ -128,6 +128,7 @@ class Supervisor:
         router.add(calls.SettleCell, cells.settle)
         router.add(calls.InterruptCell, cells.interrupt)
         router.add(calls.ReadJournal, cells.journal)
+        router.add(calls.Introspect, cells.introspect)
         router.add(calls.StartJob, jobs.start)
         router.add(calls.LookAtJob, jobs.look)
         router.add(calls.StopJob, jobs.stop)
@@ -181,7 +182,7 @@ class Supervisor:
         return self._relayed.join(id, work)
 
     def _greet(self) -> Greeting:
-        return Greeting(str(archive()), self._keeper.is_alive(), calls.VERSION, True)
+        return Greeting(str(archive()), self._keeper.is_alive(), calls.VERSION)
 
     def _end_cell(self, id: str, outcome: CellOutcome) -> CellOutcome:
         outcome = self._cells.end(id, outcome)

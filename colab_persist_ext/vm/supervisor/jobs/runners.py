@@ -17,11 +17,8 @@ from colab_persist_ext.advice import Advice
 from colab_persist_ext.errors import CellError, ColabPersistError, KernelCrashedError
 from colab_persist_ext.logs import logged
 from colab_persist_ext.processes import end_marked
-from colab_persist_ext.protocol import wire
 from colab_persist_ext.protocol.layout import archive
 from colab_persist_ext.protocol.records import (
-    CELL_KEY,
-    CellOutcome,
     CellRequest,
     JobRequest,
     StopCause,
@@ -148,10 +145,9 @@ def run_cell(
                 raise CellError("It was stopped before it began.")
 
     try:
-        reply = kernel.run_cell(cell, watch_or_stop)
-        if CELL_KEY not in reply:
-            raise KernelCrashedError("the kernel was restarted")
-        outcome = wire.decode(CellOutcome, wire.unwrap(reply[CELL_KEY]))
+        kernel.run_cell(cell, watch_or_stop)
+        if (outcome := cells.outcome_of(cell.id)) is None:
+            raise KernelCrashedError("the kernel did not take it")
     except KernelCrashedError as error:
         return None, f"The cell did not finish: {error}."
     except ColabPersistError as error:
