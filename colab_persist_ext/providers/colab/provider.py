@@ -117,6 +117,9 @@ class ColabProvider(Provider):
     def authorize_account(self, endpoint: str) -> str | None:
         return self._authorize(endpoint, FOR_ACCOUNT)
 
+    def keep_alive(self, endpoint: str) -> bool:
+        return self._tunnel.ping(endpoint)
+
     def owner(self) -> str | None:
         return self.account.fingerprint()
 
