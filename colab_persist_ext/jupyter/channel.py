@@ -109,6 +109,10 @@ class KernelChannel:
     def is_open(self) -> bool:
         return self._socket is not None
 
+    @property
+    def has_pongs(self) -> bool:
+        return bool((socket := self._socket) and socket.has_pongs)
+
     def connect(self, surely: bool = False) -> None:
         """Returns with an open socket. Starts the kernel if need be.
 
@@ -118,7 +122,7 @@ class KernelChannel:
         """
         with self._connecting:
             if socket := self._socket:
-                if socket.is_trusted or (self.ping() if socket.has_pongs else not surely):
+                if socket.is_trusted or (self._ping(socket) if socket.has_pongs else not surely):
                     return
                 self._give_up(socket)
             try:
@@ -133,15 +137,6 @@ class KernelChannel:
             except ColabPersistError:  # Access ended during the handshake.
                 self.close()
                 raise
-
-    def ping(self) -> bool:
-        """Whether the open socket, if there is one, still leads anywhere."""
-        self._heard.clear()
-        with logged(OSError, websocket.WebSocketException):
-            if socket := self._socket:
-                socket.ping()
-                return self._heard.wait(_ECHO_SECONDS) and self._socket is socket
-        return False
 
     def keep_ready(self) -> None:
         """Ping the open socket often enough that the next request need not wait for a ping."""
@@ -234,6 +229,14 @@ class KernelChannel:
         if not self._inboxes:
             self.close()
 
+    def _ping(self, socket: _Socket) -> bool:
+        """Whether it still leads anywhere."""
+        self._heard.clear()
+        with logged(OSError, websocket.WebSocketException):
+            socket.ping()
+            return self._heard.wait(_ECHO_SECONDS) and self._socket is socket
+        return False
+
     def _expect_life(self, socket: _Socket, last_heard_at: float) -> None:
         """A kernel says at once that it has a request, so silence means a dead socket.
 
@@ -274,6 +277,7 @@ class KernelChannel:
                 redirect_limit=0,
                 http_no_proxy=["*"] if is_loopback(base) else None,
             )
+            socket.ping()  # To learn whether pings are answered.
         except websocket.WebSocketBadStatusException as error:
             raise AttemptError(f"HTTP {error.status_code}", error.status_code) from None
         except (OSError, websocket.WebSocketException) as error:
@@ -316,7 +320,6 @@ class KernelChannel:
                 time.sleep(_TRUSTED_SECONDS / 2)
 
     def _receive(self, socket: _Socket) -> Iterator[Message]:
-        socket.ping()  # To learn whether pings are answered.
         pinged = False
         while True:
             try:

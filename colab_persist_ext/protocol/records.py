@@ -30,6 +30,7 @@ StopCause = Literal["timed_out", "cancelled", "interrupted"]
 PENDING = "pending_drive_flush"
 Trouble = Literal["reclaimed", "not_saved", "not_stopped", "not_fetched"]
 FOLLOWER_SECONDS = 8  # A job's follower that has not asked for this long is gone.
+STALE_SECONDS = 30  # An older report was left by a supervisor that has died or hangs.
 # The messages of the checkpoints that a runtime makes before it releases itself.
 SELF_RELEASES = IDLE, AT_LIMIT, JOB_DONE = ("idle", "time or unit limit", "job finished")
 FINISHED: tuple[JobStatus, ...] = ("completed", "failed", "timed_out")  # Of a trial, for good.

@@ -8,7 +8,20 @@ import pytest
 import requests
 
 from tests.standin.faults import Refusal
+from tests.standin.switches import TRANSPARENT
 from tests.support.sites import Site
+
+ABILITIES = {  # What each check says with it, and without it.
+    "Pings": ("answers a websocket's ping", "answers no ping"),
+    "Metadata": ("keeps a message's metadata", "drops metadata"),
+    "Request metadata": ("keeps", "drops"),
+    "Reply keys": ("keeps", "drops"),
+    "Binary frames": ("carries binary", "carries no binary"),
+    "Control channel": ("carries", "drops"),
+    "Comms": ("carries", "drops"),
+    "Expressions": ("carries", "does not carry"),
+    "File sizes": ("has sizes", "has no sizes"),
+}
 
 
 @pytest.fixture
@@ -19,6 +32,10 @@ def account(control_plane, tmp_path):
 
 def outcomes(ran):
     return {check["name"]: check["outcome"] for check in ran.json["checks"]}
+
+
+def details(ran):
+    return {check["name"]: check["detail"] for check in ran.json["checks"]}
 
 
 def test_login_relays_the_link_and_the_doctor_sees_the_result(command, account, tmp_path):
@@ -70,12 +87,15 @@ def test_the_doctor_names_a_bad_setting(command, local):
 
 @pytest.mark.slow
 def test_a_live_check_runs_the_cycle_and_reports_nothing_private(command, cloud, tmp_path):
+    cloud.colab.faults.set_proxy(TRANSPARENT)
     theirs = cloud.colab.add_unmanaged_vm(server=False)
     ran = command(cloud, "doctor --live --unwatched 0.03 --json")
     cycle = ["Start", "Cell", "Job", "Save", "Restore"]
-    assumed = ["Listing", "Pings", "Metadata", "Reconnect", "Large files", "Busy kernel"]
-    assumed += ["Self-release", "Account", "Secrets", "Remount", "Unwatched job"]
-    steps = dict(list(outcomes(ran).items())[-17:])
+    assumed = ["Listing", *ABILITIES, "Reconnect", "Large files", "Busy kernel", "Self-release"]
+    assumed += ["Keep-alive", "Account", "Secrets", "Remount", "Unwatched job"]
+    steps = dict(list(outcomes(ran).items())[-25:])
+    assert [name for name, texts in ABILITIES.items() if texts[0] not in details(ran)[name]] == []
+    assert "was not refused" in details(ran)["Keep-alive"]
     assert steps == dict.fromkeys([*cycle, *assumed, "Release"], "ok"), ran.out
     assert "came back by /files" in ran.out
     assert "keeps a message's metadata" in ran.out
@@ -90,7 +110,6 @@ def test_a_live_check_runs_the_cycle_and_reports_nothing_private(command, cloud,
 @pytest.mark.slow
 def test_a_live_check_names_each_assumption_that_does_not_hold(command, cloud):
     colab = cloud.colab
-    colab.faults.files_route, colab.faults.strip_metadata = 404, True
 
     def reclaim_once_unwatched(message):
         script = next((vm.content / "workspaces/doctor-drive/sleep.py" for vm in colab.vms), None)
@@ -103,6 +122,25 @@ def test_a_live_check_names_each_assumption_that_does_not_hold(command, cloud):
     assert [name for name, found in outcomes(ran).items() if found == "failed"] == ["Unwatched job"]
     for finding in ("by the contents route", "drops metadata", "runtime was taken 0 to 1 minutes"):
         assert finding in ran.out
+    assert [name for name, texts in ABILITIES.items() if texts[1] not in details(ran)[name]] == []
+
+
+@pytest.mark.slow
+def test_a_live_check_goes_on_past_a_step_that_fails(command, cloud):
+    colab = cloud.colab
+    colab.faults.set_proxy(TRANSPARENT)
+
+    def damage_the_jobs_script(message):
+        if "start_job" in str(message) and "doctor.py" in str(message):
+            (cloud.workspace("doctor-drive") / "doctor.py").write_text("raise SystemExit(3)")
+
+    colab.on_message = damage_the_jobs_script
+    ran = command(cloud, "doctor --live --json")
+    after_start = dict(list(outcomes(ran).items())[-23:])
+    assert {n: o for n, o in after_start.items() if o != "ok"} == dict.fromkeys(
+        ["Job", "Restore"], "failed"
+    )
+    assert (ran.code, colab.vms) == (1, [])
 
 
 def test_a_live_check_that_fails_says_where(command, account):

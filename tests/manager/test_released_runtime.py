@@ -1,10 +1,14 @@
 """People upgrade under a running runtime, which keeps the code that it started with."""
 
+import random
+
 import pytest
 
 from colab_persist_ext import InvalidRequestError
-from tests.support.released import check_out, run_released
-from tests.support.sites import printed
+from tests.standin.switches import PLAINEST
+from tests.support.released import FIRST, SECOND, check_out, run_released
+from tests.support.sites import detached, printed
+from tests.support.waiting import until
 
 
 def test_a_runtime_of_the_first_release_is_used_saved_rescued_and_stopped(site, tmp_path):
@@ -30,3 +34,37 @@ def test_a_runtime_of_the_first_release_is_used_saved_rescued_and_stopped(site, 
 
     assert site.machines() == []
     assert printed(manager, "print(epoch, open('model').read())") == "4 old\n"
+
+
+@pytest.mark.slow
+def test_a_runtime_of_the_second_release_loses_nothing_that_it_could_do(site, tmp_path):
+    start = """manager.run_cell("epoch = 3; open('model', 'w').write('old')")"""
+    run_released(check_out(tmp_path / "release", SECOND), site, start)
+
+    manager, large = site.manager(), random.Random(0).randbytes(1 << 20)
+    result = manager.run_cell("epoch += 1", inputs={"large": large}, outputs=["epoch", "large"])
+    assert result.variables == {"epoch": 4, "large": large}
+    assert [found.name for found in manager.variables()] == ["epoch", "large"]
+    assert "epoch" in until(lambda: manager.complete("epo", 3))["matches"]
+    assert printed(manager, "print('new kernel')", project="other") == "new kernel\n"
+    assert detached(manager, "print(epoch)") == "4\n"
+    manager.restart()
+    assert len(manager.save()) == 2
+    manager.get("model", tmp_path / "rescued")
+    assert (tmp_path / "rescued").read_text() == "old"
+
+    assert (manager.stop().runtime_cleanup, site.machines()) == ("verified", [])
+    assert printed(manager, "print(epoch, open('model').read())") == "4 old\n"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("commit", [FIRST, SECOND])
+def test_an_earlier_runtime_is_saved_and_stopped_through_the_plainest_proxy(
+    cloud, tmp_path, commit
+):
+    run_released(check_out(tmp_path / "release", commit), cloud, "manager.run_cell('epoch = 3')")
+    cloud.colab.faults.set_proxy(PLAINEST)
+    manager = cloud.manager()
+    assert [saved.durability for saved in manager.save()] == ["drive_flush_confirmed"]
+    assert (manager.stop().runtime_cleanup, cloud.machines()) == ("verified", [])
+    assert printed(manager, "print(epoch)") == "3\n"

@@ -119,6 +119,8 @@ class Resources(Proxy):
 class Channels(Proxy, websocket.WebSocketHandler):
     """A kernel's websocket. The token is checked at the handshake only."""
 
+    is_deaf = False
+
     async def get(self):
         if "Sec-WebSocket-Protocol" in self.request.headers:
             raise HTTPError(404)
@@ -168,7 +170,8 @@ class Channels(Proxy, websocket.WebSocketHandler):
         return self.request.path.split("/")[3]
 
     def on_message(self, message):
-        if (message := self._rewriter.from_client(message)) is None:
+        self.vm.binary_frames += isinstance(message, bytes)
+        if self.is_deaf or (message := self._rewriter.from_client(message)) is None:
             return
         if isinstance(message, str):
             kind = json.loads(message)["header"]["msg_type"]

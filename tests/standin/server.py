@@ -56,10 +56,14 @@ class Server:
         reply.raise_for_status()
         return reply.json()
 
+    def sessions(self):
+        url = f"http://{self.address}/api/sessions"
+        return requests.get(url, headers=self.headers, timeout=60).json()
+
     def lose_kernels(self):
         """What a restart of the server does to its clients."""
         url = f"http://{self.address}/api/sessions"
-        for session in requests.get(url, headers=self.headers, timeout=60).json():
+        for session in self.sessions():
             requests.delete(f"{url}/{session['id']}", headers=self.headers, timeout=60)
 
     def power_off(self):

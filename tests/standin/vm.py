@@ -25,6 +25,7 @@ class VM:
         self.credentials = set()  # The `authtype`s that were propagated to it.
         self.websockets = set()
         self.pings = 0  # Those of the tunnel.
+        self.binary_frames = 0  # Those that clients have sent.
         self.replay_epoch = 0
         self.fate = None
         self.listed = True
@@ -78,6 +79,12 @@ class VM:
                 websocket.drop()
 
         self._network.call(drop)
+
+    def deafen_websockets(self, name):
+        """The sockets that are open on this session's kernel pass nothing on from now on."""
+        (kernel,) = (s["kernel"]["id"] for s in self.server.sessions() if s["path"].endswith(name))
+        for websocket in list(self.websockets):
+            websocket.is_deaf |= websocket.kernel == kernel
 
     def reclaim(self):
         """Take the VM away without warning."""

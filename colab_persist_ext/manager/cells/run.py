@@ -219,7 +219,7 @@ class CellRun:
             self._listener.note_running()
         elif self._phase >= _Phase.RUNNING:
             self._reply = max(self._reply, _Reply.DOUBTFUL)
-        elif is_astray:  # On a socket that has died, or in a kernel that has.
+        elif is_astray and not here:  # Its socket has died, or the kernel that it went to.
             self._channel.close()
         elif here and self._phase == _Phase.SENT:
             self._phase = _Phase.QUEUED

@@ -14,7 +14,7 @@ from colab_persist_ext.jupyter.channel import KernelChannel
 from colab_persist_ext.jupyter.server import JupyterServer
 from colab_persist_ext.logs import logged
 from colab_persist_ext.manager.connection.control import KEEPER_KERNEL, Control
-from colab_persist_ext.protocol.records import Report
+from colab_persist_ext.protocol.records import STALE_SECONDS, Report
 
 PING_SECONDS = 300
 LOOK_SECONDS = 10
@@ -30,12 +30,12 @@ class Presence:
         kernel_of: Callable[[str], KernelChannel],
         ping: Callable[[], None],
     ) -> None:
-        self._control, self._kernel_of, self._ping = control, kernel_of, ping
+        self._server, self._control = server, control
+        self._kernel_of, self._ping = kernel_of, ping
         self._keeper = KernelChannel(server, KEEPER_KERNEL, lambda channel, message: None)
-        self._lock = threading.Lock()  # It guards the next two. The rest are the thread's.
+        self._lock = threading.Lock()  # It guards the next two. The last is the thread's own.
         self._is_following = self._has_news = False
         self._pinged_at = -math.inf
-        self._written_at: float | None = None
 
     def begin(self) -> None:
         with self._lock:
@@ -54,12 +54,11 @@ class Presence:
 
     def _look(self) -> bool:
         """Whether work may still be running. An outage proves nothing."""
-        self._has_news = False
+        with self._lock:
+            self._has_news = False
         with logged(ColabPersistError):
             report = self._control.report(patience=0)
-            # A supervisor that has died leaves its last report behind.
-            is_stale = report.written_at is not None and report.written_at == self._written_at
-            self._written_at = report.written_at
+            is_stale = self._server.clock > (report.written_at or math.inf) + STALE_SECONDS
             if is_stale or not (report.activities or report.steps):
                 self.close()
                 return False

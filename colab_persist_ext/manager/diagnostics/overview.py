@@ -21,11 +21,10 @@ from colab_persist_ext.manager.lifecycle.machines import Machines
 from colab_persist_ext.manager.lifecycle.runtimes import Runtimes
 from colab_persist_ext.manager.results import RuntimeStatus, Session, Status
 from colab_persist_ext.manager.settings import Settings
-from colab_persist_ext.protocol.records import ACTIVE, PENDING
+from colab_persist_ext.protocol.records import ACTIVE, PENDING, STALE_SECONDS
 from colab_persist_ext.providers.base import as_tried
 
 _PATIENCE_SECONDS = 3
-_STALE_SECONDS = 30
 
 
 @dataclass
@@ -137,7 +136,7 @@ class Overview:
             # One that is pending dies with the runtime, and the ledger would go on listing it.
             durable = [found for found in report.checkpoints if found.durability != PENDING]
             self._ledger.remember(allocation.store, durable)
-        if (age := runtime.server.clock - (report.written_at or math.inf)) > _STALE_SECONDS:
+        if (age := runtime.server.clock - (report.written_at or math.inf)) > STALE_SECONDS:
             text = Advice(
                 f"It last reported {format_duration(age)} ago, so how it stands is unknown, and "
                 "it may not release itself.",

@@ -6,7 +6,7 @@ A missing ability is a finding and no failure, since there is a plain route for 
 import queue
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 
 from colab_persist_ext.jupyter.channel import Break, KernelChannel
@@ -102,11 +102,10 @@ class ProxyProbes:
         }
 
     def _pongs(self) -> bool:
-        channel = self._open()
-        try:
-            return channel.ping()
-        finally:
-            channel.close()
+        """A socket is pinged as it opens, so a pong would come before a kernel's reply."""
+        with closing(self._open()) as channel:
+            _exchange(channel, _request(""))
+            return channel.has_pongs
 
     def _output_metadata(self) -> bool:
         heard = self._hear(_request("show('', metadata={'ours': 1})"))
@@ -141,24 +140,27 @@ class ProxyProbes:
         return {"text/plain": "True"} in shown
 
     def _hear(self, request: Message) -> list[Message]:
-        """All that comes back, until the request has ended, its socket breaks, or patience ends."""
-        channel, heard = self._open(), list[Message]()
-        awaited = {"idle", request.kind.replace("_request", "_reply")}
-        deadline = time.monotonic() + _PATIENCE_SECONDS
-        with channel.request(request) as inbox, suppress(queue.Empty):
-            while awaited:
-                message = inbox.get(timeout=max(deadline - time.monotonic(), 0))
-                if isinstance(message, Break):
-                    break
-                heard.append(message)
-                awaited -= {message.kind, message.state}
-        channel.close()
-        return heard
+        with closing(self._open()) as channel:
+            return _exchange(channel, request)
 
     def _open(self) -> KernelChannel:
         channel = KernelChannel(self._server(), _KERNEL, lambda channel, message: None)
         channel.start_for(channel.connect)
         return channel
+
+
+def _exchange(channel: KernelChannel, request: Message) -> list[Message]:
+    """All that comes back, until the request has ended, its socket breaks, or patience ends."""
+    heard, awaited = [], {"idle", request.kind.replace("_request", "_reply")}
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    with channel.request(request) as inbox, suppress(queue.Empty):
+        while awaited:
+            message = inbox.get(timeout=max(deadline - time.monotonic(), 0))
+            if isinstance(message, Break):
+                break
+            heard.append(message)
+            awaited -= {message.kind, message.state}
+    return heard
 
 
 def _request(code: str) -> Message:

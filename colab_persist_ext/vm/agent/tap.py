@@ -22,6 +22,8 @@ from colab_persist_ext.vm.agent.tags import Tags
 _HELD_MESSAGES = 1000
 _PIECE_CHARACTERS = 1 << 20
 _JOURNAL_LIMIT = 256 << 20
+# These are answered beside a cell. Their "idle" would tell Jupyter, and Colab, that it has ended.
+_QUESTIONS = ("complete_request", "inspect_request")
 
 
 class OutputTap:
@@ -81,7 +83,10 @@ class OutputTap:
             return message
         if envelopes.json_in(kind, message["content"], envelopes.ANSWER):  # It is no output.
             return self._send(stream, message, None, None, *args, **options)
-        if kind == "status" and message["parent_header"].get("msg_type") == "comm_msg":
+        cause = message["parent_header"].get("msg_type")
+        if kind == "status" and cause in _QUESTIONS:
+            return message
+        if kind == "status" and cause == "comm_msg":
             is_busy = message["content"]["execution_state"] == "busy"
             self._callback = message["parent_header"]["msg_id"] if is_busy else None
         # A forked worker has only a copy of the journal, and maybe of a lock that is held.
