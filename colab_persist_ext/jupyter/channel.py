@@ -59,7 +59,7 @@ class _Socket(websocket.WebSocket):
     moved_at = 0.0
     heard_at = 0.0  # By the wall clock, which goes on while a laptop sleeps and its sockets die.
     has_pongs = False  # Colab's proxy may answer no ping, so none is waited for until one has been.
-    is_kept_ready = has_had_a_request = False
+    is_kept_ready = False
 
     @property
     def is_trusted(self) -> bool:
@@ -113,18 +113,18 @@ class KernelChannel:
     def has_pongs(self) -> bool:
         return bool((socket := self._socket) and socket.has_pongs)
 
-    def connect(self, surely: bool = False) -> None:
-        """Returns with an open socket. Starts the kernel if need be.
+    def connect(self, is_busy: bool = False) -> None:
+        """Returns with a socket that has just been heard from. Starts the kernel if need be.
 
-        What is sent on a dead socket may or may not have arrived, so a quiet one is pinged first.
-        Where pings get no answer, `request` finds out afterwards. What has no reply cannot do
-        that, and connects `surely`, which then takes a new socket.
+        What is sent on a dead socket may or may not have arrived, so this comes before a request.
+        `is_busy` says that the kernel is known to be in the middle of one.
         """
         with self._connecting:
             if socket := self._socket:
-                if socket.is_trusted or (self._ping(socket) if socket.has_pongs else not surely):
+                if socket.is_trusted or self._echoes(socket, is_busy):
                     return
-                self._give_up(socket)
+                self._abandon(socket)
+                self._server.close()
             try:
                 socket = self._open()
             except NoSuchResourceError:  # The server has restarted, and lost its kernels.
@@ -193,10 +193,6 @@ class KernelChannel:
         """Send `message` on the socket that `connect` opened. A failure arrives as a `Break`."""
         inbox = self._inboxes[message.id] = Inbox()
         try:
-            if socket := self._socket:
-                if socket.has_had_a_request and not (socket.is_trusted or socket.has_pongs):
-                    self._expect_life(socket, socket.heard_at)
-                socket.has_had_a_request = True
             if not self.send(message):
                 inbox.put(Break.DROPPED)
             yield inbox
@@ -229,36 +225,16 @@ class KernelChannel:
         if not self._inboxes:
             self.close()
 
-    def _ping(self, socket: _Socket) -> bool:
-        """Whether it still leads anywhere."""
+    def _echoes(self, socket: _Socket, is_busy: bool) -> bool:
+        """Whether it still leads anywhere. With no pongs, only a kernel at rest can tell us."""
         self._heard.clear()
         with logged(OSError, websocket.WebSocketException):
-            socket.ping()
+            if socket.has_pongs:
+                socket.ping()
+            elif is_busy or not self.send(Message("kernel_info_request", {})):
+                return False
             return self._heard.wait(_ECHO_SECONDS) and self._socket is socket
         return False
-
-    def _expect_life(self, socket: _Socket, last_heard_at: float) -> None:
-        """A kernel says at once that it has a request, so silence means a dead socket.
-
-        It may also mean a busy kernel. Then the caller asks again on a new socket, whose first
-        request may take any time.
-        """
-
-        def judge() -> None:
-            if self._socket is socket and socket.heard_at == last_heard_at:
-                if time.monotonic() < socket.moved_at + _ECHO_SECONDS / 2:  # It is being sent.
-                    self._expect_life(socket, last_heard_at)
-                else:
-                    self._give_up(socket)
-
-        timer = threading.Timer(_ECHO_SECONDS, judge)
-        timer.daemon = True
-        timer.start()
-
-    def _give_up(self, socket: _Socket) -> None:
-        """What has killed one connection has most likely killed those of the REST API too."""
-        self._server.close()
-        self._abandon(socket)
 
     def _open(self) -> _Socket:
         self._kernel = self._kernel or self._server.open_kernel(self._path)

@@ -105,7 +105,7 @@ def test_a_missing_route_is_tried_once_for_each_runtime(cloud, frames, monkeypat
 
 
 @pytest.mark.usefixtures("_always_after_a_pause")
-def test_unanswered_pings_cost_a_cell_nothing(running, manager, monkeypatch):
+def test_unanswered_pings_are_not_waited_for(running, manager, monkeypatch):
     monkeypatch.setattr(channel, "_ECHO_SECONDS", 600)  # Longer than a test may take.
     before = handshakes(running.colab)
     assert [printed(manager, f"print({n})") for n in range(3)] == ["0\n", "1\n", "2\n"]
@@ -127,6 +127,24 @@ def test_an_answer_to_a_prompt_is_not_sent_on_a_dead_socket(running, manager):
         return prompt.upper()
 
     assert printed(manager, "print(input('a'), input('b'))", ask=ask).split()[-2:] == ["A", "B"]
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("_always_after_a_pause")
+def test_a_running_cells_output_goes_on_after_an_absence(running, manager, monkeypatch, events):
+    code = f"print('before')\n{HELD('awake')}\nprint('after')\n{HELD('seen')}"
+    with ThreadPoolExecutor() as pool:
+        cell = pool.submit(manager.run_cell, code, listener=events)
+        try:
+            until(lambda: events.printed)
+            running.colab.vm.deafen_websockets("colab-persist-kernel-default")
+            (running.workspace() / "awake").touch()
+            monkeypatch.setattr(run, "_ABSENCE_SECONDS", 0)
+            until(lambda: events.printed == "before\nafter\n")
+        finally:
+            (running.workspace() / "awake").touch()
+            (running.workspace() / "seen").touch()
+        cell.result()
 
 
 @pytest.mark.slow
@@ -152,7 +170,7 @@ def test_a_cell_waits_behind_a_silent_one_and_runs_once(running, manager, monkey
         (running.workspace() / "go").touch()
         cell.result()
     assert (events.printed, printed(manager, "print(runs)")) == ("1\n", "1\n")
-    assert sum("runs += 1" in str(message) for message in sent) == 2
+    assert sum("runs += 1" in str(message) for message in sent) == 1
 
 
 def test_a_request_is_neither_echoed_nor_kept(running, manager, monkeypatch):

@@ -209,7 +209,7 @@ class Channels(Proxy, websocket.WebSocketHandler):
     async def _send_to_client(self, message):
         if message is None:
             self.close()
-        else:
+        elif not self.is_deaf:
             self._note_answer(message)
             await self.write_message(message, binary=isinstance(message, bytes))
 

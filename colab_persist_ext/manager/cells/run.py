@@ -31,6 +31,7 @@ from colab_persist_ext.protocol.records import CellOutcome, CellRequest
 Ask = Callable[[str, bool], str]  # Gets a prompt, and whether the answer is a password.
 _WATCH_SECONDS = 5
 _STOP_SECONDS = 10
+_ABSENCE_SECONDS = 15  # So long between two looks means sleep or an outage, which kill sockets.
 _ARRIVAL_SECONDS = 20  # An idle kernel that has not begun a cell by then never got it.
 _CLOSING_SECONDS = 0.7  # Jupyter interrupts a kernel just before it tells it to shut down.
 
@@ -179,7 +180,7 @@ class CellRun:
         value = "\x04"  # The kernel raises EOFError for this.
         with suppress(EOFError, NotImplementedError):
             value = self._ask(request.content["prompt"], request.content["password"])
-        self._channel.connect(surely=True)
+        self._channel.connect(is_busy=True)
         self._channel.send(Message("input_reply", {"value": value}, channel="stdin"))
 
     def _recover(self) -> None:
@@ -215,6 +216,8 @@ class CellRun:
             return _WATCH_SECONDS
         here = [work for work in report.activities if work.project == self._request.project]
         if any(work.id == self._request.id for work in here):
+            if asked_at > self.seen_at + _ABSENCE_SECONDS:
+                self._channel.connect(is_busy=True)
             self.seen_at = asked_at
             self._listener.note_running()
         elif self._phase >= _Phase.RUNNING:

@@ -62,9 +62,10 @@ class Presence:
             if is_stale or not (report.activities or report.steps):
                 self.close()
                 return False
-            self._hold_sockets(report)
-            # By the wall clock, so that a laptop that wakes up pings at once.
-            if not 0 <= time.time() - self._pinged_at < PING_SECONDS - LOOK_SECONDS:
+            # By the wall clock, so that a laptop that wakes up acts at once.
+            is_due = not 0 <= time.time() - self._pinged_at < PING_SECONDS - LOOK_SECONDS
+            self._hold_sockets(report, is_due)
+            if is_due:
                 self._ping()
                 self._pinged_at = time.time()
         return True
@@ -75,13 +76,13 @@ class Presence:
             self._is_following = self._has_news
             return not self._is_following
 
-    def _hold_sockets(self, report: Report) -> None:
+    def _hold_sockets(self, report: Report, is_due: bool) -> None:
         """A cell keeps its project's kernel busy, and a job or a save the keeper."""
         for work in report.activities:
             if work.kind == "cell" and not (channel := self._kernel_of(work.project)).is_open:
                 channel.connect()
         has_job = any(work.kind == "job" for work in report.activities)
-        if (has_job or report.steps) and not report.lacks_keeper:
-            self._keeper.connect()
-        else:
+        if report.lacks_keeper or not (has_job or report.steps):
             self.close()
+        elif is_due or not self._keeper.is_open:
+            self._keeper.connect(is_busy=True)

@@ -28,7 +28,8 @@ def answer_in(message: Message) -> str | None:
 
 
 def introspect(channel: KernelChannel, asked: calls.Introspect) -> dict[str, Any] | None:
-    channel.connect()
+    if not channel.is_open:  # A running cell may be using it.
+        channel.connect()
     request = Message(f"{asked.kind}_request", asked.content, "control")
     with channel.request(request) as inbox, suppress(queue.Empty):
         while not isinstance(reply := inbox.get(timeout=asked.seconds), Break):

@@ -57,7 +57,7 @@ class ProxyProbes:
             "Pings": Probe(
                 self._pongs,
                 "The proxy answers a websocket's ping.",
-                "The proxy answers no ping, so a dead socket is found only by using it.",
+                "The proxy answers no ping, so a cell after a pause takes a round trip more.",
             ),
             "Metadata": Probe(
                 self._output_metadata,
