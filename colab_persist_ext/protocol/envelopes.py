@@ -1,7 +1,7 @@
 """How calls, cells and their answers ride in Jupyter's messages.
 
-A request is the `code` of an `execute_request`, and its answer is a `display_data`. Google's own
-CLI relies on those two, while nothing says that Colab's proxy keeps anything else of ours.
+A request is the `code` of an `execute_request`, and all that comes back is a `display_data`.
+Google's own CLI relies on those two. Nothing says that Colab's proxy keeps anything else of ours.
 """
 
 import json
@@ -11,6 +11,7 @@ from colab_persist_ext.protocol import wire
 from colab_persist_ext.protocol.records import CellRequest
 
 ANSWER = "application/vnd.colab-persist.answer"  # To the request that is the message's parent.
+ENTRY = "application/vnd.colab-persist.entry"  # A cell's output: [start, end, its journal's line].
 TURN = "application/vnd.colab-persist.turn"  # How a long call stands, by its id.
 CALL_HEADING = "# colab-persist: call\n"
 _CELL_HEADING = "# colab-persist: cell\n# "
@@ -37,6 +38,11 @@ def cell_in(code: str) -> CellRequest | None:
 def display_of(mime: str, value: object) -> dict[str, Any]:
     """The content of a `display_data`."""
     return {"data": {mime: wire.dumps(value)}, "metadata": {}}
+
+
+def display_of_entry(start: int, end: int, line: bytes) -> dict[str, Any]:
+    entry = f"[{start},{end},{line.decode(errors='surrogateescape')}]"
+    return {"data": {ENTRY: entry}, "metadata": {}}
 
 
 def json_in(kind: str, content: dict[str, Any], mime: str) -> str | None:

@@ -12,7 +12,6 @@ from colab_persist_ext.events import Progress
 from colab_persist_ext.processes import ProcessId
 from colab_persist_ext.protocol.wire import Failure
 
-CELL_KEY = "colab_persist"  # Our part of a Jupyter message's metadata.
 NEEDS_COLABS_PAGE = "This needs Colab's own web page, which a remote cell does not have."
 CONSENTS = FOR_DRIVE, FOR_ACCOUNT = ("dfs_ephemeral", "auth_user_ephemeral")  # As Colab names them.
 PORT_MIME = "application/vnd.colab-persist.port+json"  # A page on a port of the runtime.

@@ -167,10 +167,11 @@ def test_a_cell_waits_behind_a_silent_one_and_runs_once(running, manager, monkey
     with ThreadPoolExecutor() as pool:
         cell = pool.submit(manager.run_cell, "runs += 1; print(runs)", listener=events)
         until(lambda: sum("status.json" in str(message) for message in sent) >= 4 or cell.done())
+        tries = sum("runs += 1" in str(message) for message in sent)
         (running.workspace() / "go").touch()
         cell.result()
     assert (events.printed, printed(manager, "print(runs)")) == ("1\n", "1\n")
-    assert sum("runs += 1" in str(message) for message in sent) == 1
+    assert tries == 1
 
 
 def test_a_request_is_neither_echoed_nor_kept(running, manager, monkeypatch):
@@ -184,10 +185,9 @@ def test_a_request_is_neither_echoed_nor_kept(running, manager, monkeypatch):
 
 
 def test_a_client_does_not_go_on_overhearing_the_large_answers_of_another(running, manager):
-    code = f"import random; print(random.Random(0).randbytes({len(NOISE) // 4}).hex())"
     with running.manager() as other:
-        other.run_cell("", project="other")
+        other.run_cell("for n in range(2000): open(f'file-{n}', 'w').close()", project="other")
         sockets = len(running.colab.vm.websockets)
-        assert printed(other, code, project="other") == NOISE[: len(NOISE) // 4].hex() + "\n"
+        assert len(other.files(project="other").files) >= 2000
         until(lambda: len(running.colab.vm.websockets) < sockets)
     assert printed(manager, "print('back')") == "back\n"

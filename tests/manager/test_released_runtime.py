@@ -48,6 +48,10 @@ def test_a_runtime_of_the_second_release_loses_nothing_that_it_could_do(site, tm
     assert "epoch" in until(lambda: manager.complete("epo", 3))["matches"]
     assert printed(manager, "print('new kernel')", project="other") == "new kernel\n"
     assert detached(manager, "print(epoch)") == "4\n"
+    for switch in ("merge_output", "strip_metadata") if site.colab else ():
+        site.colab.faults.set_proxy({switch: True})
+        counted = printed(manager, "for n in range(50): print(n, flush=True)")
+        assert counted.split() == list(map(str, range(50)))
     manager.restart()
     assert len(manager.save()) == 2
     manager.get("model", tmp_path / "rescued")

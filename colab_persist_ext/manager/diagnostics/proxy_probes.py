@@ -62,7 +62,7 @@ class ProxyProbes:
             "Metadata": Probe(
                 self._output_metadata,
                 "The proxy keeps a message's metadata on output.",
-                "The proxy drops metadata from output, which is read from the journal instead.",
+                f"The proxy drops metadata from output. {_NOT_NEEDED}",
             ),
             "Request metadata": Probe(
                 self._request_metadata,

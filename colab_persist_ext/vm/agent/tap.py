@@ -1,7 +1,7 @@
 """Masks all that a kernel sends, and keeps a journal of each cell's output.
 
-Jupyter drops output when it comes too fast, or while a websocket is down. Each message therefore
-carries its place in the journal, which lets a client see a gap and read what belongs in it.
+Jupyter drops output when it comes too fast, or while a websocket is down. Each output is therefore
+sent with its place in the journal, which lets a client see a gap and read what belongs in it.
 """
 
 import json
@@ -15,7 +15,7 @@ from typing import Any, BinaryIO
 from colab_persist_ext.logs import logged
 from colab_persist_ext.masking import Secrets, StreamMask
 from colab_persist_ext.protocol import envelopes
-from colab_persist_ext.protocol.records import CELL_KEY, OUTPUT_KINDS
+from colab_persist_ext.protocol.records import OUTPUT_KINDS
 from colab_persist_ext.vm.agent.pages import with_port_named
 from colab_persist_ext.vm.agent.tags import Tags
 
@@ -125,8 +125,8 @@ class OutputTap:
         if journal and message["parent_header"].get("msg_id") == journal.parent["msg_id"]:
             kind = json.dumps(message["header"]["msg_type"]).encode()
             line = b"[%s,%s]\n" % (kind, self._session.pack(message["content"]))
-            place = (*journal.append(line), len(message["content"].get("text", "")))
-            message["metadata"] = {**message["metadata"], CELL_KEY: place}
+            content = envelopes.display_of_entry(*journal.append(line), line)
+            message = self._session.msg("display_data", content, message["parent_header"])
         return self._send(stream, message, None, None, *args, **options)
 
 
