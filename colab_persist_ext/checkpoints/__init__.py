@@ -8,6 +8,7 @@ from .folder_store import FolderStore
 from .pacer import Pacer
 from .records import (
     Checkpoint,
+    Headroom,
     Kind,
     Listing,
     Pruned,
@@ -25,6 +26,7 @@ __all__ = [
     "Checkpoint",
     "Exclusions",
     "FolderStore",
+    "Headroom",
     "Kind",
     "Listing",
     "MissingObjectError",

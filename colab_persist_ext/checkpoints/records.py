@@ -61,6 +61,18 @@ class SaveOptions:
 
 
 @dataclass(frozen=True)
+class Headroom:
+    """What the caller knows of the room that saves need, and how it can make more."""
+
+    reserve: int = 0
+    """The bytes that a timed save must leave free for a last one."""
+    usual: int = 0
+    """The bytes that a save usually writes. A timed one does not begin without them."""
+    make: Callable[[int], int] = lambda needed: 0
+    """Tries to free this many bytes, and returns how many it has."""
+
+
+@dataclass(frozen=True)
 class Saved:
     """If not `created`, `checkpoint` is the earlier one that already holds the workspace."""
 
@@ -70,6 +82,8 @@ class Saved:
     objects_written: int
     left_out: tuple[str, ...] = ()
     """What this save left out, which may be more than an earlier checkpoint names."""
+    bytes_rewritten: int = 0
+    """As much of `bytes_written` as took the place of something in the checkpoint before."""
 
 
 @dataclass(frozen=True)

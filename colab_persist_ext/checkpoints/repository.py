@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
+from itertools import pairwise
 from pathlib import Path
 from typing import TypeVar
 
@@ -25,16 +26,22 @@ from .verification import Verifier
 R = TypeVar("R")
 _PROJECT = re.compile(r"[A-Za-z0-9_-]{1,64}")
 _PARALLEL_READS = 8
+_SAVES_AHEAD = 3
 
 
 class Repository:
-    def __init__(self, store: Store, project: str) -> None:
+    """`purge` deletes a pack that no checkpoint needs, for a store with a better way to do so."""
+
+    def __init__(
+        self, store: Store, project: str, purge: Callable[[str], None] | None = None
+    ) -> None:
         if not _PROJECT.fullmatch(project):
             raise InvalidRequestError(
                 f"{project!r} is not a project name. Use 1 to 64 letters, digits, _ and -."
             )
         self.store = store
         self.project = project
+        self._purge = purge or store.delete
         self.damaged_packs: set[str] = set()
         """Found by reading them. Saves through this object store their chunks again."""
 
@@ -105,22 +112,30 @@ class Repository:
         whole, broken, _ = self._survey(inventory)
         doomed = {m.name for m in retention.expired_checkpoints(whole, base, keep, now)}
         doomed.update(retention.abandoned_checkpoints(broken, whole, base, keep, now))
-        # Manifests go first, so that a kill leaves spare packs rather than torn checkpoints.
-        for name in sorted(doomed):
-            self.store.delete(name.key(self.project))
-        freed = sum(inventory.manifests[name] for name in doomed)
+        return self._remove(doomed, {m.name: m for m in whole} | broken, inventory, now)
 
-        manifests = {manifest.name: manifest for manifest in whole} | broken
-        if doomed:  # Deleting takes time, in which another writer may have saved.
-            arrived = self.inventory().manifests.keys() - manifests.keys()
-            manifests |= {name: self._try_read(name)[0] for name in arrived}
-        remaining = [manifest for name, manifest in manifests.items() if name not in doomed]
-        if all(remaining):  # There is no telling which packs an unreadable manifest needs.
-            removed = filter(None, (manifests[name] for name in doomed))
-            for pack in retention.unused_packs(inventory, filter(None, remaining), removed, now):
-                self.store.delete(pack_key(self.project, pack))
-                freed += inventory.packs[pack]
-        return Pruned(len(doomed), freed)
+    def make_room(
+        self, needed: int, pending: Collection[str] = (), keep: Collection[str] = ()
+    ) -> Pruned:
+        """Thin a store that is short of room. It has not confirmed the `pending` checkpoints."""
+        now, inventory = time.time(), self.inventory()
+        whole, broken, _ = self._survey(inventory)
+        if not all(broken.values()):  # No pack could go, so history would be lost for nothing.
+            return Pruned(0, 0)
+        sound = [manifest for manifest in whole if self.damaged_packs.isdisjoint(manifest.packs)]
+        doomed = {m.name for m in retention.checkpoints_for_room(sound, needed, pending, keep, now)}
+        return self._remove(doomed, {m.name: m for m in whole} | broken, inventory, now)
+
+    def shortfall(self) -> int:
+        """The bytes that the store lacks for a few more saves like the largest of the latest."""
+        if (free := self.store.free_space()) is None:
+            return 0
+        latest = self._survey(self.inventory())[0][: retention.KEEP_RECENT]
+        added = (
+            sum(size for pack, size in later.packs.items() if pack not in earlier.packs)
+            for later, earlier in pairwise(latest)
+        )
+        return max(0, _SAVES_AHEAD * max(added, default=0) - free)
 
     # What follows is for the rest of the engine.
 
@@ -161,6 +176,29 @@ class Repository:
             f"Drive is still syncing, wait and try again; otherwise look in its bin, or choose "
             f"another checkpoint or project."
         )
+
+    def _remove(
+        self,
+        doomed: set[ManifestName],
+        manifests: dict[ManifestName, CheckpointManifest | None],
+        inventory: Inventory,
+        now: float,
+    ) -> Pruned:
+        # Manifests go first, so that a kill leaves spare packs rather than torn checkpoints.
+        for name in sorted(doomed):
+            self.store.delete(name.key(self.project))
+        freed = sum(inventory.manifests[name] for name in doomed)
+
+        if doomed:  # Deleting takes time, in which another writer may have saved.
+            arrived = self.inventory().manifests.keys() - manifests.keys()
+            manifests |= {name: self._try_read(name)[0] for name in arrived}
+        remaining = [manifest for name, manifest in manifests.items() if name not in doomed]
+        if all(remaining):  # There is no telling which packs an unreadable manifest needs.
+            removed = filter(None, (manifests[name] for name in doomed))
+            for pack in retention.unused_packs(inventory, filter(None, remaining), removed, now):
+                self._purge(pack_key(self.project, pack))
+                freed += inventory.packs[pack]
+        return Pruned(len(doomed), freed)
 
     def _candidates(self, snapshot: str, inventory: Inventory) -> list[ManifestName]:
         names = list(inventory.manifests)

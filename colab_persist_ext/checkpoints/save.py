@@ -1,6 +1,7 @@
 """One save: read what changed, upload the packs, and write the manifest last."""
 
 import time
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from itertools import chain
@@ -16,7 +17,7 @@ from .layout import Inventory, pack_created_at
 from .manifest import Ancestry, CheckpointManifest
 from .pack_writer import PackWriter
 from .progress import Meter
-from .records import Kind, Saved
+from .records import Headroom, Kind, Saved
 from .repository import Repository
 from .retention import ABANDONED_SECONDS
 from .scan import Scan
@@ -45,6 +46,7 @@ class SaveRun:
     meter: Meter
     kind: Kind
     message: str
+    headroom: Headroom
     created_at: float | None = None
     _old_packs: dict[str, int] = field(default_factory=dict)
     """The sizes of the intact packs that this save may refer to."""
@@ -60,7 +62,9 @@ class SaveRun:
         lost = needed.keys() - self._old_packs.keys()
         drafts = {t: Draft(found, base.views[t], lost, reread=reread) for t, found in scans.items()}
         views = {tree: draft.view for tree, draft in drafts.items()}
-        uploader = Uploader(self.repository, self.cache, self._reserve(drafts))
+        uploader = Uploader(self.repository, self.cache, self._reserve(drafts), self.headroom.make)
+        if self.kind == "timed":  # One that stops halfway leaves packs that only take up room.
+            uploader.expect(min(self.headroom.usual, sum(d.unread_bytes for d in drafts.values())))
         known = self._known_chunks(nearest, inventory)
 
         with closing(PackWriter(known, self.cache.folder, uploader.upload)) as packs:
@@ -78,7 +82,7 @@ class SaveRun:
             pages = {t: list(map(packs.add, to_pages(view.entries))) for t, view in views.items()}
             packs.flush()
 
-        used = chain(chunks_of(view.entries for view in views.values()), *pages.values())
+        used = list(_chunks(views, pages))
         sizes = self._old_packs | uploader.packs
         sizes = {pack: sizes[pack] for pack in sorted({chunk.pack for chunk in used})}
         sequence, ancestry = _place_in_history(base, self._look_again(sizes))
@@ -104,7 +108,8 @@ class SaveRun:
         size, objects = uploader.commit(manifest)
         self.cache.store(replace(Baseline.at(manifest, views), writer=base.writer))
         self.cache.forget_uploads()
-        return Saved(manifest.checkpoint, True, size, objects, left_out)
+        rewritten = min(size, _superseded_bytes(nearest, used))
+        return Saved(manifest.checkpoint, True, size, objects, left_out, rewritten)
 
     def _newest(self, inventory: Inventory) -> Baseline | None:
         """A folder with no history of its own may still hold much of what the project does."""
@@ -123,7 +128,7 @@ class SaveRun:
         if self.kind != "timed":
             return 0
         rewritten = sum(draft.rewritten_bytes for draft in drafts.values())
-        return max(rewritten, min(drafts[FILES].found.size, _MIN_RESERVE))
+        return max(self.headroom.reserve, rewritten, min(drafts[FILES].found.size, _MIN_RESERVE))
 
     def _known_chunks(self, base: Baseline, inventory: Inventory) -> dict[str, Chunk]:
         """What need not be stored again: the head's chunks, and those of an unfinished save."""
@@ -134,8 +139,7 @@ class SaveRun:
             if time.time() - pack_created_at(pack) < ABANDONED_SECONDS / 2:
                 self._old_packs |= self.repository.usable({pack: size}, inventory)
                 unfinished += chunks
-        pages = base.head.pages.values() if base.head else ()
-        held = chain(unfinished, *pages, chunks_of(view.entries for view in base.views.values()))
+        held = chain(unfinished, _chunks(base.views, base.head.pages if base.head else {}))
         return {chunk.digest: chunk for chunk in held if chunk.pack in self._old_packs}
 
     def _read(self, drafts: dict[str, Draft], packs: PackWriter) -> tuple[str, ...]:
@@ -180,6 +184,21 @@ class SaveRun:
         if self.repository.usable(relied_on, inventory) != relied_on:
             raise PacksLostError("Packs vanished from the store during the save. Save again.")
         return inventory
+
+
+def _chunks(views: dict[str, View], pages: Mapping[str, Iterable[Chunk]]) -> Iterator[Chunk]:
+    return chain(*pages.values(), chunks_of(view.entries for view in views.values()))
+
+
+def _superseded_bytes(base: Baseline, used: Iterable[Chunk]) -> int:
+    """What only `base` needs from now on. It goes by content, so no file's name matters."""
+    if not base.head:
+        return 0
+    kept = {chunk.digest for chunk in used}
+    gone = {
+        c.digest: c.length for c in _chunks(base.views, base.head.pages) if c.digest not in kept
+    }
+    return sum(gone.values()) + len(base.head.encoded)
 
 
 def _place_in_history(base: Baseline, inventory: Inventory) -> tuple[int, Ancestry]:

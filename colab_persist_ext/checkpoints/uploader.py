@@ -2,9 +2,12 @@
 
 import io
 import threading
+from collections.abc import Callable
+from functools import cached_property
 
 from ..errors import StoreError
 from ..events import format_bytes
+from ..logs import logged
 from .cache import Cache
 from .layout import pack_key
 from .manifest import CheckpointManifest
@@ -13,20 +16,40 @@ from .repository import Repository
 
 
 class Uploader:
-    """Leaves `reserve` bytes of the store free, where its free space can be known."""
+    """Leaves `reserve` bytes of the store free, where its free space can be known.
 
-    def __init__(self, repository: Repository, cache: Cache, reserve: int) -> None:
+    It calls `make_room` first. With no reserve it then tries anyway, as the figure may be wrong.
+    """
+
+    def __init__(
+        self, repository: Repository, cache: Cache, reserve: int, make_room: Callable[[int], int]
+    ) -> None:
         self._store = repository.store
         self._project = repository.project
         self._cache = cache
         self._reserve = reserve
+        self._make_room = make_room
         self._lock = threading.Lock()
-        self._free: int | None = None
+        # Counted here, since the store's own figure lags behind uploads under way.
+        self._claimed = 0
         self.packs: dict[str, int] = {}
 
+    def expect(self, size: int) -> None:
+        """See to it that `size` more bytes fit."""
+        if not size or self._free_at_first is None:
+            return
+        if (missing := self._claimed + size + self._reserve - self._free_at_first) > 0:
+            self._claimed -= (made := self._make_room(missing))
+            if self._reserve and made < missing:
+                raise StoreError(
+                    f"The timed save stopped to leave room for a last one: the store has "
+                    f"{format_bytes(self._free_at_first - self._claimed)} free, and "
+                    f"{format_bytes(self._reserve)} is kept for that. Prune old checkpoints or "
+                    f"free some space (on Drive, empty the bin too)."
+                )
+
     def upload(self, pack: Pack) -> None:
-        if self._reserve:
-            self._claim(pack.size)
+        self._claim(pack.size)
         self._store.write(pack_key(self._project, pack.name), pack.file)
         self.packs[pack.name] = pack.size
         self._cache.note_upload(pack.chunks)
@@ -36,16 +59,13 @@ class Uploader:
         self._store.write(manifest.name.key(self._project), io.BytesIO(manifest.encoded))
         return sum(self.packs.values()) + len(manifest.encoded), len(self.packs) + 1
 
+    @cached_property
+    def _free_at_first(self) -> int | None:
+        with logged(StoreError):  # If the store is away, the write will say so.
+            return self._store.free_space()
+        return None
+
     def _claim(self, size: int) -> None:
-        # Counted down here, since the store's own figure lags behind uploads under way.
         with self._lock:
-            free = self._store.free_space() if self._free is None else self._free
-            if free is None:
-                return
-            if free - size < self._reserve:
-                raise StoreError(
-                    f"The timed save stopped to leave room for a last one: the store has "
-                    f"{format_bytes(free)} free, and {format_bytes(self._reserve)} is kept for "
-                    f"that. Prune old checkpoints or free some space (on Drive, empty the bin too)."
-                )
-            self._free = free - size
+            self.expect(size)
+            self._claimed += size

@@ -19,7 +19,7 @@ from .folder_store import FolderStore
 from .layout import Inventory
 from .manifest import CheckpointManifest, merge
 from .progress import Meter
-from .records import Checkpoint, Kind, Restored, Saved, SaveOptions, Unsaved
+from .records import Checkpoint, Headroom, Kind, Restored, Saved, SaveOptions, Unsaved
 from .repository import Repository, local_errors
 from .save import PacksLostError, SaveRun
 from .scan import TICK_NS, Scan, has_settled, scan
@@ -89,7 +89,13 @@ class Workspace:
             stamps = self._scan(self.options)[FILES].files
         return sorted(path for path, stamp in stamps.items() if stamp[3] / 1e9 > moment)
 
-    def save(self, kind: Kind, message: str = "", listener: Listener = ignore) -> Saved:
+    def save(
+        self,
+        kind: Kind,
+        message: str = "",
+        listener: Listener = ignore,
+        headroom: Headroom = Headroom(),  # noqa: B008  (frozen)
+    ) -> Saved:
         """Make a checkpoint, unless the head already is one. A listener that raises cancels it."""
         if kind not in get_args(Kind):
             raise InvalidRequestError(f"{kind!r} is no kind of save. Use timed, manual or final.")
@@ -102,7 +108,7 @@ class Workspace:
             scans[FILES].refuse_over(options.max_bytes)
             save = SaveRun(
                 self.repository, self._cache, secrets, options.patience, self._watch, meter,
-                kind, message, options.created_at,
+                kind, message, headroom, options.created_at,
             )  # fmt: skip
             saved = save.run(scans, reread=not self._screened.issuperset(secrets.values))
             self._screened = set(secrets.values)

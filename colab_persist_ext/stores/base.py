@@ -10,6 +10,7 @@ from colab_persist_ext.checkpoints import Checkpoint, Store
 from colab_persist_ext.errors import InvalidRequestError, StoreError
 from colab_persist_ext.protocol.records import StoreState
 from colab_persist_ext.protocol.wire import StoreOfflineError
+from colab_persist_ext.stores.drive_quota import QuotaWatch
 
 if TYPE_CHECKING:
     from colab_persist_ext.checkpoints.drive_api import DriveAccess
@@ -39,6 +40,7 @@ class Storage:
         self.location = location
         self.reach = reach
         self.lock = threading.RLock()  # No flush may unmount Drive under a save or restore.
+        self.quota = QuotaWatch()  # Only a store that writes back has anything to tell it.
 
     @property
     def store(self) -> Store:
@@ -74,6 +76,10 @@ class Storage:
     def mount_id(self) -> str:
         """Saves that were not flushed are gone once this has changed."""
         return ""
+
+    def purge(self, key: str) -> None:
+        """Delete a pack that nobody will want back."""
+        self.store.delete(key)
 
     def settle(self) -> None:
         """Runs after every save."""

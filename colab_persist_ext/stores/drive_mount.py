@@ -7,16 +7,44 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
+from typing import BinaryIO
 
 from colab_persist_ext.checkpoints import FolderStore
 from colab_persist_ext.drafts import write_atomically
 from colab_persist_ext.errors import StoreError
+from colab_persist_ext.logs import logged
 from colab_persist_ext.protocol.layout import HOME
 from colab_persist_ext.protocol.records import StoreState
 from colab_persist_ext.stores.base import Storage
+from colab_persist_ext.stores.drive_quota import QuotaWatch
 
 _FLUSH_SECONDS = 24 * 3600
 _UNMOUNT_SECONDS = 30
+
+
+class MountStore(FolderStore):
+    """A folder on the mount, whose room is judged by `quota`."""
+
+    def __init__(self, root: Path, guard: Callable[[], None], quota: QuotaWatch) -> None:
+        super().__init__(root, guard)
+        self._quota = quota
+
+    def write(self, key: str, source: BinaryIO) -> None:
+        super().write(key, source)
+        self._quota.note_write(source.tell())
+
+    def free_space(self) -> int | None:
+        reported = super().free_space()
+        return None if reported is None else self._quota.free(reported)
+
+    def purge(self, key: str) -> None:
+        """Drive's bin counts against the quota, and is reported to hold a file's last version."""
+        path = self._path(key)
+        with self._operation("delete from"), suppress(FileNotFoundError):
+            self._quota.note_deletion(path.stat().st_size)
+            with logged(OSError):  # A full Drive may refuse even this write.
+                os.truncate(path, 0)
+        self.delete(key)
 
 
 class MountStorage(Storage):
@@ -29,8 +57,8 @@ class MountStorage(Storage):
     _flushing = False
 
     @cached_property
-    def store(self) -> FolderStore:
-        return FolderStore(self._mount / "MyDrive" / "colab-persist", self._guard)
+    def store(self) -> MountStore:
+        return MountStore(self._mount / "MyDrive" / "colab-persist", self._guard, self.quota)
 
     @property
     def dataset_root(self) -> str:
@@ -52,12 +80,16 @@ class MountStorage(Storage):
             return _id_file(self._mount).read_text()
         return ""
 
+    def purge(self, key: str) -> None:
+        self.store.purge(key)
+
     def flush(self) -> None:
         self._guard()  # With nothing mounted, a flush may report success.
         self._flushing = True
         try:
             flush_drive(self._mount)
             self._state = "flushed"
+            self.quota.note_flush()
         finally:
             self._flushing = False
 

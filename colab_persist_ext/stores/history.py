@@ -15,7 +15,7 @@ def list_history(
     prune: bool = False,
     listener: Listener = ignore,
 ) -> History:
-    """`stamp` adds the durability, and only what is behind a durable checkpoint is pruned."""
+    """`stamp` adds the durability, which decides what a prune may take."""
     verification = repository.verify(listener) if verify else None
     listing, pruned = repository.listing(), None
     if prune:
@@ -23,6 +23,10 @@ def list_history(
         sound = [stamp(found) for found in listing.checkpoints if found.snapshot not in damaged]
         anchor = next((found.snapshot for found in sound if found.durability != PENDING), None)
         pruned = repository.prune(anchor) if anchor else Pruned(0, 0)
+        if needed := repository.shortfall():
+            pending = [found.snapshot for found in sound if found.durability == PENDING]
+            more = repository.make_room(needed, pending)
+            pruned = Pruned(pruned.checkpoints + more.checkpoints, pruned.bytes + more.bytes)
         listing = repository.listing()
     checkpoints = tuple(map(stamp, listing.checkpoints))
     return History(

@@ -1,4 +1,5 @@
 import itertools
+import time
 
 import pytest
 
@@ -9,7 +10,9 @@ from colab_persist_ext.checkpoints import (
     Workspace,
     pack_writer,
 )
-from tests.checkpoints.trees import KIB, picture
+from tests.checkpoints.trees import KIB, picture, write
+
+MINUTE, HOUR, DAY = 60, 3600, 86400
 
 
 class Site:
@@ -64,3 +67,35 @@ def workspace(site):
 def small_packs(monkeypatch):
     """Several packs for each save, without hundreds of megabytes."""
     monkeypatch.setattr(pack_writer, "PACK_SIZE", 32 * KIB)
+
+
+class Clock:
+    """Starts just after a midnight."""
+
+    def __init__(self):
+        self.now = (time.time() // DAY + 1) * DAY + 1.0
+
+    def __call__(self):
+        return self.now
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    monkeypatch.setattr(time, "time", clock := Clock())
+    return clock
+
+
+@pytest.fixture
+def save(clock):
+    numbers = itertools.count()
+
+    def save(workspace, after=MINUTE, kind="timed"):
+        clock.now += after
+        write(workspace.root, {"last.pt": f"step {next(numbers)}"})
+        return workspace.save(kind).checkpoint
+
+    return save
+
+
+def listed(site):
+    return list(reversed(site.repository().listing().checkpoints))

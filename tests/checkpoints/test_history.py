@@ -2,48 +2,13 @@
 
 import itertools
 import shutil
-import time
 
 import pytest
 
 from colab_persist_ext.errors import CheckpointError
-from tests.checkpoints.conftest import Site
+from tests.checkpoints.conftest import DAY, HOUR, MINUTE, Site, listed
 from tests.checkpoints.faulty_stores import DyingStore, Killed, WatchedStore
-from tests.checkpoints.trees import contents, cut_short, write
-
-MINUTE, HOUR, DAY = 60, 3600, 86400
-
-
-class Clock:
-    """Starts just after a midnight."""
-
-    def __init__(self):
-        self.now = (time.time() // DAY + 1) * DAY + 1.0
-
-    def __call__(self):
-        return self.now
-
-
-@pytest.fixture
-def clock(monkeypatch):
-    monkeypatch.setattr(time, "time", clock := Clock())
-    return clock
-
-
-@pytest.fixture
-def save(clock):
-    numbers = itertools.count()
-
-    def save(workspace, after=MINUTE, kind="timed"):
-        clock.now += after
-        write(workspace.root, {"last.pt": f"step {next(numbers)}"})
-        return workspace.save(kind).checkpoint
-
-    return save
-
-
-def listed(site):
-    return list(reversed(site.repository().listing().checkpoints))
+from tests.checkpoints.trees import contents, cut_short
 
 
 def test_order_comes_from_sequence_not_from_clocks(site, workspace, save):

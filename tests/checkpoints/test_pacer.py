@@ -44,3 +44,12 @@ def test_one_huge_save_delays_the_next_by_an_hour_at_most():
 def test_the_budget_must_be_positive():
     with pytest.raises(InvalidRequestError, match="positive"):
         Pacer(60, 0)
+
+
+def test_an_allowance_below_the_budget_stretches_the_wait_under_way():
+    pacer = Pacer(60, 4 * GIB)
+    pacer.record(GIB, 0)
+    pacer.allowance = GIB / 2
+    assert pacer.interval == 7200
+    pacer.allowance = 8 * GIB
+    assert pacer.interval == 900

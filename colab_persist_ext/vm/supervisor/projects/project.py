@@ -12,6 +12,7 @@ from pathlib import Path
 from colab_persist_ext.advice import Advice
 from colab_persist_ext.checkpoints import (
     Checkpoint,
+    Headroom,
     Kind,
     Repository,
     SaveOptions,
@@ -42,6 +43,7 @@ from colab_persist_ext.vm.job_files import record_of_cell, store_job
 from colab_persist_ext.vm.kernels import Kernel
 from colab_persist_ext.vm.loops import folders
 from colab_persist_ext.vm.supervisor.projects.cell_log import CellLog
+from colab_persist_ext.vm.supervisor.projects.churn import Churn
 from colab_persist_ext.vm.supervisor.projects.elsewhere import FilesElsewhere
 from colab_persist_ext.vm.supervisor.projects.setup import SetupCells
 from colab_persist_ext.vm.supervisor.projects.variables import KernelVariables
@@ -67,6 +69,7 @@ class Project:
         self.setup = SetupCells(name, layout)
         self.cell_log = CellLog(self.state / "latest-cells.json")
         self.elsewhere = FilesElsewhere(layout.content, self.state / "content")
+        self.churn = Churn(layout.variables(name), layout.loops(name))
         self._left_out: tuple[str, ...] = ()  # Of the files under /content.
         self.cell_environment: dict[str, str] = {}  # It may hold secrets, so it is never written.
         self.safe_until = self.variables_at = time.time()  # A checkpoint holds the work until then.
@@ -89,7 +92,7 @@ class Project:
     @functools.cached_property
     def repository(self) -> Repository:
         """Always the same one, so that a save stores again what a check has found damaged."""
-        return Repository(self._storage.store, self.name)
+        return Repository(self._storage.store, self.name, self._storage.purge)
 
     @functools.cached_property
     def workspace(self) -> Workspace:
@@ -220,15 +223,16 @@ class Project:
         self._collect()
         return self.workspace.written_since(moment)
 
-    def save(self, kind: Kind, message: str, listener: Listener) -> ProjectSave:
+    def save(self, kind: Kind, message: str, listener: Listener, room: Headroom) -> ProjectSave:
         workspace = self._configured(low_priority=kind == "timed")
         mount = self._storage.mount_id()
         if self._storage.writes_back:
             (self._own / "unflushed").touch()
         with self.desk.holding_state(), self.catching_up():
-            saved = workspace.save(kind, message, listener)
+            saved = workspace.save(kind, message, listener, room)
         if saved.created:
             self.save_times.append(time.time())
+            self.churn.note_save(kind, saved.bytes_rewritten)
         self._saved_on = mount
         self._storage.settle()
         if not self._storage.writes_back:
@@ -241,6 +245,12 @@ class Project:
             self.stamp(saved.checkpoint), left_out=(*saved.left_out, *self._left_out)
         )
         return ProjectSave(checkpoint, saved.bytes_written, self.last_variables)
+
+    def make_room(self, needed: int) -> int:
+        """Give up old checkpoints. Returns the bytes that were deleted."""
+        head = self.workspace.head
+        keep = [name for name in (self.anchor, head and head.snapshot) if name]
+        return self.repository.make_room(needed, self.unflushed, keep).bytes
 
     @contextmanager
     def catching_up(self) -> Iterator[None]:

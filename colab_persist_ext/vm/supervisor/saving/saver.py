@@ -22,6 +22,7 @@ from colab_persist_ext.vm.supervisor.projects.installs import Installs
 from colab_persist_ext.vm.supervisor.projects.project import Project
 from colab_persist_ext.vm.supervisor.projects.projects import Projects
 from colab_persist_ext.vm.supervisor.reserve import Reserve
+from colab_persist_ext.vm.supervisor.saving.room import Room
 from colab_persist_ext.vm.supervisor.warnings import Warnings
 
 _LAST_SAVE_ATTEMPTS = 3
@@ -41,6 +42,7 @@ class Saver:
     _warnings: Warnings
     _projects: Projects
     _installs: Installs
+    _room: Room
     _last_saves: tuple[ProjectSave, ...] = ()
 
     def save(self, listener: Listener, message: str) -> tuple[ProjectSave, ...]:
@@ -145,7 +147,7 @@ class Saver:
                 if not image.is_recorded(project.state) and project.has_changes():
                     with logged(OSError):
                         image.record(project.state)
-                save = project.save(kind, message, listener)
+                save = project.save(kind, message, listener, self._room.for_save(project))
         self._warnings.clear("save_failed", project.name)
         return save
 

@@ -1,0 +1,127 @@
+"""Makes the store's room last as long as the runtime, with enough left for the last save."""
+
+import math
+import time
+from dataclasses import dataclass
+
+from colab_persist_ext.checkpoints import Headroom
+from colab_persist_ext.checkpoints.retention import GRACE_SECONDS
+from colab_persist_ext.errors import ColabPersistError
+from colab_persist_ext.events import format_count, format_duration
+from colab_persist_ext.stores.base import Storage
+from colab_persist_ext.vm.supervisor.projects.project import Project
+from colab_persist_ext.vm.supervisor.projects.projects import Projects
+from colab_persist_ext.vm.supervisor.warnings import Warnings
+from colab_persist_ext.vm.terms import Terms
+
+_LONGEST_LIFE_SECONDS = 24 * 3600  # Colab's ceiling, on its largest plan.
+_UNTRIED_SECONDS = 6 * 3600  # Finding out whether deleting helps then costs a quarter of the room.
+_RETELL_FACTOR = 1.4
+_UNTRIED = "If deleting old ones turns out to free no room, they will be {} or more apart."
+_BINNED = "Deleting old ones frees no room there. For more saves, free some and empty the bin."
+_TIGHT = "For more saves, free some room there."
+
+
+@dataclass
+class Room:
+    """It is used under the store's lock."""
+
+    _terms: Terms
+    _storage: Storage
+    _warnings: Warnings
+    _projects: Projects
+    _first_free: int | None = None
+    _told: tuple[str, float] = "", 0  # The last forecast's outlook and interval.
+
+    def for_save(self, project: Project) -> Headroom:
+        return Headroom(self._reserve(), project.churn.usual, self._make)
+
+    def review(self, base: float, bytes_per_hour: int) -> float:
+        """Make room for timed saves at this pace. Returns the bytes an hour that fit."""
+        churns = [project.churn for project in self._projects.opened()]
+        size = sum(churn.usual for churn in churns)
+        if not size or (free := self._free()) is None:
+            return math.inf
+        # Beyond the reserve, one save is held back, since sizes vary.
+        spare, interval = free - self._reserve() - size, max(base, 3600 * size / bytes_per_hour)
+        if not self._storage.writes_back:  # What it gives up is free at once, so no save need wait.
+            if spare < size:
+                self._make(size - spare)
+            return math.inf
+
+        # The wait for the next save began with the last one, so the plan does too.
+        age = self._terms.age - (time.monotonic() - max(churn.saved_at for churn in churns))
+        life = max(self._lifespan - age, GRACE_SECONDS)
+        if spare >= size * life / interval:
+            self._tell("", interval)
+            return math.inf
+        spare += self._make(self._worth_deleting(size, interval, spare))
+        if spare < 0:  # The next save is refused. Let that be soon, so that the user hears of it.
+            self._tell("", interval)
+            return 3600 * size / GRACE_SECONDS
+
+        saves, share = max(spare / size, 1), self._storage.quota.binned_share
+        # What is spare must last until room comes back, and what never does, to the end.
+        paced = max(min(life, _UNTRIED_SECONDS) if share is None else share * life, GRACE_SECONDS)
+        paced /= saves
+        if share is None:
+            self._tell(_UNTRIED, max(interval, paced), life / saves)
+        elif paced < interval * _RETELL_FACTOR:
+            self._tell("", interval)
+        else:
+            self._tell(_BINNED if share > 0.5 else _TIGHT, paced)
+        return 3600 * size / paced
+
+    @property
+    def _lifespan(self) -> float:
+        return min(self._terms.age + self._terms.seconds_left, _LONGEST_LIFE_SECONDS)
+
+    def _worth_deleting(self, size: int, interval: float, spare: int) -> int:
+        quota, needed = self._storage.quota, size - spare
+        if quota.binned_share is None:
+            needed = max(needed, size)  # One checkpoint goes, to see whether its room comes back.
+        elif quota.binned_share < 0.5:  # Each save stays until its successor has been uploaded.
+            needed += int(size * GRACE_SECONDS / interval)
+        return needed - quota.awaited
+
+    def _free(self) -> int | None:
+        free = self._storage.store.free_space()
+        self._first_free = self._first_free or free
+        return free
+
+    def _reserve(self) -> int:
+        """For the last save. Any variable may change, but large frozen ones must not bar saves."""
+        churns = [project.churn for project in self._projects.opened()]
+        for churn in churns:
+            churn.look_at_values()
+        values = min(sum(churn.all_values for churn in churns), (self._first_free or 0) // 3)
+        return max(values, sum(churn.most for churn in churns))
+
+    def _make(self, needed: int) -> int:
+        """Give up old checkpoints until `needed` bytes are deleted. Returns what has come back."""
+        before = self._free() or 0
+        for project in self._projects.opened():
+            try:
+                needed -= project.make_room(needed)
+                self._warnings.clear("prune_failed", project.name)
+            except ColabPersistError as error:  # A save that fits must not fail for this.
+                text = f"Old checkpoints of {project.name!r} were not thinned:"
+                self._warnings.set("prune_failed", text, error, project=project.name)
+        return max(0, (self._free() or 0) - before)
+
+    def _tell(self, outlook: str, interval: float, at_worst: float = 0) -> None:
+        """A client shows each new wording, so the figures stand until they are well off."""
+        told, before = self._told
+        if outlook == told and before / _RETELL_FACTOR < interval < before * _RETELL_FACTOR:
+            return
+        self._told = outlook, interval
+        if not outlook:
+            self._warnings.clear("short_of_room")
+            return
+        hours = format_count(math.ceil(round(self._lifespan) / 3600), "hour")
+        self._warnings.set(
+            "short_of_room",
+            f"At this size, saves are every {format_duration(interval)} so that Drive lasts this "
+            f"runtime's {hours}.",
+            outlook.format(format_duration(at_worst)),
+        )
