@@ -28,6 +28,7 @@ from colab_persist_ext.vm.supervisor.projects.installs import Installs
 from colab_persist_ext.vm.supervisor.projects.projects import Projects
 from colab_persist_ext.vm.supervisor.report import Reporter
 from colab_persist_ext.vm.supervisor.reserve import Reserve
+from colab_persist_ext.vm.supervisor.saving.room import Room
 from colab_persist_ext.vm.supervisor.saving.saver import Saver
 from colab_persist_ext.vm.supervisor.saving.timer import Timer
 from colab_persist_ext.vm.supervisor.streams.exchanges import Exchanges
@@ -56,10 +57,11 @@ class Supervisor:
         self._installs = installs = Installs(layout, terms.setup)
         warnings, stop_after = Warnings(secrets), StopAfter(gate, storage)
         projects = Projects(layout, terms, storage, secrets, gate, keeper, installs, warnings)
+        space = Room(terms, storage, warnings, projects)
         saver = Saver(
-            layout.drive, storage, secrets, gate, keeper, room, warnings, projects, installs
+            layout.drive, storage, secrets, gate, keeper, room, warnings, projects, installs, space
         )
-        timer = Timer(terms, storage, gate, keeper, warnings, projects, installs, saver)
+        timer = Timer(terms, storage, gate, keeper, warnings, projects, installs, saver, space)
         transfers = Transfers(layout.blobs, storage, gate, projects)
         self._cells = cells = Cells(layout, gate, secrets, warnings, projects, transfers)
         exchanges = Exchanges(secrets, gate, projects)
