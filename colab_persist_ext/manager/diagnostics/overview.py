@@ -25,6 +25,7 @@ from colab_persist_ext.protocol.records import ACTIVE, PENDING, STALE_SECONDS
 from colab_persist_ext.providers.base import as_tried
 
 _PATIENCE_SECONDS = 3
+_NOT_SAVING = ("save_failed", "store_offline")
 
 
 @dataclass
@@ -144,12 +145,13 @@ class Overview:
                 kind="silent",
             )
             return replace(status, state="unreachable", warnings=(text, *report.warnings))
+        is_saving = not any(Advice(text).kind in _NOT_SAVING for text in report.warnings)
         return replace(
             status,
             drive_mounted=report.store == "mounted",
             work=(*map(str, report.activities), *report.steps),
             checkpoints=report.checkpoints,
-            checkpoint_seconds=report.checkpoint_seconds,
+            checkpoint_seconds=report.checkpoint_seconds if is_saving else None,
             release_in=report.release_in,
             resources=report.resources,
             samples=report.samples,
