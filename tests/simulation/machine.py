@@ -45,6 +45,7 @@ class SimulatedMachine:
         self.layout.content.mkdir(parents=True)
         self.supervisor = None
         self.kernels = {}
+        self.mount_drive = None  # Set where there is a Drive.
         self.fate = None
         self.born_at, self.ended_at = clock.time(), None
         self._numbers = itertools.count()
@@ -91,6 +92,7 @@ class SimulatedMachine:
         router.add(calls.Relay, lambda **relayed: self.ask(calls.Operate(**relayed)))
         router.add(calls.Enlist, lambda: self.ask(calls.EnlistKeeper(self._address("keeper"))))
         router.add(calls.Attach, self._attach)
+        router.add(calls.Mount, self.mount_drive)
         router.add(calls.PutBlob, lambda name, offset, length: self._put(name, offset, *buffers))
         return json.dumps(wire.reply_to(lambda: router.answer(method, json.loads(arguments))))
 

@@ -4,9 +4,18 @@ Marker files tell a VM's processes the state of its mount: see guest/standin_fil
 """
 
 import math
+import os
 import shutil
 import threading
 import time
+from enum import Enum, auto
+
+
+class Bin(Enum):
+    """What a deleted file costs while it lies in the bin. Which one Google's is, is unconfirmed."""
+
+    LAST_VERSION = auto()  # Nothing, if it was emptied first.
+    LAST_UPLOAD = auto()  # The delete overtakes the emptying, so its whole size.
 
 
 class Drive:
@@ -17,7 +26,27 @@ class Drive:
         self.folder.mkdir()
         self.lock = threading.RLock()
         self.mounts = set()
-        self._full = root / "drive-full"
+        self.quota, self.free = None, math.inf
+        self.bin, self.binned = Bin.LAST_VERSION, 0
+        self._full, self._free = root / "drive-full", root / "drive-free"
+
+    def limit(self, quota, bin):
+        """Call it before a mount. Mounts then report the room that uploads have left so far."""
+        self.quota, self.bin = quota, bin
+        self.count()
+
+    def empty_bin(self):
+        with self.lock:
+            self.binned = 0
+            self.count()
+
+    def count(self):
+        """Work out `free`, and tell the guests."""
+        if self.quota:
+            self.free = self.quota - self.binned - sum(map(_size, self.folder.rglob("*")))
+            draft = self._free.with_suffix(".draft")
+            draft.symlink_to(f"{self.quota} {self.free}")
+            draft.replace(self._free)
 
     @property
     def full(self):
@@ -40,6 +69,7 @@ class Mount:
         self._table = vm_folder / "mounts"
         self._abandoned = {}  # Paths that no process serves, and until when each is in the table.
         self._in_sync = {}
+        self._handles = {}  # Under a quota, to tell what size a file had when it was deleted.
         self._running = False
         self.path = None  # Of the latest mount.
         self.flushes = 0
@@ -62,6 +92,8 @@ class Mount:
             (mountpoint / "My Drive").symlink_to("MyDrive")
             self._in_sync = _scan(mountpoint / "MyDrive")
             self.path, self._running = mountpoint, True
+            for path in self._in_sync:
+                self._hold(path)
             self._drive.mounts.add(self)
             self._publish()
 
@@ -82,12 +114,22 @@ class Mount:
             return sorted(path for path in now | then if now.get(path) != then.get(path))
 
     def upload(self, only=lambda path: True):
-        """Send pending changes without unmounting, as DriveFS does at times and in any order."""
+        """Send pending changes without unmounting, as DriveFS does at times and in any order.
+
+        A file that does not fit the quota stays pending.
+        """
         with self._drive.lock:
             for path in filter(only, self.pending()):
-                version = _version(self.folder / path)
+                version, stored = _version(self.folder / path), _size(self._drive.folder / path)
+                if _size(self.folder / path) - stored > self._drive.free:
+                    continue
+                if version is None and path in self._handles:
+                    is_spared = self._drive.bin is Bin.LAST_VERSION
+                    self._drive.binned += _size(self._handles[path]) if is_spared else stored
                 _mirror(self.folder / path, self._drive.folder / path)
                 self._in_sync[path] = version
+                self._hold(path)
+                self._drive.count()
                 for other in self._drive.mounts - {self}:
                     _mirror(self._drive.folder / path, other.folder / path)
                     other._in_sync[path] = _version(other.folder / path)
@@ -98,6 +140,10 @@ class Mount:
             if self.state != "mounted" or (self._drive.full and self.pending()):
                 return False
             self.upload()
+            if self._drive.quota:
+                self.upload()  # What fits now that the deletes are through.
+                if self.pending():
+                    return False
             self._quit(listed_for=lag)
             self.flushes += 1
             return True
@@ -117,7 +163,15 @@ class Mount:
                 self._abandoned.clear()
                 self._publish()
 
+    def _hold(self, path):
+        if path in self._handles:
+            os.close(self._handles.pop(path))
+        if self._drive.quota and (self.folder / path).is_file():
+            self._handles[path] = os.open(self.folder / path, os.O_RDONLY)
+
     def _quit(self, listed_for):
+        while self._handles:
+            os.close(self._handles.popitem()[1])
         self._drive.mounts.discard(self)
         self._running = False
         self._abandoned[self.path] = math.inf
@@ -140,6 +194,11 @@ class Mount:
 
 def _scan(folder):
     return {path.relative_to(folder): _version(path) for path in folder.rglob("*")}
+
+
+def _size(file):
+    """Of a path or a descriptor. 0 for what is no file."""
+    return os.path.getsize(file) if os.path.isfile(file) else 0
 
 
 def _version(path):

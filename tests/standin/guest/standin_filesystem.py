@@ -16,6 +16,7 @@ import weakref
 _VM = sys.prefix.removesuffix("/disk/usr/local")
 _TABLE = f"{_VM}/mounts"
 _FULL = f"{_VM}/../drive-full"
+_FREE = f"{_VM}/../drive-free"
 _STALE = "/.stale-mount"
 # For each audit event: where its paths are among the arguments, and where their `dir_fd`s.
 _PATHS = {
@@ -172,11 +173,19 @@ def _wraps(module, name):
 
 @_wraps(os, "stat")
 @_wraps(os, "lstat")
-@_wraps(os, "statvfs")
 def _stat(original, path, **options):
     follow = options.get("follow_symlinks", original.__name__ != "lstat")
     _check_alive(path, options.get("dir_fd"), follow)
     return original(path, **options)
+
+
+@_wraps(os, "statvfs")
+def _statvfs(original, path):
+    _check_alive(path)
+    if (figures := _link(_FREE)) and _is_under(mounts(), path):
+        quota, free = map(int, figures.split())
+        return os.statvfs_result((1, 1, quota, free, free, 0, 0, 0, 0, 255))
+    return original(path)
 
 
 @_wraps(os, "open")
