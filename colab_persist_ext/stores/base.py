@@ -64,6 +64,16 @@ class Storage:
         if self.keeps and self.state() != "mounted":
             raise StoreOfflineError(self.offline)
 
+    @property
+    def is_out_of_reach(self) -> bool:
+        """Whether the last try to bring it back has failed."""
+        return False
+
+    def require_for_work(self) -> None:
+        """Have the client bring it back first. If that has failed, work goes on unsaved."""
+        if not self.is_out_of_reach:
+            self.require()
+
     def twin_holds(self, project: str) -> bool:
         return False
 

@@ -18,6 +18,7 @@ from colab_persist_ext.protocol.records import StoreState
 from colab_persist_ext.stores.base import Storage
 from colab_persist_ext.stores.drive_quota import QuotaWatch
 
+MOUNTING_KERNEL = "mounting-kernel.json"  # Where the kernel that mounts leaves its address.
 _FLUSH_SECONDS = 24 * 3600
 _UNMOUNT_SECONDS = 30
 
@@ -68,9 +69,14 @@ class MountStorage(Storage):
         if not self._flushing:
             if is_mounted(self._mount):
                 self._state = "mounted"
-            elif self._state == "mounted":
+                _failure_file(self._mount).unlink(missing_ok=True)  # A slow mount came after all.
+            elif self._state == "mounted" or self.is_out_of_reach:
                 self._state = "broken"
         return self._state
+
+    @property
+    def is_out_of_reach(self) -> bool:
+        return _failure_file(self._mount).exists()
 
     def twin_holds(self, project: str) -> bool:
         return (self._mount / "MyDrive" / "colab-persist-api" / project).exists()
@@ -120,9 +126,18 @@ def in_mount_table(path: Path) -> bool:
 
 
 def mount_drive(path: Path, seconds: float, mount: Callable[..., object]) -> None:
-    """`mount` is Colab's own function."""
-    if is_mounted(path):
-        return
+    """`mount` is Colab's own function. A failure stays on record until a mount succeeds."""
+    try:
+        if not is_mounted(path):
+            _mount_anew(path, seconds, mount)
+    except StoreError:
+        with logged(OSError):
+            _failure_file(path).touch()
+        raise
+    _failure_file(path).unlink(missing_ok=True)
+
+
+def _mount_anew(path: Path, seconds: float, mount: Callable[..., object]) -> None:
     dead = in_mount_table(path)
     if not dead and path.is_dir() and any(path.iterdir()):
         # Code wrote here while Drive was away. Those files block a mount, or pass for one.
@@ -157,3 +172,7 @@ def flush_drive(path: Path) -> None:
 
 def _id_file(path: Path) -> Path:
     return path.parent / HOME / "mount-id"
+
+
+def _failure_file(path: Path) -> Path:
+    return path.parent / HOME / "mount-failed"

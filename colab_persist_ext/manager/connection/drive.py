@@ -20,7 +20,8 @@ from colab_persist_ext.protocol.records import FOR_ACCOUNT, FOR_DRIVE, NEEDS_COL
 
 _CONSENT_POLL_SECONDS = 3
 # A mount whose client dies blocks the control kernel for this long, so the first is the shortest.
-_MOUNT_SECONDS = (30, 120, 120)
+_MOUNT_SECONDS: tuple[int, ...] = (30, 120, 120)
+_REMOUNT_SECONDS = 300  # Between tries in the background, once a mount has failed.
 _RENEW_RETRY_SECONDS = 30
 
 
@@ -40,6 +41,7 @@ class DriveLink:
         self._mounting = threading.Lock()
         self._authorizing = threading.Lock()  # Two requests at once would get different links.
         self._authorized = self._is_flushed = False
+        self._mount_failed_at: float | None = None
         self._renewal: threading.Timer | None = None
         self._closed = False
 
@@ -55,11 +57,17 @@ class DriveLink:
     def reopen_after_flush(self, listener: Listener) -> None:
         """A flush unmounts Drive, so the runtime would only turn work away."""
         if self._is_flushed:
-            self.open(listener)
+            with logged(StoreError):  # The runtime then lets work go on, and warns.
+                self.open(listener)
             listener(Receipt("provision", ""))
 
     def open(self, listener: Listener, wait_for_consent: bool = True) -> None:
-        self._is_flushed = False
+        """With no `wait_for_consent` it runs beside work, which failing mounts must not hold up."""
+        self._is_flushed, tries = False, _MOUNT_SECONDS
+        if not wait_for_consent and self._mount_failed_at is not None:
+            if time.monotonic() < self._mount_failed_at + _REMOUNT_SECONDS:
+                raise StoreError("Drive did not mount a moment ago.")
+            tries = _MOUNT_SECONDS[:1]
         if self._allocation.storage.needs_token:
             self._send_token()
         elif self._allocation.storage.needs_mount:
@@ -67,7 +75,7 @@ class DriveLink:
                 authorized, self._authorized = self._authorized, False
             if not authorized:
                 self._await_consent(self._authorize, "Drive", listener, wait_for_consent)
-            self._mount(listener)
+            self._mount(listener, tries)
 
     def authorize_account(self, listener: Listener) -> None:
         """For `auth.authenticate_user`."""
@@ -134,16 +142,18 @@ class DriveLink:
             self._control.pause(pause)
             pause = min(pause * 2, _CONSENT_POLL_SECONDS)
 
-    def _mount(self, listener: Listener) -> None:
+    def _mount(self, listener: Listener, tries: tuple[int, ...]) -> None:
         with self._mounting:
-            for attempt, seconds in enumerate(_MOUNT_SECONDS, 1):
+            for attempt, seconds in enumerate(tries, 1):
                 listener(Progress("provision", "Mounting Drive"))
                 try:
                     self._control.call(calls.Mount(seconds))
                 except StoreError as error:  # A first mount often fails, and the next one works.
-                    if attempt == len(_MOUNT_SECONDS):
+                    if attempt == len(tries):
+                        self._mount_failed_at = time.monotonic()
                         raise StoreError(error, "Try again in a minute.") from None
                 else:
+                    self._mount_failed_at = None
                     return
 
     def _send_token(self) -> None:

@@ -34,6 +34,13 @@ _GPU_QUERY = [
     "--query-gpu=utilization.gpu,memory.used,memory.total",
     "--format=csv,noheader,nounits",
 ]
+_NO_MOUNT = Advice(
+    "Drive does not mount, so checkpoints are not being saved, and files written under its path do "
+    "not reach it. Work goes on, and the runtime stays up until that work is saved.",
+    remedy("{} tries again,", "save"),
+    remedy("and {} fetches files meanwhile.", "get"),
+    kind="store_offline",
+)
 
 
 @dataclass
@@ -76,7 +83,7 @@ class Reporter:
 
     def _report(self) -> Report:
         storage = self._storage
-        if (state := storage.state()) == "broken":
+        if (state := storage.state()) == "broken" and not storage.is_out_of_reach:
             self._warnings.set("store_offline", "Checkpoints are not being saved.", storage.offline)
         else:
             self._warnings.clear("store_offline")
@@ -114,6 +121,8 @@ class Reporter:
         if warning_age is not None and self._terms.age > warning_age:
             text = "Over 80% of the month's budget is spent. At the cap, the runtime goes."
             yield Advice(text, kind="budget")
+        if self._storage.is_out_of_reach:
+            yield _NO_MOUNT
         if self._reserve.is_in_use:
             yield reserve.WARNING
         if policy.max_units and policy.hourly_rate is None and not policy.max_seconds:
