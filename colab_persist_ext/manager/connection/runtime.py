@@ -113,7 +113,7 @@ class Runtime:
 
     def retry(self, work: Callable[[], T], listener: Listener) -> T:
         """Do `work`, mending whatever makes the runtime turn it away before it has begun."""
-        mends = 0
+        mends, no_store = 0, None
         while True:
             try:
                 return work()
@@ -128,7 +128,12 @@ class Runtime:
                         error, remedy("Try again, or see {}.", "status")
                     ) from None
                 if isinstance(error, StoreOfflineError):
-                    self.drive.open(listener)
+                    if no_store:
+                        raise no_store from None
+                    try:
+                        self.drive.open(listener)
+                    except StoreError as failure:  # Work that needs no store is now let in.
+                        no_store = failure
                     listener(Receipt("provision", ""))
                 else:
                     self.prepared.clear()

@@ -28,6 +28,7 @@ from colab_persist_ext.vm.supervisor.projects.installs import Installs
 from colab_persist_ext.vm.supervisor.projects.projects import Projects
 from colab_persist_ext.vm.supervisor.report import Reporter
 from colab_persist_ext.vm.supervisor.reserve import Reserve
+from colab_persist_ext.vm.supervisor.saving.remounting import Remounter
 from colab_persist_ext.vm.supervisor.saving.room import Room
 from colab_persist_ext.vm.supervisor.saving.saver import Saver
 from colab_persist_ext.vm.supervisor.saving.timer import Timer
@@ -90,6 +91,7 @@ class Supervisor:
             timer.tick: 0.25,
             watchdog.tick: 0.5,
             transfers.tick: 1,
+            Remounter(layout.home, storage).tick: 1,
             reporter.write: 1,
             reporter.measure: 5,
         }

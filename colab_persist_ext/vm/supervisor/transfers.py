@@ -63,7 +63,7 @@ class Transfers:
 
     def write(self, lease: Activity, path: str, slices: tuple[Slice, ...], blob: Blob) -> None:
         target = self._locate(lease, path)
-        self._storage.require()  # Files that cannot be saved would keep the runtime up for good.
+        self._storage.require_for_work()  # Files that cannot be saved keep the runtime up.
         written = files.write_batch(target, slices, self._take(blob))
         for file in written:
             if file.suffix == ".py":  # Python would miss a same-size edit within one second.

@@ -78,7 +78,7 @@ class Projects:
         project = self.get(name)
         if not project.generation or generation not in (None, self._generation(project)):
             raise UnpreparedError(f"Project {name!r} is not prepared on this runtime.")
-        self._storage.require()
+        self._storage.require_for_work()
         return project
 
     def remembers(self, generation: str) -> bool:
