@@ -110,8 +110,9 @@ def test_usage_is_in_compute_units_and_unknown_is_not_zero(provider, control_pla
     assert provider.usage() == Usage(balance=None, hourly_rate=None)
 
 
-def test_one_link_stands_until_consent_and_is_needed_once(provider, control_plane, machine):
-    control_plane.faults.consent = Consent.BY_LINK
+@pytest.mark.parametrize("token", ["same", "fresh"])
+def test_one_link_stands_until_consent_and_is_needed_once(provider, control_plane, machine, token):
+    control_plane.faults.consent, control_plane.faults.consent_token = Consent.BY_LINK, token
     link = provider.authorize_drive(machine.endpoint)
     assert provider.authorize_drive(machine.endpoint) == link
     assert not control_plane.vm.has_drive_credentials

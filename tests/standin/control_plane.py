@@ -142,10 +142,13 @@ class ComputeUnits(Tunnel):
 
 
 class Propagation(Tunnel):
-    """Consent by link counts only for the XSRF token that got the link, and not in a dry run."""
+    """Consent by link counts only for the XSRF tokens of `consent_token`, and not in a dry run."""
 
     def get(self, endpoint):
         self.live_vm(endpoint)
+        links = f"/consent/{endpoint}/{self.get_query_argument('authtype')}/"
+        if any(link.startswith(links) for link in self.colab.opened_links):  # Issued after consent.
+            self.colab.opened_links.add(f"{links}fresh/{len(self.colab.xsrf_tokens.issued)}")
         self.offer_xsrf()
 
     def post(self, endpoint):
@@ -154,8 +157,13 @@ class Propagation(Tunnel):
         if kind not in ("dfs_ephemeral", "auth_user_ephemeral"):
             raise HTTPError(400)
         for_real = self.get_query_argument("dryrun") == "false"
-        link = f"/consent/{endpoint}/{self.colab.xsrf_tokens.issued.index(self.xsrf)}"
-        consented = kind in vm.credentials or link in self.colab.opened_links
+        number = self.colab.xsrf_tokens.issued.index(self.xsrf)
+        link = f"/consent/{endpoint}/{kind}/{number}"
+        if self.faults.consent_token == "fresh":
+            consented = f"/consent/{endpoint}/{kind}/fresh/{number}" in self.colab.opened_links
+        else:
+            consented = link in self.colab.opened_links
+        consented |= kind in vm.credentials
         if self.faults.consent is Consent.AUTOMATIC or (for_real and consented):
             if for_real:
                 vm.credentials.add(kind)

@@ -55,7 +55,10 @@ class Faults:
         "passed"  # From a client. Or "emptied" of buffers, or "refused" by a close.
     )
     consent: Consent = Consent.AUTOMATIC
+    consent_token: str = "same"  # Consent counts for the link's XSRF token, or a "fresh" one.
     mount_failures: int = 0
+    second_mount_failing: bool = False  # On each VM, every mount after the first that worked.
+    mount_drops: int = 0  # Mounts that die as soon as they hold a checkpoint that is not uploaded.
     flush_failing: bool = False
     flush_held: bool = False
     unmount_lag: float = 0  # Seconds that a flushed mount stays in the table, giving errno 107.

@@ -166,7 +166,7 @@ class ColabProvider(Provider):
         request = earlier or self._request_consent(route, kind)
         # The dry run goes on saying no after consent, so only the real call can tell.
         reply = self._propagate(route, kind, request.xsrf, dry_run=False)
-        if reply.ok and reply.body.get("success"):
+        if _is_granted(reply) or (earlier and self._is_granted_afresh(route, kind)):
             self._awaiting_consent.pop((endpoint, kind), None)
             return None
         if reply.ok and (link := request.link or _link_in(reply)):
@@ -177,8 +177,16 @@ class ColabProvider(Provider):
             return self._authorize(endpoint, kind)
         raise reply.failure(f"give the runtime access to {_GRANTED[kind]}")
 
+    def _is_granted_afresh(self, route: str, kind: str) -> bool:
+        """Reports differ on whether consent counts for the old token or a new one, so try both."""
+        xsrf = self._offer(route, kind).xsrf
+        return xsrf is not None and _is_granted(self._propagate(route, kind, xsrf, dry_run=False))
+
+    def _offer(self, route: str, kind: str) -> Reply:
+        return self._tunnel.call(route, {**_CONSENT_QUERY, "authtype": kind, "dryrun": "true"})
+
     def _request_consent(self, route: str, kind: str) -> _ConsentRequest:
-        reply = self._tunnel.call(route, {**_CONSENT_QUERY, "authtype": kind, "dryrun": "true"})
+        reply = self._offer(route, kind)
         if not (xsrf := reply.xsrf):
             raise reply.failure(f"ask for access to {_GRANTED[kind]}")
         return _ConsentRequest(xsrf, _link_in(self._propagate(route, kind, xsrf, dry_run=True)))
@@ -186,6 +194,10 @@ class ColabProvider(Provider):
     def _propagate(self, route: str, kind: str, xsrf: str, dry_run: bool) -> Reply:
         query = {**_CONSENT_QUERY, "authtype": kind, "dryrun": str(dry_run).lower()}
         return self._tunnel.call(route, query, xsrf=xsrf, form={"file_id": "empty.ipynb"})
+
+
+def _is_granted(reply: Reply) -> bool:
+    return reply.ok and bool(reply.body.get("success"))
 
 
 def _link_in(reply: Reply) -> str | None:
