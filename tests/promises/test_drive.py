@@ -11,8 +11,12 @@ from colab_persist_ext.errors import (
     StoreError,
 )
 from colab_persist_ext.events import ConsentNeeded, ignore
+from colab_persist_ext.presentation.text import status_text
+from tests.mcp_server.agent import serve
 from tests.promises import evidence
 from tests.standin import Consent
+from tests.standin.drive import Bin
+from tests.support.sites import printed
 from tests.support.waiting import until
 
 pytestmark = pytest.mark.slow
@@ -150,3 +154,100 @@ def test_a_stalled_flush_warns_and_lets_files_be_fetched(cloud, background, tmp_
     assert (tmp_path / "rescued").read_text() == "v1"
     colab.faults.flush_held = False
     assert stop.result(120).runtime_cleanup == "verified"
+
+
+def do_every_kind_of_work(cloud, manager, folder, listener):
+    """A cell, a job, both transfers, and an agent's look. Returns the files that they leave."""
+    manager.run_cell("step += 1", listener=listener)
+    (folder / "data").write_text("sent")
+    manager.put(folder / "data", listener=listener)
+    (folder / "train.py").write_text("open('model', 'w').write(open('data').read() + ', trained')")
+    assert manager.run_script(folder / "train.py", listener=listener).status == "completed"
+    manager.get("model", folder / "fetched", listener=listener)
+    assert (folder / "fetched").read_text() == "sent, trained"
+    with serve(cloud, folder) as agent:
+        assert "step" in [each["name"] for each in agent.finish("list_variables")["variables"]]
+    return {"data": "sent", "model": "sent, trained"}
+
+
+def stop_and_resume(cloud, manager, files, listener):
+    assert manager.stop(listener=listener).runtime_cleanup == "verified"
+    assert files.items() <= evidence.on_drive(cloud.colab).items()
+    manager.start(listener=listener)
+    assert printed(manager, "print(step)") == "42\n"
+
+
+@pytest.mark.parametrize("token", ["same", "fresh"])
+def test_all_work_runs_whichever_token_consent_counts_for(cloud, tmp_path, token):
+    def consent(event):
+        if isinstance(event, ConsentNeeded):
+            links.append(event.url)
+            requests.get(event.url, timeout=60).raise_for_status()
+
+    faults, manager, links = cloud.colab.faults, cloud.manager(consent_seconds=30), []
+    faults.consent, faults.consent_token = Consent.BY_LINK, token
+    manager.run_cell("step = 41", listener=consent)
+    manager.save(listener=consent)
+    stop_and_resume(
+        cloud, manager, do_every_kind_of_work(cloud, manager, tmp_path, consent), consent
+    )
+    assert len(links) == cloud.colab.allocations == 2
+
+
+def test_work_goes_on_without_a_second_mount_and_keeps_the_runtime_up(cloud, events, tmp_path):
+    colab, manager = cloud.colab, cloud.manager()
+    colab.faults.second_mount_failing = True
+    manager.run_cell("step = 41")
+    (saved,) = manager.save()
+    manager.run_cell("pass", listener=events)
+    assert "Drive does not mount, so checkpoints are not being saved" in events.told
+    files = do_every_kind_of_work(cloud, manager, tmp_path, events)
+    assert "Saves every" not in status_text(manager.status())
+
+    with pytest.raises(StoreError, match=r"did not mount.*stays up.*get\(\)"):
+        manager.stop()
+    assert colab.vm.fate is None
+    assert evidence.repository(colab).find("latest").snapshot == saved.snapshot
+
+    colab.faults.second_mount_failing = False
+    manager.save()
+    until(lambda: not manager.status().runtimes[0].warnings)
+    stop_and_resume(cloud, manager, files, ignore)
+
+
+def test_a_job_that_is_followed_outlives_its_mount(cloud, events, held, background, tmp_path):
+    colab, manager = cloud.colab, cloud.manager(checkpoint_seconds=0.3)
+    colab.faults.mount_drops = 1
+    cell = held(before="step = 41; open('early', 'w').write('work')")
+    job = background(manager.job, manager.detach_cell(cell.code).id, follow=True, listener=events)
+    until(lambda: "Drive is back" in events.told)
+    assert "Checkpoints are not being saved" in events.told
+    cell.finish()
+    assert job.result(60).checkpoint.durability == "drive_flush_confirmed"
+    files = do_every_kind_of_work(cloud, manager, tmp_path, events)
+    stop_and_resume(cloud, manager, files | {"early": "work"}, ignore)
+
+
+def test_with_no_client_the_runtime_mounts_again_by_itself(cloud, held):
+    colab, manager = cloud.colab, cloud.manager(checkpoint_seconds=0.3)
+    cell = held(after="open('model', 'w').write('trained')")
+    manager.detach_cell(cell.code, stop=True)
+    cell.wait_until_held()
+    vm = colab.vm
+    manager.close()
+    vm.mount.die()
+    until(lambda: vm.mount.state == "mounted")
+    cell.finish()
+    until(lambda: vm.fate, timeout=120)
+    assert (vm.fate, evidence.on_drive(colab)) == ("self-released", {"model": "trained"})
+
+
+def test_a_runtime_empties_what_it_gives_up_so_that_its_last_save_fits(cloud):
+    colab, manager = cloud.colab, cloud.manager()
+    colab.drive.limit(17 << 20, Bin.LAST_VERSION)
+    for _ in range(4):
+        manager.run_cell("import os; weights = os.urandom(5 << 20)")
+        manager.job(manager.detach_cell("pass").id, follow=True)  # Its end saves and flushes.
+    assert manager.stop().runtime_cleanup == "verified"
+    assert 0 < colab.drive.binned < 1 << 20
+    assert evidence.repository(colab).verify().damaged == ()

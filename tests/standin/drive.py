@@ -154,6 +154,15 @@ class Mount:
             assert self.state == "mounted", f"a mount that is {self.state} cannot die"
             self._quit(listed_for=math.inf)
 
+    def die_with_a_checkpoint(self):
+        """Wait until one is pending, unless the mount ends first."""
+        while self._running:
+            with self._drive.lock:
+                if any(path.match("manifests/*/*.json") for path in self.pending()):
+                    return self.die()
+            time.sleep(0.05)
+        return None
+
     def detach(self):
         """Unmount every path, and lose what is pending."""
         with self._drive.lock:

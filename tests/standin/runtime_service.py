@@ -1,6 +1,7 @@
 """What a VM finds at `$TBE_RUNTIME_ADDR`: Colab's release route, and our stand-in for DriveFS."""
 
 import asyncio
+import threading
 from pathlib import Path
 
 from tornado.web import HTTPError
@@ -27,7 +28,11 @@ class Mount(RuntimeService):
     async def post(self):
         if not self.vm.has_drive_credentials or self.faults.occurs("mount_failures"):
             raise HTTPError(500)
+        if self.faults.second_mount_failing and self.vm.mount.path:
+            raise HTTPError(500)
         await asyncio.to_thread(self.vm.mount.attach, Path(self.request.body.decode()))
+        if self.faults.occurs("mount_drops"):
+            threading.Thread(target=self.vm.mount.die_with_a_checkpoint, daemon=True).start()
 
 
 class Flush(RuntimeService):
