@@ -65,7 +65,7 @@ class Headroom:
     """What the caller knows of the room that saves need, and how it can make more."""
 
     reserve: int = 0
-    """The bytes that a timed save must leave free for a last one."""
+    """The bytes that a timed save must leave free for a last one, besides those for its files."""
     usual: int = 0
     """The bytes that a save usually writes. A timed one does not begin without them."""
     make: Callable[[int], int] = lambda needed: 0
@@ -84,6 +84,8 @@ class Saved:
     """What this save left out, which may be more than an earlier checkpoint names."""
     bytes_rewritten: int = 0
     """As much of `bytes_written` as took the place of something in the checkpoint before."""
+    kept_for_files: int = 0
+    """The room that a timed save left for the files' part of a last one."""
 
 
 @dataclass(frozen=True)

@@ -62,9 +62,7 @@ class SaveRun:
         lost = needed.keys() - self._old_packs.keys()
         drafts = {t: Draft(found, base.views[t], lost, reread=reread) for t, found in scans.items()}
         views = {tree: draft.view for tree, draft in drafts.items()}
-        uploader = Uploader(self.repository, self.cache, self._reserve(drafts), self.headroom.make)
-        if self.kind == "timed":  # One that stops halfway leaves packs that only take up room.
-            uploader.expect(min(self.headroom.usual, sum(d.unread_bytes for d in drafts.values())))
+        uploader, kept = self._uploader(drafts)
         known = self._known_chunks(nearest, inventory)
 
         with closing(PackWriter(known, self.cache.folder, uploader.upload)) as packs:
@@ -109,7 +107,7 @@ class SaveRun:
         self.cache.store(replace(Baseline.at(manifest, views), writer=base.writer))
         self.cache.forget_uploads()
         rewritten = min(size, _superseded_bytes(nearest, used))
-        return Saved(manifest.checkpoint, True, size, objects, left_out, rewritten)
+        return Saved(manifest.checkpoint, True, size, objects, left_out, rewritten, kept)
 
     def _newest(self, inventory: Inventory) -> Baseline | None:
         """A folder with no history of its own may still hold much of what the project does."""
@@ -123,12 +121,17 @@ class SaveRun:
                 return self.repository.first_usable("latest", inventory, load)[1]
         return None
 
-    def _reserve(self, drafts: dict[str, Draft]) -> int:
-        """What a last save may need: the files that are rewritten now will be again."""
+    def _uploader(self, drafts: dict[str, Draft]) -> tuple[Uploader, int]:
+        """With the room that it keeps for files: those that are rewritten now will be again."""
+        room = self.headroom
         if self.kind != "timed":
-            return 0
+            return Uploader(self.repository, self.cache, 0, room.make), 0
         rewritten = sum(draft.rewritten_bytes for draft in drafts.values())
-        return max(self.headroom.reserve, rewritten, min(drafts[FILES].found.size, _MIN_RESERVE))
+        kept = max(rewritten, min(drafts[FILES].found.size, _MIN_RESERVE))
+        uploader = Uploader(self.repository, self.cache, room.reserve + kept, room.make)
+        # A save that stops halfway leaves packs that only take up room.
+        uploader.expect(min(room.usual, sum(draft.unread_bytes for draft in drafts.values())))
+        return uploader, kept
 
     def _known_chunks(self, base: Baseline, inventory: Inventory) -> dict[str, Chunk]:
         """What need not be stored again: the head's chunks, and those of an unfinished save."""

@@ -81,13 +81,13 @@ class Training:
             0,
         )
         while self.now < until:
-            if desk.asked_at != asked_at:  # As the agent does at a safe point.
+            if is_asked := desk.asked_at != asked_at:  # As the agent does at a safe point.
                 asked_at = desk.asked_at
                 self._learn(machine)
                 with desk.answering():
                     captured = kernel.call(calls.SaveNamespace(()))
                 machine.ask(calls.NoteCapture("default", captured, None))
-            self._world.clock.advance(MINUTE)
+            self._world.clock.advance(1 if is_asked else MINUTE)
             self._world.drive.sync(after_each=self._imagine_reclaim)
             self._observe(wire.decode(Report, json.loads(machine.layout.status.read_bytes())))
         self._learn(machine)

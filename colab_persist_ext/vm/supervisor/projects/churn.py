@@ -4,7 +4,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from colab_persist_ext.checkpoints import Kind
+from colab_persist_ext.checkpoints import Kind, Saved
 
 _MEMORY_SECONDS = 6 * 3600
 _SAVES_IN_A_ROUND = 3
@@ -18,10 +18,11 @@ class Churn:
 
     def __init__(self, *folders: Path) -> None:
         self.by_timed_saves = 0  # All that they have rewritten.
+        self.kept_for_files = 0  # By the last timed save.
+        self.new_values = 0  # In the last capture. They may change until they are seen not to.
         self._folders = folders
         self._rewrites: list[tuple[float, int]] = []
         self._values: dict[Path, tuple[int, int]] = {}  # The size and the time of each file.
-        self._new_values = 0
 
     @property
     def saved_at(self) -> float:
@@ -34,17 +35,19 @@ class Churn:
 
     @property
     def most(self) -> int:
-        """The most that a save is likely to need. A new value may change until seen not to."""
+        """The most that a save has rewritten of late."""
         since = time.monotonic() - _MEMORY_SECONDS
-        return max(self.usual, self._new_values, *(s for at, s in self._rewrites if at > since))
+        return max([self.usual, *(size for at, size in self._rewrites if at > since)])
 
     @property
     def all_values(self) -> int:
         return sum(size for size, _ in self._values.values())
 
-    def note_save(self, kind: Kind, bytes_rewritten: int) -> None:
-        self.by_timed_saves += bytes_rewritten if kind == "timed" else 0
-        self._rewrites.append((time.monotonic(), bytes_rewritten))
+    def note_save(self, kind: Kind, saved: Saved) -> None:
+        self._rewrites.append((time.monotonic(), saved.bytes_rewritten))
+        if kind == "timed":
+            self.by_timed_saves += saved.bytes_rewritten
+            self.kept_for_files = saved.kept_for_files
 
     def look_at_values(self) -> None:
         values = {}
@@ -54,5 +57,5 @@ class Churn:
                     status = file.stat()
                     values[file] = status.st_size, status.st_mtime_ns
         if values != self._values:
-            self._new_values = sum(values[file][0] for file in values.keys() - self._values.keys())
+            self.new_values = sum(values[file][0] for file in values.keys() - self._values.keys())
             self._values = values

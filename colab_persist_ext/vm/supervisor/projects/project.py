@@ -232,7 +232,7 @@ class Project:
             saved = workspace.save(kind, message, listener, room)
         if saved.created:
             self.save_times.append(time.time())
-            self.churn.note_save(kind, saved.bytes_rewritten)
+            self.churn.note_save(kind, saved)
         self._saved_on = mount
         self._storage.settle()
         if not self._storage.writes_back:

@@ -16,9 +16,10 @@ from colab_persist_ext.vm.terms import Terms
 
 _LONGEST_LIFE_SECONDS = 24 * 3600  # Colab's ceiling, on its largest plan.
 _UNTRIED_SECONDS = 6 * 3600  # Finding out whether deleting helps then costs a quarter of the room.
+_MOSTLY = 0.5
 _RETELL_FACTOR = 1.4
 _UNTRIED = "If deleting old ones turns out to free no room, they will be {} or more apart."
-_BINNED = "Deleting old ones frees no room there. For more saves, free some and empty the bin."
+_BINNED = "Deleting old ones frees no room there. For more saves, empty Drive's bin."
 _TIGHT = "For more saves, free some room there."
 
 
@@ -34,7 +35,8 @@ class Room:
     _told: tuple[str, float] = "", 0  # The last forecast's outlook and interval.
 
     def for_save(self, project: Project) -> Headroom:
-        return Headroom(self._reserve(), project.churn.usual, self._make)
+        churn = project.churn  # The save itself works out anew what its files need.
+        return Headroom(self._reserve() - churn.kept_for_files, churn.usual, self._make)
 
     def review(self, base: float, bytes_per_hour: int) -> float:
         """Make room for timed saves at this pace. Returns the bytes an hour that fit."""
@@ -69,7 +71,7 @@ class Room:
         elif paced < interval * _RETELL_FACTOR:
             self._tell("", interval)
         else:
-            self._tell(_BINNED if share > 0.5 else _TIGHT, paced)
+            self._tell(_BINNED if share > _MOSTLY else _TIGHT, paced)
         return 3600 * size / paced
 
     @property
@@ -78,9 +80,10 @@ class Room:
 
     def _worth_deleting(self, size: int, interval: float, spare: int) -> int:
         quota, needed = self._storage.quota, size - spare
-        if quota.binned_share is None:
-            needed = max(needed, size)  # One checkpoint goes, to see whether its room comes back.
-        elif quota.binned_share < 0.5:  # Each save stays until its successor has been uploaded.
+        if quota.binned_share is None or quota.binned_share > _MOSTLY:
+            # One at a time, to see whether room comes back, and so that emptying the bin helps.
+            needed = max(needed, size)
+        else:  # Each save stays until its successor has had the time to be uploaded.
             needed += int(size * GRACE_SECONDS / interval)
         return needed - quota.awaited
 
@@ -95,7 +98,9 @@ class Room:
         for churn in churns:
             churn.look_at_values()
         values = min(sum(churn.all_values for churn in churns), (self._first_free or 0) // 3)
-        return max(values, sum(churn.most for churn in churns))
+        values = max(values, sum(churn.new_values for churn in churns))
+        files = sum(churn.kept_for_files for churn in churns)
+        return max(values + files, sum(churn.most for churn in churns))
 
     def _make(self, needed: int) -> int:
         """Give up old checkpoints until `needed` bytes are deleted. Returns what has come back."""
