@@ -13,7 +13,7 @@ from colab_persist_ext.errors import ColabPersistError, TransferError
 from colab_persist_ext.logs import logged
 from colab_persist_ext.protocol import calls, envelopes, layout
 from colab_persist_ext.protocol.records import Frame, Setup, Turn, Welcome
-from colab_persist_ext.protocol.wire import Router
+from colab_persist_ext.protocol.wire import Router, dumps
 from colab_persist_ext.stores.drive_mount import MOUNTING_KERNEL, mount_drive
 from colab_persist_ext.vm.kernels import own_address
 from colab_persist_ext.vm.link import Link
@@ -83,7 +83,7 @@ def _mount(seconds: float) -> None:
     from google.colab import drive
 
     _link.call(calls.Hello())  # Any call makes room on a full disk.
-    write_atomically(_here.home / MOUNTING_KERNEL, wire.dumps(own_address()))
+    write_atomically(_here.home / MOUNTING_KERNEL, dumps(own_address()))
     mount_drive(_here.drive, seconds, drive.mount)
     _link.call(calls.WriteReport())
 

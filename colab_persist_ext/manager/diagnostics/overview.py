@@ -25,7 +25,6 @@ from colab_persist_ext.protocol.records import ACTIVE, PENDING, STALE_SECONDS
 from colab_persist_ext.providers.base import as_tried
 
 _PATIENCE_SECONDS = 3
-_NOT_SAVING = ("save_failed", "store_offline")
 
 
 @dataclass
@@ -145,7 +144,8 @@ class Overview:
                 kind="silent",
             )
             return replace(status, state="unreachable", warnings=(text, *report.warnings))
-        is_saving = not any(Advice(text).kind in _NOT_SAVING for text in report.warnings)
+        kinds = {Advice(text).kind for text in report.warnings}
+        is_saving = kinds.isdisjoint({"save_failed", "store_offline"})
         return replace(
             status,
             drive_mounted=report.store == "mounted",
