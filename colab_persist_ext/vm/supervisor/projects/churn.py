@@ -1,10 +1,10 @@
 """How much of a project changes between saves, which is what its next ones will need in room."""
 
 import time
-from contextlib import suppress
 from pathlib import Path
 
 from colab_persist_ext.checkpoints import Kind, Saved
+from colab_persist_ext.logs import logged
 
 _MEMORY_SECONDS = 6 * 3600
 _SAVES_IN_A_ROUND = 3
@@ -50,12 +50,10 @@ class Churn:
             self.kept_for_files = saved.kept_for_files
 
     def look_at_values(self) -> None:
-        values = {}
-        for folder in self._folders:
-            with suppress(FileNotFoundError):  # A capture is being replaced.
-                for file in filter(Path.is_file, folder.rglob("*")):
-                    status = file.stat()
-                    values[file] = status.st_size, status.st_mtime_ns
-        if values != self._values:
-            self.new_values = sum(values[file][0] for file in values.keys() - self._values.keys())
-            self._values = values
+        with logged(OSError):  # A capture is being replaced, so what was seen before stands.
+            paths = (path for folder in self._folders for path in folder.rglob("*"))
+            found = {file: file.stat() for file in paths if file.is_file()}
+            values = {file: (status.st_size, status.st_mtime_ns) for file, status in found.items()}
+            if values != self._values:
+                self.new_values = sum(values[new][0] for new in values.keys() - self._values.keys())
+                self._values = values
