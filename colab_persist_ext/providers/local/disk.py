@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import stat
+import zlib
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -36,6 +37,8 @@ class Disk:
         self.path = path
         self.root = path / "root"
         self.log = path / "server.log"
+        # A link to its `tmp`. A DataLoader puts sockets there, whose paths have 104 bytes at most.
+        self.short_tmp = Path("/tmp", f"colab-{zlib.crc32(bytes(path)):08x}-{path.name[-6:]}")
         self._record = path / "server.json"
 
     def read_record(self) -> ServerRecord | None:
@@ -64,6 +67,7 @@ class Disk:
             with suppress(psutil.NoSuchProcess):
                 roots.append(psutil.Process(record.process.pid))
         end_marked(MARKER, str(self.path), roots)
+        self.short_tmp.unlink(missing_ok=True)
         for folder, subfolders, _ in os.walk(self.path):
             for name in subfolders:
                 _make_writable(Path(folder, name))

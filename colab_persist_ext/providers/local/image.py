@@ -28,6 +28,7 @@ def install_image(disk: Disk) -> dict[str, str]:
     disk.path.mkdir(mode=0o700)
     (disk.root / "content").mkdir(parents=True)
     (disk.path / "tmp").mkdir()
+    disk.short_tmp.symlink_to(disk.path / "tmp")
     home = disk.path.parents[1]
     (home / "drive" / "MyDrive").mkdir(parents=True, exist_ok=True)
     with suppress(FileExistsError):
@@ -47,7 +48,7 @@ def install_image(disk: Disk) -> dict[str, str]:
             [str(python.parent), os.environ.get("PATH", os.defpath), sysconfig.get_path("scripts")]
         ),
         "VIRTUAL_ENV": str(python.parent.parent),
-        "TMPDIR": str(disk.path / "tmp"),
+        "TMPDIR": str(disk.short_tmp),
         "IPYTHONDIR": str(disk.path / "ipython"),
         "JUPYTER_PATH": str(disk.path / "jupyter"),
         "JUPYTER_DATA_DIR": str(disk.path / "jupyter"),

@@ -1,1 +1,0 @@
-from colab_persist_ext.vm.reduction import explain as explain
