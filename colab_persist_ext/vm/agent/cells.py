@@ -43,7 +43,7 @@ from colab_persist_ext.vm.agent.tap import OutputTap
 from colab_persist_ext.vm.agent.timed import TimedCaptures
 from colab_persist_ext.vm.kernels import WAKE_SIGNAL, own_address
 from colab_persist_ext.vm.link import Link
-from colab_persist_ext.vm.values.reduction import explain
+from colab_persist_ext.vm.reduction import explain
 
 
 class Agent:

@@ -10,7 +10,7 @@ import re
 import sys
 from collections.abc import Callable, Iterable, Iterator
 
-from colab_persist_ext.vm.libraries.library import Library, Reducer, Settings
+from colab_persist_ext.vm.libraries.library import Library, Options, Reducer
 from colab_persist_ext.vm.reduction import loaded
 
 # The file for each package. One that builds on another comes before it.
@@ -51,11 +51,11 @@ def is_known(module: str) -> bool:
     return module.partition(".")[0] in _FILES
 
 
-def settings_in_use() -> dict[str, Settings]:
+def settings_in_use() -> dict[str, Options]:
     return {package: library.settings for package, library in _in_use() if library.settings}
 
 
-def settings_of(package: str) -> Settings:
+def settings_of(package: str) -> Options:
     settings = _library(package).settings
     assert settings
     return settings

@@ -4,7 +4,7 @@ import importlib
 import sys
 from typing import Any
 
-from colab_persist_ext.vm.libraries.library import Library, Settings
+from colab_persist_ext.vm.libraries.library import Library, Options
 from colab_persist_ext.vm.reduction import Call, Reduction, Sender, is_in_notebook, loaded
 
 _DEFAULTS = {
@@ -67,7 +67,7 @@ def _apply_settings(changed: dict[str, Any]) -> None:
 
 LIBRARY = Library(
     reduce=_reduce,
-    settings=Settings(_read_settings, _apply_settings),
+    settings=Options(_read_settings, _apply_settings),
     state=_registrations,
     array_types=(("jax._src.array", "ArrayImpl"),),
     also_sees=("jaxlib",),

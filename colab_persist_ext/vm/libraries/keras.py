@@ -11,7 +11,7 @@ from collections.abc import Collection
 from types import FunctionType
 from typing import Any
 
-from colab_persist_ext.vm.libraries.library import Library, Settings
+from colab_persist_ext.vm.libraries.library import Library, Options
 from colab_persist_ext.vm.reduction import Call, Reduction, Sender, is_in_notebook, with_state
 
 _PLAIN = (bool, int, float, str)
@@ -262,7 +262,7 @@ def _apply_settings(changed: dict[str, Any]) -> None:
 
 LIBRARY = Library(
     reduce=_reduce,
-    settings=Settings(_read_settings, _apply_settings, are_per_thread=True),
+    settings=Options(_read_settings, _apply_settings, are_per_thread=True),
     state=_registrations,
     array_types=(("tensorflow", "Variable"),),
 )

@@ -9,7 +9,7 @@ from colab_persist_ext.vm.reduction import Reduction, Sender
 Reducer = Callable[[Any, Sender], Reduction | None]
 
 
-class Settings(NamedTuple):
+class Options(NamedTuple):
     """A library's options, as far as they differ from the defaults. They are a stored format."""
 
     read: Callable[[Any], dict[str, Any]]
@@ -21,7 +21,7 @@ class Settings(NamedTuple):
 class Library:
     reduce: Reducer | None = None
     """Takes one of its objects apart, where the object's own pickling would not do."""
-    settings: Settings | None = None
+    settings: Options | None = None
     state: Callable[[], object] | None = None
     """Returns a value that brings back some hidden state of the library when it is unpickled."""
     after_each_step: Callable[[Callable[[], None]], Callable[[], None]] | None = None

@@ -3,7 +3,7 @@
 import importlib
 from typing import Any
 
-from colab_persist_ext.vm.libraries.library import Library, Settings
+from colab_persist_ext.vm.libraries.library import Library, Options
 
 
 def _read_settings(matplotlib: Any) -> dict[str, Any]:
@@ -16,4 +16,4 @@ def _apply_settings(changed: dict[str, Any]) -> None:
     importlib.import_module("matplotlib").rcParams.update(changed)
 
 
-LIBRARY = Library(settings=Settings(_read_settings, _apply_settings))
+LIBRARY = Library(settings=Options(_read_settings, _apply_settings))

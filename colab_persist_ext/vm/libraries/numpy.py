@@ -9,7 +9,7 @@ import os
 import sys
 from typing import Any
 
-from colab_persist_ext.vm.libraries.library import Library, Settings
+from colab_persist_ext.vm.libraries.library import Library, Options
 from colab_persist_ext.vm.reduction import Reduction, Sender
 from colab_persist_ext.vm.value_files import path_on_arrival
 
@@ -73,6 +73,6 @@ def _apply_settings(changed: dict[str, Any]) -> None:
 
 LIBRARY = Library(
     reduce=_reduce,
-    settings=Settings(_read_settings, _apply_settings, are_per_thread=True),
+    settings=Options(_read_settings, _apply_settings, are_per_thread=True),
     array_types=(("numpy", "ndarray"),),
 )

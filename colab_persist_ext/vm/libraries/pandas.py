@@ -6,7 +6,7 @@ import operator
 import sys
 from typing import Any
 
-from colab_persist_ext.vm.libraries.library import Library, Settings
+from colab_persist_ext.vm.libraries.library import Library, Options
 
 
 def _read_settings(pandas: Any) -> dict[str, Any]:
@@ -24,4 +24,4 @@ def _apply_settings(changed: dict[str, Any]) -> None:
         importlib.import_module("pandas").set_option(name, value)
 
 
-LIBRARY = Library(settings=Settings(_read_settings, _apply_settings))
+LIBRARY = Library(settings=Options(_read_settings, _apply_settings))

@@ -12,7 +12,7 @@ from types import FunctionType
 from typing import Any, cast
 
 from colab_persist_ext.logs import logged
-from colab_persist_ext.vm.libraries.library import Library, Settings
+from colab_persist_ext.vm.libraries.library import Library, Options
 from colab_persist_ext.vm.reduction import (
     Call,
     Reduction,
@@ -211,7 +211,7 @@ def _apply_settings(changed: dict[str, Any]) -> None:
 
 LIBRARY = Library(
     reduce=_reduce,
-    settings=Settings(_read_settings, _apply_settings),
+    settings=Options(_read_settings, _apply_settings),
     state=_next_hook_id,
     after_each_step=_after_each_step,
     array_types=(("torch", "Tensor"),),
