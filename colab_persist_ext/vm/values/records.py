@@ -31,7 +31,7 @@ from colab_persist_ext.vm.values.fingerprints import is_built_in
 from colab_persist_ext.vm.values.forgiving import ForgivingUnpickler
 from colab_persist_ext.vm.values.functions import reduce_cell, reduce_code, reduce_function
 from colab_persist_ext.vm.values.placeholders import find_global
-from colab_persist_ext.vm.values.tables import LONG, Table, as_table
+from colab_persist_ext.vm.values.tables import LONG, PlainTable, as_table
 
 _NUMBERS = frozenset({int, float, bool, type(None)})
 APART_BYTES = 64 << 10
@@ -221,9 +221,9 @@ class _Pickler(DataPickler):
 
     def _table(self, container: Any) -> Call | None:
         """Unless one of its texts needs our care."""
-        if (key := (Table, id(container))) not in self.sender.notes:
+        if (key := (PlainTable, id(container))) not in self.sender.notes:
             self.sender.notes[key] = container, as_table(container)
-        table: Table | None = self.sender.notes[key][1]
+        table: PlainTable | None = self.sender.notes[key][1]
         if table is None or self.is_secret(table.data):
             return None
         return table.stand_in if all(self.stand_in_for_text(p) is p for p in table.paths) else None

@@ -15,14 +15,14 @@ LONG = 1000
 _ATOMS = frozenset({str, int, float, bool, type(None)})
 
 
-class Table(NamedTuple):
+class PlainTable(NamedTuple):
     stand_in: Call
     data: bytes
     paths: list[str]
     """Its texts that begin like a path."""
 
 
-def as_table(container: list[Any] | dict[Any, Any]) -> Table | None:
+def as_table(container: list[Any] | dict[Any, Any]) -> PlainTable | None:
     """`None` if it holds anything but numbers, texts and flat tuples of those."""
     copy = container.copy()
     items: Iterable[Any] = [*copy, *copy.values()] if isinstance(copy, dict) else copy
@@ -37,4 +37,4 @@ def as_table(container: list[Any] | dict[Any, Any]) -> Table | None:
     paths = (
         [item for item in items if type(item) is str and item[:1] == "/"] if str in kinds else []
     )
-    return Table(Call(pickle.loads, data := file.getvalue()), data, paths)
+    return PlainTable(Call(pickle.loads, data := file.getvalue()), data, paths)
