@@ -39,7 +39,7 @@ def _is_left_behind(text: str, sender: Sender) -> bool:
     """Whether this is the path of a file, or of a folder with files, that the receiver lacks."""
     key = "is unsaved", os.path.dirname(text)
     if key not in sender.notes:  # A dataset may list a million files in a few folders.
-        sender.notes[key] = os.path.isdir(key[1]) and not sender.will_be_there(Path(key[1]))
+        sender.notes[key] = not sender.will_be_there(Path(key[1])) and os.path.isdir(key[1])
     if not sender.notes[key] or not key[1].strip("/"):
         return False
     if os.path.isfile(text):
