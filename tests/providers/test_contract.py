@@ -99,8 +99,9 @@ def test_kernels_start_in_the_folder_that_files_travel_through(machine):
     address = f"{machine.url}/api/contents/content/in"
     requests.put(address, json=model, headers=machine.headers).raise_for_status()
     Kernel(machine).run("with open('out', 'wb') as out: out.write(open('in', 'rb').read()[::-1])")
-    reply = requests.get(f"{machine.url}/files/content/out", headers=machine.headers)
-    assert reply.content == data[::-1]
+    address = f"{machine.url}/api/contents/content/out?content=1&format=base64&type=file"
+    reply = requests.get(address, headers=machine.headers)
+    assert base64.b64decode(reply.json()["content"]) == data[::-1]
 
 
 def test_drive_needs_no_link_once_there_is_consent(connect, machine):
