@@ -14,6 +14,8 @@
 #include <atomic>
 #include <chrono>
 #include <cstring>
+#include <mutex>
+#include <unordered_map>
 
 extern "C" {
 std::atomic<int64_t> capacity{1 << 30}, allocated{0}, sent_to_host{0}, busy_nanoseconds{0};
@@ -30,17 +32,25 @@ struct Block {
   size_t size;
 };
 
+// Like CUDA's in PyTorch, it keeps freed blocks for the next request of their size.
+std::mutex freed_mutex;
+auto& freed = *new std::unordered_multimap<size_t, void*>;
+
 struct Allocator final : c10::Allocator {
   c10::DataPtr allocate(size_t size) override {
     TORCH_CHECK_WITH(OutOfMemoryError, allocated + int64_t(size) <= capacity, "out of memory");
     allocated += size;
+    std::lock_guard lock(freed_mutex);
+    auto kept = freed.extract(size);
     // Linux counts shared memory apart from a process's anonymous memory.
-    void* start = mmap(nullptr, size + 1, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    int access = PROT_READ | PROT_WRITE, kind = MAP_SHARED | MAP_ANONYMOUS;
+    void* start = kept ? kept.mapped() : mmap(nullptr, size + 1, access, kind, -1, 0);
     return {start, new Block{start, size}, &release, kDevice};
   }
   static void release(void* context) {
     std::unique_ptr<Block> block(static_cast<Block*>(context));
-    munmap(block->start, block->size + 1);
+    std::lock_guard lock(freed_mutex);
+    freed.emplace(block->size, block->start);
     allocated -= block->size;
   }
   void copy_data(void* to, const void* from, size_t size) const override { memcpy(to, from, size); }
@@ -92,7 +102,10 @@ at::Tensor on_host(const at::Tensor& tensor) {
 at::Tensor copy_from(const at::Tensor& from, const at::Tensor& to, bool) {
   TORCH_CHECK(!has_failed, "device-side assert triggered");
   if (to.is_cpu()) sent_to_host += from.nbytes();
+  auto began = std::chrono::steady_clock::now();
   on_host(to).copy_(on_host(from));
+  if (!to.is_cpu() && !from.is_cpu())
+    busy_nanoseconds += (std::chrono::steady_clock::now() - began).count();
   return to;
 }
 

@@ -93,7 +93,7 @@ def _stamp(storage: Any) -> bytes | None:
     with logged(RuntimeError):  # The device has no room for this, so the data is read instead.
         whole = len(data) - len(data) % (4 * _ROW_WORDS)
         rows, weights = data[:whole].view(torch.int32).view(-1, _ROW_WORDS), _weights(data.device)
-        sums = [(some * weights).sum(1) for some in rows.split(_ROWS_AT_ONCE)]
+        sums = [some.long().mul_(weights).sum(1) for some in rows.split(_ROWS_AT_ONCE)]
         summary = torch.cat([*(part.view(torch.uint8) for part in sums), data[whole:]])
         return hashlib.sha256(_memory(summary.untyped_storage())).digest() + b"%d" % len(data)
     return None
