@@ -36,7 +36,7 @@ class UnreadableError(UnfitError):
 
 
 class Routine(str):
-    """A caveat that holds for most runs of some library, and is no cause for alarm during one."""
+    """A reason or a caveat that is to be expected. A receipt has it, but no running cell."""
 
 
 class Remark(NamedTuple):
@@ -171,7 +171,8 @@ def _instances_have_identity(kind: Any) -> bool:
 def explain(error: BaseException) -> str:
     """Why a value could not be pickled or unpickled, in one short line."""
     if isinstance(error, UnfitError):
-        return str(error)
+        reason: str = error.args[0]  # Its class may say more.
+        return reason
     if isinstance(error, MissingPartError):
         return error.why
     if isinstance(error, ModuleNotFoundError) and error.name:

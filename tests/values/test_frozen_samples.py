@@ -111,6 +111,7 @@ def test_the_third_formats_objects_of_libraries_load(tmp_path, monkeypatch):
         ]
         assert notebook["paged.tolist(), hasattr(paged, 'is_paged')"] == [[1, 1], False]
         assert notebook["[int(batch) for batch in loader], state.num_processes"] == [[4, 5], 1]
+        assert notebook["bare.inner is dense, bare.optimizer.built"] == [True, True]
         assert notebook["wide.tolist(), matrix.num_row()"] == [[2**40], 2]
         assert notebook["jax.tree.leaves(Pair(1, 2)), dense.get_weights()[1].tolist()"] == [
             *([1, 2], [3])

@@ -6,7 +6,6 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import replace
 from types import FrameType
 
 from colab_persist_ext.errors import ColabPersistError
@@ -24,7 +23,7 @@ from colab_persist_ext.vm.captures import CaptureDesk, CapturePace
 from colab_persist_ext.vm.link import Link
 from colab_persist_ext.vm.loops import trail
 from colab_persist_ext.vm.reduction import Routine, explain
-from colab_persist_ext.vm.values import NotOnHubError, Snapshot
+from colab_persist_ext.vm.values import NamespaceReport, NotOnHubError, Snapshot
 
 _LOOK_SECONDS, _IDLE_LOOK_SECONDS = 0.05, 0.4
 _PRECIOUS_SECONDS = 1  # A cell that took longer is captured before the next one can endanger it.
@@ -171,9 +170,7 @@ class TimedCaptures:
         except (ColabPersistError, OSError) as error:
             self._report(None, str(error))
         else:
-            report = snapshot.report
-            urgent = {k: why for k, why in report.caveats.items() if type(why) is not Routine}
-            self._report(Variables(**vars(replace(report, caveats=urgent))), None)
+            self._report(_without_routine(snapshot.report), None)
 
     def _claim(self) -> bytes:
         """It changes with a rollback or a restart, which a late write must not undo."""
@@ -190,3 +187,11 @@ class TimedCaptures:
         if frame.f_globals is self._namespace.variables:
             return True
         return is_users_file(frame.f_code.co_filename, self._layout.content)
+
+
+def _without_routine(report: NamespaceReport) -> Variables:
+    """What is left is worth a warning in the running cell."""
+    fields = vars(report).copy()
+    for name in ("skipped", "missing_parts", "caveats"):
+        fields[name] = {path: why for path, why in fields[name].items() if type(why) is not Routine}
+    return Variables(**fields)

@@ -4,7 +4,7 @@ import sys
 from typing import Any
 
 from colab_persist_ext.vm.libraries.library import Library
-from colab_persist_ext.vm.reduction import Reduction, Sender, UnfitError, loaded
+from colab_persist_ext.vm.reduction import Reduction, Routine, Sender, UnfitError, loaded
 
 
 def _reduce(value: Any, sender: Sender) -> Reduction | None:
@@ -12,7 +12,7 @@ def _reduce(value: Any, sender: Sender) -> Reduction | None:
     if value is get_ipython():
         return get_ipython, ()
     if issubclass(type(value), loaded("traitlets.config", "Configurable")):
-        raise UnfitError("it belongs to its kernel")
+        raise UnfitError(Routine("it belongs to its kernel"))
     return None
 
 

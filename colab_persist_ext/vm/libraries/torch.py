@@ -50,7 +50,7 @@ def _reduce(value: Any, sender: Sender) -> Reduction | None:
     if kind is torch.utils.hooks.RemovableHandle:  # Its own pickle fails once a table has gone.
         return with_state(value, dict(vars(value)))
     if issubclass(kind, torch.utils.data.dataloader._BaseDataLoaderIter):
-        raise UnfitError("a DataLoader's running iterator cannot be copied")
+        raise UnfitError(Routine("a DataLoader's running iterator cannot be copied"))
     return None
 
 

@@ -14,6 +14,7 @@ from colab_persist_ext.vm.reduction import (
     Call,
     Reduction,
     Remark,
+    Routine,
     Sender,
     UnfitError,
     UnreadableError,
@@ -29,7 +30,7 @@ from colab_persist_ext.vm.values.standard import reduce_lock, reduce_standard, s
 from colab_persist_ext.vm.values.tensors import reduce_torch
 from colab_persist_ext.vm.values.understudies import Understudies, pickling_modules
 
-HOLDS_SECRET = "it holds a secret"
+HOLDS_SECRET = Routine("it holds a secret")
 _RAW_MEMORY: dict[str, Callable[[Any], Reduction | None]] = {
     "numpy": reduce_array,
     "pandas": reduce_pandas,
@@ -170,7 +171,7 @@ class DataPickler(pickle.Pickler):
 
     def _reduce_placeholder(self, placeholder: Placeholder) -> Reduction:
         if placeholder._recipe is None:
-            raise UnfitError(placeholder._why)
+            raise UnfitError(Routine(placeholder._why))  # The resume has told of it.
         return placeholder._recipe.reduction()
 
     def is_secret(self, text: str | bytes) -> bool:

@@ -72,7 +72,7 @@ def stand_in(receiver: Receiver, why: str, recipe: Recipe | None, half_built: An
 
 
 def reduce_left_out(why: str) -> Reduction:
-    return _left_out, (Receiver, why)
+    return _left_out, (Receiver, str(why))
 
 
 def _left_out(receiver: Receiver, why: str) -> Any:

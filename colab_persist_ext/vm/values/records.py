@@ -232,10 +232,10 @@ class _Pickler(DataPickler):
         stand_in = super().stand_in_for_text(text)
         if not (stand_in is text and self.sender.is_save and _PATH.fullmatch(text)):
             return stand_in
-        stand_in, is_lost = follow_path(text, self.sender, warns=not self._record.unsaved_path)
+        saved, is_lost = follow_path(text, self.sender, warns=not self._record.unsaved_path)
         if is_lost:
             self._record.unsaved_path = text
-        return stand_in
+        return saved
 
     def give_up(self, value: object, error: Exception) -> Reduction:
         if isinstance(value, str | bytes):

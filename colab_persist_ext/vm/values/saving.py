@@ -12,7 +12,7 @@ from pathlib import Path
 from colab_persist_ext.errors import CheckpointError
 from colab_persist_ext.logs import logged
 from colab_persist_ext.vm import libraries
-from colab_persist_ext.vm.reduction import Attend, Sender, unattended
+from colab_persist_ext.vm.reduction import Attend, Routine, Sender, unattended
 from colab_persist_ext.vm.values.arrivals import arrivals_in
 from colab_persist_ext.vm.values.deposit import Deposit
 from colab_persist_ext.vm.values.folder import (
@@ -100,6 +100,8 @@ class Snapshot:
             for name, why in chosen.skipped.items()
             if not (name in locals_ or is_salvage(name))
         }
+        # To lose what the last save held is never routine.
+        skipped |= {n: str(skipped[n]) for n in earlier["names"] if type(skipped.get(n)) is Routine}
         older = [name for name in earlier["names"] if isinstance(skipped.get(name), Unreadable)]
         caveats = {name: f"it is from an earlier save, since {skipped.pop(name)}" for name in older}
         arrivals = arrivals_in(vars(sys.modules["__main__"]))

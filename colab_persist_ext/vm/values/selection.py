@@ -9,6 +9,7 @@ from colab_persist_ext.vm.reduction import (
     Attend,
     Remark,
     Remarks,
+    Routine,
     Sender,
     UnfitError,
     UnreadableError,
@@ -61,7 +62,7 @@ def select(
         careful = replace(template, copies_containers=True)
         return select(variables, limit, careful, attend)
     parts = _about(surveys, sender.left_out)
-    lost = {name: variables[name] for name, why in skipped.items() if type(why) is str}
+    lost = {name: variables[name] for name, why in skipped.items() if type(why) in (str, Routine)}
     lost |= {path: remark.about for path, remark in parts.items()}
     salvage = {SALVAGE_PREFIX + k: found for k, v in lost.items() if (found := arrays_in(v))}
     surveys |= _survey_all(salvage, sender, limit, attend)[0]

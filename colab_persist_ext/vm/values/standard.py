@@ -16,7 +16,14 @@ import typing
 import weakref
 from typing import Any
 
-from colab_persist_ext.vm.reduction import Call, Reduction, UnfitError, is_importable, loaded
+from colab_persist_ext.vm.reduction import (
+    Call,
+    Reduction,
+    Routine,
+    UnfitError,
+    is_importable,
+    loaded,
+)
 
 # A copy of one of these would be cut off from the module that goes on using the original.
 _SINGLETONS = (
@@ -94,7 +101,7 @@ def reduce_standard(value: Any) -> Reduction | None:
     if issubclass(kind, types.ModuleType) and value.__name__ in sys.modules:
         return importlib.import_module, (value.__name__,)
     if what := handle(value):
-        raise UnfitError(f"{what} cannot be copied")
+        raise UnfitError(Routine(f"{what} cannot be copied"))
     if issubclass(kind, enum.Enum):
         return _reduce_constant(value)
     if kind in (pathlib.PosixPath, pathlib.WindowsPath):

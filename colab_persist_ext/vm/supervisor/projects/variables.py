@@ -28,7 +28,6 @@ R = TypeVar("R")
 _GRACE_SECONDS = 10
 _SILENCE_SECONDS = 900  # For a kernel that is at no variable: it writes files, or is busy.
 _HEADWAY_BYTES = 1 << 20
-_CLOSED = "a closed file cannot be copied"
 
 
 class _StuckError(KernelCrashedError):
@@ -210,8 +209,8 @@ class KernelVariables:
 
 
 def losses_of(captured: Variables) -> str:
-    """What a capture lacks, as sentences. A `with open(...) as file` leaves nothing to miss."""
-    skipped = {k: why for k, why in captured.skipped.items() if k.isidentifier() and why != _CLOSED}
+    """What a capture lacks, as sentences."""
+    skipped = {k: why for k, why in captured.skipped.items() if k.isidentifier()}
     kinds = {
         "Not saved": skipped,
         "Saved without": captured.missing_parts,
