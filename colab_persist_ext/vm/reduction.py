@@ -143,7 +143,14 @@ def is_importable(definition: Any) -> bool:
     found: object = sys.modules[module]
     for name in getattr(definition, "__qualname__", "").split("."):
         found = getattr(found, name, None)
-    return found is definition
+    return found is definition or (isinstance(definition, type) and bool(short_name(definition)))
+
+
+def short_name(cls: type) -> str | None:
+    """The name by which its module has it, where its full name leads nowhere, as `jax.Array`'s."""
+    name = cls.__qualname__.rpartition(".")[2]
+    exported = getattr(sys.modules.get(cls.__module__), "__dict__", {}).get(name)
+    return name if exported is cls and name != cls.__qualname__ else None
 
 
 def is_in_notebook(definition: Any) -> bool:

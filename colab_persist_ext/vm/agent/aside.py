@@ -12,6 +12,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from colab_persist_ext.events import format_duration
 from colab_persist_ext.vm.reduction import Attend, UnfitError
@@ -22,14 +23,13 @@ _LOOK_SECONDS = 0.1
 
 class Aside:
     def __init__(self) -> None:
-        for stream in (sys.stdout, sys.stderr):
-            vars(stream)["write"] = _unless_aside(stream.write)
+        self._streams = sys.stdout, sys.stderr
         self.hung: dict[str, str] = {}
         """The variables that are not to be waited for a second time, each with the reason."""
 
     def take(self, work: Callable[[Attend], Snapshot], seconds: float) -> Snapshot | BaseException:
         """Returns what `work` raises. So whatever this raises is from the cell's own signals."""
-        with _collector_off():
+        with _collector_off(), _muted(self._streams[0]), _muted(self._streams[1]):
             while True:
                 attempt = _Attempt(work, self.hung)
                 try:
@@ -111,5 +111,14 @@ def _collector_off() -> Iterator[None]:
             gc.enable()
 
 
-def _unless_aside(write: Callable[[str], int]) -> Callable[[str], int]:
-    return lambda text: len(text) if type(threading.current_thread()) is _Attempt else write(text)
+@contextmanager
+def _muted(stream: Any) -> Iterator[None]:
+    """For captures alone. IPython swaps `write` too, around each cell, so ours cannot stay."""
+    write = stream.write
+    stream.write = lambda text: (
+        len(text) if type(threading.current_thread()) is _Attempt else write(text)
+    )
+    try:
+        yield
+    finally:
+        stream.write = write

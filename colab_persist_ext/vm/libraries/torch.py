@@ -48,7 +48,8 @@ def _reduce(value: Any, sender: Sender) -> Reduction | None:
         workers = _EndedWorkers(value._iterator._base_seed + value.num_workers)
         return with_state(value, vars(value) | {"_iterator": workers})
     if kind is torch.utils.hooks.RemovableHandle:  # Its own pickle fails once a table has gone.
-        return with_state(value, dict(vars(value)))
+        tables = (table for ref in value.extra_dict_ref if (table := ref()) is not None)
+        return with_state(value, (value.hooks_dict_ref(), value.id, tuple(tables)))
     if issubclass(kind, torch.utils.data.dataloader._BaseDataLoaderIter):
         raise UnfitError(Routine("a DataLoader's running iterator cannot be copied"))
     return None

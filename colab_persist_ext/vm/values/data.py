@@ -21,6 +21,7 @@ from colab_persist_ext.vm.reduction import (
     explain,
     has_identity,
     message_of,
+    short_name,
 )
 from colab_persist_ext.vm.values.arrays import reduce_array
 from colab_persist_ext.vm.values.frames import reduce_pandas
@@ -144,7 +145,8 @@ class DataPickler(pickle.Pickler):
         ):
             return reduction
         if issubclass(kind, type):
-            return _by_name(value)
+            name = short_name(value)
+            return (getattr, (sys.modules[value.__module__], name)) if name else _by_name(value)
         own = work.understudies.reduce(value) if has_own else value.__reduce_ex__(5)
         if isinstance(own, str):
             return _by_name(value)

@@ -72,8 +72,8 @@ def _function_in(member: object) -> FunctionType | None:
 
 
 def _comes_from(member: object, module: object) -> bool:
-    function = _function_in(member)
-    return function is not None and library_of(inspect.unwrap(function)) is module
+    inner = (function := _function_in(member)) and inspect.unwrap(function)
+    return isinstance(inner, FunctionType) and library_of(inner) is module
 
 
 def _outline_class(cls: type, members: dict[str, Any]) -> Outline:
