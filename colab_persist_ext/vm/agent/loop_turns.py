@@ -103,7 +103,7 @@ class _TracedTurns:
             sys.settrace(self._on_call)
 
     def stop(self) -> None:
-        if self._starts and sys.gettrace() in (self._on_call, None):
+        if (tracer := sys.gettrace()) == self._on_call or (self._starts and tracer is None):
             sys.settrace(None)
             for frame in stack_of(sys._getframe()):
                 frame.f_trace = None

@@ -46,6 +46,8 @@ class SafePoints:
 
     def seek(self, frame: FrameType, is_impatient: bool) -> None:
         """Watch the loops around `frame`. `is_impatient` says that the last try found no moment."""
+        if any(outer.f_globals is globals() for outer in stack_of(frame)):
+            return  # It has cut into one of our own hooks, which may be changing the watch.
         if self.is_outside_loops(frame):
             self.give_up()
             self._arrive(frame)
