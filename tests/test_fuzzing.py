@@ -34,8 +34,8 @@ from colab_persist_ext.notebook import (
     storage_magics,
 )
 from colab_persist_ext.presentation.options import hardware_of, wait_of
-from colab_persist_ext.protocol import calls, records, wire
-from colab_persist_ext.vm import blobs, values
+from colab_persist_ext.protocol import blobs, calls, records, wire
+from colab_persist_ext.vm import values
 from tests.account.test_import import write_archive
 
 CASES = 300

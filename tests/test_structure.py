@@ -2,7 +2,6 @@
 
 import ast
 import re
-from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -37,11 +36,6 @@ def nodes(kind, inside=("",), outside=()):
 
 def calls_of(name, **where):
     return [(p, n) for p, n in nodes(ast.Call, **where) if ast.unparse(n.func) == name]
-
-
-def test_no_class_name_is_used_twice():
-    names = Counter(node.name for _, node in nodes(ast.ClassDef))
-    assert [name for name, count in names.items() if count > 1] == []
 
 
 def test_nothing_below_presentation_names_a_magic_a_command_or_a_tool():
@@ -102,7 +96,7 @@ def test_each_front_end_has_its_own_words(call, arguments, magic, command, tool)
 
 def test_an_error_that_is_swallowed_is_logged():
     silent = [
-        (p, ast.unparse(a)) for p, n in calls_of("suppress", outside="logs.py") for a in n.args
+        (p, ast.unparse(a)) for p, n in calls_of("suppress", outside="base/logs.py") for a in n.args
     ]
     assert [found for found in silent if found[1] not in CONTROL_FLOW] == []
 

@@ -3,10 +3,9 @@
 A `Workspace` saves one folder into a `Repository`, which is one project's part of a `Store`.
 """
 
-from .exclusions import Exclusions
-from .folder_store import FolderStore
-from .pacer import Pacer
-from .records import (
+from colab_persist_ext.checkpoints.backends.folder_store import FolderStore
+from colab_persist_ext.checkpoints.backends.store import MissingObjectError, Store
+from colab_persist_ext.checkpoints.records import (
     Checkpoint,
     Headroom,
     Kind,
@@ -18,9 +17,10 @@ from .records import (
     Unsaved,
     Verification,
 )
-from .repository import Repository
-from .store import MissingObjectError, Store
-from .workspace import Workspace
+from colab_persist_ext.checkpoints.repository import Repository
+from colab_persist_ext.checkpoints.saving.exclusions import Exclusions
+from colab_persist_ext.checkpoints.saving.pacer import Pacer
+from colab_persist_ext.checkpoints.workspace import Workspace
 
 __all__ = [
     "Checkpoint",

@@ -2,8 +2,8 @@
 
 import time
 
-from ..errors import CheckpointError
-from ..events import Listener, Progress, Stage
+from colab_persist_ext.errors import CheckpointError
+from colab_persist_ext.events import Listener, Progress, Stage
 
 _SECONDS_APART = 0.1
 _BYTES_APART = 16 << 20

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal
 
-from ..errors import InvalidRequestError
+from colab_persist_ext.errors import InvalidRequestError
 
 Kind = Literal["timed", "manual", "final"]
 

@@ -9,19 +9,30 @@ from itertools import pairwise
 from pathlib import Path
 from typing import TypeVar
 
-from ..errors import CheckpointError, InvalidRequestError
-from ..events import Listener, ignore
-from . import retention
-from .extract import extract
-from .layout import DamageError, Inventory, ManifestName, pack_key
-from .manifest import CheckpointManifest, snapshot_id
-from .pack_reader import PackReader
-from .progress import Meter
-from .records import Checkpoint, Listing, Pruned, Restored, Verification
-from .staging import Stage, require_vacant
-from .store import MissingObjectError, Store
-from .tree import FILES, STATE, Tree, from_pages
-from .verification import Verifier
+from colab_persist_ext.checkpoints.backends.store import MissingObjectError, Store
+from colab_persist_ext.checkpoints.format.layout import (
+    DamageError,
+    Inventory,
+    ManifestName,
+    pack_key,
+)
+from colab_persist_ext.checkpoints.format.manifest import CheckpointManifest, snapshot_id
+from colab_persist_ext.checkpoints.format.pack_reader import PackReader
+from colab_persist_ext.checkpoints.format.tree import FILES, STATE, Tree, from_pages
+from colab_persist_ext.checkpoints.progress import Meter
+from colab_persist_ext.checkpoints.records import (
+    Checkpoint,
+    Listing,
+    Pruned,
+    Restored,
+    Verification,
+)
+from colab_persist_ext.checkpoints.restoring.extract import extract
+from colab_persist_ext.checkpoints.restoring.staging import Stage, require_vacant
+from colab_persist_ext.checkpoints.upkeep import retention
+from colab_persist_ext.checkpoints.upkeep.verification import Verifier
+from colab_persist_ext.errors import CheckpointError, InvalidRequestError
+from colab_persist_ext.events import Listener, ignore
 
 R = TypeVar("R")
 _PROJECT = re.compile(r"[A-Za-z0-9_-]{1,64}")

@@ -6,28 +6,34 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import get_args
 
-from colab_persist_ext.checkpoints.tree import Tree
-from colab_persist_ext.logs import logged
-
-from ..errors import InvalidRequestError
-from ..events import Listener, Notice, ignore
-from .cache import Baseline, Cache, View
-from .draft import Draft
-from .exclusions import Exclusions
-from .extract import extract
-from .folder_store import FolderStore
-from .layout import Inventory
-from .manifest import CheckpointManifest, merge
-from .progress import Meter
-from .records import Checkpoint, Headroom, Kind, Restored, Saved, SaveOptions, Unsaved
-from .repository import Repository, local_errors
-from .save import PacksLostError, SaveRun
-from .scan import TICK_NS, Scan, has_settled, scan
-from .secrecy import SecretSearch
-from .stability import GrowthWatch
-from .staging import Stage, require_vacant
-from .threads import at_low_priority
-from .tree import FILES, STATE
+from colab_persist_ext.base.logs import logged
+from colab_persist_ext.base.threads import at_low_priority
+from colab_persist_ext.checkpoints.backends.folder_store import FolderStore
+from colab_persist_ext.checkpoints.format.layout import Inventory
+from colab_persist_ext.checkpoints.format.manifest import CheckpointManifest, merge
+from colab_persist_ext.checkpoints.format.tree import FILES, STATE, Tree
+from colab_persist_ext.checkpoints.progress import Meter
+from colab_persist_ext.checkpoints.records import (
+    Checkpoint,
+    Headroom,
+    Kind,
+    Restored,
+    Saved,
+    SaveOptions,
+    Unsaved,
+)
+from colab_persist_ext.checkpoints.repository import Repository, local_errors
+from colab_persist_ext.checkpoints.restoring.extract import extract
+from colab_persist_ext.checkpoints.restoring.staging import Stage, require_vacant
+from colab_persist_ext.checkpoints.saving.cache import Baseline, Cache, View
+from colab_persist_ext.checkpoints.saving.draft import Draft
+from colab_persist_ext.checkpoints.saving.exclusions import Exclusions
+from colab_persist_ext.checkpoints.saving.save import PacksLostError, SaveRun
+from colab_persist_ext.checkpoints.saving.scan import TICK_NS, Scan, has_settled, scan
+from colab_persist_ext.checkpoints.saving.secrecy import SecretSearch
+from colab_persist_ext.checkpoints.saving.stability import GrowthWatch
+from colab_persist_ext.errors import InvalidRequestError
+from colab_persist_ext.events import Listener, Notice, ignore
 
 
 class Workspace:

@@ -8,7 +8,7 @@ from argparse import Namespace
 from collections.abc import Sequence
 from dataclasses import asdict
 
-from colab_persist_ext import logs
+from colab_persist_ext.base import logs
 from colab_persist_ext.cli import runtimes
 from colab_persist_ext.cli.parser import parse
 from colab_persist_ext.cli.terminal import Answer, Terminal

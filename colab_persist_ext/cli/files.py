@@ -7,12 +7,12 @@ from argparse import Namespace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ..manager.arguments import Overwrite
-from ..presentation.tables import files_table
-from .terminal import Answer, Terminal
+from colab_persist_ext.cli.terminal import Answer, Terminal
+from colab_persist_ext.manager.arguments import Overwrite
+from colab_persist_ext.presentation.tables import files_table
 
 if TYPE_CHECKING:
-    from ..manager.session import SessionManager
+    from colab_persist_ext.manager.session import SessionManager
 
 
 def ls(options: Namespace, manager: SessionManager, terminal: Terminal) -> Answer:

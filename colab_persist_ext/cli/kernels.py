@@ -5,14 +5,14 @@ from __future__ import annotations
 from argparse import Namespace
 from typing import TYPE_CHECKING
 
-from ..errors import InvalidRequestError
-from ..manager.arguments import check_name
-from ..presentation.options import hardware_of, wait_of
-from ..providers.hardware import Hardware
-from .terminal import Answer, Terminal
+from colab_persist_ext.cli.terminal import Answer, Terminal
+from colab_persist_ext.errors import InvalidRequestError
+from colab_persist_ext.manager.arguments import check_name
+from colab_persist_ext.presentation.options import hardware_of, wait_of
+from colab_persist_ext.providers.hardware import Hardware
 
 if TYPE_CHECKING:
-    from ..manager.session import SessionManager
+    from colab_persist_ext.manager.session import SessionManager
 
 
 def kernel_install(options: Namespace, manager: SessionManager, terminal: Terminal) -> Answer:

@@ -6,13 +6,13 @@ import sys
 from argparse import Namespace
 from typing import TYPE_CHECKING
 
-from ..errors import InvalidRequestError
-from ..manager.arguments import parse_duration
-from ..presentation.tables import projects_table, spending_table
-from .terminal import Answer, Terminal
+from colab_persist_ext.cli.terminal import Answer, Terminal
+from colab_persist_ext.errors import InvalidRequestError
+from colab_persist_ext.manager.arguments import parse_duration
+from colab_persist_ext.presentation.tables import projects_table, spending_table
 
 if TYPE_CHECKING:
-    from ..manager.session import SessionManager
+    from colab_persist_ext.manager.session import SessionManager
 
 
 def projects(options: Namespace, manager: SessionManager, terminal: Terminal) -> Answer:

@@ -12,11 +12,11 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import TYPE_CHECKING
 
-from ..logs import logged
-from .terminal import Answer, Terminal
+from colab_persist_ext.base.logs import logged
+from colab_persist_ext.cli.terminal import Answer, Terminal
 
 if TYPE_CHECKING:
-    from ..manager.session import SessionManager
+    from colab_persist_ext.manager.session import SessionManager
 
 
 def forward(options: Namespace, manager: SessionManager, terminal: Terminal) -> Answer:

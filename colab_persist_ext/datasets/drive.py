@@ -9,10 +9,10 @@ from functools import cache, partial
 from pathlib import Path
 
 from colab_persist_ext.advice import remedy
-from colab_persist_ext.checkpoints.drive_api import AccessLapsedError, DriveAccess
-from colab_persist_ext.checkpoints.drive_api.client import Client
-from colab_persist_ext.checkpoints.drive_api.failures import TransientError
-from colab_persist_ext.checkpoints.drive_api.folder import File, Folder
+from colab_persist_ext.checkpoints.backends.drive_api import AccessLapsedError, DriveAccess
+from colab_persist_ext.checkpoints.backends.drive_api.client import Client
+from colab_persist_ext.checkpoints.backends.drive_api.failures import TransientError
+from colab_persist_ext.checkpoints.backends.drive_api.folder import File, Folder
 from colab_persist_ext.datasets.batch import Advance, run_batch
 from colab_persist_ext.datasets.hashing import hash_shard
 from colab_persist_ext.datasets.manifest import Shard

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
+from colab_persist_ext.base.drafts import write_atomically
 from colab_persist_ext.datasets.batch import Advance, run_batch
 from colab_persist_ext.datasets.manifest import (
     Manifest,
@@ -16,7 +17,6 @@ from colab_persist_ext.datasets.manifest import (
     check_path,
     check_shard_count,
 )
-from colab_persist_ext.drafts import write_atomically
 from colab_persist_ext.errors import DatasetError, InvalidRequestError
 from colab_persist_ext.events import Listener, Progress, ignore
 

@@ -10,7 +10,7 @@ from colab_persist_ext.datasets.roots import DRIVE_API_PREFIX
 from colab_persist_ext.events import Listener, ignore
 
 if TYPE_CHECKING:
-    from colab_persist_ext.checkpoints.drive_api import DriveAccess
+    from colab_persist_ext.checkpoints.backends.drive_api import DriveAccess
 
 
 def upload_dataset(

@@ -15,8 +15,9 @@ from typing import Any, TypeVar, cast
 import websocket
 from tornado.util import _websocket_mask as websocket_mask
 
-from colab_persist_ext.addresses import is_loopback
 from colab_persist_ext.advice import remedy
+from colab_persist_ext.base.addresses import is_loopback
+from colab_persist_ext.base.logs import logged
 from colab_persist_ext.errors import ColabPersistError, KernelStartError
 from colab_persist_ext.jupyter.messages import Message
 from colab_persist_ext.jupyter.server import (
@@ -25,7 +26,6 @@ from colab_persist_ext.jupyter.server import (
     JupyterServer,
     NoSuchResourceError,
 )
-from colab_persist_ext.logs import logged
 
 T = TypeVar("T")
 _PING_SECONDS = 20

@@ -11,8 +11,8 @@ from urllib.parse import quote
 import pybase64
 import requests
 
-from colab_persist_ext.addresses import is_loopback
-from colab_persist_ext.connections import Connections
+from colab_persist_ext.base.addresses import is_loopback
+from colab_persist_ext.base.connections import Connections
 from colab_persist_ext.errors import RuntimeUnreachableError
 from colab_persist_ext.jupyter.abilities import Abilities
 

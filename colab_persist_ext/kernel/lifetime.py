@@ -6,10 +6,10 @@ from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
-from ..errors import ColabPersistError
-from ..events import Listener
-from ..logs import logged
-from ..notebook.context import NotebookContext
+from colab_persist_ext.base.logs import logged
+from colab_persist_ext.errors import ColabPersistError
+from colab_persist_ext.events import Listener
+from colab_persist_ext.notebook.context import NotebookContext
 
 _PARTING_SECONDS = 2  # Jupyter ends the process after 2.5 s. The idle limit covers a slow line.
 

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from jupyter_client.kernelspec import KernelSpecManager
 
-from ..errors import ColabPersistError, InvalidRequestError
-from ..providers.hardware import Hardware
+from colab_persist_ext.errors import ColabPersistError, InvalidRequestError
+from colab_persist_ext.providers.hardware import Hardware
 
 _MARK = "colab_persist"
 

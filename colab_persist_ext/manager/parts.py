@@ -1,6 +1,6 @@
 """The manager's parts, wired together."""
 
-from colab_persist_ext import logs
+from colab_persist_ext.base import logs
 from colab_persist_ext.manager.cells.runner import CellRunner
 from colab_persist_ext.manager.connection.stores import Stores
 from colab_persist_ext.manager.diagnostics.overview import Overview

@@ -11,10 +11,10 @@ from typing import Any, Self
 
 from colab_persist_ext import datasets
 from colab_persist_ext.advice import remedy
+from colab_persist_ext.base.logs import logged
 from colab_persist_ext.checkpoints import Checkpoint
 from colab_persist_ext.errors import ColabPersistError, InvalidRequestError
 from colab_persist_ext.events import Listener, Output, format_count, ignore, notice, warning
-from colab_persist_ext.logs import logged
 from colab_persist_ext.manager.arguments import (
     Overwrite,
     StrPath,

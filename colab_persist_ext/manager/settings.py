@@ -15,8 +15,8 @@ import platformdirs
 from traitlets import Bool, Float, List, TraitError, Unicode, observe
 from traitlets.config import Configurable
 
-from colab_persist_ext.addresses import is_loopback
-from colab_persist_ext.checkpoints.exclusions import check_patterns
+from colab_persist_ext.base.addresses import is_loopback
+from colab_persist_ext.checkpoints.saving.exclusions import check_patterns
 from colab_persist_ext.errors import InvalidRequestError, NewerFormatError
 from colab_persist_ext.manager.arguments import check_name, check_positive, check_store
 from colab_persist_ext.protocol import wire

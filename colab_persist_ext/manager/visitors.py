@@ -7,17 +7,17 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..advice import remedy
-from ..errors import ColabPersistError
-from ..events import Listener, format_age, format_names, warning
-from ..logs import logged
-from .arguments import is_notebook, project_named_after
-from .ledger.database import Ledger
-from .ledger.rows import Visitor
-from .settings import Settings
-from .transfers.private_files import PrivateFiles
-from .transfers.source import SourceFolder
-from .transfers.work import Work
+from colab_persist_ext.advice import remedy
+from colab_persist_ext.base.logs import logged
+from colab_persist_ext.errors import ColabPersistError
+from colab_persist_ext.events import Listener, format_age, format_names, warning
+from colab_persist_ext.manager.arguments import is_notebook, project_named_after
+from colab_persist_ext.manager.ledger.database import Ledger
+from colab_persist_ext.manager.ledger.rows import Visitor
+from colab_persist_ext.manager.settings import Settings
+from colab_persist_ext.manager.transfers.private_files import PrivateFiles
+from colab_persist_ext.manager.transfers.source import SourceFolder
+from colab_persist_ext.manager.transfers.work import Work
 
 
 @dataclass

@@ -8,8 +8,8 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
+from colab_persist_ext.base.logs import logged
 from colab_persist_ext.errors import ColabPersistError, InvalidRequestError
-from colab_persist_ext.logs import logged
 from colab_persist_ext.manager.arguments import is_notebook
 from colab_persist_ext.manager.results import Job, LogPage, Session
 from colab_persist_ext.mcp_server.operations import (

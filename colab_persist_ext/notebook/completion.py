@@ -9,8 +9,8 @@ from typing import Any
 
 from IPython.utils.tokenutil import token_at_cursor
 
+from colab_persist_ext.base.logs import logged
 from colab_persist_ext.errors import ColabPersistError
-from colab_persist_ext.logs import logged
 from colab_persist_ext.manager.session import SessionManager
 from colab_persist_ext.notebook.arguments import Parser, split
 from colab_persist_ext.notebook.context import NotebookContext

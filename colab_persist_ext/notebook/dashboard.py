@@ -10,9 +10,9 @@ from typing import Any
 
 import ipywidgets
 
+from colab_persist_ext.base.logs import logged
 from colab_persist_ext.errors import ColabPersistError
 from colab_persist_ext.events import ConsentNeeded, Event, Notice, Progress, Receipt
-from colab_persist_ext.logs import logged
 from colab_persist_ext.manager.results import RuntimeStatus, Status
 from colab_persist_ext.manager.session import SessionManager
 from colab_persist_ext.notebook.progress import StageBar

@@ -6,7 +6,7 @@ import traceback
 from collections.abc import Iterator
 from typing import Any
 
-from .context import NotebookContext
+from colab_persist_ext.notebook.context import NotebookContext
 
 _HEADED = re.compile(
     r"(?P<comments>(?:[ \t]*(?:#.*)?\r?\n)*)[ \t]*%%(?P<magic>colab_\w+|local)\b(?P<rest>.*)\n?"

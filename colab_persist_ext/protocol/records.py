@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from colab_persist_ext.advice import Remedy
+from colab_persist_ext.base.processes import ProcessId
 from colab_persist_ext.checkpoints import Pruned, Verification
 from colab_persist_ext.checkpoints.records import Checkpoint
 from colab_persist_ext.events import Progress
-from colab_persist_ext.processes import ProcessId
 from colab_persist_ext.protocol.wire import Failure
 
 NEEDS_COLABS_PAGE = "This needs Colab's own web page, which a remote cell does not have."

@@ -13,7 +13,7 @@ from colab_persist_ext.protocol.wire import StoreOfflineError
 from colab_persist_ext.stores.drive_quota import QuotaWatch
 
 if TYPE_CHECKING:
-    from colab_persist_ext.checkpoints.drive_api import DriveAccess
+    from colab_persist_ext.checkpoints.backends.drive_api import DriveAccess
 
 
 @dataclass(frozen=True)

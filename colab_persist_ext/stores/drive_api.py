@@ -4,13 +4,13 @@ import time
 from functools import cached_property
 from typing import TYPE_CHECKING
 
+from colab_persist_ext.base.logs import logged
 from colab_persist_ext.errors import StoreError
-from colab_persist_ext.logs import logged
 from colab_persist_ext.protocol.records import StoreState
 from colab_persist_ext.stores.base import Storage
 
 if TYPE_CHECKING:
-    from colab_persist_ext.checkpoints.drive_api import DriveApiStore
+    from colab_persist_ext.checkpoints.backends.drive_api import DriveApiStore
 
 
 class ApiStorage(Storage):
@@ -23,7 +23,7 @@ class ApiStorage(Storage):
 
     @cached_property
     def store(self) -> "DriveApiStore":
-        from colab_persist_ext.checkpoints.drive_api import DriveApiStore
+        from colab_persist_ext.checkpoints.backends.drive_api import DriveApiStore
 
         return DriveApiStore(self.reach.drive_access)
 

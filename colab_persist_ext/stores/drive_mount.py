@@ -9,10 +9,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import BinaryIO
 
+from colab_persist_ext.base.drafts import write_atomically
+from colab_persist_ext.base.logs import logged
 from colab_persist_ext.checkpoints import FolderStore
-from colab_persist_ext.drafts import write_atomically
 from colab_persist_ext.errors import StoreError
-from colab_persist_ext.logs import logged
 from colab_persist_ext.protocol.layout import HOME
 from colab_persist_ext.protocol.records import StoreState
 from colab_persist_ext.stores.base import Storage

@@ -9,7 +9,7 @@ import time
 from collections import deque
 from dataclasses import dataclass
 
-from colab_persist_ext.checkpoints.retention import GRACE_SECONDS
+from colab_persist_ext.checkpoints.upkeep.retention import GRACE_SECONDS
 
 _PATIENCE_SECONDS = 1800  # Room that is not back by then counts as binned, until it does come.
 _CREDIT_SECONDS = 2 * 3600  # Room that comes later is the user's doing, and may not come again.

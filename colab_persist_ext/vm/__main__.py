@@ -11,7 +11,7 @@ import os
 import signal
 import time
 
-from colab_persist_ext import logs
+from colab_persist_ext.base import logs
 from colab_persist_ext.protocol import layout
 from colab_persist_ext.vm.link import LinkServer
 

@@ -13,10 +13,10 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from colab_persist_ext.logs import logged
+from colab_persist_ext.base.logs import logged
 from colab_persist_ext.protocol.layout import Layout
+from colab_persist_ext.protocol.terms import Terms
 from colab_persist_ext.vm.lasting_files import LastingFiles
-from colab_persist_ext.vm.terms import Terms
 
 if TYPE_CHECKING:
     from colab_persist_ext.vm.values import Limits

@@ -8,16 +8,16 @@ from typing import Any
 
 from IPython.core.getipython import get_ipython
 
-from colab_persist_ext.drafts import write_atomically
+from colab_persist_ext.base.drafts import write_atomically
+from colab_persist_ext.base.logs import logged
 from colab_persist_ext.errors import ColabPersistError, TransferError
-from colab_persist_ext.logs import logged
 from colab_persist_ext.protocol import calls, envelopes, layout
 from colab_persist_ext.protocol.records import Frame, Setup, Turn, Welcome
+from colab_persist_ext.protocol.terms import Terms
 from colab_persist_ext.protocol.wire import Router, dumps
 from colab_persist_ext.stores.drive_mount import MOUNTING_KERNEL, mount_drive
 from colab_persist_ext.vm.kernels import own_address
 from colab_persist_ext.vm.link import Link
-from colab_persist_ext.vm.terms import Terms
 
 _here = layout.current()
 _link = Link(_here)

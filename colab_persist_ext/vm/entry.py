@@ -7,7 +7,7 @@ from typing import Any
 
 from IPython.core.getipython import get_ipython
 
-from colab_persist_ext.logs import logged
+from colab_persist_ext.base.logs import logged
 from colab_persist_ext.protocol import envelopes, wire
 
 

@@ -9,8 +9,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
+from colab_persist_ext.base.processes import ProcessId
 from colab_persist_ext.errors import KernelCrashedError
-from colab_persist_ext.processes import ProcessId
 from colab_persist_ext.protocol import envelopes, wire
 from colab_persist_ext.protocol.layout import archive
 from colab_persist_ext.protocol.records import CellRequest, KernelAddress

@@ -5,9 +5,9 @@ import sys
 from collections.abc import Iterable
 from pathlib import Path
 
-from colab_persist_ext.checkpoints.exclusions import Exclusions
+from colab_persist_ext.base.logs import logged
+from colab_persist_ext.checkpoints.saving.exclusions import Exclusions
 from colab_persist_ext.errors import ColabPersistError
-from colab_persist_ext.logs import logged
 from colab_persist_ext.protocol.layout import Layout
 
 _IMAGE = ("/usr", "/bin", "/sbin", "/lib", "/lib64", "/etc", "/opt", "/proc", "/sys")

@@ -13,9 +13,9 @@ from functools import partial
 from typing import Any, TypeVar
 
 from colab_persist_ext.advice import remedy
-from colab_persist_ext.drafts import write_atomically
+from colab_persist_ext.base.drafts import write_atomically
+from colab_persist_ext.base.logs import logged
 from colab_persist_ext.errors import RuntimeUnreachableError
-from colab_persist_ext.logs import logged
 from colab_persist_ext.protocol import wire
 from colab_persist_ext.protocol.layout import Layout, archive
 from colab_persist_ext.protocol.wire import Request

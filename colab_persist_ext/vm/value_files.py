@@ -9,8 +9,8 @@ import re
 import tempfile
 from pathlib import Path
 
-from colab_persist_ext.drafts import replacing
-from colab_persist_ext.logs import logged
+from colab_persist_ext.base.drafts import replacing
+from colab_persist_ext.base.logs import logged
 from colab_persist_ext.vm.reduction import Call, RawBytes, Receiver, Sender
 
 _HUB_FILE = re.compile(r"/(models|datasets)--[^/]+/snapshots/[0-9a-f]{40}/")

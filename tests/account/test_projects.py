@@ -7,7 +7,8 @@ from functools import partial
 import pytest
 
 from colab_persist_ext import InvalidRequestError, NoRuntimeError, RuntimeBusyError, StoreError
-from colab_persist_ext.checkpoints import FolderStore, Repository, Workspace, whole_projects
+from colab_persist_ext.checkpoints import FolderStore, Repository, Workspace
+from colab_persist_ext.checkpoints.upkeep import whole_projects
 from colab_persist_ext.events import ignore
 from tests.support.sites import printed
 

@@ -4,8 +4,8 @@ import time
 
 import pathspec
 
-from colab_persist_ext.checkpoints.exclusions import DEFAULT_PATTERNS
-from colab_persist_ext.checkpoints.ignore_rules import Rules, parse_patterns
+from colab_persist_ext.checkpoints.saving.exclusions import DEFAULT_PATTERNS
+from colab_persist_ext.checkpoints.saving.ignore_rules import Rules, parse_patterns
 
 PATHS = [f"data/train/class_{n % 100}/image_{n}.jpg" for n in range(200_000)]
 

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from colab_persist_ext.checkpoints.chunker import MAX_CHUNK, MIN_CHUNK, best_cutter, split
-from colab_persist_ext.checkpoints.codec import Decoder, Encoder
-from colab_persist_ext.checkpoints.optional import try_import
+from colab_persist_ext.checkpoints.format.chunker import MAX_CHUNK, MIN_CHUNK, best_cutter, split
+from colab_persist_ext.checkpoints.format.codec import Decoder, Encoder
+from colab_persist_ext.checkpoints.format.optional import try_import
 from colab_persist_ext.errors import CheckpointError
 from tests.checkpoints.trees import MIB, noise, picture, weights, write
 

@@ -5,7 +5,7 @@ import subprocess
 import pytest
 
 from colab_persist_ext.checkpoints import Exclusions, SaveOptions
-from colab_persist_ext.checkpoints.secrecy import SecretFoundError, SecretSearch
+from colab_persist_ext.checkpoints.saving.secrecy import SecretFoundError, SecretSearch
 from colab_persist_ext.errors import InvalidRequestError
 from tests.checkpoints.trees import KIB, MIB, contents, noise, settle, write
 

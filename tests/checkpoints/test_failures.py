@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from colab_persist_ext.checkpoints import compaction
+from colab_persist_ext.checkpoints.upkeep import compaction
 from colab_persist_ext.errors import CheckpointError, StoreError
 from tests.checkpoints.conftest import Site
 from tests.checkpoints.faulty_stores import DyingStore, Killed, SmallStore, WatchedStore

@@ -2,8 +2,8 @@
 
 import pytest
 
-from colab_persist_ext.checkpoints.file_systems import FileSystem
-from colab_persist_ext.checkpoints.fitting import FittedRepository
+from colab_persist_ext.checkpoints.restoring.file_systems import FileSystem
+from colab_persist_ext.checkpoints.restoring.fitting import FittedRepository
 from tests.checkpoints.trees import contents, write
 
 WINDOWS = FileSystem(windows_names=True, unicode_names=True, folds_case=True, has_links=False)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from colab_persist_ext.checkpoints.ignore_rules import Rules, read_ignore_file
+from colab_persist_ext.checkpoints.saving.ignore_rules import Rules, read_ignore_file
 from colab_persist_ext.errors import InvalidRequestError
 from tests.checkpoints.trees import write
 

@@ -7,7 +7,7 @@ import time
 
 import pytest
 
-from colab_persist_ext.checkpoints import compaction
+from colab_persist_ext.checkpoints.upkeep import compaction
 from tests.checkpoints.trees import KIB, picture, walk
 
 NAMES = ["a", "a.b", "a-b", "a b", "B", "é", "\n", '"', "\\", os.fsdecode(b"\xe9"), "*", "-", "~"]

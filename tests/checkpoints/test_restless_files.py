@@ -11,7 +11,8 @@ from pathlib import Path
 
 import pytest
 
-from colab_persist_ext.checkpoints import progress, scan
+from colab_persist_ext.checkpoints import progress
+from colab_persist_ext.checkpoints.saving import scan
 from tests.checkpoints.conftest import Site
 from tests.checkpoints.trees import KIB, MIB, contents, noise, picture, settle, write
 

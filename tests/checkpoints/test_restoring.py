@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from colab_persist_ext.checkpoints import tree
-from colab_persist_ext.checkpoints.extract import refuse_names_invalid_on_windows
+from colab_persist_ext.checkpoints.format import tree
+from colab_persist_ext.checkpoints.restoring.extract import refuse_names_invalid_on_windows
 from colab_persist_ext.errors import CheckpointError, InvalidRequestError
 from colab_persist_ext.events import Notice
 from tests.checkpoints.faulty_stores import WatchedStore

@@ -2,7 +2,8 @@
 
 import pytest
 
-from colab_persist_ext.checkpoints import Headroom, retention
+from colab_persist_ext.checkpoints import Headroom
+from colab_persist_ext.checkpoints.upkeep import retention
 from colab_persist_ext.errors import StoreError
 from colab_persist_ext.stores.folder import FolderStorage
 from colab_persist_ext.stores.history import list_history

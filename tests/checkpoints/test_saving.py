@@ -10,7 +10,8 @@ from contextlib import nullcontext
 
 import pytest
 
-from colab_persist_ext.checkpoints import FolderStore, Repository, SaveOptions, Workspace, save
+from colab_persist_ext.checkpoints import FolderStore, Repository, SaveOptions, Workspace
+from colab_persist_ext.checkpoints.saving import save
 from colab_persist_ext.errors import CheckpointError, InvalidRequestError, StoreError
 from tests.benchmarks import workload
 from tests.checkpoints.faulty_stores import SmallStore, WatchedStore

@@ -11,8 +11,8 @@ import zlib
 import pytest
 import zstandard
 
-from colab_persist_ext.checkpoints.codec import Decoder, Encoder
-from colab_persist_ext.checkpoints.layout import DamageError
+from colab_persist_ext.checkpoints.format.codec import Decoder, Encoder
+from colab_persist_ext.checkpoints.format.layout import DamageError
 from colab_persist_ext.errors import CheckpointError, NewerFormatError
 from tests.checkpoints.trees import MIB, contents, noise, weights, write
 

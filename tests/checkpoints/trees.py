@@ -6,7 +6,7 @@ import stat
 import struct
 from pathlib import Path
 
-from colab_persist_ext.checkpoints.scan import has_settled, stamp_of
+from colab_persist_ext.checkpoints.saving.scan import has_settled, stamp_of
 from tests.support.waiting import until
 
 KIB, MIB = 1 << 10, 1 << 20

@@ -124,5 +124,5 @@ def test_a_folder_is_saved_without_the_libraries_that_only_a_runtime_needs(tmp_p
     program = "import sys, colab_persist_ext.cli as cli; cli.main(); print(*sys.modules)"
     line = [sys.executable, "-c", program, "save", "--from", "work", "--store", "store"]
     loaded = subprocess.check_output(line, cwd=tmp_path, text=True).split()
-    assert "colab_persist_ext.checkpoints.save" in loaded
+    assert "colab_persist_ext.checkpoints.saving.save" in loaded
     assert not {"requests", "tornado", "IPython", "importlib.metadata"} & set(loaded)

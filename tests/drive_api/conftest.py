@@ -1,6 +1,6 @@
 import pytest
 
-from colab_persist_ext.checkpoints.drive_api import Backoff, DriveApiStore
+from colab_persist_ext.checkpoints.backends.drive_api import Backoff, DriveApiStore
 from tests.drive_standin.fixtures import drive_api  # noqa: F401
 
 

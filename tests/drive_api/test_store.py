@@ -6,8 +6,8 @@ from dataclasses import replace
 
 import pytest
 
-from colab_persist_ext.checkpoints.drive_api import DriveAccess
-from colab_persist_ext.checkpoints.drive_api.uploads import CHUNK_BYTES
+from colab_persist_ext.checkpoints.backends.drive_api import DriveAccess
+from colab_persist_ext.checkpoints.backends.drive_api.uploads import CHUNK_BYTES
 from colab_persist_ext.errors import StoreError
 from tests.checkpoints.test_store_contract import put
 

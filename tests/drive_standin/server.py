@@ -8,7 +8,7 @@ from collections import Counter
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qsl, urlsplit
 
-from colab_persist_ext.checkpoints.drive_api import DriveAccess
+from colab_persist_ext.checkpoints.backends.drive_api import DriveAccess
 from tests.drive_standin.api import Api, route
 from tests.drive_standin.faults import Faults
 from tests.drive_standin.files import Files

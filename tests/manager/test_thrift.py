@@ -9,9 +9,9 @@ import pytest
 
 from colab_persist_ext import TransferError
 from colab_persist_ext.events import Output
+from colab_persist_ext.protocol import blobs
+from colab_persist_ext.protocol.job_files import read_stored_job
 from colab_persist_ext.protocol.records import Blob
-from colab_persist_ext.vm import blobs
-from colab_persist_ext.vm.job_files import read_stored_job
 from tests.promises import evidence
 from tests.standin import ColabStandIn
 from tests.standin.switches import TRANSPARENT

@@ -7,7 +7,7 @@ import pytest
 
 from colab_persist_ext import InvalidRequestError, TransferError
 from colab_persist_ext.events import Progress
-from colab_persist_ext.vm import files
+from colab_persist_ext.protocol import files
 from tests.standin import ColabStandIn
 from tests.support.sites import Site
 

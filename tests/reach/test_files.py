@@ -7,7 +7,7 @@ from pathlib import Path
 
 from colab_persist_ext.checkpoints import FolderStore
 from colab_persist_ext.presentation.tables import Table
-from colab_persist_ext.vm import files
+from colab_persist_ext.protocol import files
 from tests.promises import evidence
 
 SCRIPT = """

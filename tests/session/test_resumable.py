@@ -8,9 +8,9 @@ import pytest
 from colab_persist_ext import InvalidRequestError, resumable
 from colab_persist_ext.protocol.layout import Layout
 from colab_persist_ext.protocol.records import Policy, Setup
+from colab_persist_ext.protocol.terms import Terms
 from colab_persist_ext.vm import captures
 from colab_persist_ext.vm.loops import folders, loop, trail
-from colab_persist_ext.vm.terms import Terms
 
 
 class Reclaim(BaseException):

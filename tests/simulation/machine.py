@@ -14,9 +14,9 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from types import SimpleNamespace
 
+from colab_persist_ext.base.processes import ProcessId
 from colab_persist_ext.jupyter.channel import Break, Inbox
 from colab_persist_ext.jupyter.messages import Message
-from colab_persist_ext.processes import ProcessId
 from colab_persist_ext.protocol import calls, envelopes, wire
 from colab_persist_ext.protocol.layout import Layout
 from colab_persist_ext.protocol.records import (
@@ -27,10 +27,10 @@ from colab_persist_ext.protocol.records import (
     Welcome,
     label_of,
 )
+from colab_persist_ext.protocol.terms import Terms
 from colab_persist_ext.vm import values
 from colab_persist_ext.vm.supervisor.service import Supervisor
 from colab_persist_ext.vm.supervisor.watchdog import Watchdog
-from colab_persist_ext.vm.terms import Terms
 from tests.simulation.clock import CodesClock
 
 

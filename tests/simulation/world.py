@@ -7,8 +7,8 @@ from colab_persist_ext import SessionManager, providers
 from colab_persist_ext.manager.connection import control, presence, runtime
 from colab_persist_ext.protocol.records import Resources
 from colab_persist_ext.providers.base import SignIn, Usage
-from colab_persist_ext.vm import packages
 from colab_persist_ext.vm.kernels import Kernel
+from colab_persist_ext.vm.packages import pip as packages
 from colab_persist_ext.vm.supervisor import report, reserve
 from colab_persist_ext.vm.supervisor.jobs import runners, sweeps
 from tests.simulation.clock import Clock

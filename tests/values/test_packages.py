@@ -14,7 +14,7 @@ import pip
 import pytest
 
 from colab_persist_ext.errors import NewerFormatError
-from colab_persist_ext.vm import packages
+from colab_persist_ext.vm.packages import pip as packages
 from tests.values.notebooks import CHECKOUT
 
 SAMPLE = Path(__file__).with_name("samples") / "packages-v1.json"

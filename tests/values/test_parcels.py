@@ -188,7 +188,7 @@ def test_large_buffers_are_not_copied(tmp_path, kind):
 
 def test_importing_loads_no_heavy_library():
     check = (
-        "import sys, colab_persist_ext.vm.values, colab_persist_ext.vm.packages\n"
+        "import sys, colab_persist_ext.vm.values, colab_persist_ext.vm.packages.pip\n"
         "print(*sys.modules.keys() & {'numpy', 'pandas', 'torch', 'IPython'})"
     )
     assert subprocess.check_output([sys.executable, "-c", check], text=True).strip() == ""

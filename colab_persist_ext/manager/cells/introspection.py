@@ -5,14 +5,14 @@ import threading
 from contextlib import suppress
 from typing import Any
 
-from ...errors import ColabPersistError, RuntimeBusyError
-from ...logs import logged
-from ...protocol import calls, wire
-from ...protocol.records import VARIABLES_QUERY, VariableInfo
-from ..connection import second_release
-from ..ledger.database import Ledger
-from ..ledger.states import State
-from ..lifecycle.runtimes import Runtimes
+from colab_persist_ext.base.logs import logged
+from colab_persist_ext.errors import ColabPersistError, RuntimeBusyError
+from colab_persist_ext.manager.connection import second_release
+from colab_persist_ext.manager.ledger.database import Ledger
+from colab_persist_ext.manager.ledger.states import State
+from colab_persist_ext.manager.lifecycle.runtimes import Runtimes
+from colab_persist_ext.protocol import calls, wire
+from colab_persist_ext.protocol.records import VARIABLES_QUERY, VariableInfo
 
 _PATIENCE_SECONDS = 1.5
 _LISTING_SECONDS = 30

@@ -17,8 +17,8 @@ from colab_persist_ext.manager.ledger import job_logs
 from colab_persist_ext.manager.ledger.database import Ledger
 from colab_persist_ext.manager.ledger.rows import Allocation, JobRow, Spell
 from colab_persist_ext.manager.transfers.work import Work
+from colab_persist_ext.protocol.job_files import as_text, cut_off, ending_of
 from colab_persist_ext.protocol.records import ACTIVE, CellOutcome, JobRecord
-from colab_persist_ext.vm.job_files import as_text, cut_off, ending_of
 
 _COUNTED_SECONDS = 0.5
 _KEPT_CELLS = 20

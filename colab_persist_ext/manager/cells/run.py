@@ -8,6 +8,7 @@ from contextlib import suppress
 from enum import IntEnum, auto
 
 from colab_persist_ext.advice import remedy
+from colab_persist_ext.base.logs import logged
 from colab_persist_ext.errors import (
     CellError,
     CellTimeoutError,
@@ -19,7 +20,6 @@ from colab_persist_ext.errors import (
 from colab_persist_ext.events import Notice, ignore, notice
 from colab_persist_ext.jupyter.channel import Break, Inbox
 from colab_persist_ext.jupyter.messages import Message, execute_request
-from colab_persist_ext.logs import logged
 from colab_persist_ext.manager.cells.output import CellOutput
 from colab_persist_ext.manager.cells.recent import CellLeft, WatchedCell
 from colab_persist_ext.manager.connection import second_release

@@ -8,8 +8,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from colab_persist_ext import logs
 from colab_persist_ext.advice import remedy
+from colab_persist_ext.base import logs
+from colab_persist_ext.base.logs import logged
 from colab_persist_ext.errors import (
     CellError,
     CellTimeoutError,
@@ -22,7 +23,6 @@ from colab_persist_ext.errors import (
 from colab_persist_ext.events import Listener, Output, notice, warning
 from colab_persist_ext.jupyter.channel import Break
 from colab_persist_ext.jupyter.messages import Message
-from colab_persist_ext.logs import logged
 from colab_persist_ext.manager.cells.recent import CellLeft, WatchedCell, announce_left_cells
 from colab_persist_ext.manager.cells.run import Ask, CellRun
 from colab_persist_ext.manager.cells.uploads import ask_for_upload

@@ -2,13 +2,13 @@
 
 from pathlib import Path
 
-from ...advice import remedy
-from ...errors import InvalidRequestError
-from ...events import Listener, warning
-from ..transfers import variables
-from ..transfers.private_files import PrivateFiles
-from ..transfers.transfer import FileTransfer
-from .run import Ask
+from colab_persist_ext.advice import remedy
+from colab_persist_ext.errors import InvalidRequestError
+from colab_persist_ext.events import Listener, warning
+from colab_persist_ext.manager.cells.run import Ask
+from colab_persist_ext.manager.transfers import variables
+from colab_persist_ext.manager.transfers.private_files import PrivateFiles
+from colab_persist_ext.manager.transfers.transfer import FileTransfer
 
 _PROMPT = "The cell asks for a file. Its path on this computer, or nothing to cancel: "
 _MAX_BYTES = 1 << 30  # The call returns them in memory.

@@ -4,13 +4,13 @@ import threading
 import time
 from typing import Any, Protocol
 
+from colab_persist_ext.base.logs import logged
 from colab_persist_ext.errors import (
     ProviderError,
     RuntimeLostError,
     RuntimeUnreachableError,
     SignInError,
 )
-from colab_persist_ext.logs import logged
 from colab_persist_ext.manager.ledger.database import closed_error
 from colab_persist_ext.manager.ledger.rows import Allocation
 from colab_persist_ext.providers.base import Machine, Provider

@@ -18,19 +18,20 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from colab_persist_ext.advice import remedy
+from colab_persist_ext.base.logs import logged
 from colab_persist_ext.errors import ColabPersistError, RuntimeUnreachableError
 from colab_persist_ext.events import Listener, ignore, warning
 from colab_persist_ext.jupyter.channel import Break, Inbox, KernelChannel
 from colab_persist_ext.jupyter.messages import Message, execute_request
 from colab_persist_ext.jupyter.server import PATIENCE_SECONDS, JupyterServer
-from colab_persist_ext.logs import logged
 from colab_persist_ext.manager.connection import first_release
 from colab_persist_ext.protocol import calls, envelopes, layout, wire
 from colab_persist_ext.protocol.records import Report, Setup, Turn, Welcome
 from colab_persist_ext.protocol.wire import KernelRequest, Request
 
 _PACKAGE = Path(__file__).parents[2]
-_SHIPPED = ("vm", "stores", "protocol", "datasets", "checkpoints")  # And the modules beside them.
+# The packages that are sent to each runtime, with the modules beside them.
+_SHIPPED = ("vm", "stores", "protocol", "datasets", "checkpoints", "base")
 _CONTROL_KERNEL = "content/colab-persist-control"
 KEEPER_KERNEL = "content/colab-persist-keeper"
 _ATTEMPTS = 8

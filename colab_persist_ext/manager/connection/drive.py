@@ -5,11 +5,11 @@ import time
 from collections.abc import Callable
 from functools import partial
 
+from colab_persist_ext.base.logs import logged
 from colab_persist_ext.errors import ColabPersistError, ConsentError, ProviderError, StoreError
 from colab_persist_ext.events import ConsentNeeded, Listener, Progress, Receipt
 from colab_persist_ext.jupyter.channel import KernelChannel
 from colab_persist_ext.jupyter.messages import Message
-from colab_persist_ext.logs import logged
 from colab_persist_ext.manager.connection.access import Locator
 from colab_persist_ext.manager.connection.control import Control
 from colab_persist_ext.manager.connection.stores import Stores

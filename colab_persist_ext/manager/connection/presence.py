@@ -9,10 +9,10 @@ import threading
 import time
 from collections.abc import Callable
 
+from colab_persist_ext.base.logs import logged
 from colab_persist_ext.errors import ColabPersistError
 from colab_persist_ext.jupyter.channel import KernelChannel
 from colab_persist_ext.jupyter.server import JupyterServer
-from colab_persist_ext.logs import logged
 from colab_persist_ext.manager.connection.control import KEEPER_KERNEL, Control
 from colab_persist_ext.protocol.records import STALE_SECONDS, Report
 

@@ -9,6 +9,7 @@ from functools import partial
 from typing import TypeVar
 
 from colab_persist_ext.advice import remedy
+from colab_persist_ext.base.logs import logged
 from colab_persist_ext.errors import (
     ColabPersistError,
     ConsentError,
@@ -30,7 +31,6 @@ from colab_persist_ext.jupyter.abilities import Abilities
 from colab_persist_ext.jupyter.channel import KernelChannel
 from colab_persist_ext.jupyter.messages import Message
 from colab_persist_ext.jupyter.server import PATIENCE_SECONDS, JupyterServer
-from colab_persist_ext.logs import logged
 from colab_persist_ext.manager.connection.access import Locator, MachineAccess
 from colab_persist_ext.manager.connection.control import Control
 from colab_persist_ext.manager.connection.drive import DriveLink

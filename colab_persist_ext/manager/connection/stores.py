@@ -6,9 +6,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from colab_persist_ext import logs
+from colab_persist_ext.base import logs
 from colab_persist_ext.checkpoints import Store
-from colab_persist_ext.checkpoints.folder_store import FolderStore
+from colab_persist_ext.checkpoints.backends.folder_store import FolderStore
 from colab_persist_ext.errors import InvalidRequestError
 from colab_persist_ext.manager.ledger.database import Ledger
 from colab_persist_ext.manager.settings import Settings
@@ -16,7 +16,7 @@ from colab_persist_ext.stores import storage_type
 from colab_persist_ext.stores.base import Reach, Storage
 
 if TYPE_CHECKING:
-    from colab_persist_ext.checkpoints.drive_api import DriveAccess
+    from colab_persist_ext.checkpoints.backends.drive_api import DriveAccess
 
 
 class Stores:
@@ -52,7 +52,7 @@ class Stores:
 
     def drive_access(self) -> "DriveAccess":
         """A token that is good only for our own files, with over half of its life left."""
-        from colab_persist_ext.checkpoints.drive_api import DriveAccess
+        from colab_persist_ext.checkpoints.backends.drive_api import DriveAccess
         from colab_persist_ext.providers.colab.credentials import DRIVE_FILE_SCOPE, GoogleAccount
 
         settings, options = self._settings, self._settings._provider_options

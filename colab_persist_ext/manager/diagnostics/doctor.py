@@ -7,12 +7,12 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from colab_persist_ext import logs
 from colab_persist_ext.about import version
 from colab_persist_ext.advice import Advice, remedy
+from colab_persist_ext.base import logs
+from colab_persist_ext.base.logs import logged
 from colab_persist_ext.errors import ColabPersistError
 from colab_persist_ext.events import Event, Notice, format_count
-from colab_persist_ext.logs import logged
 from colab_persist_ext.manager.history.catalogue import OLD_COMMAND
 from colab_persist_ext.manager.ledger.rows import Allocation
 from colab_persist_ext.manager.ledger.states import LIVE

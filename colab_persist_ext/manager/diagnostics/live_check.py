@@ -18,8 +18,8 @@ from colab_persist_ext.manager.connection.runtime import Runtime
 from colab_persist_ext.manager.diagnostics.doctor import attempt
 from colab_persist_ext.manager.diagnostics.proxy_probes import ProxyProbes
 from colab_persist_ext.manager.results import Check
+from colab_persist_ext.protocol.files import BATCH_BYTES
 from colab_persist_ext.stores import storage_type
-from colab_persist_ext.vm.files import BATCH_BYTES
 
 if TYPE_CHECKING:
     from colab_persist_ext.manager.session import SessionManager

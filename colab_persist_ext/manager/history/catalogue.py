@@ -10,8 +10,10 @@ from pathlib import Path
 from typing import TypeVar
 
 from colab_persist_ext.advice import remedy
-from colab_persist_ext.checkpoints import Repository, SaveOptions, Store, Workspace, whole_projects
+from colab_persist_ext.base.logs import logged
+from colab_persist_ext.checkpoints import Repository, SaveOptions, Store, Workspace
 from colab_persist_ext.checkpoints.records import Checkpoint, Pruned
+from colab_persist_ext.checkpoints.upkeep import whole_projects
 from colab_persist_ext.errors import InvalidRequestError, NoRuntimeError, RuntimeBusyError
 from colab_persist_ext.events import (
     Listener,
@@ -23,7 +25,6 @@ from colab_persist_ext.events import (
     notice,
     warning,
 )
-from colab_persist_ext.logs import logged
 from colab_persist_ext.manager.arguments import project_named_after
 from colab_persist_ext.manager.history.old_archives import (
     BadArchiveError,

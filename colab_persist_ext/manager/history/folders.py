@@ -10,6 +10,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from colab_persist_ext.advice import remedy
+from colab_persist_ext.base.logs import logged
 from colab_persist_ext.checkpoints import (
     Checkpoint,
     FolderStore,
@@ -17,11 +18,10 @@ from colab_persist_ext.checkpoints import (
     SaveOptions,
     Workspace,
 )
-from colab_persist_ext.checkpoints.file_systems import FileSystem
-from colab_persist_ext.checkpoints.fitting import FittedRepository
+from colab_persist_ext.checkpoints.restoring.file_systems import FileSystem
+from colab_persist_ext.checkpoints.restoring.fitting import FittedRepository
 from colab_persist_ext.errors import CheckpointError, ColabPersistError, InvalidRequestError
 from colab_persist_ext.events import Listener, notice, warning
-from colab_persist_ext.logs import logged
 from colab_persist_ext.manager import receipts
 from colab_persist_ext.manager.arguments import check_store
 from colab_persist_ext.manager.results import WorkspaceResult

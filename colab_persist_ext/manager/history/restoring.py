@@ -4,13 +4,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from colab_persist_ext.advice import remedy
+from colab_persist_ext.base.logs import logged
 from colab_persist_ext.checkpoints import Repository, Restored, Store
-from colab_persist_ext.checkpoints.file_systems import FileSystem
-from colab_persist_ext.checkpoints.fitting import FittedRepository
-from colab_persist_ext.checkpoints.staging import require_vacant
+from colab_persist_ext.checkpoints.restoring.file_systems import FileSystem
+from colab_persist_ext.checkpoints.restoring.fitting import FittedRepository
+from colab_persist_ext.checkpoints.restoring.staging import require_vacant
 from colab_persist_ext.errors import NoRuntimeError, RuntimeLostError
 from colab_persist_ext.events import Listener, Progress, Receipt, notice
-from colab_persist_ext.logs import logged
 from colab_persist_ext.manager import receipts
 from colab_persist_ext.manager.connection.runtime import Runtime
 from colab_persist_ext.manager.connection.stores import Stores

@@ -3,13 +3,13 @@
 import threading
 from dataclasses import dataclass, replace
 
+from colab_persist_ext.base.logs import logged
 from colab_persist_ext.errors import (
     ColabPersistError,
     InvalidRequestError,
     RuntimeBusyError,
 )
 from colab_persist_ext.events import ignore
-from colab_persist_ext.logs import logged
 from colab_persist_ext.manager.jobs.following import JobFollower
 from colab_persist_ext.manager.jobs.starting import JobStarts, Script
 from colab_persist_ext.manager.ledger import job_logs

@@ -5,6 +5,7 @@ import time
 from dataclasses import dataclass, replace
 
 from colab_persist_ext.advice import remedy
+from colab_persist_ext.base.logs import logged
 from colab_persist_ext.checkpoints import Repository
 from colab_persist_ext.errors import (
     ColabPersistError,
@@ -14,7 +15,6 @@ from colab_persist_ext.errors import (
     RuntimeUnreachableError,
 )
 from colab_persist_ext.events import Listener, Notice, Output, format_names, ignore, warning
-from colab_persist_ext.logs import logged
 from colab_persist_ext.manager.connection.runtime import Runtime
 from colab_persist_ext.manager.connection.stores import Stores
 from colab_persist_ext.manager.ledger import job_logs
@@ -28,9 +28,9 @@ from colab_persist_ext.manager.settings import Settings
 from colab_persist_ext.manager.transfers.deliveries import deliver
 from colab_persist_ext.manager.transfers.reading import Reading
 from colab_persist_ext.protocol import calls
+from colab_persist_ext.protocol.job_files import cut_off, read_stored_job
 from colab_persist_ext.protocol.records import ACTIVE, FOLLOWER_SECONDS, JobRecord
 from colab_persist_ext.stores import storage_type
-from colab_persist_ext.vm.job_files import cut_off, read_stored_job
 
 _OUTAGE_SECONDS = 600
 

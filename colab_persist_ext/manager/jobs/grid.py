@@ -7,12 +7,12 @@ import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from ...errors import InvalidRequestError
-from ...protocol.records import TrialPlan
-from ..arguments import is_notebook
-from ..transfers.source import SourceFolder
-from .notebook_file import NotebookJob
-from .starting import Script
+from colab_persist_ext.errors import InvalidRequestError
+from colab_persist_ext.manager.arguments import is_notebook
+from colab_persist_ext.manager.jobs.notebook_file import NotebookJob
+from colab_persist_ext.manager.jobs.starting import Script
+from colab_persist_ext.manager.transfers.source import SourceFolder
+from colab_persist_ext.protocol.records import TrialPlan
 
 MAX_TRIALS = 256
 _MAX_SENT_BYTES = 16 << 20

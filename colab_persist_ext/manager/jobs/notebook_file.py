@@ -8,10 +8,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ...errors import InvalidRequestError
-from ...logs import logged
-from ...protocol.records import NotebookPlan
-from ..settings import suggest
+from colab_persist_ext.base.logs import logged
+from colab_persist_ext.errors import InvalidRequestError
+from colab_persist_ext.manager.settings import suggest
+from colab_persist_ext.protocol.records import NotebookPlan
 
 _MAX_FILE_BYTES = 256 << 20
 _MAX_SENT_BYTES = 16 << 20

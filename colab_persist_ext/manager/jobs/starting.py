@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from colab_persist_ext import logs
+from colab_persist_ext.base import logs
 from colab_persist_ext.errors import InvalidRequestError, RuntimeLostError, RuntimeUnreachableError
 from colab_persist_ext.events import Listener, ignore, notice, warning
 from colab_persist_ext.manager.arguments import check_positive, is_notebook
@@ -21,8 +21,8 @@ from colab_persist_ext.manager.transfers import files
 from colab_persist_ext.manager.transfers.transfer import FileTransfer
 from colab_persist_ext.manager.transfers.work import Work, new_id
 from colab_persist_ext.protocol import calls
+from colab_persist_ext.protocol.files import scan
 from colab_persist_ext.protocol.records import JobRequest, SweepPlan
-from colab_persist_ext.vm.files import scan
 
 _TOKEN_SECONDS = 40 * 60
 

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from colab_persist_ext.advice import remedy
+from colab_persist_ext.base.logs import logged
 from colab_persist_ext.checkpoints.records import Checkpoint
 from colab_persist_ext.errors import (
     ColabPersistError,
@@ -19,7 +20,6 @@ from colab_persist_ext.errors import (
     RuntimeBusyError,
 )
 from colab_persist_ext.events import Listener, format_count, notice, warning
-from colab_persist_ext.logs import logged
 from colab_persist_ext.manager.connection.runtime import Runtime
 from colab_persist_ext.manager.jobs.following import JobFollower
 from colab_persist_ext.manager.jobs.grid import Grid

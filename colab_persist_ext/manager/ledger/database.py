@@ -16,11 +16,11 @@ from typing import Any, TypeVar
 from filelock import BaseFileLock, FileLock
 
 from colab_persist_ext.advice import remedy
+from colab_persist_ext.base.processes import ProcessId
 from colab_persist_ext.checkpoints import Checkpoint
 from colab_persist_ext.errors import ColabPersistError, NewerFormatError, RuntimeUnreachableError
 from colab_persist_ext.manager.ledger.rows import Allocation, JobRow, KnownFiles, Spell, Visitor
 from colab_persist_ext.manager.ledger.states import GONE, LIVE, OPEN, Change, State
-from colab_persist_ext.processes import ProcessId
 from colab_persist_ext.protocol import wire
 from colab_persist_ext.protocol.records import ACTIVE
 

@@ -7,8 +7,8 @@ from colab_persist_ext.advice import Advice
 from colab_persist_ext.manager.ledger.database import Ledger
 from colab_persist_ext.manager.ledger.rows import Allocation, JobRow, Spell, detailed
 from colab_persist_ext.manager.results import Cleanup, Job, LogPage
+from colab_persist_ext.protocol.job_files import read_log
 from colab_persist_ext.protocol.records import ACTIVE, JobRecord
-from colab_persist_ext.vm.job_files import read_log
 
 TAIL_BYTES = 64 << 10
 

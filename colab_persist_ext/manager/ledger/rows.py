@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from colab_persist_ext.advice import Advice, Remedy
+from colab_persist_ext.base.processes import ProcessId
 from colab_persist_ext.checkpoints import Checkpoint
 from colab_persist_ext.manager.ledger.states import GONE, State
 from colab_persist_ext.manager.results import Cleanup
-from colab_persist_ext.processes import ProcessId
 from colab_persist_ext.protocol.records import FileTree, JobStatus, Policy, TrialRecord, Trouble
 from colab_persist_ext.providers.hardware import Hardware
 from colab_persist_ext.stores import storage_type

@@ -8,12 +8,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from datetime import date, datetime, timedelta
 
-from ...events import format_duration
-from ...protocol.records import Policy
-from ..results import SpendingRow
-from .database import Ledger
-from .rows import Allocation, Spell
-from .states import GONE, State
+from colab_persist_ext.events import format_duration
+from colab_persist_ext.manager.ledger.database import Ledger
+from colab_persist_ext.manager.ledger.rows import Allocation, Spell
+from colab_persist_ext.manager.ledger.states import GONE, State
+from colab_persist_ext.manager.results import SpendingRow
+from colab_persist_ext.protocol.records import Policy
 
 _LONGEST_LIFE_SECONDS = 24 * 3600  # Colab's own limit.
 

@@ -16,6 +16,7 @@ from typing import Any
 from filelock import Timeout
 
 from colab_persist_ext.advice import remedy
+from colab_persist_ext.base.logs import logged
 from colab_persist_ext.errors import (
     AllocationRefusedError,
     ColabPersistError,
@@ -25,7 +26,6 @@ from colab_persist_ext.errors import (
     SignInError,
 )
 from colab_persist_ext.events import Listener, Progress, Receipt, notice, warning
-from colab_persist_ext.logs import logged
 from colab_persist_ext.manager.ledger.database import Ledger
 from colab_persist_ext.manager.ledger.rows import Allocation
 from colab_persist_ext.manager.ledger.spending import cost_of

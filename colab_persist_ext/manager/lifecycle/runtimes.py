@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from colab_persist_ext.advice import Remedy, remedy
+from colab_persist_ext.base.logs import logged
 from colab_persist_ext.errors import (
     InvalidRequestError,
     NoRuntimeError,
@@ -14,7 +15,6 @@ from colab_persist_ext.errors import (
     RuntimeLostError,
 )
 from colab_persist_ext.events import Listener, Progress, Receipt, format_duration, notice, warning
-from colab_persist_ext.logs import logged
 from colab_persist_ext.manager.connection.runtime import Runtime
 from colab_persist_ext.manager.connection.stores import Stores
 from colab_persist_ext.manager.ledger.database import Ledger, closed_error

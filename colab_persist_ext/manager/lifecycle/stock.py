@@ -5,10 +5,10 @@ import time
 from collections.abc import Callable
 from typing import TypeVar
 
-from ...advice import remedy
-from ...errors import AllocationRefusedError
-from ...events import Listener, Progress, format_duration, notice
-from ...providers.hardware import Hardware
+from colab_persist_ext.advice import remedy
+from colab_persist_ext.errors import AllocationRefusedError
+from colab_persist_ext.events import Listener, Progress, format_duration, notice
+from colab_persist_ext.providers.hardware import Hardware
 
 T = TypeVar("T")
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from colab_persist_ext.advice import Advice, remedy
+from colab_persist_ext.base.logs import logged
 from colab_persist_ext.checkpoints import Checkpoint, Repository
 from colab_persist_ext.errors import (
     ColabPersistError,
@@ -12,7 +13,6 @@ from colab_persist_ext.errors import (
     RuntimeUnreachableError,
 )
 from colab_persist_ext.events import Listener, Notice, Progress, Receipt, format_age
-from colab_persist_ext.logs import logged
 from colab_persist_ext.manager import receipts
 from colab_persist_ext.manager.connection.runtime import Runtime
 from colab_persist_ext.manager.connection.stores import Stores

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from difflib import get_close_matches
 
 from colab_persist_ext.advice import remedy
+from colab_persist_ext.base.logs import logged
 from colab_persist_ext.errors import ColabPersistError
 from colab_persist_ext.events import (
     Listener,
@@ -15,7 +16,6 @@ from colab_persist_ext.events import (
     notice,
     warning,
 )
-from colab_persist_ext.logs import logged
 from colab_persist_ext.manager import receipts
 from colab_persist_ext.manager.connection.runtime import Runtime
 from colab_persist_ext.manager.connection.stores import Stores

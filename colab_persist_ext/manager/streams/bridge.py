@@ -13,11 +13,11 @@ from collections import deque
 from collections.abc import Iterator
 from typing import Any, Self
 
-from ...errors import ColabPersistError
-from ...events import ignore
-from ...protocol import calls
-from ...protocol.records import Frame
-from ..connection.runtime import Runtime
+from colab_persist_ext.errors import ColabPersistError
+from colab_persist_ext.events import ignore
+from colab_persist_ext.manager.connection.runtime import Runtime
+from colab_persist_ext.protocol import calls
+from colab_persist_ext.protocol.records import Frame
 
 _FRAME_BYTES = 256 << 10
 _QUEUED_FRAMES = 8

@@ -15,11 +15,11 @@ from collections.abc import Callable, Iterator
 from http import HTTPStatus
 from urllib.parse import quote, urlsplit
 
-from ...advice import Advice
-from ...errors import ColabPersistError
-from ...logs import logged
-from ..results import Forward
-from .bridge import Stream
+from colab_persist_ext.advice import Advice
+from colab_persist_ext.base.logs import logged
+from colab_persist_ext.errors import ColabPersistError
+from colab_persist_ext.manager.results import Forward
+from colab_persist_ext.manager.streams.bridge import Stream
 
 _HOST = "127.0.0.1"
 _HEAD_BYTES = 64 << 10

@@ -9,8 +9,8 @@ from colab_persist_ext.events import Event, Listener, Receipt, warning
 from colab_persist_ext.manager.ledger.rows import Delivery
 from colab_persist_ext.manager.transfers import files
 from colab_persist_ext.manager.transfers.reading import FileSource
+from colab_persist_ext.protocol.files import claim_name
 from colab_persist_ext.protocol.layout import DOWNLOADS
-from colab_persist_ext.vm.files import claim_name
 
 
 def deliver(

@@ -8,8 +8,12 @@ from itertools import accumulate, islice, takewhile
 from pathlib import Path, PurePosixPath
 
 from colab_persist_ext.advice import remedy
-from colab_persist_ext.checkpoints.file_systems import FileSystem, describe_misfits, is_within
-from colab_persist_ext.checkpoints.ignore_rules import Rules, parse_patterns
+from colab_persist_ext.checkpoints.restoring.file_systems import (
+    FileSystem,
+    describe_misfits,
+    is_within,
+)
+from colab_persist_ext.checkpoints.saving.ignore_rules import Rules, parse_patterns
 from colab_persist_ext.errors import TransferError
 from colab_persist_ext.events import (
     Listener,
@@ -26,9 +30,8 @@ from colab_persist_ext.manager.results import TransferResult
 from colab_persist_ext.manager.transfers.private_files import PrivateFiles
 from colab_persist_ext.manager.transfers.reading import FileSource
 from colab_persist_ext.manager.transfers.transfer import FileTransfer
-from colab_persist_ext.protocol import calls
+from colab_persist_ext.protocol import calls, files
 from colab_persist_ext.protocol.records import FileEntry, FileTree, Slice
-from colab_persist_ext.vm import files
 
 _NAMED_PATHS = 100
 _DELTA_BYTES = 2 << 20

@@ -5,11 +5,12 @@ from dataclasses import dataclass
 from typing import BinaryIO, Protocol, TypeVar
 
 from colab_persist_ext.advice import remedy
-from colab_persist_ext.checkpoints.layout import DamageError
+from colab_persist_ext.base.logs import logged
+from colab_persist_ext.checkpoints.backends.store import MissingObjectError, Store
+from colab_persist_ext.checkpoints.format.layout import DamageError
+from colab_persist_ext.checkpoints.format.tree import FILES, Chunk, Entry
 from colab_persist_ext.checkpoints.records import Checkpoint
 from colab_persist_ext.checkpoints.repository import Repository
-from colab_persist_ext.checkpoints.store import MissingObjectError, Store
-from colab_persist_ext.checkpoints.tree import FILES, Chunk, Entry
 from colab_persist_ext.errors import (
     CheckpointError,
     ColabPersistError,
@@ -17,7 +18,6 @@ from colab_persist_ext.errors import (
     RuntimeLostError,
 )
 from colab_persist_ext.events import Listener, Progress
-from colab_persist_ext.logs import logged
 from colab_persist_ext.manager.connection.runtime import Runtime
 from colab_persist_ext.manager.connection.stores import Stores
 from colab_persist_ext.manager.ledger.database import Ledger
@@ -27,9 +27,9 @@ from colab_persist_ext.manager.lifecycle.workspaces import Workspaces
 from colab_persist_ext.manager.settings import Settings
 from colab_persist_ext.manager.transfers.transfer import FileTransfer
 from colab_persist_ext.protocol import calls
+from colab_persist_ext.protocol.files import BATCH_BYTES, listing_of
 from colab_persist_ext.protocol.records import PENDING, FileTree, Slice
 from colab_persist_ext.providers.hardware import CPU, Hardware
-from colab_persist_ext.vm.files import BATCH_BYTES, listing_of
 
 T = TypeVar("T")
 

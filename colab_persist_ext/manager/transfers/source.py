@@ -5,7 +5,7 @@ from pathlib import Path, PurePosixPath
 
 from colab_persist_ext.advice import remedy
 from colab_persist_ext.checkpoints import Exclusions
-from colab_persist_ext.checkpoints.ignore_rules import Rules, read_ignore_file
+from colab_persist_ext.checkpoints.saving.ignore_rules import Rules, read_ignore_file
 from colab_persist_ext.errors import InvalidRequestError
 from colab_persist_ext.events import (
     Listener,
@@ -19,8 +19,7 @@ from colab_persist_ext.manager.connection.runtime import Runtime
 from colab_persist_ext.manager.transfers.files import upload
 from colab_persist_ext.manager.transfers.private_files import PrivateFiles
 from colab_persist_ext.manager.transfers.transfer import FileTransfer
-from colab_persist_ext.protocol import calls
-from colab_persist_ext.vm import files
+from colab_persist_ext.protocol import calls, files
 
 
 class SourceFolder:

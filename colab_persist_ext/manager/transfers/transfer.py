@@ -9,14 +9,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Concatenate, ParamSpec, Self, TypeVar
 
+from colab_persist_ext.base.logs import logged
 from colab_persist_ext.errors import ColabPersistError
-from colab_persist_ext.logs import logged
 from colab_persist_ext.manager.connection.runtime import Runtime
-from colab_persist_ext.protocol import calls, layout
+from colab_persist_ext.protocol import blobs, calls, layout
+from colab_persist_ext.protocol.files import BATCH_BYTES
 from colab_persist_ext.protocol.records import Activity, Blob
 from colab_persist_ext.protocol.wire import Request
-from colab_persist_ext.vm import blobs
-from colab_persist_ext.vm.files import BATCH_BYTES
 
 _FOLDER = f"content/{layout.BLOBS}"
 _RENEW_SECONDS = 15

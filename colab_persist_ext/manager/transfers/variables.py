@@ -13,9 +13,8 @@ import xxhash
 from colab_persist_ext.events import Listener, Progress, Receipt
 from colab_persist_ext.manager.connection.runtime import Runtime
 from colab_persist_ext.manager.transfers.transfer import FileTransfer
-from colab_persist_ext.protocol import calls
+from colab_persist_ext.protocol import blobs, calls
 from colab_persist_ext.protocol.records import Blob, CellOutcome
-from colab_persist_ext.vm import blobs
 
 if TYPE_CHECKING:
     from colab_persist_ext.vm.values import Parcel

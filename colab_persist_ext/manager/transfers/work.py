@@ -7,8 +7,8 @@ import uuid
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from colab_persist_ext import logs
 from colab_persist_ext.advice import remedy
+from colab_persist_ext.base import logs
 from colab_persist_ext.errors import InvalidRequestError
 from colab_persist_ext.events import Listener
 from colab_persist_ext.manager.arguments import check_positive, workspace_path

@@ -18,8 +18,8 @@ from urllib.parse import urlsplit
 import requests
 
 from colab_persist_ext.advice import Remedy, remedy
+from colab_persist_ext.base.logs import logged
 from colab_persist_ext.errors import ColabPersistError, ProviderError, SignInError
-from colab_persist_ext.logs import logged
 from colab_persist_ext.providers.sign_in_files import (
     colab_cli_sign_in,
     default_credentials,

@@ -16,8 +16,8 @@ from pathlib import Path
 import psutil
 
 from colab_persist_ext.advice import remedy
+from colab_persist_ext.base.logs import logged
 from colab_persist_ext.errors import SignInError
-from colab_persist_ext.logs import logged
 from colab_persist_ext.providers.colab.credentials import SCOPES, AuthorizedUser, SignInFile
 from colab_persist_ext.providers.sign_in_files import ADC_FILE, CLI_TOKEN_FILE
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
 
-from colab_persist_ext.drafts import write_atomically
+from colab_persist_ext.base.drafts import write_atomically
 from colab_persist_ext.errors import SignInError
 from colab_persist_ext.providers.colab import google_tools, own_client
 from colab_persist_ext.providers.sign_in_files import own_sign_in

@@ -14,8 +14,8 @@ from urllib.parse import quote
 
 import requests
 
-from colab_persist_ext import logs
-from colab_persist_ext.connections import Connections
+from colab_persist_ext.base import logs
+from colab_persist_ext.base.connections import Connections
 from colab_persist_ext.errors import ProviderError, SignInError
 from colab_persist_ext.providers.colab.credentials import GoogleAccount
 

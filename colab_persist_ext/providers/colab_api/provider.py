@@ -9,6 +9,7 @@ from datetime import datetime
 from typing import Any, Self
 from urllib.parse import quote
 
+from colab_persist_ext.base.logs import logged
 from colab_persist_ext.errors import (
     AllocationRefusedError,
     ColabPersistError,
@@ -16,7 +17,6 @@ from colab_persist_ext.errors import (
     ProviderError,
     SignInError,
 )
-from colab_persist_ext.logs import logged
 from colab_persist_ext.providers.base import Machine, Provider, ProviderOptions, SignIn, as_tried
 from colab_persist_ext.providers.colab.assignments import hardware_named, variant
 from colab_persist_ext.providers.colab.credentials import GoogleAccount

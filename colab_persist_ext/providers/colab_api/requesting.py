@@ -5,8 +5,8 @@ from typing import Any
 
 import requests
 
-from colab_persist_ext import logs
-from colab_persist_ext.connections import Connections
+from colab_persist_ext.base import logs
+from colab_persist_ext.base.connections import Connections
 from colab_persist_ext.errors import SignInError
 from colab_persist_ext.providers.colab.credentials import GoogleAccount
 from colab_persist_ext.providers.colab.tunnel import Reply

@@ -11,9 +11,9 @@ from pathlib import Path
 
 import psutil
 
-from colab_persist_ext.drafts import write_atomically
-from colab_persist_ext.logs import logged
-from colab_persist_ext.processes import ProcessId, end_marked
+from colab_persist_ext.base.drafts import write_atomically
+from colab_persist_ext.base.logs import logged
+from colab_persist_ext.base.processes import ProcessId, end_marked
 from colab_persist_ext.providers.hardware import Hardware
 
 MARKER = "COLAB_LOCAL_RUNTIME"

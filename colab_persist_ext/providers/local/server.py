@@ -17,7 +17,7 @@ from jupyter_server.services.kernels.connection.channels import ZMQChannelsWebso
 from tornado.web import RequestHandler
 from traitlets.config import Config
 
-from colab_persist_ext.processes import ProcessId
+from colab_persist_ext.base.processes import ProcessId
 from colab_persist_ext.providers.local.disk import Disk
 
 _PR_SET_CHILD_SUBREAPER = 36

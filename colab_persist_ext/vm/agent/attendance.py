@@ -13,8 +13,8 @@ from pathlib import Path
 from types import FrameType
 from typing import Self
 
+from colab_persist_ext.base.logs import logged
 from colab_persist_ext.events import format_duration
-from colab_persist_ext.logs import logged
 from colab_persist_ext.vm.kernels import WAKE_SIGNAL
 from colab_persist_ext.vm.reduction import UnfitError
 

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from ...protocol.layout import Layout
+from colab_persist_ext.protocol.layout import Layout
 
 _COMMENTS_ABOVE_A_MAGIC = re.compile(r"\A(?:[ \t]*(?:#.*)?\n)+(?=%%)")
 _CONTENT = re.compile(r"(?<![\w.~/)}\]-])/content(?![\w.-])")

@@ -14,7 +14,7 @@ from typing import Any
 
 from IPython.utils.capture import capture_output
 
-from colab_persist_ext import logs
+from colab_persist_ext.base import logs
 from colab_persist_ext.errors import ColabPersistError
 from colab_persist_ext.protocol import calls, envelopes, layout, wire
 from colab_persist_ext.protocol.records import (

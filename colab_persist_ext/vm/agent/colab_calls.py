@@ -12,10 +12,10 @@ from IPython.core.getipython import get_ipython
 
 from colab_persist_ext.advice import Remedy, remedy
 from colab_persist_ext.protocol import calls
+from colab_persist_ext.protocol.files import claim_name
+from colab_persist_ext.protocol.job_files import downloads_of
 from colab_persist_ext.protocol.layout import Layout
 from colab_persist_ext.protocol.records import UPLOAD_PROMPT, CellRequest
-from colab_persist_ext.vm.files import claim_name
-from colab_persist_ext.vm.job_files import downloads_of
 from colab_persist_ext.vm.link import Link
 from colab_persist_ext.vm.values import unpack
 

@@ -11,7 +11,7 @@ import threading
 from contextlib import suppress
 from typing import TextIO
 
-from colab_persist_ext.logs import logged
+from colab_persist_ext.base.logs import logged
 
 _PIPE_BYTES = 1 << 20  # C code that holds the GIL can write this much before it must be read.
 

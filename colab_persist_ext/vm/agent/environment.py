@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from colab_persist_ext.logs import logged
+from colab_persist_ext.base.logs import logged
 from colab_persist_ext.protocol.layout import Layout
 from colab_persist_ext.protocol.records import WorkspaceView
 from colab_persist_ext.vm.agent.reloading import reload_modules

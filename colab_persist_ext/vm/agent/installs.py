@@ -11,10 +11,10 @@ from pathlib import Path
 import psutil
 
 from colab_persist_ext.advice import Advice, remedy
-from colab_persist_ext.logs import logged
+from colab_persist_ext.base.logs import logged
 from colab_persist_ext.protocol.layout import Layout
-from colab_persist_ext.vm import package_sources
-from colab_persist_ext.vm.packages import metadata_paths, normalise, site_folders
+from colab_persist_ext.vm.packages import sources
+from colab_persist_ext.vm.packages.pip import metadata_paths, normalise, site_folders
 
 _CLOCK_SLACK_SECONDS = 2  # A process's start is known only roughly.
 
@@ -44,7 +44,7 @@ class InstallWatch:
     def notice(self, text: str) -> None:
         """Be told of a cell or a command that is about to run."""
         if "pip" in text:
-            self._options = package_sources.options_in(
+            self._options = sources.options_in(
                 text, self._layout.folder(self._project), self._layout.content
             )
 
@@ -58,8 +58,8 @@ class InstallWatch:
                 ):  # pip may be halfway through it.
                     package = PathDistribution(path)
                     self._replaced.update(self._outdated_by(package))
-                    sources = self._layout.state(self._project) / package_sources.FILE
-                    package_sources.remember(sources, [normalise(package.name)], self._options)
+                    file = self._layout.state(self._project) / sources.FILE
+                    sources.remember(file, [normalise(package.name)], self._options)
             self._follow_new_path_files()
             importlib.invalidate_caches()
         if len(self._loaded) != len(sys.modules):

@@ -3,7 +3,7 @@
 import sys
 from typing import Any
 
-from colab_persist_ext.logs import logged
+from colab_persist_ext.base.logs import logged
 from colab_persist_ext.protocol.records import VariableInfo
 from colab_persist_ext.vm.values import user_variables
 

@@ -10,14 +10,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, cast
 
-from colab_persist_ext import logs
 from colab_persist_ext.advice import Advice, remedy
+from colab_persist_ext.base import logs
+from colab_persist_ext.base.logs import logged
 from colab_persist_ext.errors import TransferError
 from colab_persist_ext.events import format_names
-from colab_persist_ext.logs import logged
+from colab_persist_ext.protocol import blobs
 from colab_persist_ext.protocol.layout import Layout
 from colab_persist_ext.protocol.records import Blob, CellRequest, Policy, Variables, output_lease
-from colab_persist_ext.vm import blobs
+from colab_persist_ext.protocol.terms import Terms
 from colab_persist_ext.vm.agent.aside import Aside
 from colab_persist_ext.vm.agent.attendance import Attendance
 from colab_persist_ext.vm.agent.other_threads import OtherThreads
@@ -26,7 +27,6 @@ from colab_persist_ext.vm.agent.unloaded import Unloaded
 from colab_persist_ext.vm.captures import CaptureDesk
 from colab_persist_ext.vm.loops import in_place
 from colab_persist_ext.vm.reduction import Attend
-from colab_persist_ext.vm.terms import Terms
 from colab_persist_ext.vm.values import (
     Snapshot,
     load_namespace,

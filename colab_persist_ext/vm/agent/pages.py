@@ -6,7 +6,7 @@ from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from types import ModuleType
 from typing import Any
 
-from ...protocol.records import PORT_MIME
+from colab_persist_ext.protocol.records import PORT_MIME
 
 _FRAMES = {
     "text/html": (

@@ -15,7 +15,7 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any, NoReturn
 
-from colab_persist_ext.logs import logged
+from colab_persist_ext.base.logs import logged
 from colab_persist_ext.protocol.layout import Layout
 from colab_persist_ext.vm import libraries
 from colab_persist_ext.vm.agent import module_values

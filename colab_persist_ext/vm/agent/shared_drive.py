@@ -10,9 +10,9 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from colab_persist_ext.drafts import write_atomically
+from colab_persist_ext.base.drafts import write_atomically
+from colab_persist_ext.base.logs import logged
 from colab_persist_ext.errors import StoreError
-from colab_persist_ext.logs import logged
 from colab_persist_ext.protocol.layout import Layout
 from colab_persist_ext.stores.drive_mount import is_mounted, mount_drive
 from colab_persist_ext.vm.agent.colab_requests import ColabRequests

@@ -12,8 +12,8 @@ from IPython.core.interactiveshell import InteractiveShell
 from traitlets.config import Config
 
 from colab_persist_ext.protocol import layout
+from colab_persist_ext.protocol.files import claim_name
 from colab_persist_ext.vm.agent.cell_text import CellText
-from colab_persist_ext.vm.files import claim_name
 
 
 def main(project: str, codes: list[str], secrets: list[str]) -> bool:

@@ -12,8 +12,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from colab_persist_ext.logs import logged
-from colab_persist_ext.masking import Secrets, StreamMask
+from colab_persist_ext.base.logs import logged
+from colab_persist_ext.base.masking import Secrets, StreamMask
 from colab_persist_ext.protocol import envelopes
 from colab_persist_ext.protocol.records import OUTPUT_KINDS
 from colab_persist_ext.vm.agent.pages import with_port_named

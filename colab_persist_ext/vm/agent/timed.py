@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from types import FrameType
 
+from colab_persist_ext.base.logs import logged
 from colab_persist_ext.errors import ColabPersistError
-from colab_persist_ext.logs import logged
 from colab_persist_ext.protocol import calls
 from colab_persist_ext.protocol.layout import Layout
 from colab_persist_ext.protocol.records import Variables

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from types import FunctionType
 from typing import Any, cast
 
-from colab_persist_ext.logs import logged
+from colab_persist_ext.base.logs import logged
 from colab_persist_ext.vm.libraries.library import Library, Options
 from colab_persist_ext.vm.reduction import (
     Call,

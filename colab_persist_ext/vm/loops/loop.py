@@ -8,8 +8,8 @@ from contextlib import suppress
 from types import FrameType
 from typing import Any, NamedTuple, NoReturn, cast
 
+from colab_persist_ext.base.logs import logged
 from colab_persist_ext.errors import CheckpointError
-from colab_persist_ext.logs import logged
 from colab_persist_ext.vm.loops import in_place, trail
 from colab_persist_ext.vm.reduction import UnfitError, explain
 from colab_persist_ext.vm.values.records import sha256_of

@@ -15,8 +15,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from colab_persist_ext import logs
-from colab_persist_ext.drafts import write_atomically
+from colab_persist_ext.base import logs
+from colab_persist_ext.base.drafts import write_atomically
 from colab_persist_ext.errors import ColabPersistError
 from colab_persist_ext.protocol.layout import Layout
 from colab_persist_ext.vm.captures import CaptureDesk, CapturePace

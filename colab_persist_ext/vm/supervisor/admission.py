@@ -10,9 +10,9 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from colab_persist_ext.advice import Remedy, remedy
-from colab_persist_ext.drafts import write_atomically
+from colab_persist_ext.base.drafts import write_atomically
+from colab_persist_ext.base.logs import logged
 from colab_persist_ext.errors import ColabPersistError, RuntimeBusyError
-from colab_persist_ext.logs import logged
 from colab_persist_ext.protocol import calls, wire
 from colab_persist_ext.protocol.records import Activity, KernelAddress
 from colab_persist_ext.protocol.wire import SavingError, SealedError

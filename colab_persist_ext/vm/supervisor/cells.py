@@ -7,10 +7,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from colab_persist_ext.base.logs import logged
+from colab_persist_ext.base.masking import Secrets
 from colab_persist_ext.errors import CellError, ColabPersistError
-from colab_persist_ext.logs import logged
-from colab_persist_ext.masking import Secrets
 from colab_persist_ext.protocol import wire
+from colab_persist_ext.protocol.job_files import ending_of
 from colab_persist_ext.protocol.layout import RUNNING_CELLS, Layout
 from colab_persist_ext.protocol.records import (
     Activity,
@@ -23,7 +24,6 @@ from colab_persist_ext.protocol.records import (
     output_lease,
 )
 from colab_persist_ext.protocol.wire import UnpreparedError
-from colab_persist_ext.vm.job_files import ending_of
 from colab_persist_ext.vm.kernels import Kernel
 from colab_persist_ext.vm.supervisor.admission import Gate
 from colab_persist_ext.vm.supervisor.projects.projects import Projects

@@ -5,8 +5,8 @@ import mmap
 import threading
 from collections.abc import Iterable
 
-from colab_persist_ext import logs
-from colab_persist_ext.masking import Secrets
+from colab_persist_ext.base import logs
+from colab_persist_ext.base.masking import Secrets
 
 
 class LastingSecrets(Secrets):

@@ -9,10 +9,10 @@ from contextlib import suppress
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 
-from colab_persist_ext.logs import logged
+from colab_persist_ext.base.logs import logged
 from colab_persist_ext.protocol.layout import Layout
+from colab_persist_ext.protocol.terms import Terms
 from colab_persist_ext.stores import storage_type
-from colab_persist_ext.vm.terms import Terms
 
 _ACCELERATORS = ("zstandard", "pyfastcdc")
 _INSTALL_SECONDS = 60
@@ -25,7 +25,7 @@ def load_all(layout: Layout) -> None:
         with suppress(ImportError):
             importlib.import_module(name)
     if storage_type(Terms(layout.setup).setup.store_location).needs_token:
-        importlib.import_module("colab_persist_ext.checkpoints.drive_api")
+        importlib.import_module("colab_persist_ext.checkpoints.backends.drive_api")
         authorities = importlib.import_module("requests.certs").where()  # Read at each connection.
         copy = shutil.copyfile(authorities, layout.home / "authorities.pem")
         os.environ.setdefault("REQUESTS_CA_BUNDLE", str(copy))

@@ -12,11 +12,12 @@ from pathlib import Path
 import psutil
 
 from colab_persist_ext.advice import Advice, remedy
-from colab_persist_ext.drafts import write_atomically
-from colab_persist_ext.logs import logged
+from colab_persist_ext.base.drafts import write_atomically
+from colab_persist_ext.base.logs import logged
 from colab_persist_ext.protocol import wire
 from colab_persist_ext.protocol.layout import Layout
 from colab_persist_ext.protocol.records import Activity, Report, Resources, Sample
+from colab_persist_ext.protocol.terms import Terms
 from colab_persist_ext.stores.base import Storage
 from colab_persist_ext.vm.supervisor import reserve
 from colab_persist_ext.vm.supervisor.admission import Gate, Keeper
@@ -25,7 +26,6 @@ from colab_persist_ext.vm.supervisor.reserve import Reserve
 from colab_persist_ext.vm.supervisor.saving.timer import Timer
 from colab_persist_ext.vm.supervisor.warnings import Warnings
 from colab_persist_ext.vm.supervisor.watchdog import Watchdog
-from colab_persist_ext.vm.terms import Terms
 
 _SLOW_FLUSH_INTERVALS = 10
 _UNUSED_GPU_SECONDS = 600

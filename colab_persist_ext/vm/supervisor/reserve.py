@@ -8,7 +8,7 @@ import threading
 from pathlib import Path
 
 from colab_persist_ext.advice import Advice
-from colab_persist_ext.logs import logged
+from colab_persist_ext.base.logs import logged
 
 ALL = 512 << 20
 FOR_A_CALL = 64 << 20

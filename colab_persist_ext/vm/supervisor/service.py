@@ -14,6 +14,7 @@ from colab_persist_ext.events import Event, Listener, Progress, ignore
 from colab_persist_ext.protocol import calls, wire
 from colab_persist_ext.protocol.layout import Layout, archive
 from colab_persist_ext.protocol.records import CellOutcome, DriveToken, Greeting, Turn
+from colab_persist_ext.protocol.terms import Terms
 from colab_persist_ext.protocol.wire import Router
 from colab_persist_ext.stores import storage_type
 from colab_persist_ext.stores.base import Reach
@@ -36,10 +37,9 @@ from colab_persist_ext.vm.supervisor.streams.exchanges import Exchanges
 from colab_persist_ext.vm.supervisor.transfers import Transfers
 from colab_persist_ext.vm.supervisor.warnings import Warnings
 from colab_persist_ext.vm.supervisor.watchdog import Watchdog
-from colab_persist_ext.vm.terms import Terms
 
 if TYPE_CHECKING:
-    from colab_persist_ext.checkpoints.drive_api import DriveAccess
+    from colab_persist_ext.checkpoints.backends.drive_api import DriveAccess
 
 _TURN_SECONDS = 0.2  # All clients share the control kernel, so no call holds it for longer.
 _REMEMBERED_CALLS = 64
@@ -199,13 +199,13 @@ class Supervisor:
             self._storage.require()
 
     def _set_drive_access(self, access: DriveToken, lifetime: float) -> None:
-        from colab_persist_ext.checkpoints.drive_api import DriveAccess
+        from colab_persist_ext.checkpoints.backends.drive_api import DriveAccess
 
         fresh = DriveAccess(**vars(access), expires_at=time.time() + lifetime)
         fresh.write(self._layout.drive_access)
 
     def _drive_access(self) -> "DriveAccess":
-        from colab_persist_ext.checkpoints.drive_api import DriveAccess
+        from colab_persist_ext.checkpoints.backends.drive_api import DriveAccess
 
         return DriveAccess.read(self._layout.drive_access)
 

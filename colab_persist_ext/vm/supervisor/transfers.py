@@ -11,7 +11,9 @@ from functools import partial
 from itertools import accumulate
 from pathlib import Path
 
-from colab_persist_ext.checkpoints import MissingObjectError, Store, whole_projects
+from colab_persist_ext.checkpoints import MissingObjectError, Store
+from colab_persist_ext.checkpoints.upkeep import whole_projects
+from colab_persist_ext.protocol import blobs, files
 from colab_persist_ext.protocol.records import (
     Activity,
     Blob,
@@ -22,7 +24,6 @@ from colab_persist_ext.protocol.records import (
 )
 from colab_persist_ext.protocol.wire import UnpreparedError
 from colab_persist_ext.stores.base import Storage
-from colab_persist_ext.vm import blobs, files
 from colab_persist_ext.vm.supervisor.admission import Gate
 from colab_persist_ext.vm.supervisor.projects.elsewhere import users_entries
 from colab_persist_ext.vm.supervisor.projects.projects import Projects

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable, Iterable
 
 from colab_persist_ext.advice import Advice
-from colab_persist_ext.masking import Secrets
+from colab_persist_ext.base.masking import Secrets
 
 _log = logging.getLogger(__name__)
 

@@ -11,12 +11,12 @@ from dataclasses import dataclass
 from colab_persist_ext.advice import remedy
 from colab_persist_ext.errors import ProviderError, RuntimeBusyError
 from colab_persist_ext.protocol.records import AT_LIMIT, IDLE, JOB_DONE
+from colab_persist_ext.protocol.terms import Terms
 from colab_persist_ext.vm.supervisor.admission import Gate
 from colab_persist_ext.vm.supervisor.jobs.jobs import Jobs
 from colab_persist_ext.vm.supervisor.jobs.stop_after import StopAfter
 from colab_persist_ext.vm.supervisor.saving.saver import Saver
 from colab_persist_ext.vm.supervisor.warnings import Warnings
-from colab_persist_ext.vm.terms import Terms
 
 _REST_SECONDS = 300  # Colab has reclaimed idle machines after 7 minutes.
 _ABANDONED_STOP_SECONDS = 30

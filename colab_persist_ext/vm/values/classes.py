@@ -5,7 +5,7 @@ import sys
 from typing import Any
 from weakref import WeakValueDictionary
 
-from colab_persist_ext.logs import logged
+from colab_persist_ext.base.logs import logged
 from colab_persist_ext.vm.reduction import Receiver, Reduction, Sender
 from colab_persist_ext.vm.values.fingerprints import fingerprint
 from colab_persist_ext.vm.values.outlines import Step, outline

@@ -12,7 +12,7 @@ from io import BufferedReader
 from pathlib import Path
 from typing import Any, NotRequired, TypedDict
 
-from colab_persist_ext.drafts import write_atomically
+from colab_persist_ext.base.drafts import write_atomically
 from colab_persist_ext.errors import CheckpointError, NewerFormatError
 from colab_persist_ext.protocol import wire
 from colab_persist_ext.vm.reduction import Receiver, UnfitError

@@ -9,7 +9,7 @@ import importlib
 import sys
 from typing import Any
 
-from colab_persist_ext.logs import logged
+from colab_persist_ext.base.logs import logged
 from colab_persist_ext.vm.reduction import Reduction
 
 # pandas warns about a frame of more blocks than this, so a wider one is consolidated.

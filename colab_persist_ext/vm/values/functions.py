@@ -15,7 +15,7 @@ from importlib.util import MAGIC_NUMBER
 from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any
 
-from colab_persist_ext.logs import logged
+from colab_persist_ext.base.logs import logged
 from colab_persist_ext.vm.reduction import Call, Receiver, Reduction, Sender, UnfitError
 from colab_persist_ext.vm.values.sources import find_source, load_source, parse
 

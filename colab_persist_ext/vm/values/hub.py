@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from colab_persist_ext.logs import logged, without_addresses
+from colab_persist_ext.base.logs import logged, without_addresses
 from colab_persist_ext.vm.reduction import RawBytes, UnfitError, explain
 from colab_persist_ext.vm.values.records import APART_BYTES, name_of, read_blob
 

@@ -7,7 +7,7 @@ from itertools import filterfalse
 from pathlib import Path
 from typing import Any
 
-from colab_persist_ext.logs import logged
+from colab_persist_ext.base.logs import logged
 from colab_persist_ext.vm import libraries
 from colab_persist_ext.vm.reduction import Attend, Receiver, UnfitError, explain, unattended
 from colab_persist_ext.vm.values.arrivals import note_arrival

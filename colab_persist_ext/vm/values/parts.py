@@ -8,7 +8,7 @@ from itertools import islice
 from types import CellType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
-from colab_persist_ext.logs import logged
+from colab_persist_ext.base.logs import logged
 from colab_persist_ext.vm import libraries
 from colab_persist_ext.vm.reduction import Remark, Remarks, is_importable
 from colab_persist_ext.vm.values.placeholders import Placeholder

@@ -12,7 +12,7 @@ from itertools import accumulate
 from types import CellType, CodeType, FunctionType
 from typing import IO, Any, NotRequired, TypedDict
 
-from colab_persist_ext.checkpoints.optional import try_import
+from colab_persist_ext.checkpoints.format.optional import try_import
 from colab_persist_ext.vm import libraries
 from colab_persist_ext.vm.reduction import (
     Call,

@@ -9,8 +9,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+from colab_persist_ext.base.logs import logged
 from colab_persist_ext.errors import CheckpointError
-from colab_persist_ext.logs import logged
 from colab_persist_ext.vm import libraries
 from colab_persist_ext.vm.reduction import Attend, Routine, Sender, unattended
 from colab_persist_ext.vm.values.arrivals import arrivals_in

@@ -15,7 +15,7 @@ from functools import partial
 from io import BufferedReader
 from typing import Any
 
-from colab_persist_ext.logs import logged
+from colab_persist_ext.base.logs import logged
 from colab_persist_ext.vm.reduction import (
     Attend,
     Receiver,

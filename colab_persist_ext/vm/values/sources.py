@@ -13,7 +13,7 @@ from functools import lru_cache
 from types import CodeType
 from typing import NamedTuple
 
-from colab_persist_ext.logs import logged
+from colab_persist_ext.base.logs import logged
 
 _Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 _LAZY_ANNOTATIONS = __future__.annotations.compiler_flag

@@ -13,7 +13,7 @@ import pickle
 import sys
 from typing import Any
 
-from colab_persist_ext.logs import logged
+from colab_persist_ext.base.logs import logged
 from colab_persist_ext.vm.reduction import RawBytes, Reduction, UnreadableError, explain
 
 # A storage over borrowed memory cannot grow, so one that is cheap to copy gets its own.

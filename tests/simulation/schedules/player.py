@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 
 from colab_persist_ext import errors
-from colab_persist_ext.checkpoints import folder_store
+from colab_persist_ext.checkpoints.backends import folder_store
 from colab_persist_ext.manager.lifecycle import machines
 from tests.simulation.schedules.referee import SECRET, Referee
 from tests.simulation.schedules.saboteur import LASTING, SUDDEN, Saboteur, UnreliableProvider

@@ -3,10 +3,10 @@
 import pytest
 
 from colab_persist_ext import SessionManager
+from colab_persist_ext.base.masking import Secrets
 from colab_persist_ext.checkpoints import Exclusions
 from colab_persist_ext.manager import receipts
 from colab_persist_ext.manager.lifecycle.machines import Machines
-from colab_persist_ext.masking import Secrets
 from colab_persist_ext.providers.hardware import Hardware
 from colab_persist_ext.vm.supervisor.saving.saver import Saver
 from colab_persist_ext.vm.supervisor.watchdog import Watchdog

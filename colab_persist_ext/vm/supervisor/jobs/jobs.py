@@ -7,10 +7,11 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from colab_persist_ext.advice import Advice, remedy
+from colab_persist_ext.base.masking import Secrets
+from colab_persist_ext.base.processes import end_marked
 from colab_persist_ext.errors import ColabPersistError, InvalidRequestError, RuntimeBusyError
 from colab_persist_ext.events import format_bytes, ignore
-from colab_persist_ext.masking import Secrets
-from colab_persist_ext.processes import end_marked
+from colab_persist_ext.protocol.job_files import JobLog, read_log, store_job, stored_jobs
 from colab_persist_ext.protocol.layout import DOWNLOADS
 from colab_persist_ext.protocol.records import (
     Activity,
@@ -23,7 +24,6 @@ from colab_persist_ext.protocol.records import (
 )
 from colab_persist_ext.protocol.wire import UnpreparedError
 from colab_persist_ext.stores.base import Storage
-from colab_persist_ext.vm.job_files import JobLog, read_log, store_job, stored_jobs
 from colab_persist_ext.vm.supervisor.admission import Gate, Keeper
 from colab_persist_ext.vm.supervisor.cells import Cells
 from colab_persist_ext.vm.supervisor.jobs import notebooks, runners, sweeps

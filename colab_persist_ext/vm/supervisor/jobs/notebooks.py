@@ -7,10 +7,10 @@ from dataclasses import replace
 from typing import Any
 
 from colab_persist_ext.advice import Advice
-from colab_persist_ext.drafts import write_atomically
-from colab_persist_ext.logs import logged
+from colab_persist_ext.base.drafts import write_atomically
+from colab_persist_ext.base.logs import logged
+from colab_persist_ext.protocol.job_files import downloads_of
 from colab_persist_ext.protocol.records import NotebookPlan
-from colab_persist_ext.vm.job_files import downloads_of
 from colab_persist_ext.vm.supervisor.cells import Cells
 from colab_persist_ext.vm.supervisor.jobs.runners import Run, run_cell
 

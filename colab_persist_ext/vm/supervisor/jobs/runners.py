@@ -14,9 +14,10 @@ from typing import Any
 import psutil
 
 from colab_persist_ext.advice import Advice
+from colab_persist_ext.base.logs import logged
+from colab_persist_ext.base.processes import end_marked
 from colab_persist_ext.errors import CellError, ColabPersistError, KernelCrashedError
-from colab_persist_ext.logs import logged
-from colab_persist_ext.processes import end_marked
+from colab_persist_ext.protocol.job_files import JobLog
 from colab_persist_ext.protocol.layout import archive
 from colab_persist_ext.protocol.records import (
     CellRequest,
@@ -24,7 +25,6 @@ from colab_persist_ext.protocol.records import (
     StopCause,
     TrialRecord,
 )
-from colab_persist_ext.vm.job_files import JobLog
 from colab_persist_ext.vm.supervisor.cells import Cells
 from colab_persist_ext.vm.supervisor.projects.project import Project
 

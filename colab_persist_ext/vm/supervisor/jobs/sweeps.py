@@ -10,12 +10,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from colab_persist_ext.drafts import write_atomically
-from colab_persist_ext.logs import logged
-from colab_persist_ext.masking import Secrets
+from colab_persist_ext.base.drafts import write_atomically
+from colab_persist_ext.base.logs import logged
+from colab_persist_ext.base.masking import Secrets
 from colab_persist_ext.protocol import wire
+from colab_persist_ext.protocol.job_files import JobLog, as_text
 from colab_persist_ext.protocol.records import FINISHED, SweepPlan, TrialPlan, TrialRecord
-from colab_persist_ext.vm.job_files import JobLog, as_text
 from colab_persist_ext.vm.supervisor.jobs.runners import Run, run_script
 from colab_persist_ext.vm.supervisor.projects.project import Project
 

@@ -6,7 +6,7 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
-from colab_persist_ext.drafts import write_atomically
+from colab_persist_ext.base.drafts import write_atomically
 from colab_persist_ext.protocol import wire
 from colab_persist_ext.protocol.records import CellMark
 

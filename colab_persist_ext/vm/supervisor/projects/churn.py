@@ -3,8 +3,8 @@
 import time
 from pathlib import Path
 
+from colab_persist_ext.base.logs import logged
 from colab_persist_ext.checkpoints import Kind, Saved
-from colab_persist_ext.logs import logged
 
 _MEMORY_SECONDS = 6 * 3600
 _SAVES_IN_A_ROUND = 3

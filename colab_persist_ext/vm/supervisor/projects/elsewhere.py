@@ -10,10 +10,10 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from colab_persist_ext.checkpoints.exclusions import Exclusions
-from colab_persist_ext.checkpoints.ignore_rules import Rules, parse_patterns
-from colab_persist_ext.checkpoints.scan import Scan, scan
-from colab_persist_ext.checkpoints.secrecy import SecretSearch
+from colab_persist_ext.checkpoints.saving.exclusions import Exclusions
+from colab_persist_ext.checkpoints.saving.ignore_rules import Rules, parse_patterns
+from colab_persist_ext.checkpoints.saving.scan import Scan, scan
+from colab_persist_ext.checkpoints.saving.secrecy import SecretSearch
 from colab_persist_ext.errors import CheckpointError
 from colab_persist_ext.events import format_bytes
 

@@ -5,9 +5,9 @@ import os
 import platform
 from pathlib import Path
 
-from ....advice import Advice, remedy
-from ....drafts import write_atomically
-from ....events import format_names
+from colab_persist_ext.advice import Advice, remedy
+from colab_persist_ext.base.drafts import write_atomically
+from colab_persist_ext.events import format_names
 
 FILE = "image.json"
 _NOTABLE = ("torch", "jax", "tensorflow", "transformers", "numpy", "pandas", "scikit-learn")

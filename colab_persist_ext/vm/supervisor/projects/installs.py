@@ -8,16 +8,15 @@ import threading
 from pathlib import Path
 
 from colab_persist_ext.advice import Advice
-from colab_persist_ext.drafts import write_atomically
+from colab_persist_ext.base.drafts import write_atomically
+from colab_persist_ext.base.logs import logged
 from colab_persist_ext.errors import ColabPersistError, KernelStartError
-from colab_persist_ext.logs import logged
 from colab_persist_ext.protocol.layout import Layout
 from colab_persist_ext.protocol.records import Setup
-from colab_persist_ext.vm import package_sources, packages, system_packages
+from colab_persist_ext.vm.packages import apt, pip, sources
 from colab_persist_ext.vm.supervisor.libraries import install_accelerators
 from colab_persist_ext.vm.supervisor.projects.image import RuntimeImage
 from colab_persist_ext.vm.supervisor.projects.project import Project
-from colab_persist_ext.vm.system_packages import SystemPackages
 
 _RECORD = "packages.json"
 _IMPORT_SECONDS = 60
@@ -26,13 +25,13 @@ _IMPORT_SECONDS = 60
 class Installs:
     def __init__(self, layout: Layout, setup: Setup) -> None:
         self._system = (
-            SystemPackages(layout.home / "apt-history.json") if setup.owns_system else None
+            apt.SystemPackages(layout.home / "apt-history.json") if setup.owns_system else None
         )
         self._libraries = layout.libraries
         self._baseline = layout.image_packages
         self._libraries_settled = threading.Event()
         if not self._baseline.exists():
-            write_atomically(self._baseline, json.dumps(packages.installed()))
+            write_atomically(self._baseline, json.dumps(pip.installed()))
         self.image = RuntimeImage(setup.image, json.loads(self._baseline.read_bytes()))
 
     def install_libraries(self) -> None:
@@ -46,7 +45,7 @@ class Installs:
 
     def check_kernel(self, module: str) -> None:
         """Raise if the user's installs have broken `module`, which has the kernel's class."""
-        if packages.installed() == json.loads(self._baseline.read_bytes()):
+        if pip.installed() == json.loads(self._baseline.read_bytes()):
             return
         command = [sys.executable, "-P", "-c", f"import ipykernel.kernelapp, {module}"]
         with logged(OSError, subprocess.TimeoutExpired):
@@ -63,39 +62,35 @@ class Installs:
     def record(self, project: Project) -> None:
         baseline = json.loads(self._baseline.read_bytes())
         with logged(ColabPersistError):  # A newer record stays as it is.
-            packages.record(baseline, project.state / _RECORD, workspace=project.folder)
+            pip.record(baseline, project.state / _RECORD, workspace=project.folder)
         if self._system:
             with logged(OSError):
-                self._system.record(project.state / system_packages.FILE)
+                self._system.record(project.state / apt.FILE)
 
-    def reinstall_from_store(self, project: Project, snapshot: str) -> packages.PackageReport:
+    def reinstall_from_store(self, project: Project, snapshot: str) -> pip.PackageReport:
         """Start on the packages while the files are still on their way."""
-        reports = [packages.PackageReport((), {})]
+        reports = [pip.PackageReport((), {})]
         with logged(ColabPersistError), tempfile.TemporaryDirectory() as folder:
-            for name in (system_packages.FILE, _RECORD, package_sources.FILE):
+            for name in (apt.FILE, _RECORD, sources.FILE):
                 if record := project.repository.read_state(snapshot, name):
                     Path(folder, name).write_bytes(record)
             if self._system:  # First, since pip may build against them.
-                reports.append(self._system.reinstall(Path(folder, system_packages.FILE)))
+                reports.append(self._system.reinstall(Path(folder, apt.FILE)))
             # uv ignores pip's settings, which on the user's own computer may name a private index.
             reports.append(
-                packages.reinstall(
+                pip.reinstall(
                     Path(folder, _RECORD), project.folder, editable=False, try_uv=bool(self._system)
                 )
             )
         failed = {name: cause for report in reports for name, cause in report.failed.items()}
-        return packages.PackageReport(
-            tuple(n for report in reports for n in report.installed), failed
-        )
+        return pip.PackageReport(tuple(n for report in reports for n in report.installed), failed)
 
     def finish(
-        self, project: Project, early: packages.PackageReport
+        self, project: Project, early: pip.PackageReport
     ) -> tuple[tuple[str, ...], list[str]]:
         """Install what lives in the workspace. Returns what was installed, and what failed."""
         try:
-            late = packages.reinstall(
-                project.state / _RECORD, workspace=project.folder, editable=True
-            )
+            late = pip.reinstall(project.state / _RECORD, workspace=project.folder, editable=True)
         except ColabPersistError as error:
             return early.installed, [str(error)]
         failed = early.failed | late.failed

@@ -10,6 +10,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from colab_persist_ext.advice import Advice
+from colab_persist_ext.base.drafts import write_atomically
+from colab_persist_ext.base.logs import logged
+from colab_persist_ext.base.masking import Secrets
 from colab_persist_ext.checkpoints import (
     Checkpoint,
     Headroom,
@@ -20,12 +23,11 @@ from colab_persist_ext.checkpoints import (
     Workspace,
 )
 from colab_persist_ext.checkpoints.repository import local_errors
-from colab_persist_ext.checkpoints.staging import is_vacant
-from colab_persist_ext.drafts import write_atomically
+from colab_persist_ext.checkpoints.restoring.staging import is_vacant
 from colab_persist_ext.events import Listener
-from colab_persist_ext.logs import logged
-from colab_persist_ext.masking import Secrets
 from colab_persist_ext.protocol import wire
+from colab_persist_ext.protocol.files import listing_of
+from colab_persist_ext.protocol.job_files import record_of_cell, store_job
 from colab_persist_ext.protocol.layout import Layout, archive
 from colab_persist_ext.protocol.records import (
     PENDING,
@@ -36,10 +38,9 @@ from colab_persist_ext.protocol.records import (
     Variables,
     WorkspaceView,
 )
+from colab_persist_ext.protocol.terms import Terms
 from colab_persist_ext.stores.base import Storage
 from colab_persist_ext.vm.captures import CaptureDesk
-from colab_persist_ext.vm.files import listing_of
-from colab_persist_ext.vm.job_files import record_of_cell, store_job
 from colab_persist_ext.vm.kernels import Kernel
 from colab_persist_ext.vm.loops import folders
 from colab_persist_ext.vm.supervisor.projects.cell_log import CellLog
@@ -47,7 +48,6 @@ from colab_persist_ext.vm.supervisor.projects.churn import Churn
 from colab_persist_ext.vm.supervisor.projects.elsewhere import FilesElsewhere
 from colab_persist_ext.vm.supervisor.projects.setup import SetupCells
 from colab_persist_ext.vm.supervisor.projects.variables import KernelVariables
-from colab_persist_ext.vm.terms import Terms
 
 _LISTED = 2000
 _KERNEL_DIED = "their kernel died after they were last saved, so the checkpoint has older ones"

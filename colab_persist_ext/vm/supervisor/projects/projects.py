@@ -7,10 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
 from colab_persist_ext.advice import Advice, Remedy, remedy
+from colab_persist_ext.base.masking import Secrets
 from colab_persist_ext.checkpoints.records import Restored
 from colab_persist_ext.errors import CheckpointError, ColabPersistError, InvalidRequestError
 from colab_persist_ext.events import Listener, Progress, format_names
-from colab_persist_ext.masking import Secrets
+from colab_persist_ext.protocol.job_files import read_stored_job, stored_jobs
 from colab_persist_ext.protocol.layout import Layout
 from colab_persist_ext.protocol.records import (
     History,
@@ -21,10 +22,10 @@ from colab_persist_ext.protocol.records import (
     SetupCell,
     Variables,
 )
+from colab_persist_ext.protocol.terms import Terms
 from colab_persist_ext.protocol.wire import UnpreparedError
 from colab_persist_ext.stores.base import Storage
 from colab_persist_ext.stores.history import list_history, passed_over
-from colab_persist_ext.vm.job_files import read_stored_job, stored_jobs
 from colab_persist_ext.vm.kernels import Kernel
 from colab_persist_ext.vm.loops import folders
 from colab_persist_ext.vm.supervisor.admission import Gate, Keeper
@@ -33,7 +34,6 @@ from colab_persist_ext.vm.supervisor.projects.project import Project
 from colab_persist_ext.vm.supervisor.projects.tenancy import Tenancy
 from colab_persist_ext.vm.supervisor.projects.variables import Step, losses_of
 from colab_persist_ext.vm.supervisor.warnings import Warnings
-from colab_persist_ext.vm.terms import Terms
 
 _STARTING_OVER = Advice(
     "No checkpoint of this project reached Drive whole, so its workspace starts empty.",

@@ -3,7 +3,7 @@
 import json
 
 from colab_persist_ext.advice import Advice
-from colab_persist_ext.drafts import write_atomically
+from colab_persist_ext.base.drafts import write_atomically
 from colab_persist_ext.errors import KernelCrashedError
 from colab_persist_ext.events import Listener
 from colab_persist_ext.protocol import calls, wire

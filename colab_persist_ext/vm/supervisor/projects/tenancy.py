@@ -7,8 +7,8 @@ import os
 import shutil
 from collections.abc import Collection
 
+from colab_persist_ext.base.drafts import write_atomically
 from colab_persist_ext.checkpoints.repository import local_errors
-from colab_persist_ext.drafts import write_atomically
 from colab_persist_ext.events import format_names
 from colab_persist_ext.protocol.layout import Layout
 from colab_persist_ext.vm.supervisor.projects.elsewhere import users_entries

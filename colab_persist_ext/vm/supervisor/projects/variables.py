@@ -13,16 +13,16 @@ from typing import TypeVar
 import psutil
 
 from colab_persist_ext.advice import remedy
-from colab_persist_ext.drafts import write_atomically
+from colab_persist_ext.base.drafts import write_atomically
+from colab_persist_ext.base.masking import Secrets
 from colab_persist_ext.errors import CheckpointError, ColabPersistError, KernelCrashedError
 from colab_persist_ext.events import Listener, Progress, Stage, format_reasons
-from colab_persist_ext.masking import Secrets
 from colab_persist_ext.protocol import calls, wire
 from colab_persist_ext.protocol.layout import Layout
 from colab_persist_ext.protocol.records import Variables
+from colab_persist_ext.protocol.terms import Terms
 from colab_persist_ext.protocol.wire import KernelRequest
 from colab_persist_ext.vm.kernels import WAKE_SIGNAL, Kernel
-from colab_persist_ext.vm.terms import Terms
 
 R = TypeVar("R")
 _GRACE_SECONDS = 10

@@ -9,8 +9,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from colab_persist_ext.base.logs import logged
 from colab_persist_ext.errors import ColabPersistError, StoreError
-from colab_persist_ext.logs import logged
 from colab_persist_ext.protocol import calls
 from colab_persist_ext.stores.base import Storage
 from colab_persist_ext.stores.drive_mount import MOUNTING_KERNEL

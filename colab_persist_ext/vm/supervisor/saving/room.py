@@ -5,14 +5,14 @@ import time
 from dataclasses import dataclass
 
 from colab_persist_ext.checkpoints import Headroom
-from colab_persist_ext.checkpoints.retention import GRACE_SECONDS
+from colab_persist_ext.checkpoints.upkeep.retention import GRACE_SECONDS
 from colab_persist_ext.errors import ColabPersistError
 from colab_persist_ext.events import format_count, format_duration
+from colab_persist_ext.protocol.terms import Terms
 from colab_persist_ext.stores.base import Storage
 from colab_persist_ext.vm.supervisor.projects.project import Project
 from colab_persist_ext.vm.supervisor.projects.projects import Projects
 from colab_persist_ext.vm.supervisor.warnings import Warnings
-from colab_persist_ext.vm.terms import Terms
 
 _LONGEST_LIFE_SECONDS = 24 * 3600  # Colab's ceiling, on its largest plan.
 _UNTRIED_SECONDS = 6 * 3600  # Finding out whether deleting helps then costs a quarter of the room.

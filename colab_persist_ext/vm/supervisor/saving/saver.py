@@ -6,12 +6,12 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from colab_persist_ext.base.logs import logged
+from colab_persist_ext.base.masking import Secrets
+from colab_persist_ext.base.processes import open_for_writing
 from colab_persist_ext.checkpoints import Kind, Unsaved
 from colab_persist_ext.errors import CheckpointError, RuntimeBusyError
 from colab_persist_ext.events import Listener, Progress, format_names, ignore
-from colab_persist_ext.logs import logged
-from colab_persist_ext.masking import Secrets
-from colab_persist_ext.processes import open_for_writing
 from colab_persist_ext.protocol.records import FileTree, Preparation, ProjectSave, Variables
 from colab_persist_ext.protocol.wire import SealedError, StoreOfflineError
 from colab_persist_ext.stores.base import Storage

@@ -7,11 +7,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+from colab_persist_ext.base.logs import logged
 from colab_persist_ext.checkpoints import Pacer
 from colab_persist_ext.errors import ColabPersistError
 from colab_persist_ext.events import format_duration, ignore
-from colab_persist_ext.logs import logged
 from colab_persist_ext.protocol.records import Policy
+from colab_persist_ext.protocol.terms import Terms
 from colab_persist_ext.stores.base import Storage
 from colab_persist_ext.vm.supervisor.admission import Gate, Keeper
 from colab_persist_ext.vm.supervisor.projects.installs import Installs
@@ -20,7 +21,6 @@ from colab_persist_ext.vm.supervisor.projects.projects import Projects
 from colab_persist_ext.vm.supervisor.saving.room import Room
 from colab_persist_ext.vm.supervisor.saving.saver import Saver
 from colab_persist_ext.vm.supervisor.warnings import Warnings
-from colab_persist_ext.vm.terms import Terms
 
 _PRUNE_SECONDS = 3600
 _REVIEW_SECONDS = 60

@@ -17,10 +17,10 @@ from typing import BinaryIO, cast
 
 import psutil
 
-from ....logs import logged
-from ....masking import Secrets, StreamMask
-from ....protocol.records import ShellRequest
-from ..projects.project import Project
+from colab_persist_ext.base.logs import logged
+from colab_persist_ext.base.masking import Secrets, StreamMask
+from colab_persist_ext.protocol.records import ShellRequest
+from colab_persist_ext.vm.supervisor.projects.project import Project
 
 Emit = Callable[..., None]  # Takes the bytes and the other fields of a frame. It may block.
 

@@ -10,9 +10,9 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+from colab_persist_ext.base.logs import logged
+from colab_persist_ext.base.masking import Secrets
 from colab_persist_ext.errors import TransferError
-from colab_persist_ext.logs import logged
-from colab_persist_ext.masking import Secrets
 from colab_persist_ext.protocol.records import Activity, Frame, ShellRequest
 from colab_persist_ext.protocol.wire import NotReadyError
 from colab_persist_ext.vm.supervisor.admission import Gate

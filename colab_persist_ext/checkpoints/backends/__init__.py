@@ -1,0 +1,1 @@
+"""The places where checkpoints are kept, behind one interface."""

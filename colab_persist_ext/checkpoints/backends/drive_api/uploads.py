@@ -1,0 +1,122 @@
+"""Sends one file's bytes. Its id is chosen beforehand, so that no repeat can make a twin."""
+
+import json
+import os
+from collections.abc import Callable
+from typing import Any, BinaryIO
+from urllib.parse import urlsplit
+
+import requests
+
+from colab_persist_ext.checkpoints.backends.drive_api.client import FILES, Client, document
+from colab_persist_ext.checkpoints.backends.drive_api.failures import NotFoundError, TransientError
+
+FIELDS = "id,name,size,sha256Checksum,md5Checksum,trashed"
+CHUNK_BYTES = 16 * 1024**2  # Drive takes only multiples of 256 KiB.
+_MULTIPART_BYTES = 4 * 1024**2
+_UPLOAD = "/upload" + FILES
+
+
+def upload(
+    client: Client,
+    metadata: dict[str, Any],
+    source: BinaryIO,
+    size: int,
+    advance: Callable[[int], None],
+) -> dict[str, Any]:
+    """Drive's description of the new file."""
+    if size > _MULTIPART_BYTES:
+        response = _Resumable(client, metadata, source, size, advance).run()
+    else:
+        source.seek(0)
+        response = _multipart(client, metadata, source.read(size))
+        advance(size)
+    if response.status_code == 409:  # An earlier try worked, and its reply was lost.
+        return client.get(f"{FILES}/{metadata['id']}", fields=FIELDS)
+    return document(response)
+
+
+def _multipart(client: Client, metadata: dict[str, Any], content: bytes) -> requests.Response:
+    boundary = os.urandom(16).hex()
+    head = (
+        f"--{boundary}\r\nContent-Type: application/json\r\n\r\n{json.dumps(metadata)}\r\n"
+        f"--{boundary}\r\nContent-Type: application/octet-stream\r\n\r\n"
+    )
+    return client.request(
+        "POST",
+        _UPLOAD,
+        params={"uploadType": "multipart", "fields": FIELDS},
+        headers={"Content-Type": f"multipart/related; boundary={boundary}"},
+        data=head.encode() + content + f"\r\n--{boundary}--".encode(),
+    )
+
+
+class _Resumable:
+    def __init__(
+        self,
+        client: Client,
+        metadata: dict[str, Any],
+        source: BinaryIO,
+        size: int,
+        advance: Callable[[int], None],
+    ) -> None:
+        self._client = client
+        self._metadata = metadata
+        self._source = source
+        self._size = size
+        self._advance = advance
+        self._session: str | None = None
+        self._stored: int | None = None  # Unknown after a failure.
+        self._furthest = 0
+
+    def run(self) -> requests.Response:
+        # Only new ground renews the attempts, so sessions that keep expiring end in an error.
+        while (response := self._client.retry(self._gain_ground)) is None:
+            pass
+        self._advance(self._size - self._furthest)
+        return response
+
+    def _gain_ground(self) -> requests.Response | None:
+        """Drive's last reply, or None as soon as it holds more of the file than ever before."""
+        if self._session is None:
+            if (response := self._open_session()).status_code == 409:
+                return response
+            # Only the path is kept, so that the token goes to no other host.
+            address = urlsplit(response.headers.get("Location", ""))
+            self._session, self._stored = f"{address.path}?{address.query}", 0
+        while True:
+            before = self._stored
+            if (response := self._put(self._session)).status_code != 308:
+                return response
+            last_byte = response.headers.get("Range", "").rpartition("-")[2]
+            self._stored = int(last_byte) + 1 if last_byte else 0
+            if self._stored > self._furthest:
+                self._advance(self._stored - self._furthest)
+                self._furthest = self._stored
+                return None
+            if before is not None and self._stored <= before:
+                raise TransientError("Drive keeps none of what is sent. Try again later.")
+
+    def _open_session(self) -> requests.Response:
+        return self._client.send(
+            "POST",
+            _UPLOAD,
+            params={"uploadType": "resumable", "fields": FIELDS},
+            headers={"X-Upload-Content-Length": str(self._size)},
+            json=self._metadata,
+        )
+
+    def _put(self, session: str) -> requests.Response:
+        """Send the next chunk or, after a failure, ask how much arrived."""
+        offset, self._stored = self._stored, None
+        chunk, extent = b"", "*"
+        if offset is not None:
+            self._source.seek(offset)
+            if chunk := self._source.read(min(CHUNK_BYTES, self._size - offset)):
+                extent = f"{offset}-{offset + len(chunk) - 1}"
+        headers = {"Content-Range": f"bytes {extent}/{self._size}"}
+        try:
+            return self._client.send("PUT", session, headers=headers, data=chunk)
+        except NotFoundError:
+            self._session = None
+            raise TransientError("Drive dropped the upload. Try again later.") from None

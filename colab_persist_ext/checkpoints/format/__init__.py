@@ -1,0 +1,1 @@
+"""What a checkpoint consists of: chunks, packs, trees and manifests."""

@@ -1,0 +1,1 @@
+"""Reading a folder into a checkpoint."""

@@ -1,0 +1,130 @@
+"""Reads one file into chunks: a version of it that really existed, or nothing."""
+
+import os
+import stat
+import time
+from collections.abc import Iterator
+from functools import cached_property
+from io import FileIO
+
+from colab_persist_ext.checkpoints.format.chunker import (
+    MIN_CHUNK,
+    Cutter,
+    Piece,
+    best_cutter,
+    split,
+)
+from colab_persist_ext.checkpoints.format.pack_writer import PackWriter
+from colab_persist_ext.checkpoints.format.tree import Chunk, Entry
+from colab_persist_ext.checkpoints.progress import Meter
+from colab_persist_ext.checkpoints.saving.scan import Stamp, changed_at, has_settled, stamp_of
+from colab_persist_ext.checkpoints.saving.secrecy import SecretSearch
+from colab_persist_ext.checkpoints.saving.stability import (
+    GrowthWatch,
+    is_open_for_writing,
+    starts_with,
+)
+
+_REWRITE_PATIENCE = 15
+"""Replacing a good version with a growing one takes this many times the usual patience."""
+
+# The path may have become a link or a pipe since the scan.
+_OPEN_FLAGS = getattr(os, "O_NOFOLLOW", 0) | getattr(os, "O_NONBLOCK", 0)
+
+
+class UnstableError(Exception):
+    """The file cannot be read consistently now."""
+
+
+def open_file(location: str) -> FileIO:
+    return FileIO(location, opener=lambda path, flags: os.open(path, flags | _OPEN_FLAGS))
+
+
+class FileCapture:
+    def __init__(
+        self,
+        packs: PackWriter,
+        secrets: SecretSearch,
+        patience: float,
+        watch: GrowthWatch,
+        meter: Meter,
+    ) -> None:
+        self._packs = packs
+        self._secrets = secrets
+        self._patience = patience
+        self._watch = watch
+        self._meter = meter
+
+    @cached_property
+    def _cut(self) -> Cutter:
+        return best_cutter()
+
+    def capture(
+        self, location: str, previous: Entry | None, *, last_try: bool
+    ) -> tuple[Entry, Stamp | None] | None:
+        """The file's entry, and its stamp if that can vouch for the content. None if it is gone."""
+        try:
+            file = open_file(location)
+        except FileNotFoundError:
+            return None
+        except OSError as error:
+            raise UnstableError from error
+        with file, self._packs.transaction():
+            before = os.fstat(file.fileno())
+            if not stat.S_ISREG(before.st_mode):
+                raise UnstableError
+            has_writer = is_open_for_writing(file)
+            if has_writer:
+                self._require_rest_or_growth(file, before, location, previous, last_try)
+            settled = not has_writer and has_settled(stamp_of(before))
+            chunks = self._store(file, before.st_size)
+            entry = Entry("file", stat.S_IMODE(before.st_mode), before.st_mtime_ns, chunks)
+            vouched = settled and stamp_of(os.fstat(file.fileno())) == stamp_of(before)
+            if not vouched:
+                if entry.size != before.st_size or not starts_with(file, chunks):
+                    raise UnstableError
+                after = os.fstat(file.fileno())
+                if (after.st_size, after.st_mtime_ns) != (before.st_size, before.st_mtime_ns):
+                    self._require_growth(file, location, previous)
+        self._watch.forget(location)
+        return entry, stamp_of(before) if vouched else None
+
+    def _require_rest_or_growth(
+        self,
+        file: FileIO,
+        status: os.stat_result,
+        location: str,
+        previous: Entry | None,
+        last_try: bool,
+    ) -> None:
+        """A writer that pauses halfway leaves a file that reads the same twice, and is torn."""
+        if not status.st_size and previous and previous.chunks and not last_try:
+            raise UnstableError  # Truncation shows in the size before it shows in the times.
+        if time.time() - changed_at(status) / 1e9 < self._patience:
+            self._require_growth(file, location, previous)
+            file.seek(0)
+
+    def _require_growth(self, file: FileIO, location: str, previous: Entry | None) -> None:
+        """Part of a file that is being written is a true version only if it is appended to."""
+        saved = previous.chunks if previous else ()
+        if saved and starts_with(file, saved):
+            return
+        seconds = self._watch.seconds_growing(file, location)
+        if seconds is None or seconds < self._patience * (_REWRITE_PATIENCE if saved else 1):
+            raise UnstableError
+
+    def _store(self, file: FileIO, size: int) -> tuple[Chunk, ...]:
+        pieces = self._secrets.screen(self._read(file, size))
+        # Handing a small file to another thread would cost more than storing it.
+        stored = self._packs.add_all(pieces) if size > MIN_CHUNK else map(self._packs.add, pieces)
+        chunks = []
+        for chunk in stored:
+            chunks.append(chunk)
+            self._meter.advance(size=chunk.size)
+        return tuple(chunks)
+
+    def _read(self, file: FileIO, size: int) -> Iterator[Piece]:
+        try:
+            yield from split(file, size, self._cut)
+        except OSError as error:
+            raise UnstableError from error

@@ -1,0 +1,1 @@
+"""Keeping a store small and sound: pruning, compacting, verifying and copying."""
