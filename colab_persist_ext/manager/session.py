@@ -228,6 +228,7 @@ class SessionManager(FolderManager):
             in_content,
             fetch,
         )
+        work.retries = retries
         parts.visitors.arrive(work, listener)
         scope = {"__name__": "__main__"} if namespace is None else namespace
         return parts.cells.run(code, work, scope, ask, comms, retries, listener)
@@ -459,7 +460,7 @@ class SessionManager(FolderManager):
             fetch,
         )
         check_positive("The grace", grace or None)
-        work.grace = grace
+        work.grace, work.retries = grace, retries
         parts.visitors.arrive(work, listener)
         row = parts.job_starts.start(task, work, request_id, listener)
         if follow:

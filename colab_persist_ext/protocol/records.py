@@ -149,6 +149,7 @@ class CellRequest:
     number: int | None = None  # Its notebook's count, for tracebacks.
     job: str | None = None  # The notebook's job that it is a cell of.
     starts_over: bool = False  # Whether it begins in the project's folder, wherever the last ended.
+    has_retries: bool = False  # Whether the user asked for it to go on after a reclaim.
     secrets: dict[str, str] = field(default_factory=dict, repr=False)
 
 
@@ -265,6 +266,7 @@ class JobRequest:
     grace: float = 0  # How long its runtime waits after a failure, before `stop_after` holds.
     sweep: SweepPlan | None = None  # Its trials run `command`, each within `timeout`.
     notebook: NotebookPlan | None = None  # Its cells are run as `cell` would be.
+    has_retries: bool = False  # Whether the user asked for it to go on after a reclaim.
     secrets: dict[str, str] = field(default_factory=dict, repr=False)
 
 

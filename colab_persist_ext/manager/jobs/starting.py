@@ -183,6 +183,7 @@ class JobStarts:
             is_shared=self._ledger.has_other_users(runtime.allocation),
             secrets=work.secrets,
             grace=work.grace,
+            has_retries=work.retries > 0,
         )
         if not isinstance(task, Script):
             code, plan = (task, None) if isinstance(task, str) else ("", task.plan)

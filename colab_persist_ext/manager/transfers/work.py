@@ -48,6 +48,7 @@ class Work:
         check_positive("The timeout", timeout)
         self.target, self.project, self.timeout, self.stop = target, target.project, timeout, stop
         self.grace = 0.0
+        self.retries = 0
         self.caller, self.in_content = caller, in_content
         patterns = tuple(map(workspace_path, [fetch] if isinstance(fetch, str) else fetch))
         self.delivery = Delivery(str(caller.folder if caller else Path.cwd()), patterns)
@@ -96,6 +97,7 @@ class Work:
             outputs=self._outputs,
             client_python=sys.version_info[:2],
             number=self.caller.cell_number if self.caller else None,
+            has_retries=self.retries > 0,
             secrets=self.secrets,
         )
 
