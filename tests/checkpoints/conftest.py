@@ -8,8 +8,8 @@ from colab_persist_ext.checkpoints import (
     Repository,
     SaveOptions,
     Workspace,
-    pack_writer,
 )
+from colab_persist_ext.checkpoints.format import pack_writer
 from tests.checkpoints.trees import KIB, picture, write
 
 MINUTE, HOUR, DAY = 60, 3600, 86400

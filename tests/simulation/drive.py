@@ -11,11 +11,11 @@ import pytest
 from colab_persist_ext.checkpoints import (
     FolderStore,
     Repository,
-    compaction,
-    layout,
     repository,
-    save,
 )
+from colab_persist_ext.checkpoints.format import layout
+from colab_persist_ext.checkpoints.saving import save
+from colab_persist_ext.checkpoints.upkeep import compaction
 from colab_persist_ext.errors import StoreError
 from colab_persist_ext.stores import drive_mount
 from tests.simulation.world import SimulatedProvider, World, simulated
