@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from colab_persist_ext.advice import Advice, Remedy
 
-Stage = Literal["provision", "restore", "checkpoint", "verify", "transfer", "cleanup"]
+Stage = Literal["provision", "restore", "checkpoint", "verify", "transfer", "cleanup", "wait"]
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,13 @@ class Receipt:
     stage: Stage
     text: str
     ok: bool = True
+
+
+@dataclass(frozen=True)
+class StageEnded(Receipt):
+    """A stage has ended with nothing to tell, so its progress can be taken off the screen."""
+
+    text: str = ""
 
 
 @dataclass(frozen=True)

@@ -30,10 +30,10 @@ def sandbox(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def loopback_only(sandbox):
-    """Fail a test for a refused connection even if the code under test swallowed the error."""
+    """Fail a test for a refused connection or a fault, even if the code under test went on."""
     yield
     record = sandbox / "attempts.txt"
     if record.exists():
         attempts = record.read_text()
         record.unlink()
-        pytest.fail(f"tried to leave loopback:\n{attempts}")
+        pytest.fail(f"tried to leave loopback, or logged a fault:\n{attempts}")

@@ -3,15 +3,19 @@
 import logging
 import os
 import re
-from contextlib import suppress
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from logging.handlers import RotatingFileHandler
 from pathlib import Path
 from typing import Any
 
 from colab_persist_ext.base.masking import Secrets
+from colab_persist_ext.errors import ColabPersistError, RemoteError
 
 CLIENT_LOG = "client.log"
 _FILE_BYTES = 1 << 20
+_NOTABLE_SECONDS = 1
 _ADDRESS = re.compile(r"\b(?:https?|wss?)://\S*[^\s.,)'\"]|(?<=url: )/\S+")
 _package = logging.getLogger("colab_persist_ext")
 _package.setLevel(logging.DEBUG)
@@ -32,6 +36,28 @@ class logged(suppress):  # noqa: N801
                 log = logging.getLogger(traceback.tb_frame.f_globals["__name__"])
                 log.log(level, "Went on after %s: %s", kind.__name__, str(error), stacklevel=2)
         return is_swallowed
+
+
+@contextmanager
+def timed(log: logging.Logger, what: str, is_routine: bool = False) -> Iterator[None]:
+    """Log how a step ended, and after how long. A routine one only if it was slow or failed."""
+    began, ending = time.monotonic(), "done"
+    try:
+        yield
+    except BaseException as error:
+        is_routine, ending = False, type(error).__name__
+        if isinstance(error, ColabPersistError) and not isinstance(error, RemoteError):
+            ending += f" ({error})"  # The text of other errors may hold the user's data.
+        raise
+    finally:
+        seconds = time.monotonic() - began
+        if seconds > _NOTABLE_SECONDS or not is_routine:
+            log.info("%s: %s after %.2f s", what, ending, seconds, stacklevel=3)
+
+
+def fault(text: str) -> None:
+    """Our own code has broken one of its rules. The work goes on, and any test fails."""
+    _package.critical("Fault: %s", text, stack_info=True, stacklevel=2)
 
 
 class LogFile(RotatingFileHandler):

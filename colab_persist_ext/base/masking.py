@@ -21,7 +21,7 @@ class Secrets:
         self.values = tuple(sorted({*self.values, *new}, key=len, reverse=True))
 
     def searched(self) -> tuple[str, ...]:
-        """Those that keep a file or a variable out of a checkpoint."""
+        """The secrets that are long enough to keep a file or a variable out of a checkpoint."""
         return tuple(value for value in self.values if len(value) >= _SHORTEST_SEARCHED)
 
     def mask(self, value: Any) -> Any:

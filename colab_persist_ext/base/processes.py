@@ -30,7 +30,7 @@ class ProcessId:
 
 
 def marked(variable: str, value: str, roots: Iterable[psutil.Process] = ()) -> set[psutil.Process]:
-    """Those with `variable=value` in their environment, `roots`, and all their descendants.
+    """The processes with `variable=value` in their environment, `roots`, and all descendants.
 
     The variable finds daemons that left their parent; descent finds those that dropped it.
     """
