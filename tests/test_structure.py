@@ -106,6 +106,12 @@ def test_only_the_lifecycle_changes_an_allocation():
     assert {path.rpartition("/")[0] for path in changers} == {"manager/lifecycle"}
 
 
+def test_every_lock_of_the_client_and_the_supervisor_has_a_rank():
+    rooms = ("manager/", "jupyter/", "stores/", "protocol/", "vm/supervisor/")
+    kinds = ("threading.Lock", "threading.RLock", "threading.Condition")
+    assert [p for p, n in nodes(ast.Attribute, inside=rooms) if ast.unparse(n) in kinds] == []
+
+
 def test_every_state_is_reached_and_every_open_one_can_be_left():
     steps = [step for change in Change for step in change.value.items() if step[0] != step[1]]
     assert {after for _, after in steps} == set(State)

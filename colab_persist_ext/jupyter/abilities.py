@@ -1,9 +1,11 @@
 """Which of the faster routes get through the proxy in front of a server."""
 
+import logging
 from collections.abc import Callable, Mapping
 from typing import Literal
 
 Ability = Literal["raw_files", "binary_frames"]
+_log = logging.getLogger(__name__)
 
 
 class Abilities:
@@ -18,5 +20,6 @@ class Abilities:
 
     def note(self, ability: Ability, works: bool) -> None:
         if ability not in self._found:
+            _log.info("The proxy %s %s", "carries" if works else "does not carry", ability)
             self._found[ability] = works
             self._record(ability, works)

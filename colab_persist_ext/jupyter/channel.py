@@ -2,6 +2,8 @@
 
 import enum
 import functools
+import logging
+import os
 import queue
 import threading
 import time
@@ -9,15 +11,17 @@ import uuid
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
 from contextlib import contextmanager
+from contextvars import copy_context
 from socket import SHUT_RDWR
 from typing import Any, TypeVar, cast
 
 import websocket
-from tornado.util import _websocket_mask as websocket_mask
 
 from colab_persist_ext.advice import remedy
 from colab_persist_ext.base.addresses import is_loopback
-from colab_persist_ext.base.logs import logged
+from colab_persist_ext.base.locks import Lock, Rank
+from colab_persist_ext.base.logs import logged, timed
+from colab_persist_ext.base.waits import Wait
 from colab_persist_ext.errors import ColabPersistError, KernelStartError
 from colab_persist_ext.jupyter.messages import Message
 from colab_persist_ext.jupyter.server import (
@@ -31,9 +35,10 @@ T = TypeVar("T")
 _PING_SECONDS = 20
 _TRUSTED_SECONDS = 2  # A socket that has been quiet for longer may have died unnoticed.
 _ECHO_SECONDS = 5  # How long such a socket has to show that it lives.
-_START_SECONDS = 3
+_START_SECONDS = 2
 _CONTROL_FRAME_BYTES = 125
 _HANDSHAKE_SECONDS = 70  # The server first waits up to a minute for a new kernel.
+_log = logging.getLogger(__name__)
 
 
 class Break(enum.Enum):
@@ -49,14 +54,43 @@ Inbox = queue.SimpleQueue[Message | Break]
 class _Frame(websocket.ABNF):
     """The library masks in Python, which takes longer than all else in an upload."""
 
-    def _get_masked(self, mask_key: Any) -> bytes:
-        return bytes(mask_key + websocket_mask(mask_key, cast(bytes, self.data)))
+    def format(self) -> bytes:
+        try:
+            from tornado.speedups import websocket_mask
+        except ImportError:
+            return super().format()
+        data, key = cast(bytes, self.data), os.urandom(4)
+        plain = websocket.ABNF(fin=1, opcode=self.opcode, mask_value=0, data=data).format()
+        head = bytearray(plain[: len(plain) - len(data)])
+        head[1] |= 0x80  # The bit that says that a key and masked data follow.
+        return b"".join((head, key, websocket_mask(key, data)))
+
+
+class _WatchedLine:
+    """A TCP socket that notes when data last moved, which tells a long message from no answer."""
+
+    def __init__(self, line: Any) -> None:
+        self._line, self.moved_at = line, 0.0
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._line, name)
+
+    def recv(self, size: int) -> bytes:
+        return self._note(self._line.recv(size))
+
+    def send(self, data: bytes) -> int:
+        return int(self._line.send(self._note(data)))
+
+    def _note(self, data: bytes) -> bytes:
+        if len(data) > _CONTROL_FRAME_BYTES:
+            self.moved_at = time.monotonic()
+        return data
 
 
 class _Socket(websocket.WebSocket):
-    """Knows when data last moved, which tells a long message from no answer."""
+    """Its reader's thread sets `heard_at` and `has_pongs`."""
 
-    moved_at = 0.0
+    line: _WatchedLine
     heard_at = 0.0  # By the wall clock, which goes on while a laptop sleeps and its sockets die.
     has_pongs = False  # Colab's proxy may answer no ping, so none is waited for until one has been.
     is_kept_ready = False
@@ -65,22 +99,12 @@ class _Socket(websocket.WebSocket):
     def is_trusted(self) -> bool:
         return 0 <= time.time() - self.heard_at < _TRUSTED_SECONDS
 
-    def _recv(self, bufsize: int) -> Any:
-        data = super()._recv(bufsize)  # type: ignore[no-untyped-call]
-        self._note(len(data))
-        return data
-
-    def _send(self, data: Any) -> Any:
-        self._note(len(data))
-        return super()._send(data)
-
-    def _note(self, size: int) -> None:
-        if size > _CONTROL_FRAME_BYTES:
-            self.moved_at = time.monotonic()
-
 
 class KernelChannel:
-    """Replies go to the inbox of their request, and all else to `on_stray`, on a reader thread."""
+    """Replies go to the inbox of their request, and all else to `on_stray`, on a reader thread.
+
+    `_connecting` is held to open a socket. Any thread may abandon one, which tells every inbox.
+    """
 
     def __init__(
         self,
@@ -98,12 +122,12 @@ class KernelChannel:
         self._heard = threading.Event()
         self.is_retired = False
         self._inboxes: dict[str, Inbox] = {}
-        self._connecting = threading.Lock()
+        self._connecting = Lock(Rank.CHANNEL, purpose="a connection to the kernel")
 
     @property
     def moved_at(self) -> float:
         """When a message last made headway in either direction, on `time.monotonic`."""
-        return socket.moved_at if (socket := self._socket) else 0
+        return socket.line.moved_at if (socket := self._socket) else 0
 
     @property
     def is_open(self) -> bool:
@@ -145,14 +169,15 @@ class KernelChannel:
             threading.Thread(target=self._keep_pinging, args=(socket,), daemon=True).start()
 
     def is_kernel_idle(self) -> bool:
-        """As Jupyter sees it."""
+        """Whether Jupyter's server believes that the kernel runs nothing."""
         return self._server.kernel_states().get(self._kernel or "") != "busy"
 
     def restart(self) -> None:
         """Have Jupyter put a new process in the kernel's place."""
         self.close()
-        self._kernel = self._server.open_kernel(self._path)
-        self._server.restart_kernel(self._kernel)
+        with timed(_log, f"Restarting {self._path}"):
+            self._kernel = self._server.open_kernel(self._path)
+            self._server.restart_kernel(self._kernel)
 
     def start_for(self, work: Callable[[], T], diagnose: Callable[[], None] = lambda: None) -> T:
         """Do `work`, which needs the kernel, or raise as soon as none is going to start.
@@ -168,10 +193,12 @@ class KernelChannel:
             except BaseException as error:
                 outcome.set_exception(error)
 
-        threading.Thread(target=run, daemon=True).start()
+        threading.Thread(target=copy_context().run, args=(run,), daemon=True).start()
         diagnose_once, has_lost_one = functools.cache(diagnose), False
+        waiting = Wait()
         try:
             while wait([outcome], _START_SECONDS).not_done:
+                waiting.say("Waiting for a kernel to start")
                 diagnose_once()
                 if (kernel := self._kernel) and kernel not in self._server.kernel_states():
                     if has_lost_one:
@@ -186,6 +213,8 @@ class KernelChannel:
             self.is_retired = True
             self.close()
             raise
+        finally:
+            waiting.end()
         return outcome.result()
 
     @contextmanager
@@ -237,8 +266,9 @@ class KernelChannel:
         return False
 
     def _open(self) -> _Socket:
-        self._kernel = self._kernel or self._server.open_kernel(self._path)
-        return self._server.persist(self._handshake)
+        with timed(_log, f"Connecting to {self._path}"):
+            self._kernel = self._kernel or self._server.open_kernel(self._path)
+            return self._server.persist(self._handshake)
 
     def _handshake(self, address: Address) -> _Socket:
         if self.is_retired:
@@ -253,6 +283,7 @@ class KernelChannel:
                 redirect_limit=0,
                 http_no_proxy=["*"] if is_loopback(base) else None,
             )
+            socket.sock = socket.line = _WatchedLine(socket.sock)  # type: ignore[assignment]
             socket.ping()  # To learn whether pings are answered.
         except websocket.WebSocketBadStatusException as error:
             raise AttemptError(f"HTTP {error.status_code}", error.status_code) from None
@@ -276,9 +307,8 @@ class KernelChannel:
                 for message in self._receive(socket):
                     if message.state in ("restarting", "dead"):
                         self._tell_all(Break.KERNEL_DIED)
-                        if message.state == "dead":  # Jupyter has given it up.
-                            return
-                    elif "colab_msg_id" in message.metadata:  # Colab asks any client for these.
+                        return  # The next one may have other ports, which this socket would miss.
+                    if "colab_msg_id" in message.metadata:  # Colab asks any client for these.
                         self._on_stray(self, message)
                     elif inbox := self._inboxes.get(message.parent_id or ""):
                         inbox.put(message)

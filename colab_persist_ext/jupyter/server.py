@@ -1,8 +1,6 @@
 """The REST API. Every request here can safely be repeated, and is, while the server is away."""
 
 import json
-import logging
-import time
 from collections.abc import Callable, Iterator, Mapping
 from email.utils import parsedate_to_datetime
 from typing import Any, Protocol, TypeVar
@@ -12,13 +10,13 @@ import pybase64
 import requests
 
 from colab_persist_ext.base.addresses import is_loopback
+from colab_persist_ext.base.backoff import Backoff
 from colab_persist_ext.base.connections import Connections
 from colab_persist_ext.errors import RuntimeUnreachableError
 from colab_persist_ext.jupyter.abilities import Abilities
 
 T = TypeVar("T")
 PATIENCE_SECONDS = 180  # A new Colab VM can take this long, and may restart its server once.
-_log = logging.getLogger(__name__)
 _TIMEOUTS = (10, 60)
 _PASSING = (None, 408, 429, 500, 502, 503, 504)
 _STALE_TOKEN = (401, 403, 404)
@@ -115,38 +113,41 @@ class JupyterServer:
         return self.persist(attempt, patience)
 
     def persist(self, attempt: Callable[[Address], T], patience: float = PATIENCE_SECONDS) -> T:
-        """Repeat `attempt` until it works, the server is known to be gone, or patience ends.
+        """Repeat `attempt` until it works, the server is known to be gone, or patience ends."""
 
-        Patience counts from the first failure, since a sound attempt may take any time.
-        """
-        deadline, pause, renewed = None, 0.1, False
-        while True:
+        def with_fresh_access() -> T:
             try:
-                return attempt(self.access.current())
-            except requests.RequestException as error:
-                failure = AttemptError(type(error).__name__)
-            except AttemptError as error:
-                failure = error
-            _log.info("A request to the runtime failed: %s", failure)
-            deadline = deadline or time.monotonic() + patience
-            # An expired token, a missing file and a dead machine can all look like this.
-            if failure.status == 404 and renewed and self._is_answering():
-                raise NoSuchResourceError("The runtime lacks a file or kernel. Try again.")
-            refused = failure.status not in (*_PASSING, *_STALE_TOKEN)
-            if refused or (renewed and time.monotonic() > deadline):
-                raise _unreachable(failure)
-            if renewed or failure.status not in _STALE_TOKEN:
-                self.access.pause(pause)
-                pause = min(pause * 2, 5)
-            renewed = self.access.renew()
-            if not renewed and time.monotonic() > deadline:
-                raise _unreachable(failure)
-            if not renewed:
-                self.access.pause(pause)
+                return self._try(attempt)
+            except AttemptError as failure:
+                if failure.status not in (*_PASSING, *_STALE_TOKEN):
+                    raise _unreachable(failure) from None
+                # An expired token, a missing file and a dead machine can all look alike.
+                if not self.access.renew():
+                    raise
+            try:
+                return self._try(attempt)
+            except AttemptError as failure:
+                if failure.status == 404 and self._is_answering():
+                    text = "The runtime lacks a file or kernel. Try again."
+                    raise NoSuchResourceError(text) from None
+                raise
+
+        try:
+            backoff = Backoff(0.1, 5, patience)
+            return backoff.retry(with_fresh_access, AttemptError, "the runtime", self.access.pause)
+        except AttemptError as failure:
+            raise _unreachable(failure) from None
 
     def close(self) -> None:
         """Drop the open connections. A later request makes a new one."""
         self._http.close()
+
+    def _try(self, attempt: Callable[[Address], T]) -> T:
+        try:
+            return attempt(self.access.current())
+        except requests.RequestException as error:
+            cause = type(error).__name__  # The error itself holds the address.
+        raise AttemptError(cause)
 
     def _is_answering(self) -> bool:
         """A machine that is starting or dying is listed, and yet has nothing behind its proxy."""

@@ -3,9 +3,9 @@
 from colab_persist_ext.base import logs
 from colab_persist_ext.manager.cells.runner import CellRunner
 from colab_persist_ext.manager.connection.stores import Stores
-from colab_persist_ext.manager.diagnostics.overview import Overview
 from colab_persist_ext.manager.history.catalogue import Catalogue
 from colab_persist_ext.manager.history.restoring import Restoring
+from colab_persist_ext.manager.jobs.endings import Endings
 from colab_persist_ext.manager.jobs.ephemeral import Compute
 from colab_persist_ext.manager.jobs.following import JobFollower
 from colab_persist_ext.manager.jobs.starting import JobStarts
@@ -17,6 +17,7 @@ from colab_persist_ext.manager.lifecycle.runtimes import Runtimes
 from colab_persist_ext.manager.lifecycle.stopping import Stopping
 from colab_persist_ext.manager.lifecycle.switching import Switching
 from colab_persist_ext.manager.lifecycle.workspaces import Workspaces
+from colab_persist_ext.manager.overview import Overview
 from colab_persist_ext.manager.settings import Settings
 from colab_persist_ext.manager.streams.opening import Streams
 from colab_persist_ext.manager.transfers.reading import Reading
@@ -41,12 +42,11 @@ class Parts:
         self.catalogue = Catalogue(settings, ledger, machines, reading)
         self.streams = Streams(ledger, machines, runtimes, workspaces)
         self.visitors = Visitors(settings, ledger)
-        self.jobs = jobs = JobFollower(
-            settings, ledger, machines, stores, runtimes, stopping, reading
-        )
-        self.cells = CellRunner(settings, ledger, runtimes, workspaces, stopping, jobs)
+        endings = Endings(settings, ledger, stores, runtimes, workspaces, stopping)
+        self.jobs = jobs = JobFollower(ledger, machines, runtimes, stopping, reading, endings)
+        self.cells = CellRunner(settings, ledger, runtimes, workspaces, stopping, jobs, endings)
         self.restoring = Restoring(ledger, stores, runtimes, workspaces, reading)
-        self.job_starts = starts = JobStarts(ledger, runtimes, workspaces, stopping, jobs)
+        self.job_starts = starts = JobStarts(ledger, runtimes, workspaces, stopping, jobs, endings)
         self.compute = Compute(settings, ledger, machines, starts, jobs)
         self.sweeps = Sweeps(
             ledger, machines, runtimes, workspaces, stopping, starts, jobs, self.catalogue.copy

@@ -86,7 +86,7 @@ class RuntimeStatus:
     release_in: float | None = None
     resources: Resources | None = None
     warnings: tuple[str, ...] = ()
-    id: str = ""  # Another for each machine that has had this name.
+    id: str = ""  # Tells this machine from earlier ones of the same name.
     samples: tuple[Sample, ...] = ()
     save_ages: tuple[float, ...] = ()  # How many seconds ago its checkpoints were made.
     seconds_at_risk: float | None = None  # The work that a reclaim would cost now.
@@ -126,7 +126,7 @@ class WorkspaceResult:
 
 @dataclass(frozen=True)
 class StopResult:
-    """`spared` says why an implicit stop left the runtime up."""
+    """`spared` says why work with `stop=True` left its runtime up, if it did."""
 
     runtime: str
     runtime_cleanup: Cleanup
@@ -181,7 +181,7 @@ class Check:
 
 @dataclass(frozen=True)
 class Forward:
-    """Only a page that knows `entrance` can link to the port, or frame it."""
+    """A forwarded port. Another site can link to it or frame it only through `entrance`."""
 
     runtime: str
     port: int
@@ -201,7 +201,7 @@ class ListedFile:
 
 @dataclass(frozen=True)
 class FileListing:
-    """`checkpoint` is `None` for a running runtime. `last_known` means that it is the ledger's."""
+    """`checkpoint` is `None` for a running runtime. `last_known` marks a list from the ledger."""
 
     project: str
     files: tuple[ListedFile, ...]
@@ -212,14 +212,14 @@ class FileListing:
 
 @dataclass(frozen=True)
 class Sweep:
-    """`jobs` has one for each runtime that got trials."""
+    """The trials of a sweep, and the job that ran them on each runtime."""
 
     trials: tuple[TrialRecord, ...]
     jobs: tuple[Job, ...]
 
     @property
     def rows(self) -> list[dict[str, Any]]:
-        """One for each trial, as `pandas.DataFrame` takes them."""
+        """A row for each trial, in the form that `pandas.DataFrame` takes."""
         rows = []
         for trial in self.trials:
             row: dict[str, Any] = {
@@ -260,7 +260,7 @@ class ProjectList:
 
 @dataclass(frozen=True)
 class Removal:
-    """In bytes. What is `binned` counts against Drive's quota until the bin is emptied."""
+    """Sizes are in bytes. What is `binned` counts against the quota until the bin is emptied."""
 
     project: str
     checkpoints: int

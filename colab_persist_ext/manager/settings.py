@@ -71,7 +71,7 @@ class _Location(Unicode[Any, Any]):
 
 
 class _Amount(Float[Any, Any]):
-    """A number above zero. To Python, but to nobody else, `true` is one."""
+    """A number above zero. `True` is refused, although Python counts it as 1."""
 
     info_text = "a number"
 
@@ -143,7 +143,7 @@ class Settings(Configurable):
 
     def __init__(self, **settings: Any) -> None:
         self._chosen: set[str] = set()
-        self._stored: set[str] = set()  # The names in files.
+        self._stored: set[str] = set()  # The settings that came from a file.
         self._origins: dict[str, str] = {}
         self._refused: dict[str, str] = {}
         self._file_faults: dict[str, str] = {}

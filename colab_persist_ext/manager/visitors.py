@@ -27,7 +27,7 @@ class Visitors:
     _place: str = "Another client"  # What the others call this one.
 
     def arrive(self, work: Work, listener: Listener) -> None:
-        """Before work. It writes nothing unless there is something to tell."""
+        """Call before work, to hear what others have done. It writes only if something changed."""
         if work.caller is None:
             return
         ledger, self._place = self._ledger, str(work.caller.place)

@@ -18,7 +18,7 @@ _STEP_BYTES = 1 << 20
 
 
 def wrap(name: str, data: Data) -> tuple[Blob, Data | None]:
-    """The blob, and what must be put under its name, unless it is small enough to hold that."""
+    """Returns a blob and the bytes to store under its name. A small one holds them itself."""
     plain_size = None
     if compresses([data]):
         plain_size, data = len(data), zlib.compress(data, 1)
@@ -33,7 +33,7 @@ def inline_data(blob: Blob) -> bytes:
 
 
 def unwrap(blob: Blob, pieces: Iterable[bytes]) -> Iterator[bytes]:
-    """The plain bytes. They count only once this has come to its end."""
+    """Yields a blob's plain bytes. Their hash is checked at the end, so trust none before then."""
     digest, inflater, room = hashlib.sha256(), zlib.decompressobj(), blob.plain_size
     for piece in pieces:
         digest.update(piece)
@@ -53,7 +53,7 @@ def unwrap(blob: Blob, pieces: Iterable[bytes]) -> Iterator[bytes]:
 
 
 def compresses(parts: Sequence[Data]) -> bool:
-    """Judged by a few samples of the largest part. Trained weights and images do not."""
+    """Whether compressing pays, judged by a few samples. For weights and images it does not."""
     data = max(parts, key=len)
     step = max(len(data) // _SAMPLES, _SAMPLE_BYTES)
     sample = b"".join(data[start : start + _SAMPLE_BYTES] for start in range(0, len(data), step))

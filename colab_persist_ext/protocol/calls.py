@@ -53,7 +53,7 @@ class Boot(ControlRequest[Welcome]):
     setup: Setup
 
 
-class Relay(ControlRequest[Turn]):
+class Relay(ControlRequest[Turn], routine=True):
     """Pass a request on to the supervisor, which runs each `id` once.
 
     If it takes long, the kernel publishes each later `Turn`, as `envelopes.TURN`.
@@ -68,7 +68,7 @@ class Mount(ControlRequest[None]):
     seconds: float
 
 
-class Exchange(ControlRequest[tuple[Frame, ...]], since=2):
+class Exchange(ControlRequest[tuple[Frame, ...]], since=2, routine=True):
     """One turn of a client's streams. The same `turn` again gets the same answer."""
 
     session: str
@@ -77,7 +77,7 @@ class Exchange(ControlRequest[tuple[Frame, ...]], since=2):
     paused: tuple[int, ...]  # The streams whose readers are behind.
 
 
-class PutBlob(ControlRequest[None], since=2):
+class PutBlob(ControlRequest[None], since=2, routine=True):
     """Part of a blob. Its bytes are the message's one binary buffer."""
 
     name: str
@@ -108,7 +108,10 @@ class CheckIdle(Request[None]):
     action: str
 
 
-class WaitForSave(Request[None]): ...
+class WaitForSave(Request[None]):
+    """Returns once no save, restore or restart keeps work out of `project`."""
+
+    project: str = ""
 
 
 class Save(Request[tuple[ProjectSave, ...]]):
@@ -198,7 +201,7 @@ class RestartKernel(Request[Variables | None], since=2):
 # About cells and jobs. A cell itself goes to its kernel, as `envelopes.cell_code`.
 
 
-class SettleCell(Request[CellNews]):
+class SettleCell(Request[CellNews], routine=True):
     id: str
     generation: str
 
@@ -208,12 +211,12 @@ class InterruptCell(Request[bool]):
     cause: StopCause
 
 
-class ReadJournal(Request[str]):
+class ReadJournal(Request[str], routine=True):
     id: str
     offset: int
 
 
-class Introspect(Request[dict[str, Any] | None], since=3):
+class Introspect(Request[dict[str, Any] | None], since=3, routine=True):
     """Jupyter's `complete` or `inspect`. `None` with no kernel, or no reply within `seconds`."""
 
     project: str
@@ -227,7 +230,7 @@ class StartJob(Request[JobRecord]):
     generation: str
 
 
-class LookAtJob(Request[JobNews | None]):
+class LookAtJob(Request[JobNews | None], routine=True):
     id: str
     offset: int
 
@@ -250,42 +253,42 @@ class StoredJob(Request[JobRecord | None]):
 # About transfers. Each call with a `lease` renews it.
 
 
-class ScanFiles(Request[FileTree]):
+class ScanFiles(Request[FileTree], routine=True):
     lease: Activity
     path: str
 
 
-class LookUpFiles(Request[dict[str, FileEntry]]):
-    lease: Activity
-    path: str
-    names: list[str]
-
-
-class ChunkFiles(Request[dict[str, tuple[FileChunk, ...]]], since=2):
+class LookUpFiles(Request[dict[str, FileEntry]], routine=True):
     lease: Activity
     path: str
     names: list[str]
 
 
-class ReadFiles(Request[Blob]):
+class ChunkFiles(Request[dict[str, tuple[FileChunk, ...]]], since=2, routine=True):
+    lease: Activity
+    path: str
+    names: list[str]
+
+
+class ReadFiles(Request[Blob], routine=True):
     lease: Activity
     path: str
     slices: tuple[Slice, ...]
 
 
-class WriteFiles(Request[None]):
+class WriteFiles(Request[None], routine=True):
     lease: Activity
     path: str
     slices: tuple[Slice, ...]
     blob: Blob
 
 
-class ListObjects(Request[dict[str, int]]):
+class ListObjects(Request[dict[str, int]], routine=True):
     lease: Activity
     folder: str
 
 
-class ReadObject(Request[Blob | None]):
+class ReadObject(Request[Blob | None], routine=True):
     lease: Activity
     key: str
     offset: int
@@ -296,24 +299,24 @@ class ListFolders(Request[list[str]], since=2):
     lease: Activity
 
 
-class WriteObject(Request[None], since=2):
+class WriteObject(Request[None], since=2, routine=True):
     lease: Activity
     key: str
     parts: tuple[Blob, ...]
 
 
-class CopyObject(Request[None], since=2):
+class CopyObject(Request[None], since=2, routine=True):
     lease: Activity
     source: str
     target: str
 
 
-class DeleteObject(Request[None], since=2):
+class DeleteObject(Request[None], since=2, routine=True):
     lease: Activity
     key: str
 
 
-class MissingBlobs(Request[list[str]]):
+class MissingBlobs(Request[list[str]], routine=True):
     lease: Activity
     names: list[str]
 
@@ -324,13 +327,13 @@ class JoinBlobs(Request[None]):
     parts: tuple[Blob, ...]
 
 
-class ReadBlob(Request[Blob], since=2):
+class ReadBlob(Request[Blob], since=2, routine=True):
     lease: Activity
     name: str
     offset: int
 
 
-class DropBlobs(Request[None]):
+class DropBlobs(Request[None], routine=True):
     names: tuple[str, ...]
 
 
@@ -341,29 +344,29 @@ class EndTransfer(Request[None]):
 # A kernel asks the supervisor.
 
 
-class Hello(Request[Greeting]): ...
+class Hello(Request[Greeting], routine=True): ...
 
 
-class Operate(Request[Turn]):
+class Operate(Request[Turn], routine=True):
     id: str
     method: str
     arguments: dict[str, Any]
 
 
-class WatchOperation(Request[Turn | None]):
+class WatchOperation(Request[Turn | None], routine=True):
     """`None` if this supervisor was never asked for it."""
 
     id: str
 
 
-class WriteReport(Request[None]): ...
+class WriteReport(Request[None], routine=True): ...
 
 
 class EnlistKeeper(Request[None]):
     kernel: KernelAddress
 
 
-class WaitForRest(Request[None]): ...
+class WaitForRest(Request[None], routine=True): ...
 
 
 class RegisterKernel(Request[KernelTicket]):
@@ -372,11 +375,11 @@ class RegisterKernel(Request[KernelTicket]):
     is_blank: bool
 
 
-class BeginCell(Request[CellTicket]):
+class BeginCell(Request[CellTicket], routine=True):
     request: CellRequest
 
 
-class EndCell(Request[CellOutcome]):
+class EndCell(Request[CellOutcome], routine=True):
     id: str
     outcome: CellOutcome
 
@@ -389,14 +392,14 @@ class NoteCapture(Request[None]):
     failure: str | None
 
 
-class ExchangeFrames(Request[tuple[Frame, ...]]):
+class ExchangeFrames(Request[tuple[Frame, ...]], routine=True):
     session: str
     turn: int
     frames: tuple[Frame, ...]
     paused: tuple[int, ...]
 
 
-class NoteEnvironment(Request[None]):
+class NoteEnvironment(Request[None], routine=True):
     project: str
     variables: dict[str, str]
 

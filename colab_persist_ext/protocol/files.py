@@ -71,7 +71,7 @@ def look_up(root: Path, paths: Iterable[str]) -> dict[str, FileEntry]:
 
 
 def chunks_of(path: Path) -> tuple[FileChunk, ...]:
-    """Cut alike on both sides, whatever libraries each has."""
+    """A file's chunks, cut in the same places on both sides, whatever libraries each has."""
     found, offset = [], 0
     with _explained(f"read {path}"), path.open("rb", buffering=0) as file:
         for piece in split(file, os.fstat(file.fileno()).st_size, cut_at_word):
@@ -81,7 +81,7 @@ def chunks_of(path: Path) -> tuple[FileChunk, ...]:
 
 
 def differences(entry: FileEntry, root: Path, old: Iterable[FileChunk]) -> list[Slice]:
-    """The file in slices, of which those that its `old` version has too need not be sent."""
+    """Cut a file into slices. Those that its `old` version also has are marked, and not sent."""
     held = {chunk.sha256: chunk for chunk in old}
     chunks = chunks_of(inside(root, entry.path))
     if sum(chunk.length for chunk in chunks) != entry.size:
@@ -122,7 +122,7 @@ def read_batch(root: Path, slices: Sequence[Slice]) -> bytes:
 
 
 def write_batch(root: Path, slices: Sequence[Slice], data: bytes) -> list[Path]:
-    """Returns the files that this batch completed. Until then they have another name."""
+    """Returns the files that this batch completed. Until it is whole, a file has another name."""
     completed = []
     remaining = memoryview(data)
     for piece in slices:

@@ -49,6 +49,14 @@ class Layout:
         """Our own files about a project, which no cell sees."""
         return self.home / "projects" / project
 
+    def generation(self, project: str) -> Path:
+        """Holds a token that changes with each restore and restart. The supervisor writes it."""
+        return self.project(project) / "generation"
+
+    def kernel_record(self, project: str) -> Path:
+        """Names the kernel that has the project's variables. The supervisor writes it."""
+        return self.project(project) / "kernel"
+
     def state(self, project: str) -> Path:
         """What is checkpointed beside the workspace: variables, packages and job records."""
         return self.project(project) / "state"

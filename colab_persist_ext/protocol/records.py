@@ -3,6 +3,7 @@
 import re
 import stat
 from dataclasses import dataclass, field
+from enum import StrEnum
 from typing import Any, Literal
 
 from colab_persist_ext.advice import Remedy
@@ -30,10 +31,22 @@ PENDING = "pending_drive_flush"
 Trouble = Literal["reclaimed", "not_saved", "not_stopped", "not_fetched"]
 FOLLOWER_SECONDS = 8  # A job's follower that has not asked for this long is gone.
 STALE_SECONDS = 30  # An older report was left by a supervisor that has died or hangs.
-# The messages of the checkpoints that a runtime makes before it releases itself.
-SELF_RELEASES = IDLE, AT_LIMIT, JOB_DONE = ("idle", "time or unit limit", "job finished")
-FINISHED: tuple[JobStatus, ...] = ("completed", "failed", "timed_out")  # Of a trial, for good.
+FINISHED: tuple[JobStatus, ...] = ("completed", "failed", "timed_out")  # A trial is not run again.
 ACTIVE: tuple[JobStatus, ...] = ("queued", "running")
+
+
+class SelfRelease(StrEnum):
+    """Why a runtime released itself. Its last checkpoint stores the value, so none may change."""
+
+    IDLE = "idle"
+    AT_LIMIT = "time or unit limit"
+    JOB_DONE = "job finished"
+
+    @classmethod
+    def recorded_in(cls, checkpoint: Checkpoint) -> "SelfRelease | None":
+        """The message of a `final` checkpoint is always ours, never a user's."""
+        is_ours = checkpoint.kind == "final"
+        return next((cause for cause in cls if is_ours and cause == checkpoint.message), None)
 
 
 @dataclass(frozen=True)
@@ -52,7 +65,7 @@ class Policy:
     max_seconds: float | None = None
     max_units: float | None = None
     hourly_rate: float | None = None  # None if unknown.
-    budget_seconds: float | None = None  # The life that the month's budget leaves it.
+    budget_seconds: float | None = None  # How long the month's budget lets it live.
     budget_warning_seconds: float | None = None
 
 
@@ -65,7 +78,7 @@ class Setup:
     policy: Policy
     age: float  # Seconds since the allocation, since the two sides' clocks may differ.
     image: str | None = None  # The version that it was pinned to.
-    owns_system: bool = False  # Whether the machine's own packages are the project's business.
+    owns_system: bool = False  # Whether apt may install there. Not on the user's own computer.
 
     @property
     def store_location(self) -> str | None:
@@ -84,7 +97,7 @@ class Welcome(Greeting):
     """The supervisor's greeting, with what only a kernel knows."""
 
     python: tuple[int, ...] = ()
-    is_first: bool = False  # Whether this client's setup stands.
+    is_first: bool = False  # Whether the runtime took this client's setup.
     kernel_module: str = ""
 
 
@@ -173,7 +186,7 @@ class CellOutcome:
 
 @dataclass(frozen=True)
 class CellNews:
-    """A cell that is withdrawn has not begun, and never will."""
+    """What became of a cell. One that is `withdrawn` has not begun, and never will."""
 
     state: Literal["running", "ended", "withdrawn", "unknown"]
     outcome: CellOutcome | None = None
@@ -204,7 +217,7 @@ class CellTicket:
 
 @dataclass(frozen=True)
 class NotebookPlan:
-    """`codes` has what to run for each of the document's cells, which may be nothing."""
+    """A notebook job. `codes` has the code to run for each cell, or an empty string."""
 
     name: str  # Of the executed copy.
     document: dict[str, Any]
@@ -215,7 +228,7 @@ class NotebookPlan:
 class TrialPlan:
     """One combination of a sweep: a script's `arguments`, or else a notebook's `codes`."""
 
-    id: str  # It follows from the parameters, and names the trial's folder.
+    id: str  # Made from the parameters. It names the trial's folder.
     parameters: dict[str, str]
     arguments: tuple[str, ...] = ()
     codes: tuple[str, ...] | None = None
@@ -223,7 +236,7 @@ class TrialPlan:
 
 @dataclass(frozen=True)
 class SweepPlan:
-    key: str  # It follows from the code.
+    key: str  # A checksum of the sweep's code.
     trials: tuple[TrialPlan, ...]
     parallel: int
 
@@ -302,7 +315,7 @@ class JobNews:
 
 @dataclass(frozen=True)
 class CellMark:
-    """That a cell ran. Also stored in checkpoints."""
+    """When a cell began and ended. It is stored in checkpoints too."""
 
     id: str
     label: str
@@ -323,15 +336,17 @@ class Variables:
     names: tuple[str, ...] = ()
     skipped: dict[str, str] = field(default_factory=dict)
     saved_at: float | None = None
-    unloaded: tuple[str, ...] = ()  # Those of `skipped` that later checkpoints still hold.
+    unloaded: tuple[str, ...] = ()  # Skipped on loading, but still kept in later checkpoints.
     size: int = 0
     from_hub: dict[str, int] = field(default_factory=dict)  # The bytes of each repository.
     during_cell: bool = False
     running_locals: tuple[str, ...] = ()  # As `function.name`.
     doubtful: dict[str, str] = field(default_factory=dict)  # Saved, but seen not to load.
     settings: tuple[str, ...] = ()  # What else of the session was restored.
-    newer_cells: tuple[CellMark, ...] = ()  # Those whose work a load did not bring back whole.
-    missing_parts: dict[str, str] = field(default_factory=dict)  # Why each, by its path.
+    newer_cells: tuple[CellMark, ...] = ()  # The cells whose work these variables lack.
+    missing_parts: dict[str, str] = field(
+        default_factory=dict
+    )  # Why each part is missing, by its path.
     salvaged: tuple[str, ...] = ()  # Lost variables and parts whose tensors and arrays are kept.
     caveats: dict[str, str] = field(default_factory=dict)  # How a value may differ, by its path.
 
@@ -340,10 +355,10 @@ class Variables:
 class Attachment:
     """What a kernel still needs before it can take a project's cells."""
 
-    needs_restart: bool = False  # It began before packages that it may have loaded came back.
+    needs_restart: bool = False  # It may have imported packages that were since reinstalled.
     needs_variables: bool = False
     needs_setup: bool = False
-    variables: Variables | None = None  # Those that it loaded unasked.
+    variables: Variables | None = None  # What a kernel of the first release loads by itself.
 
 
 @dataclass(frozen=True)
@@ -414,6 +429,8 @@ class Report:
     samples: tuple[Sample, ...] = ()
     save_ages: tuple[float, ...] = ()
     seconds_at_risk: float | None = None  # Of work that no checkpoint holds.
+    queued: tuple[str, ...] = ()  # The jobs among `activities` that wait for their kernel.
+    generations: dict[str, str] = field(default_factory=dict)  # By project.
 
 
 def label_of(code: str) -> str:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from colab_persist_ext.base.drafts import write_atomically
+from colab_persist_ext.base.locks import Lock
 from colab_persist_ext.protocol import wire
 from colab_persist_ext.protocol.records import Policy, Setup
 
@@ -17,11 +18,12 @@ class Terms:
         stored = json.loads(file.read_bytes())
         self._file = file
         self._born: float = stored["born"]
+        self._lock = Lock()  # For replacing `setup`.
         self.setup = wire.decode(Setup, stored["setup"])
 
     @staticmethod
     def propose(file: Path, setup: Setup) -> bool:
-        """False if an earlier client's stand."""
+        """Record `setup`, unless an earlier client has. Returns whether this one was first."""
         if is_first := not file.exists():
             write_atomically(file, wire.dumps({"setup": setup, "born": time.time() - setup.age}))
         return is_first
@@ -46,5 +48,7 @@ class Terms:
         return time.time() - self._born
 
     def configure(self, changes: dict[str, Any]) -> None:
-        self.setup = replace(self.setup, policy=wire.decode(Policy, vars(self.policy) | changes))
-        write_atomically(self._file, wire.dumps({"setup": self.setup, "born": self._born}))
+        with self._lock:
+            policy = wire.decode(Policy, vars(self.policy) | changes)
+            self.setup = replace(self.setup, policy=policy)
+            write_atomically(self._file, wire.dumps({"setup": self.setup, "born": self._born}))

@@ -14,6 +14,7 @@ from typing import Any, ClassVar, Concatenate, Generic, ParamSpec, TypeVar
 
 from colab_persist_ext import errors
 from colab_persist_ext.advice import Advice, Remedy
+from colab_persist_ext.base.logs import timed
 from colab_persist_ext.errors import ColabPersistError
 from colab_persist_ext.events import Listener, ignore
 
@@ -32,11 +33,12 @@ class Request(Generic[R]):
 
     wire_name: ClassVar[str]
     since: ClassVar[int]
+    is_routine: ClassVar[bool]  # It is made so often that only a slow or failed one is logged.
 
-    def __init_subclass__(cls, since: int = 1) -> None:
+    def __init_subclass__(cls, since: int = 1, routine: bool = False) -> None:
         super().__init_subclass__()
         cls.wire_name = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", cls.__name__.lstrip("_")).lower()
-        cls.since = since
+        cls.since, cls.is_routine = since, routine
         dataclass(frozen=True, repr=False)(cls)  # Its fields may be secret.
 
     def read(self, reply: dict[str, Any]) -> R:
@@ -78,7 +80,8 @@ class Router:
 
     def answer(self, method: str, arguments: dict[str, Any], listener: Listener = ignore) -> object:
         kind, handler = self._routes[method]
-        return handler(listener, **vars(decode(kind, arguments)))
+        with timed(_log, f"Answering {method}", kind.is_routine):
+            return handler(listener, **vars(decode(kind, arguments)))
 
 
 class MalformedError(ColabPersistError, ValueError):
@@ -98,7 +101,7 @@ class UnpreparedError(NotReadyError):
 
 
 class SavingError(NotReadyError):
-    """A save or restore has the runtime to itself."""
+    """A save, a restore or a restart has the runtime or the project to itself."""
 
 
 class SealedError(NotReadyError):

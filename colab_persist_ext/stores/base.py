@@ -1,6 +1,5 @@
-"""What every store says of itself. Code elsewhere asks this, and never what a store is called."""
+"""What each kind of store can do. Other code asks these attributes, never a store's name."""
 
-import threading
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -18,7 +17,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Reach:
-    """What one side has for getting at Drive. Only a runtime has a mount."""
+    """How this process can get at Drive: by a token, or on a runtime by its mount too."""
 
     drive_access: Callable[[], "DriveAccess"]
     mount: Path | None = None
@@ -28,7 +27,7 @@ class Storage:
     """The defaults are those of a store whose writes are safe as soon as a save returns."""
 
     kind: ClassVar[str]
-    durability: ClassVar[str]  # What a save there is worth, once it is safe.
+    durability: ClassVar[str]  # The `durability` of a checkpoint that is safely there.
     keeps = True
     writes_back = False  # A save is safe only after `flush`.
     needs_mount = False  # So each runtime needs consent, and no client can read it.
@@ -39,7 +38,6 @@ class Storage:
     def __init__(self, location: str, reach: Reach) -> None:
         self.location = location
         self.reach = reach
-        self.lock = threading.RLock()  # No flush may unmount Drive under a save or restore.
         self.quota = QuotaWatch()  # Only a store that writes back has anything to tell it.
 
     @property
@@ -70,7 +68,7 @@ class Storage:
         return False
 
     def require_for_work(self) -> None:
-        """Have the client bring it back first. If that has failed, work goes on unsaved."""
+        """Refuse work until a client has brought the store back, unless it has tried in vain."""
         if not self.is_out_of_reach:
             self.require()
 
@@ -84,7 +82,7 @@ class Storage:
         )
 
     def mount_id(self) -> str:
-        """Saves that were not flushed are gone once this has changed."""
+        """Identifies the present mount. Saves that were not flushed are lost if it changes."""
         return ""
 
     def purge(self, key: str) -> None:
@@ -99,7 +97,7 @@ class Storage:
 
 
 class NoStorage(Storage):
-    """That of an ephemeral runtime, which saves nothing."""
+    """The store of an ephemeral runtime, which saves nothing."""
 
     kind = "none"
     keeps = False

@@ -39,7 +39,7 @@ class MountStore(FolderStore):
         return None if reported is None else self._quota.free(reported)
 
     def purge(self, key: str) -> None:
-        """Drive's bin counts against the quota, and is reported to hold a file's last version."""
+        """Empty the file first. The bin counts against the quota, and may keep its last version."""
         path = self._path(key)
         with self._operation("delete from"), suppress(FileNotFoundError):
             self._quota.note_deletion(path.stat().st_size)
@@ -110,7 +110,7 @@ class MountStorage(Storage):
 
 
 def is_mounted(path: Path) -> bool:
-    """Real and answering. A dead mount stays in the mount table, and fails with errno 107."""
+    """Whether Drive is there and answers. A dead mount stays in the table, and gives errno 107."""
     try:
         return os.path.ismount(path) and in_mount_table(path) and (path / "MyDrive").is_dir()
     except OSError:
@@ -152,7 +152,7 @@ def _mount_anew(path: Path, seconds: float, mount: Callable[..., object]) -> Non
 
 
 def flush_drive(path: Path) -> None:
-    """Upload all and unmount, by the program that `google.colab` runs. A cell can break that."""
+    """Upload all and unmount. We run Drive's program, since a cell can break `google.colab`."""
     root = Path(os.environ["CLOUDSDK_CONFIG"]).resolve().parents[1]
     options = ["--push_changes_and_quit", "--single_process", f"--timeout_sec={_FLUSH_SECONDS}"]
     try:

@@ -4,11 +4,11 @@ The mount's figure may lag behind our writes, and what we delete may stay in Dri
 is documented, so both are learned by comparing the figure with what we have done.
 """
 
-import threading
 import time
 from collections import deque
 from dataclasses import dataclass
 
+from colab_persist_ext.base.locks import Lock
 from colab_persist_ext.checkpoints.upkeep.retention import GRACE_SECONDS
 
 _PATIENCE_SECONDS = 1800  # Room that is not back by then counts as binned, until it does come.
@@ -26,7 +26,7 @@ class _Deletion:
 class QuotaWatch:
     def __init__(self) -> None:
         self.binned_share: float | None = None  # Of what was deleted, from 0 to 1, once known.
-        self._lock = threading.Lock()  # For all of its state. Several threads write packs.
+        self._lock = Lock()  # Owns all of its state. Several threads write packs.
         self._reported = 0
         self._writes: deque[tuple[float, int]] = deque()  # Those that may not have been uploaded.
         self._uncounted = 0  # How much of them the figure has not yet dropped by.

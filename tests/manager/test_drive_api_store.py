@@ -73,6 +73,27 @@ def test_a_lapsed_token_pauses_saves_and_holds_off_the_release(manager, cloud):
     assert (cloud.home / "copy" / "go").read_text() == "unsaved"
 
 
+@pytest.mark.parametrize("stop", [False, True])
+def test_a_job_that_ends_while_its_token_has_lapsed_is_saved_at_waking(manager, cloud, stop):
+    (script := cloud.home.parent / "job.py").write_text(
+        "import os, time\nwhile not os.path.exists('go'): time.sleep(0.05)"
+    )
+    job = manager.run_script(script, follow=False, stop=stop)
+    home = cloud.content() / "colab-persist"
+    access = json.loads((home / "drive-access.json").read_text())
+    (home / "lapsed").write_text(json.dumps(access | {"expires_at": 1}))
+    (home / "lapsed").replace(home / "drive-access.json")
+    (cloud.workspace() / "go").write_text("late")
+    until(lambda: "The checkpoint after job" in (home / "status.json").read_text())
+
+    job = manager.job(job.id, follow=True)
+    assert (job.status, job.troubles, job.detail) == ("completed", (), "")
+    assert job.checkpoint.durability == "drive_upload_verified"
+    assert job.runtime_cleanup == ("verified" if stop else "pending")
+    manager.get("go", cloud.home.parent / "go", at=job.checkpoint.snapshot)
+    assert (cloud.home.parent / "go").read_text() == "late"
+
+
 def test_the_public_api_rents_saves_and_resumes_and_says_what_it_lacks(manager, cloud, events):
     manager.provider, manager.budget_units = "colab-api", 10
     with pytest.raises(InvalidRequestError, match="budget_units cannot hold"):

@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from colab_persist_ext import InvalidRequestError, RuntimeBusyError
-from colab_persist_ext.events import Output
+from colab_persist_ext.events import Notice, Output
 from tests.support.sites import Events
 from tests.support.waiting import until
 
@@ -309,7 +309,7 @@ time.sleep(600)
         job = running.result()
 
     assert events.printed == "earlier attempts: 0\nearlier attempts: 1\n"
-    assert events.told.count("Starting it again") == 1
+    assert [told.kind for told in events.of(Notice)].count("retrying") == 1
     assert (job.status, job.runtime_cleanup) == ("interrupted", "verified")
     assert [found.status for found in manager.jobs()] == ["interrupted"] * 2
     assert local.machines() == []

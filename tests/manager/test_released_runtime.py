@@ -5,10 +5,28 @@ import random
 import pytest
 
 from colab_persist_ext import InvalidRequestError
+from colab_persist_ext.protocol import calls
+from colab_persist_ext.protocol.wire import Request
 from tests.standin.switches import PLAINEST
 from tests.support.released import FIRST, SECOND, check_out, run_released
 from tests.support.sites import detached, printed
 from tests.support.waiting import until
+
+
+class CallOfTheFuture(Request[None], since=calls.VERSION + 1): ...
+
+
+def assert_newer_calls_are_refused(manager, checkout, version):
+    """`since` is true of each call, and one that the runtime lacks never reaches it."""
+    theirs = "".join(file.read_text() for file in checkout.rglob("vm/**/*.py"))
+    control = manager._parts.runtimes.reach(manager._parts.ledger.running("default")).control
+    for name, request in vars(calls).items():
+        if getattr(request, "since", 0) > version:
+            assert f"calls.{name}," not in theirs
+            with pytest.raises(InvalidRequestError, match="older release, which cannot"):
+                control.release.require(request)
+    with pytest.raises(InvalidRequestError, match="cannot call of the future"):
+        control.call(CallOfTheFuture())
 
 
 def test_a_runtime_of_the_first_release_is_used_saved_rescued_and_stopped(site, tmp_path):
@@ -25,6 +43,7 @@ def test_a_runtime_of_the_first_release_is_used_saved_rescued_and_stopped(site, 
     assert (tmp_path / "rescued").read_text() == (tmp_path / "copy/model").read_text() == "old"
     with pytest.raises(InvalidRequestError, match="older release, which cannot restart kernel"):
         manager.restart()
+    assert_newer_calls_are_refused(manager, tmp_path / "release", 1)
 
     (tmp_path / "job.py").write_text("print('ran')")
     with site.manager() as visitor:
@@ -52,6 +71,7 @@ def test_a_runtime_of_the_second_release_loses_nothing_that_it_could_do(site, tm
         site.colab.faults.set_proxy({switch: True})
         counted = printed(manager, "for n in range(50): print(n, flush=True)")
         assert counted.split() == list(map(str, range(50)))
+    assert_newer_calls_are_refused(manager, tmp_path / "release", 2)
     manager.restart()
     assert len(manager.save()) == 2
     manager.get("model", tmp_path / "rescued")

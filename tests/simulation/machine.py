@@ -6,6 +6,7 @@ A cell is Python that gets `workspace`, a path, and `clock` and `machine`. It pr
 import ast
 import itertools
 import json
+import math
 import mmap
 import os
 import sys
@@ -30,7 +31,6 @@ from colab_persist_ext.protocol.records import (
 from colab_persist_ext.protocol.terms import Terms
 from colab_persist_ext.vm import values
 from colab_persist_ext.vm.supervisor.service import Supervisor
-from colab_persist_ext.vm.supervisor.watchdog import Watchdog
 from tests.simulation.clock import CodesClock
 
 
@@ -51,9 +51,21 @@ class SimulatedMachine:
         self._numbers = itertools.count()
 
     @property
+    def chores(self):
+        """Each with the seconds between its runs."""
+        return dict(self.supervisor._chores._intervals) if self.supervisor else {}
+
+    @property
     def jobs(self):
-        watchdogs = (c.__self__ for c in self.supervisor.chores) if self.supervisor else ()
-        return next((each._jobs._jobs for each in watchdogs if isinstance(each, Watchdog)), {})
+        return self.supervisor._reporter._jobs._jobs if self.supervisor else {}
+
+    def run_timer(self):
+        """One round of timed saves, for each project that no other thread has locked."""
+        timer = self.supervisor._reporter._timer
+        timer.tick()
+        for project, schedule in sorted(timer._schedules.items(), key=lambda item: item[0].name):
+            schedule.began_at = schedule.due = -math.inf
+            timer._look_after(project, schedule)
 
     def end(self, fate):
         if not self.fate:
@@ -102,9 +114,7 @@ class SimulatedMachine:
         if self.supervisor is None:
             self.supervisor = Supervisor(self.layout, mmap.mmap(-1, 1 << 16))
             self.supervisor._installs._libraries_settled.set()
-            for chore in self.supervisor.chores:
-                if isinstance(chore.__self__, Watchdog):
-                    chore.__self__._unassign = lambda: self.end("self-released")
+            self.supervisor._reporter._watchdog._unassign = lambda: self.end("self-released")
         greeting = vars(self.ask(calls.Hello()))
         return Welcome(**greeting, python=sys.version_info[:2], is_first=is_first)
 
@@ -132,7 +142,7 @@ class SimulatedKernel:
         self.variables = self._shell.user_ns
         self.variables["secrets"] = self._shell.user_ns_hidden["secrets"]
         self._folder = machine.layout.variables(project)
-        self._cell = self._ending = None
+        self.cell = self._ending = None
         self._busy = threading.Lock()
         self.is_blank = self.is_alive = True
 
@@ -152,7 +162,7 @@ class SimulatedKernel:
     def run_cell(self, cell, waiting=lambda: None):
         def run():
             self._machine.ask(calls.BeginCell(replace(cell, code="", label=label_of(cell.code))))
-            self._cell, self._ending = cell, None
+            self.cell, self._ending = cell, None
             self.variables["secrets"].update(cell.secrets)
             waiting()
             try:
@@ -178,18 +188,18 @@ class SimulatedKernel:
 
     def interrupt(self):
         """The cell ends here and now, since its own code may be further up this very stack."""
-        if self._cell:
+        if self.cell:
             self._end(CellOutcome("error", "KeyboardInterrupt"))
 
     def kill(self):
         self.is_alive = False
 
     def _end(self, outcome):
-        self._ending = self._ending or self._machine.ask(calls.EndCell(self._cell.id, outcome))
+        self._ending = self._ending or self._machine.ask(calls.EndCell(self.cell.id, outcome))
         return self._ending
 
     def _must_stop(self):
-        job = self._machine.jobs.get(self._cell.id)
+        job = self._machine.jobs.get(self.cell.id)
         return self._ending or self._machine.fate or not self.is_alive or (job and job.run.stopped)
 
 

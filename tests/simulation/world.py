@@ -82,9 +82,12 @@ class World:
 
     def _chores(self):
         for machine in self.live:
-            for chore in machine.supervisor.chores.items() if machine.supervisor else ():
-                if not machine.fate:
-                    yield chore
+            done = {}
+            while waiting := [chore for chore in machine.chores.items() if chore[0] not in done]:
+                for chore in waiting:  # One may add another.
+                    if not machine.fate:
+                        yield chore
+                done.update(waiting)
 
 
 class SimulatedProvider(providers.Provider):

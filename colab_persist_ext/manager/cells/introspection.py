@@ -7,7 +7,6 @@ from typing import Any
 
 from colab_persist_ext.base.logs import logged
 from colab_persist_ext.errors import ColabPersistError, RuntimeBusyError
-from colab_persist_ext.manager.connection import second_release
 from colab_persist_ext.manager.ledger.database import Ledger
 from colab_persist_ext.manager.ledger.states import State
 from colab_persist_ext.manager.lifecycle.runtimes import Runtimes
@@ -48,12 +47,9 @@ def introspect(
     def ask() -> None:
         answer, asked = None, calls.Introspect(project, kind, content, patience)
         with logged(ColabPersistError):
-            runtime = runtimes.connect(allocation)
-            runtime.boot()
-            if runtime.control.knows(calls.Introspect):
-                answer = runtime.control.call(asked)
-            else:
-                answer = second_release.introspect(runtime.kernel(project), asked)
+            runtime = runtimes.reach(allocation)
+            control = runtime.control
+            answer = control.release.introspect(asked, control.call, runtime.kernel(project))
         answers.put(answer)
 
     threading.Thread(target=ask, daemon=True).start()

@@ -7,7 +7,6 @@ from typing import Any
 
 from colab_persist_ext.events import Listener, Output, format_bytes, warning
 from colab_persist_ext.jupyter.messages import Message
-from colab_persist_ext.manager.connection import second_release
 from colab_persist_ext.manager.connection.control import Control
 from colab_persist_ext.protocol import calls, envelopes
 from colab_persist_ext.protocol.records import OUTPUT_KINDS, CellOutcome, JobRecord
@@ -23,10 +22,12 @@ class CellOutput:
         self._listener = listener
         self._position = 0
         self._error: Output | None = None
-        self._marks = second_release.Marks(control.welcome.protocol)
+        self._release = control.release
+        self._may_lack_places = control.release.announces_places  # Until the announcement comes.
 
     def add(self, message: Message) -> None:
-        kind, content, place = message.kind, message.content, self._marks.place_of(message)
+        kind, content, place = message.kind, message.content, self._release.place_in(message)
+        self._may_lack_places &= place is None
         if entry := envelopes.json_in(kind, content, envelopes.ENTRY):
             start, end, (kind, content) = json.loads(entry)
             place = start, end
@@ -36,7 +37,7 @@ class CellOutput:
             if self._position == start < end:
                 self._position = end
                 self._emit(kind, content)
-        elif kind in OUTPUT_KINDS and self._marks.may_be_dropped:
+        elif kind in OUTPUT_KINDS and self._may_lack_places:
             self.catch_up()
         elif kind in OUTPUT_KINDS - {"error"} and not _is_rate_warning(content):
             self._emit(kind, content)  # From a forked worker, which has no journal.

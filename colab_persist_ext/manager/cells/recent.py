@@ -15,10 +15,13 @@ from colab_persist_ext.events import Event, Listener, Output, notice
 from colab_persist_ext.manager.jobs.following import JobFollower
 from colab_persist_ext.manager.ledger import job_logs
 from colab_persist_ext.manager.ledger.database import Ledger
+from colab_persist_ext.manager.ledger.job_states import (
+    JobChange,
+)
 from colab_persist_ext.manager.ledger.rows import Allocation, JobRow, Spell
 from colab_persist_ext.manager.transfers.work import Work
 from colab_persist_ext.protocol.job_files import as_text, cut_off, ending_of
-from colab_persist_ext.protocol.records import ACTIVE, CellOutcome, JobRecord
+from colab_persist_ext.protocol.records import CellOutcome, JobRecord
 
 _COUNTED_SECONDS = 0.5
 _KEPT_CELLS = 20
@@ -30,7 +33,10 @@ class CellLeft(KeyboardInterrupt):
 
 
 class WatchedCell:
-    """A listener. A cell that ends within a second goes into the ledger in one write."""
+    """Listens to a foreground cell, and keeps it in the ledger with the end of its output.
+
+    A cell that ends within a second takes only one write.
+    """
 
     def __init__(
         self,
@@ -72,7 +78,7 @@ class WatchedCell:
 
     @contextmanager
     def counting_time(self) -> Iterator[None]:
-        """A cell that is left to run keeps its spell open, as a job does."""
+        """Record the cell's working time. If it goes on without us, its end is left open."""
         try:
             yield
         finally:
@@ -84,14 +90,14 @@ class WatchedCell:
         if self._is_kept and not self._ledger.get(JobRow, self.row.id):
             self._ledger.add(self.row)
 
-    def become_job(self, **fields: Any) -> None:
+    def become_job(self, *changes: JobChange, **fields: Any) -> None:
         with self._ledger.transaction():
-            self._ledger.update(
-                self._ledger.get(JobRow, self.row.id) or self._ledger.add(self.row), **fields
-            )
+            row = self._ledger.get(JobRow, self.row.id) or self._ledger.add(self.row)
+            for change in changes:
+                self._ledger.change(row, change, **fields)
 
     def note_end(self, outcome: CellOutcome | None) -> None:
-        """With no outcome, its runtime went away."""
+        """`outcome` is `None` if the cell's runtime went away."""
         if not self._is_kept:
             return
         id, project = self.row.id, self.row.project
@@ -126,9 +132,9 @@ def announce_left_cells(
     running = ledger.select(JobRow, project=project, role="watched", status="running")
     killed = [row for row in running if not row.owner.is_alive()]
     for row in [*ledger.select(JobRow, project=project, role="left"), *killed]:
-        row = jobs.peek(ledger.update(row, role="job"))
+        row = jobs.peek(ledger.change(row, JobChange.ADOPT))
         steps = [remedy("{} shows its output.", "job", id=row.id)]
-        if row.status in ACTIVE:
+        if row.is_active:
             steps = [
                 remedy("Follow it with {},", "job", id=row.id, follow=True),
                 remedy("or end it with {}.", "cancel", id=row.id),

@@ -9,6 +9,7 @@ from enum import IntEnum, auto
 
 from colab_persist_ext.advice import remedy
 from colab_persist_ext.base.logs import logged
+from colab_persist_ext.base.waits import Wait
 from colab_persist_ext.errors import (
     CellError,
     CellTimeoutError,
@@ -19,13 +20,12 @@ from colab_persist_ext.errors import (
 )
 from colab_persist_ext.events import Notice, ignore, notice
 from colab_persist_ext.jupyter.channel import Break, Inbox
-from colab_persist_ext.jupyter.messages import Message, execute_request
+from colab_persist_ext.jupyter.messages import Message
 from colab_persist_ext.manager.cells.output import CellOutput
 from colab_persist_ext.manager.cells.recent import CellLeft, WatchedCell
-from colab_persist_ext.manager.connection import second_release
 from colab_persist_ext.manager.connection.runtime import Runtime, as_output
 from colab_persist_ext.manager.lifecycle.runtimes import CutOffError
-from colab_persist_ext.protocol import calls, envelopes, wire
+from colab_persist_ext.protocol import calls, wire
 from colab_persist_ext.protocol.records import CellOutcome, CellRequest
 
 Ask = Callable[[str, bool], str]  # Gets a prompt, and whether the answer is a password.
@@ -63,6 +63,7 @@ class CellRun:
         closing: threading.Event | None,
     ) -> None:
         self._closing = closing
+        self._wait = Wait()
         self._runtime = runtime
         self._request = request
         self._listener = listener
@@ -85,7 +86,8 @@ class CellRun:
         self._due_at = time.monotonic() + _ARRIVAL_SECONDS
         self._runtime.watchers[self._channel] = self._listener
         try:
-            with self._channel.request(self._message()) as inbox:
+            message = self._runtime.control.release.cell_message(self._request, bool(self._ask))
+            with self._channel.request(message) as inbox:
                 try:
                     return self._follow(inbox)
                 except KeyboardInterrupt as interrupt:
@@ -94,24 +96,21 @@ class CellRun:
         except RuntimeLostError:
             raise CutOffError(
                 f"Runtime {self._runtime.allocation.name!r} went away during this cell, which was "
-                "not run again. The next cell resumes from the newest checkpoint."
+                "not run again. The next cell resumes from the newest checkpoint.",
+                work=self._request.id,
             ) from None
         except (RuntimeUnreachableError, SignInError) as error:
             raise type(error)(error, "The cell may still be running there.") from None
         finally:
             self._runtime.watchers.pop(self._channel, None)
-
-    def _message(self) -> Message:
-        allow_stdin = self._ask is not None
-        if self._runtime.control.welcome.protocol <= second_release.VERSION:
-            return second_release.cell_message(self._request, allow_stdin)
-        code = envelopes.cell_code(self._request)
-        return execute_request(code, silent=True, allow_stdin=allow_stdin)
+            self._wait.end()
 
     def _interrupt(self, inbox: Inbox, interrupt: KeyboardInterrupt) -> None:
-        """Its cause becomes the remote error, which shows where the code was."""
+        """Stop the cell. The remote error becomes the interrupt's cause, to show where it was."""
         is_closing = False
-        with logged(KeyboardInterrupt):  # A second one is a person's.
+        with logged(
+            KeyboardInterrupt
+        ):  # A second interrupt comes from a person, so wait no longer.
             is_closing = bool(self._closing and self._closing.wait(_CLOSING_SECONDS))
         if is_closing:
             raise CellLeft
@@ -153,13 +152,13 @@ class CellRun:
         return self._outcome
 
     def _handle(self, message: Message) -> None:
-        published = envelopes.json_in(message.kind, message.content, envelopes.ANSWER)
-        if answer := published or second_release.answer_in(message):
+        if answer := self._runtime.control.release.outcome_in(message):
             reply = self._runtime.control.parse(answer)
             self._outcome = wire.decode(CellOutcome, wire.unwrap(reply))
             return
         self.output.add(message)
         if message.state == "busy":
+            self._wait.end()
             self._phase = max(self._phase, _Phase.RUNNING)
             if self._request.timeout:
                 self._give_up_at = time.monotonic() + self._request.timeout + _STOP_SECONDS
@@ -206,7 +205,7 @@ class CellRun:
         self._outcome = news.outcome
 
     def _watch(self) -> float:
-        """Returns the time until the next look."""
+        """Read the runtime's report, in case the socket has failed. Returns the next pause."""
         asked_at = time.time()
         try:
             report = self._runtime.watch(self._listener, patience=0)
@@ -215,12 +214,14 @@ class CellRun:
         except (RuntimeUnreachableError, SignInError):  # The socket, and the cell, may be well.
             return _WATCH_SECONDS
         here = [work for work in report.activities if work.project == self._request.project]
+        project, generation = self._request.project, self._request.generation
+        is_outdated = report.generations.get(project, generation) != generation
         if any(work.id == self._request.id for work in here):
             if asked_at > self.seen_at + _ABSENCE_SECONDS:
                 self._channel.connect(is_busy=True)
             self.seen_at = asked_at
             self._listener.note_running()
-        elif self._phase >= _Phase.RUNNING:
+        elif self._phase >= _Phase.RUNNING or is_outdated:  # A restart may have swallowed it.
             self._reply = max(self._reply, _Reply.DOUBTFUL)
         elif is_astray and not here:  # Its socket has died, or the kernel that it went to.
             self._channel.close()
@@ -228,4 +229,8 @@ class CellRun:
             self._phase = _Phase.QUEUED
             text = f"Waiting for the kernel, which is busy with {here[0]}."
             self._listener(notice("kernel_busy", text))
+        elif report.steps:
+            self._wait.say(f"Waiting for the runtime, which is {report.steps[0]}")
+        if self._phase < _Phase.RUNNING:
+            return 1
         return min(max(report.checkpoint_seconds / 2, 0.5), _WATCH_SECONDS)

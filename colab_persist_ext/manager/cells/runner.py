@@ -10,7 +10,6 @@ from typing import Any
 
 from colab_persist_ext.advice import remedy
 from colab_persist_ext.base import logs
-from colab_persist_ext.base.logs import logged
 from colab_persist_ext.errors import (
     CellError,
     CellTimeoutError,
@@ -27,8 +26,12 @@ from colab_persist_ext.manager.cells.recent import CellLeft, WatchedCell, announ
 from colab_persist_ext.manager.cells.run import Ask, CellRun
 from colab_persist_ext.manager.cells.uploads import ask_for_upload
 from colab_persist_ext.manager.connection.runtime import Runtime, as_output
+from colab_persist_ext.manager.jobs.endings import Endings
 from colab_persist_ext.manager.jobs.following import JobFollower
 from colab_persist_ext.manager.ledger.database import Ledger
+from colab_persist_ext.manager.ledger.job_states import (
+    JobChange,
+)
 from colab_persist_ext.manager.ledger.rows import JobRow
 from colab_persist_ext.manager.lifecycle.runtimes import CutOffError, Runtimes
 from colab_persist_ext.manager.lifecycle.stopping import Stopping
@@ -39,18 +42,17 @@ from colab_persist_ext.manager.transfers import variables
 from colab_persist_ext.manager.transfers.private_files import PrivateFiles
 from colab_persist_ext.manager.transfers.transfer import FileTransfer
 from colab_persist_ext.manager.transfers.work import Work, new_id
-from colab_persist_ext.protocol import calls
 from colab_persist_ext.protocol.layout import DOWNLOADS
 from colab_persist_ext.protocol.records import (
     OUTPUT_KINDS,
     UPLOAD_PROMPT,
     CellMark,
     CellOutcome,
+    JobRecord,
     label_of,
 )
 
 _CALLBACK_SECONDS = 30
-_JUST_SEEN_SECONDS = 30
 
 
 @dataclass
@@ -61,6 +63,7 @@ class CellRunner:
     _workspaces: Workspaces
     _stopping: Stopping
     _jobs: JobFollower
+    _endings: Endings
     _greeted: set[str] = field(default_factory=set)  # The projects that it has run a cell in.
 
     def run(
@@ -70,23 +73,19 @@ class CellRunner:
         namespace: dict[str, Any],
         ask: Ask | None,
         comms: Listener | None,
-        retries: int,
         listener: Listener,
     ) -> CellResult:
         used: list[Runtime] = []
-        sent: list[str] = []
         cells: list[WatchedCell] = []
         if work.caller and work.project not in self._greeted:
             self._greeted.add(work.project)
             announce_left_cells(self._ledger, self._jobs, work.project, listener)
 
-        def attempt(runtime: Runtime) -> CellOutcome:
+        def run_on(runtime: Runtime) -> CellOutcome:
             used.append(runtime)
             work.lend_secrets(runtime)
             runtime.drive.reopen_after_flush(listener)
             ready = self._workspaces.prepare(runtime, work.project, listener, True, work.in_content)
-            if sent and (outcome := self._before_retry(runtime, work.project, sent[-1], listener)):
-                return outcome
             work.send_source(runtime, listener)
             request = work.cell(runtime, new_id(), code, ready.generation, listener)
             if comms:
@@ -104,29 +103,29 @@ class CellRunner:
                 with cell.counting_time():
                     outcome = run.run()
             except CutOffError as error:
-                sent.append(request.id)
                 self._workspaces.note_cell(runtime, work.project, mark)
                 outcome = self._look_up(runtime, cell, run, error, listener)
             cell.note_end(outcome)
             self._workspaces.note_cell(runtime, work.project, replace(mark, ended_at=time.time()))
             return outcome
 
-        def attempt_as_often_as_asked() -> CellOutcome:
-            for _ in range(retries):
-                with logged(CutOffError):
-                    return self._runtimes.with_runtime(work.target, attempt, listener)
-                text = "The cell's runtime went away. Getting a new one, to run it again."
-                listener(notice("retrying", text))
-            return self._runtimes.with_runtime(work.target, attempt, listener)
+        def attempt(is_last: bool) -> CellOutcome:
+            return self._runtimes.with_runtime(work.target, run_on, listener)
+
+        def already_ended(record: JobRecord, runtime: Runtime) -> CellOutcome:
+            assert record.outcome is not None
+            used.append(runtime)
+            listener(Output("stream", {"name": "stdout", "text": record.log_tail}))
+            return record.outcome
 
         try:
-            outcome = attempt_as_often_as_asked()
+            outcome = self._endings.with_retries(work, attempt, already_ended, listener)
             used[-1].warn(outcome.warnings, listener)
             files = self._deliver(cells[-1].row, outcome, listener)
             _raise_failure(outcome, work, listener)
             values = _fetch_outputs(used[-1], outcome, namespace) if outcome.outputs else {}
         except CellLeft:
-            cells[-1].become_job(role="left", owes_files=bool(work.delivery.patterns))
+            cells[-1].become_job(JobChange.LEAVE, owes_files=bool(work.delivery.patterns))
             if work.stop:
                 self._stopping.leave(work.target.runtime)
             raise
@@ -189,16 +188,6 @@ class CellRunner:
                 )
         return ()
 
-    def _before_retry(
-        self, runtime: Runtime, project: str, id: str, listener: Listener
-    ) -> CellOutcome | None:
-        """The checkpoint may show that the cell had ended, while this client was out of touch."""
-        record = runtime.control.call(calls.StoredJob(project, id))
-        if not (record and record.outcome):
-            return None
-        listener(Output("stream", {"name": "stdout", "text": record.log_tail}))
-        return record.outcome
-
     def _look_up(
         self,
         runtime: Runtime,
@@ -209,7 +198,7 @@ class CellRunner:
     ) -> CellOutcome:
         """The runtime is gone. While this client slept, it may have finished the cell and saved."""
         allocation = runtime.allocation
-        record = self._jobs.stored_record(allocation, cell.row.project, cell.row.id)
+        record = self._endings.after_loss(cell.row, run.seen_at)
         if record and record.outcome:
             run.output.read_from(record)
             run.output.finish(record.outcome)
@@ -220,15 +209,16 @@ class CellRunner:
                 )
             )
             return record.outcome
-        if time.time() < run.seen_at + min(_JUST_SEEN_SECONDS, self._settings.idle_seconds):
+        if record:
             self._ledger.update(allocation, fate="went away during a cell")
             cell.note_end(None)
             raise cut_off
-        cell.become_job(role="job", status="unknown")
+        cell.become_job(JobChange.ADOPT, JobChange.LOSE_SIGHT)
         raise CutOffError(
             f"How this cell ended is unknown: runtime {allocation.name!r} went away while this "
             "computer was out of touch. It may have completed, so it was not run again. The next "
-            "cell reads the checkpoint, and says what became of it."
+            "cell reads the checkpoint, and says what became of it.",
+            work=cell.row.id,
         ) from None
 
 

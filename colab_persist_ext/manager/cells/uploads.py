@@ -11,7 +11,7 @@ from colab_persist_ext.manager.transfers.private_files import PrivateFiles
 from colab_persist_ext.manager.transfers.transfer import FileTransfer
 
 _PROMPT = "The cell asks for a file. Its path on this computer, or nothing to cancel: "
-_MAX_BYTES = 1 << 30  # The call returns them in memory.
+_MAX_BYTES = 1 << 30  # `files.upload()` returns the files' contents in memory.
 
 
 def ask_for_upload(

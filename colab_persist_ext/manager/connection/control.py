@@ -5,6 +5,7 @@ import hashlib
 import io
 import json
 import logging
+import math
 import queue
 import threading
 import time
@@ -15,16 +16,18 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from colab_persist_ext.advice import remedy
-from colab_persist_ext.base.logs import logged
+from colab_persist_ext.base import waits
+from colab_persist_ext.base.backoff import Backoff
+from colab_persist_ext.base.logs import logged, timed
 from colab_persist_ext.errors import ColabPersistError, RuntimeUnreachableError
 from colab_persist_ext.events import Listener, ignore, warning
 from colab_persist_ext.jupyter.channel import Break, Inbox, KernelChannel
 from colab_persist_ext.jupyter.messages import Message, execute_request
 from colab_persist_ext.jupyter.server import PATIENCE_SECONDS, JupyterServer
-from colab_persist_ext.manager.connection import first_release
+from colab_persist_ext.manager.connection.releases import release_of
 from colab_persist_ext.protocol import calls, envelopes, layout, wire
 from colab_persist_ext.protocol.records import Report, Setup, Turn, Welcome
 from colab_persist_ext.protocol.wire import KernelRequest, Request
@@ -34,17 +37,21 @@ _PACKAGE = Path(__file__).parents[2]
 _SHIPPED = ("vm", "stores", "protocol", "datasets", "checkpoints", "base")
 _CONTROL_KERNEL = "content/colab-persist-control"
 KEEPER_KERNEL = "content/colab-persist-keeper"
-_ATTEMPTS = 8
+_ARRIVAL_SECONDS = 10  # An idle kernel that has not begun a call by then never got it.
 _BUFFER_BYTES = 4 << 20  # Jupyter's server takes messages of up to 10 MiB.
 _BUFFER_SECONDS = 20
 _LAG_SECONDS = 2  # How long after a kernel's reply its output may still arrive.
 _OVERHEARD_CHARACTERS = 64 << 10
-_TURN_SECONDS = 3  # What a kernel publishes can be dropped, so we still ask now and then.
+_TURN_SECONDS = 2  # How often we ask about a long call, in case its published news is dropped.
 _CALLS_ON_A_RUNTIME = ("checkpoints", "get", "restart", "restore", "save", "stop", "switch")
 _log = logging.getLogger(__name__)
 
 R = TypeVar("R")
 T = TypeVar("T")
+
+
+class _NoAnswerError(RuntimeUnreachableError):
+    """A call or its answer was lost on the way."""
 
 
 class Control:
@@ -68,6 +75,7 @@ class Control:
         self._enlisting: threading.Thread | None = None
         # A runtime keeps the code that it started with. Until it has said which, take it for ours.
         self.welcome = Welcome(build_archive()[0], False, calls.VERSION)
+        self.release = release_of(calls.VERSION, name)
 
     def boot(self, setup: Setup) -> bool:
         """Ship our code and start the supervisor. False if an earlier client's setup stands."""
@@ -76,21 +84,19 @@ class Control:
             self.channel.start_for(self.channel.connect)
             shipped.result()
         self.welcome = self.call(calls.Boot(setup))
+        self.release = release_of(self.welcome.protocol, self._name)
         _log.info("Runtime %r speaks version %d", self._name, self.welcome.protocol)
         if not self.welcome.has_keeper:
             self._enlisting = threading.Thread(target=self._enlist_keeper, daemon=True)
-            self._enlisting.start()  # In the background, since no cell waits for it.
+            self._enlisting.start()  # In the background, since cells do not need the keeper.
         return self.welcome.is_first
-
-    def knows(self, request: type[Request[Any]]) -> bool:
-        return request.since <= self.welcome.protocol
 
     def check_kernels_start(self) -> None:
         self.call(calls.CheckKernel(self.welcome.kernel_module))
 
     @contextmanager
     def interrupting_variables(self, listener: Listener) -> Iterator[None]:
-        """Around a wait for variables to be saved or loaded, which one of them can drag out."""
+        """Pass a Ctrl-C on to the kernel, where one variable may drag out a save or a load."""
         try:
             yield
         except KeyboardInterrupt:
@@ -100,7 +106,7 @@ class Control:
             raise
 
     def ensure_keeper(self) -> None:
-        """Before a job, which Colab would take for idleness without a busy kernel."""
+        """Call before a job. Without the keeper kernel, Colab would take the runtime for idle."""
         if self._enlisting:
             self._enlisting.join()
         if not self.call(calls.Hello()).has_keeper:
@@ -116,25 +122,24 @@ class Control:
         """A `KernelRequest` goes to `channel` or the control kernel, others to the supervisor."""
 
         def send(sent: Request[T]) -> T:
-            _log.debug("Asking runtime %r for %s", self._name, sent.wire_name)
-            if isinstance(sent, KernelRequest):
-                reply = self._evaluate(channel or self.channel, sent, patience)
-            else:
-                reply = self._relay(sent, listener)
-            result: T = sent.read(reply)
-            return result
+            with timed(
+                _log, f"Asking runtime {self._name!r} for {sent.wire_name}", sent.is_routine
+            ):
+                if isinstance(sent, KernelRequest):
+                    return cast(
+                        T, sent.read(self._evaluate(channel or self.channel, sent, patience))
+                    )
+                return sent.read(self._relay(sent, listener))
 
-        if self.welcome.protocol == 1:
-            return first_release.adapt(request, send, self._name)
-        return send(request)
+        return self.release.call(request, send)
 
     def put_blob(self, name: str, data: bytes | memoryview) -> bool:
-        """As binary messages, which are a quarter smaller than Jupyter's uploads.
+        """Upload in binary messages, which are a quarter smaller than Jupyter's own uploads.
 
-        False if they did not arrive. Colab's proxy may not carry them.
+        Returns False if they did not arrive. Colab's proxy may not carry them.
         """
         abilities = self._server.abilities
-        if abilities.has("binary_frames") is False:
+        if abilities.has("binary_frames") is False or not self.release.has_binary_uploads:
             return False
         self._bulk.connect()
         try:
@@ -162,7 +167,7 @@ class Control:
         return wire.decode(Report, self.parse(status))
 
     def parse(self, text: str | bytes) -> Any:
-        """JSON from the runtime, whose remedies need the name that only clients know it by."""
+        """Read JSON from the runtime, and put its name, which it does not know, into remedies."""
 
         def aim(fields: dict[str, Any]) -> dict[str, Any]:
             if "sentence" in fields and fields.get("call") in _CALLS_ON_A_RUNTIME:
@@ -172,32 +177,40 @@ class Control:
         return json.loads(text, object_hook=None if self._name == "default" else aim)
 
     def _relay(self, request: Request[Any], listener: Listener) -> dict[str, Any]:
-        relay, shown = calls.Relay(uuid.uuid4().hex, request.wire_name, wire.encode(request)), None
+        relay = calls.Relay(uuid.uuid4().hex, request.wire_name, wire.encode(request))
         published = self._turns[relay.id] = queue.SimpleQueue()
-        try:
+        last, quiet_until = None, time.monotonic() + waits.QUIET_SECONDS
+        with waits.Wait() as wait, ExitStack() as cleanup:
+            cleanup.callback(self._turns.pop, relay.id)
             while True:
                 try:
-                    turn = published.get(timeout=0 if shown is None else self._turn_patience)
+                    turn = published.get(timeout=0 if last is None else self._turn_patience)
                 except queue.Empty:
                     turn = relay.read(self._evaluate(self.channel, relay, PATIENCE_SECONDS))
-                if turn.progress and turn.progress != (shown and shown.progress):
-                    listener(turn.progress)
+                progress = turn.progress
+                if progress and progress.stage != "wait" and listener is not ignore:
+                    wait.end()
+                    if progress != (last and last.progress):
+                        listener(progress)
+                elif turn.reply is None and time.monotonic() > quiet_until:
+                    wait.say(progress.text if progress else f"Waiting for runtime {self._name!r}")
                 if turn.reply is not None:
                     return turn.reply
-                shown = turn
+                last = turn
                 self._on_long_call()
-        finally:
-            del self._turns[relay.id]
 
     def _evaluate(self, channel: KernelChannel, call: KernelRequest[Any], patience: float) -> Any:
-        for _ in range(_ATTEMPTS):
+        def attempt() -> Any:
             channel.connect()
             with channel.request(self._message(call)) as inbox:
                 if answer := self._await_answer(channel, inbox, patience):
                     return answer
-        raise RuntimeUnreachableError(
-            "The connection to the runtime keeps breaking. Check your network and try again."
-        )
+            raise _NoAnswerError(
+                "The connection to the runtime keeps breaking. Check your network and try again."
+            )
+
+        backoff = Backoff(0.02, 1, PATIENCE_SECONDS, tries=8)
+        return backoff.retry(attempt, _NoAnswerError, "the runtime", self.pause)
 
     def pause(self, seconds: float) -> None:
         """Sleep, unless the runtime is lost or the manager is closed."""
@@ -225,7 +238,7 @@ class Control:
             self._on_stray(channel, message)
 
     def _take_turns(self, message: Message) -> bool:
-        """False if this is not what the control kernel publishes of a long call."""
+        """Hand on the progress of long calls. Returns False for any other message."""
         if (text := envelopes.json_in(message.kind, message.content, envelopes.TURN)) is None:
             return False
         self._turn_patience = _TURN_SECONDS  # Now that they are known to come.
@@ -240,11 +253,17 @@ class Control:
     def _await_answer(self, channel: KernelChannel, inbox: Inbox, patience: float) -> Any:
         """`None` if the connection broke, or the kernel dropped the call or was interrupted."""
         asked_at, has_ended = time.monotonic(), False
+        due_at = asked_at + _ARRIVAL_SECONDS
         while time.monotonic() < max(asked_at, channel.moved_at) + patience:
             try:
                 message = inbox.get(timeout=1)  # On Windows, only a timed wait sees Ctrl-C.
             except queue.Empty:
+                if time.monotonic() > max(due_at, channel.moved_at + _ARRIVAL_SECONDS):
+                    if channel.is_kernel_idle():  # The socket leads nowhere, though it is open.
+                        channel.close()
+                    due_at = time.monotonic() + _ARRIVAL_SECONDS
                 continue
+            due_at = math.inf
             if isinstance(message, Break) or message.state == "idle":
                 return None
             if text := envelopes.json_in(message.kind, message.content, envelopes.ANSWER):

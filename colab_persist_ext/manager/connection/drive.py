@@ -5,9 +5,11 @@ import time
 from collections.abc import Callable
 from functools import partial
 
+from colab_persist_ext.base.backoff import Backoff
+from colab_persist_ext.base.locks import Lock, Rank
 from colab_persist_ext.base.logs import logged
 from colab_persist_ext.errors import ColabPersistError, ConsentError, ProviderError, StoreError
-from colab_persist_ext.events import ConsentNeeded, Listener, Progress, Receipt
+from colab_persist_ext.events import ConsentNeeded, Listener, Progress, StageEnded
 from colab_persist_ext.jupyter.channel import KernelChannel
 from colab_persist_ext.jupyter.messages import Message
 from colab_persist_ext.manager.connection.access import Locator
@@ -38,8 +40,10 @@ class DriveLink:
         self._allocation = allocation
         self._control = control
         self._stores = stores
-        self._mounting = threading.Lock()
-        self._authorizing = threading.Lock()  # Two requests at once would get different links.
+        self._mounting = Lock(Rank.MOUNT, purpose="Drive to be mounted")  # Owns the next.
+        self._is_mounting = False
+        # Two requests at once would get different links.
+        self._authorizing = Lock(Rank.CONSENT, purpose="Colab's answer about Drive")
         self._authorized = self._is_flushed = False
         self._mount_failed_at: float | None = None
         self._renewal: threading.Timer | None = None
@@ -55,14 +59,14 @@ class DriveLink:
         self._is_flushed = self._allocation.storage.needs_mount
 
     def reopen_after_flush(self, listener: Listener) -> None:
-        """A flush unmounts Drive, so the runtime would only turn work away."""
+        """Mount Drive if our last flush unmounted it, which saves the runtime's refusing work."""
         if self._is_flushed:
             with logged(StoreError):  # The runtime then lets work go on, and warns.
                 self.open(listener)
-            listener(Receipt("provision", ""))
+            listener(StageEnded("provision"))
 
     def open(self, listener: Listener, wait_for_consent: bool = True) -> None:
-        """With no `wait_for_consent` it runs beside work, which failing mounts must not hold up."""
+        """Mount Drive or send a token. Without `wait_for_consent`, it tries only briefly."""
         self._is_flushed, tries = False, _MOUNT_SECONDS
         if not wait_for_consent and self._mount_failed_at is not None:
             if time.monotonic() < self._mount_failed_at + _REMOUNT_SECONDS:
@@ -78,11 +82,11 @@ class DriveLink:
             self._mount(listener, tries)
 
     def authorize_account(self, listener: Listener) -> None:
-        """For `auth.authenticate_user`."""
+        """Get the consent that `auth.authenticate_user` needs on the runtime."""
         assert self._allocation.endpoint is not None
         ask = partial(self._machines.provider.authorize_account, self._allocation.endpoint)
         self._await_consent(ask, "the Google account", listener, wait=True)
-        listener(Receipt("provision", ""))
+        listener(StageEnded("provision"))
 
     def answer(self, channel: KernelChannel, request: Message, watcher: Listener | None) -> None:
         """Reply to a `colab_request`, on which a kernel would otherwise wait for ever."""
@@ -94,7 +98,7 @@ class DriveLink:
                 self.authorize_account(watcher)
             elif kind != FOR_DRIVE:
                 reply["error"] = NEEDS_COLABS_PAGE
-            elif not self._mounting.locked() and self._authorize():
+            elif not self._is_mounting and self._authorize():
                 reply["error"] = (
                     "This runtime has no consent for Drive yet. Mount it from a client."
                 )
@@ -121,8 +125,8 @@ class DriveLink:
         self, ask: Callable[[], str | None], resource: str, listener: Listener, wait: bool
     ) -> None:
         patience = self._settings.consent_seconds if wait else 0
-        deadline, shown, pause = time.monotonic() + patience, None, 0.25
-        while True:
+        shown = None
+        for _ in Backoff(0.25, _CONSENT_POLL_SECONDS, patience).attempts(self._control.pause):
             try:
                 if (link := ask()) is None:
                     return
@@ -132,29 +136,29 @@ class DriveLink:
                 if shown is None:
                     raise
                 link = shown
-            if time.monotonic() >= deadline:
-                raise ConsentError(
-                    f"Nobody allowed the runtime to use {resource} within {patience:g} s. Try "
-                    "again, and open the link that appears."
-                )
-            if link != shown:
+            if wait and link != shown:
                 listener(ConsentNeeded(shown := link, resource))
-            self._control.pause(pause)
-            pause = min(pause * 2, _CONSENT_POLL_SECONDS)
+        raise ConsentError(
+            f"Nobody allowed the runtime to use {resource} within {patience:g} s. Try again, and "
+            "open the link that appears."
+        )
 
     def _mount(self, listener: Listener, tries: tuple[int, ...]) -> None:
         with self._mounting:
-            for attempt, seconds in enumerate(tries, 1):
-                listener(Progress("provision", "Mounting Drive"))
-                try:
-                    self._control.call(calls.Mount(seconds))
-                except StoreError as error:  # A first mount often fails, and the next one works.
-                    if attempt == len(tries):
-                        self._mount_failed_at = time.monotonic()
-                        raise StoreError(error, "Try again in a minute.") from None
-                else:
-                    self._mount_failed_at = None
-                    return
+            self._is_mounting = True
+            try:
+                for seconds in tries:  # A first mount often fails, and the next one works.
+                    listener(Progress("provision", "Mounting Drive"))
+                    try:
+                        self._control.call(calls.Mount(seconds))
+                        self._mount_failed_at = None
+                        return
+                    except StoreError as error:
+                        failure = error
+                self._mount_failed_at = time.monotonic()
+                raise StoreError(failure, "Try again in a minute.")
+            finally:
+                self._is_mounting = False
 
     def _send_token(self) -> None:
         pause: float = _RENEW_RETRY_SECONDS

@@ -9,6 +9,7 @@ import threading
 import time
 from collections.abc import Callable
 
+from colab_persist_ext.base.locks import Lock
 from colab_persist_ext.base.logs import logged
 from colab_persist_ext.errors import ColabPersistError
 from colab_persist_ext.jupyter.channel import KernelChannel
@@ -33,9 +34,9 @@ class Presence:
         self._server, self._control = server, control
         self._kernel_of, self._ping = kernel_of, ping
         self._keeper = KernelChannel(server, KEEPER_KERNEL, lambda channel, message: None)
-        self._lock = threading.Lock()  # It guards the next two. The last is the thread's own.
+        self._lock = Lock()  # Owns the next two.
         self._is_following = self._has_news = False
-        self._pinged_at = -math.inf
+        self._pinged_at = -math.inf  # Owned by the thread.
 
     def begin(self) -> None:
         with self._lock:

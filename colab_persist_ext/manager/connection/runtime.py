@@ -9,6 +9,7 @@ from functools import partial
 from typing import TypeVar
 
 from colab_persist_ext.advice import remedy
+from colab_persist_ext.base.locks import Lock, Rank
 from colab_persist_ext.base.logs import logged
 from colab_persist_ext.errors import (
     ColabPersistError,
@@ -22,8 +23,7 @@ from colab_persist_ext.events import (
     Listener,
     Notice,
     Output,
-    Progress,
-    Receipt,
+    StageEnded,
     ignore,
     notice,
 )
@@ -50,6 +50,8 @@ _MENDS = 4
 
 
 class Runtime:
+    """Its dictionaries are caches. A stale entry costs a refusal, which `retry` mends."""
+
     def __init__(
         self,
         settings: Settings,
@@ -76,7 +78,7 @@ class Runtime:
         self._kernels: dict[str, KernelChannel] = {}
         self._policy: Policy | None = None
         self._warned: set[str] = set()
-        self._booting = threading.Lock()
+        self._booting = Lock(Rank.BOOT, purpose="the runtime to be set up")  # Owns `_policy`.
 
     @property
     def has_ended(self) -> bool:
@@ -107,21 +109,19 @@ class Runtime:
         return known
 
     def note_work(self) -> None:
-        """Something that takes a while is running there."""
+        """Call when long work has begun there, so that Colab sees a client meanwhile."""
         if not self._machines.provider.runs_here:
             self._presence.begin()
 
-    def retry(self, work: Callable[[], T], listener: Listener) -> T:
+    def retry(self, work: Callable[[], T], listener: Listener, project: str = "") -> T:
         """Do `work`, mending whatever makes the runtime turn it away before it has begun."""
         mends, no_store = 0, None
         while True:
             try:
                 return work()
             except SavingError:
-                listener(Progress("checkpoint", "Waiting for the runtime to finish a save"))
                 with self.control.interrupting_variables(listener):
-                    self.control.call(calls.WaitForSave())
-                listener(Receipt("checkpoint", ""))
+                    self.control.call(calls.WaitForSave(project))
             except (StoreOfflineError, UnpreparedError) as error:
                 if (mends := mends + 1) > _MENDS:
                     raise ColabPersistError(
@@ -134,7 +134,7 @@ class Runtime:
                         self.drive.open(listener)
                     except StoreError as failure:  # Work that needs no store is now let in.
                         no_store = failure
-                    listener(Receipt("provision", ""))
+                    listener(StageEnded("provision"))
                 else:
                     self.prepared.clear()
                     self.sources.clear()
@@ -163,7 +163,7 @@ class Runtime:
         self._warned = set(warnings)
 
     def close(self, lost: bool = False) -> None:
-        """For good: calls that other threads are making end too, rather than reconnect."""
+        """Close for good. Calls that other threads are making end too, rather than reconnect."""
         self._access.end(lost)
         self.drive.close()
         self._presence.close()

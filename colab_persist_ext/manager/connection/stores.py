@@ -1,12 +1,12 @@
 """The stores that this computer can reach without a runtime: a folder, and Drive's API."""
 
-import threading
 import time
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from colab_persist_ext.base import logs
+from colab_persist_ext.base.locks import Lock, Rank
 from colab_persist_ext.checkpoints import Store
 from colab_persist_ext.checkpoints.backends.folder_store import FolderStore
 from colab_persist_ext.errors import InvalidRequestError
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 class Stores:
     def __init__(self, settings: Settings, ledger: Ledger) -> None:
         self._settings, self._ledger = settings, ledger
-        self._lock = threading.Lock()
+        self._lock = Lock(Rank.DRIVE_TOKEN, purpose="Google's sign-in")  # Owns the next two.
         self._access: DriveAccess | None = None
         self._renew_at = 0.0
 

@@ -5,7 +5,6 @@ import platform
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from colab_persist_ext.about import version
 from colab_persist_ext.advice import Advice, remedy
@@ -13,15 +12,13 @@ from colab_persist_ext.base import logs
 from colab_persist_ext.base.logs import logged
 from colab_persist_ext.errors import ColabPersistError
 from colab_persist_ext.events import Event, Notice, format_count
+from colab_persist_ext.manager.facade import Facade
 from colab_persist_ext.manager.history.catalogue import OLD_COMMAND
 from colab_persist_ext.manager.ledger.rows import Allocation
 from colab_persist_ext.manager.ledger.states import LIVE
 from colab_persist_ext.manager.results import Check, StopResult
 from colab_persist_ext.protocol import layout
 from colab_persist_ext.stores import NAMED, storage_type
-
-if TYPE_CHECKING:
-    from colab_persist_ext.manager.session import SessionManager
 
 _EMAIL = re.compile(r"[\w.+-]+@[\w-]+\.[\w.-]*\w")
 _LOG_LINES = 300
@@ -35,7 +32,7 @@ def attempt(name: str, action: Callable[[], str]) -> Check:
         return Check(name, "failed", Advice(f"{type(error).__name__}:", error))
 
 
-def examine(manager: "SessionManager") -> Iterator[Check]:
+def examine(manager: Facade) -> Iterator[Check]:
     """Stops at a failure that all later checks would only repeat."""
     yield Check("Software", "ok", _software())
     if any(importlib.metadata.distributions(name="colab-persist")):
@@ -59,7 +56,7 @@ def examine(manager: "SessionManager") -> Iterator[Check]:
     yield _store(manager)
 
 
-def redactor(manager: "SessionManager") -> Callable[[str], str]:
+def redactor(manager: Facade) -> Callable[[str], str]:
     """Takes out whatever tells of the person, their computer or their runtimes."""
     known = {str(Path.home()): "~", str(manager.home_path): "<home>"}
     if manager._store not in NAMED:
@@ -84,7 +81,7 @@ def redactor(manager: "SessionManager") -> Callable[[str], str]:
     return clean_parts
 
 
-def gather_logs(manager: "SessionManager") -> dict[str, str]:
+def gather_logs(manager: Facade) -> dict[str, str]:
     """The end of this computer's log, and of those of each runtime that answers."""
     found = {}
     with logged(OSError):
@@ -105,21 +102,21 @@ def _software() -> str:
     return f"colab-persist-ext {version()}, Python {platform.python_version()}, {system}."
 
 
-def _settings(manager: "SessionManager") -> str:
+def _settings(manager: Facade) -> str:
     warnings: list[Event] = []
     home = manager._for_work(warnings.append).ledger.home  # This opens the ledger too.
     found = f"Provider {manager.provider}, accelerator {manager.accelerator}, home {home}."
     return " ".join([found, *(event.text for event in warnings if isinstance(event, Notice))])
 
 
-def _balance(manager: "SessionManager") -> Check:
+def _balance(manager: Facade) -> Check:
     with logged(ColabPersistError):
         if (balance := manager.usage().balance) is not None:
             return Check("Balance", "ok", f"{balance:.2f} compute units.")
     return Check("Balance", "unknown", "Colab did not give it.")
 
 
-def _runtimes(manager: "SessionManager") -> str:
+def _runtimes(manager: Facade) -> str:
     sessions = manager.sessions()
     for row in manager._parts.machines.unverified():
         StopResult(row.name, row.cleanup).check_release()
@@ -127,7 +124,7 @@ def _runtimes(manager: "SessionManager") -> str:
     return f"{format_count(ours, 'runtime')} of ours, and {len(sessions) - ours} unmanaged."
 
 
-def _store(manager: "SessionManager") -> Check:
+def _store(manager: Facade) -> Check:
     store = manager._store
     if storage_type(store).needs_mount:
         step = remedy("{} tries it.", "doctor", live=True)

@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from colab_persist_ext.advice import Advice, remedy
 from colab_persist_ext.errors import ColabPersistError
@@ -17,12 +17,10 @@ from colab_persist_ext.events import Event, Listener, Output, format_duration
 from colab_persist_ext.manager.connection.runtime import Runtime
 from colab_persist_ext.manager.diagnostics.doctor import attempt
 from colab_persist_ext.manager.diagnostics.proxy_probes import ProxyProbes
+from colab_persist_ext.manager.facade import Facade
 from colab_persist_ext.manager.results import Check
 from colab_persist_ext.protocol.files import BATCH_BYTES
 from colab_persist_ext.stores import storage_type
-
-if TYPE_CHECKING:
-    from colab_persist_ext.manager.session import SessionManager
 
 STEP_SECONDS = 120
 _LISTINGS = 5
@@ -46,7 +44,7 @@ _SCRIPT = "import pathlib, sys; pathlib.Path('marker').write_text(sys.argv[1]); 
 
 
 class LiveCheck:
-    def __init__(self, manager: "SessionManager", listener: Listener) -> None:
+    def __init__(self, manager: Facade, listener: Listener) -> None:
         self._manager = manager
         self._listener = listener
         self._marker = secrets.token_hex(4)
@@ -161,9 +159,7 @@ def _timed(name: str, step: Callable[[], str]) -> Check:
 class Assumptions:
     """Each check says what it found, or raises. They run on a runtime that holds nobody's work."""
 
-    def __init__(
-        self, manager: "SessionManager", runtime: str, project: str, scratch: Path
-    ) -> None:
+    def __init__(self, manager: Facade, runtime: str, project: str, scratch: Path) -> None:
         self._manager = manager
         self._where: dict[str, Any] = {"runtime": runtime, "project": project}
         self._scratch = scratch

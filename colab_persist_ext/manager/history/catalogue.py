@@ -42,7 +42,7 @@ from colab_persist_ext.stores import storage_type
 
 T = TypeVar("T")
 
-_IMPORTED = "imported "
+_IMPORTED = "imported "  # With an archive's id, the stored message of its checkpoint.
 OLD_COMMAND = (
     "The older colab-persist also installs a command of that name. Remove it with "
     "pip uninstall colab-persist, and install this package again. Until then, "
@@ -58,7 +58,7 @@ class Catalogue:
     _reading: Reading
 
     def projects(self, listener: Listener) -> ProjectList:
-        """The most recently used first."""
+        """List the projects, the most recently used first."""
         location, ledger = self._settings._store, self._ledger
         try:
             stored, last_known = (
@@ -218,7 +218,7 @@ class Catalogue:
         """The room that each project takes, and its checkpoints."""
         found: dict[str, tuple[int | None, tuple[Checkpoint, ...]]] = {}
         for name in sorted(store.folders()):
-            with logged(InvalidRequestError):  # It is no project's name.
+            with logged(InvalidRequestError):  # A folder whose name no project can have.
                 repository = Repository(store, name)
                 inventory = repository.inventory()
                 if size := sum(inventory.manifests.values()) + sum(inventory.packs.values()):
@@ -230,7 +230,7 @@ class Catalogue:
     ) -> tuple[T, str]:
         """Write to a project that no runtime has. Also returns the durability of that."""
         location = self._settings._store
-        with self._ledger.lock("projects.all"):
+        with self._ledger.claim_lock(project):
             for row in self._ledger.allocations(LIVE, store=location):
                 if project in row.projects and self._machines.locate(row):
                     raise RuntimeBusyError(

@@ -17,11 +17,11 @@ _MAX_MANIFEST_BYTES = 256 << 20
 
 
 class BadArchiveError(Exception):
-    """The text completes the line `id: …`."""
+    """Why an archive is refused. Its text follows the archive's id and a colon."""
 
 
 def find_archives(folder: Path) -> dict[Path, list[Path]]:
-    """The manifests in each project's folder, oldest first. `folder` may be any above them."""
+    """The manifests in each project's folder, oldest first, anywhere below `folder`."""
     found: dict[Path, list[Path]] = {}
     for pattern in ("*.json", "*/*.json", "projects/*/*.json"):
         for file in sorted(folder.glob(pattern)):

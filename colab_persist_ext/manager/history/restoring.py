@@ -10,7 +10,7 @@ from colab_persist_ext.checkpoints.restoring.file_systems import FileSystem
 from colab_persist_ext.checkpoints.restoring.fitting import FittedRepository
 from colab_persist_ext.checkpoints.restoring.staging import require_vacant
 from colab_persist_ext.errors import NoRuntimeError, RuntimeLostError
-from colab_persist_ext.events import Listener, Progress, Receipt, notice
+from colab_persist_ext.events import Listener, Progress, StageEnded, notice
 from colab_persist_ext.manager import receipts
 from colab_persist_ext.manager.connection.runtime import Runtime
 from colab_persist_ext.manager.connection.stores import Stores
@@ -50,7 +50,7 @@ class Restoring:
         if history is None and direct is not None:
             stamp = storage_type(store).stamp
             history = list_history(Repository(direct, project), stamp, verify, prune, listener)
-        listener(Receipt("verify", ""))
+        listener(StageEnded("verify"))
         if history is not None:
             self._ledger.remember_all(store, project, history.checkpoints)
             return history

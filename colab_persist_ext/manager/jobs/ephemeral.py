@@ -42,7 +42,7 @@ class Compute:
         _check(code, timeout)
         id = new_id()
         target = Target(f"job-{id}", "default", hardware, start=True, ephemeral=True)
-        work = Work(self._settings, self._ledger, target, timeout, stop=True)
+        work = Work(self._settings, self._ledger, target, timeout=timeout, stop=True)
         for row in self._active():
             if not row.owner.is_alive():
                 self._jobs.refresh(row)
@@ -76,8 +76,8 @@ class Compute:
         with logged(ColabPersistError):  # The ledger has it, and the job's status tells it.
             try:
                 # Whoever cancels takes this lock to clean up, and so cannot miss an allocation.
-                with self._ledger.lock(f"job.{row.id}"):
-                    if self._ledger.reread(row).status == "queued":
+                with self._ledger.job_lock(row.id):
+                    if self._ledger.reread(row).is_active:
                         self._starts.submit(row, script, work, ignore)
             finally:
                 self._jobs.follow(row, ignore, show=False)

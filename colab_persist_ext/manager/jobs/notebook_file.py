@@ -84,7 +84,7 @@ def _read(path: Path) -> Any:
         raise InvalidRequestError(
             f"Cannot read {path}: {error.strerror}. Check the path."
         ) from None
-    except Exception as error:  # nbformat lets every kind out.
+    except Exception as error:  # nbformat raises errors of many kinds.
         cause = f"{type(error).__name__}: {error}".partition("\n")[0][:200]
         raise InvalidRequestError(
             f"{path.name} is not a sound notebook ({cause}). Open it in Jupyter, and save it again."
@@ -116,7 +116,7 @@ def _set_parameters(cells: list[Any], given: Mapping[str, object], title: str) -
     for cell in code:
         cell.source = _FORM_FIELD.sub(fill, cell.source)
     if lines := [f"{n} = {_literal(n, given[n], defaults[n])!r}" for n in given if n in defaults]:
-        # After those that papermill has injected, which would else win.
+        # Ours go after any that papermill has injected, or those would win.
         marked = (
             n
             for n, cell in enumerate(cells)
@@ -127,7 +127,7 @@ def _set_parameters(cells: list[Any], given: Mapping[str, object], title: str) -
 
 
 def _assigned_in(source: str) -> dict[str, str]:
-    """The text of each name's value."""
+    """The source text of the value that the code assigns to each name."""
     from IPython.core.inputtransformer2 import TransformerManager
 
     try:

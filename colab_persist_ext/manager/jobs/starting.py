@@ -1,18 +1,25 @@
 """Hands jobs to a runtime. Each is in the ledger before it can begin."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from colab_persist_ext.advice import remedy
 from colab_persist_ext.base import logs
 from colab_persist_ext.errors import InvalidRequestError, RuntimeLostError, RuntimeUnreachableError
-from colab_persist_ext.events import Listener, ignore, notice, warning
+from colab_persist_ext.events import Listener, format_count, ignore, warning
 from colab_persist_ext.manager.arguments import check_positive, is_notebook
 from colab_persist_ext.manager.connection.runtime import Runtime
+from colab_persist_ext.manager.jobs.endings import Endings
 from colab_persist_ext.manager.jobs.following import JobFollower
 from colab_persist_ext.manager.jobs.notebook_file import NotebookJob
 from colab_persist_ext.manager.ledger.database import Ledger
+from colab_persist_ext.manager.ledger.job_logs import settle
+from colab_persist_ext.manager.ledger.job_states import (
+    JobChange,
+    JobState,
+)
 from colab_persist_ext.manager.ledger.rows import JobRow, Spell, detailed
 from colab_persist_ext.manager.lifecycle.runtimes import CutOffError, Runtimes
 from colab_persist_ext.manager.lifecycle.stopping import Stopping
@@ -22,7 +29,7 @@ from colab_persist_ext.manager.transfers.transfer import FileTransfer
 from colab_persist_ext.manager.transfers.work import Work, new_id
 from colab_persist_ext.protocol import calls
 from colab_persist_ext.protocol.files import scan
-from colab_persist_ext.protocol.records import JobRequest, SweepPlan
+from colab_persist_ext.protocol.records import JobRecord, JobRequest, SweepPlan
 
 _TOKEN_SECONDS = 40 * 60
 
@@ -48,7 +55,28 @@ class Script:
             )
 
 
-Task = Script | NotebookJob | str  # The last is a cell's code.
+Task = Script | NotebookJob | str  # A string is a cell's code.
+
+
+def task_in(
+    path: Path,
+    arguments: Sequence[str],
+    checkpoint_seconds: float | None,
+    parameters: Mapping[str, object] | None,
+    output: Path | None,
+    listener: Listener,
+) -> Script | NotebookJob:
+    if not is_notebook(path):
+        if parameters or output:
+            raise InvalidRequestError("Only a notebook has parameters and an executed copy.")
+        return Script(path, arguments, checkpoint_seconds)
+    if arguments:
+        raise InvalidRequestError(remedy("A notebook takes {} instead.", parameters=None))
+    task = NotebookJob(path, parameters or {}, output)
+    if task.local_cells:
+        text = f"A job leaves out its {format_count(task.local_cells, 'local cell')}."
+        listener(warning("local_cells", text))
+    return task
 
 
 @dataclass
@@ -58,6 +86,7 @@ class JobStarts:
     _workspaces: Workspaces
     _stopping: Stopping
     _jobs: JobFollower
+    _endings: Endings
 
     def start(self, task: Task, work: Work, request_id: str | None, listener: Listener) -> JobRow:
         """A repeated `request_id` gets the first job."""
@@ -106,55 +135,43 @@ class JobStarts:
         try:
             self._runtimes.with_runtime(work.target, hand_over, listener)
         except CutOffError:
-            ledger.update(row, submitted=True)
+            ledger.change(row, JobChange.SEND)
             raise
         except BaseException as error:
             if (
                 isinstance(error, RuntimeUnreachableError | KeyboardInterrupt)
                 and ledger.reread(row).allocation
             ):
-                ledger.update(row, submitted=True)  # It may have arrived. The runtime knows.
+                ledger.change(row, JobChange.SEND)  # It may have arrived. The runtime knows.
                 raise
             self._record_failure(row, str(error) or "It was interrupted before it began.")
             if work.stop and used and row.kind != "compute":
                 self._stopping.stop_after_failure(used[-1].allocation, listener)
             raise
-        return ledger.update(row, submitted=True)
+        return ledger.change(row, JobChange.SEND)
 
-    def follow_and_retry(
-        self, row: JobRow, task: Task, work: Work, retries: int, listener: Listener
-    ) -> JobRow:
-        """Follow a job to its end, and start it again only if its runtime was lost under it."""
-        for _ in range(retries):
-            row = self._jobs.follow(row, listener)
-            if row.status == "unknown":
-                row = self._look_up(row, work, listener)
-            if not _was_cut_off(row):
-                break
-            text = f"Job {row.id} lost its runtime. Starting it again on a new one."
-            listener(notice("retrying", text))
-            self._ledger.update(row, owes_files=False)
-            row = self.start(task, work, None, listener)
-        return self._jobs.follow(row, listener)
+    def run(self, task: Task, work: Work, request_id: str | None, listener: Listener) -> JobRow:
+        """Start a job and follow it to its end, with the retries that `work` asks for."""
+        tries: list[JobRow] = []
 
-    def _look_up(self, row: JobRow, work: Work, listener: Listener) -> JobRow:
-        """It may have ended well while we were cut off. The project's checkpoint has its record."""
-        used: list[Runtime] = []
+        def attempt(is_last: bool) -> JobRow:
+            for earlier in tries[-1:]:  # Its successor brings the files.
+                self._ledger.change(earlier, JobChange.CLOSE_FILES)
+            row = self.start(task, work, None if tries else request_id, listener)
+            tries.append(row := self._jobs.follow(row, listener))
+            if is_last or not (row.state == JobState.UNKNOWN or "reclaimed" in row.troubles):
+                return row
+            raise CutOffError(work=row.id)
 
-        def restore(runtime: Runtime) -> None:
-            used.append(runtime)
-            self._workspaces.prepare(runtime, work.project, listener)
+        def already_ended(record: JobRecord, runtime: Runtime) -> JobRow:
+            row = self._jobs.follow(
+                settle(self._ledger, self._jobs.find(record.id), record), listener
+            )
+            if work.stop:
+                self._stopping.stop_implicitly(runtime.allocation, listener)
+            return row
 
-        try:
-            self._runtimes.with_runtime(work.target, restore, listener)
-        except BaseException:
-            if work.stop and used:
-                self._stopping.stop_after_failure(used[-1].allocation, listener)
-            raise
-        row = self._ledger.reread(row)
-        if work.stop and not _was_cut_off(row):
-            self._stopping.stop_implicitly(used[-1].allocation, listener)
-        return row
+        return self._endings.with_retries(work, attempt, already_ended, listener)
 
     def _record_failure(self, row: JobRow, detail: str) -> None:
         # The caller gets an error, not this job, so a repeat must be free to try again. An
@@ -162,7 +179,7 @@ class JobStarts:
         undone = {} if row.kind == "compute" else {"stop_after": False, "request_id": None}
         if spell := self._ledger.get(Spell, row.id):
             self._ledger.remove(spell)
-        self._ledger.advance(row, status="failed", owes_files=False, **detailed(detail), **undone)
+        self._ledger.change(row, JobChange.FAIL_UNSENT, **detailed(detail), **undone)
 
     def _hand_over(
         self, runtime: Runtime, row: JobRow, task: Task, work: Work, listener: Listener
@@ -214,7 +231,9 @@ class JobStarts:
                 "For a long job with the laptop closed, the drive store suits better."
             )
             listener(warning("token_lapses", text))
-        if self._ledger.update(row, allocation=runtime.allocation.id).status != "queued":
+        if not self._ledger.change(
+            row, JobChange.PLACE, allocation=runtime.allocation.id
+        ).is_active:
             raise InvalidRequestError(f"Job {row.id} was cancelled before it began.")
         runtime.control.ensure_keeper()
         where = self._ledger.provider, runtime.allocation.id, work.project
@@ -224,7 +243,7 @@ class JobStarts:
             runtime.note_work()
         except RuntimeLostError as error:
             raise CutOffError(
-                error, f"Job {row.id} may have begun, and was not run again."
+                error, f"Job {row.id} may have begun, and was not run again.", work=row.id
             ) from None
 
     def _place(self, runtime: Runtime, script: Script, work: Work) -> str:
@@ -237,7 +256,3 @@ class JobStarts:
         with FileTransfer(runtime, work.project, self._ledger.client) as transfer:
             files.upload(transfer, script.path, remote, scan(script.path).entries, {}, ignore)
         return remote
-
-
-def _was_cut_off(row: JobRow) -> bool:
-    return row.status == "unknown" or "reclaimed" in row.troubles

@@ -70,7 +70,7 @@ class Sweeps:
             for row in self._ledger.select(JobRow, sweep=grid.key)
             if self._is_ours(row, grid, work)
         ]
-        if active := [row for row in earlier if row.status in ACTIVE]:
+        if active := [row for row in earlier if row.is_active]:
             raise RuntimeBusyError(
                 "This sweep is running.",
                 remedy("Follow it with {}.", "job", id=active[0].id, follow=True),
@@ -141,8 +141,7 @@ class Sweeps:
     ) -> None:
         def prepare(share: Work, runtime: Runtime) -> None:
             ready[share.target.runtime] = share, runtime
-            if not runtime.control.knows(calls.FinishedTrials):
-                runtime.control.call(calls.FinishedTrials("", ""))  # It raises the reason.
+            runtime.control.release.require(calls.FinishedTrials)
             share.lend_secrets(runtime)
             self._workspaces.prepare(runtime, share.project, listener, False, share.in_content)
 
@@ -197,5 +196,5 @@ def _copy_name(work: Work, grid: Grid, number: int) -> str:
 
 
 def _as_it_stands(trial: TrialRecord, row: JobRow) -> TrialRecord:
-    is_cut_off = trial.status in ACTIVE and row.status not in ACTIVE
+    is_cut_off = trial.status in ACTIVE and not row.is_active
     return replace(trial, status=row.status) if is_cut_off else trial

@@ -4,25 +4,36 @@ import json
 import logging
 import os
 import sqlite3
-import threading
 import time
 import uuid
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-from filelock import BaseFileLock, FileLock
+from filelock import FileLock, Timeout
 
 from colab_persist_ext.advice import remedy
+from colab_persist_ext.base import logs
+from colab_persist_ext.base.locks import Lock, Rank
 from colab_persist_ext.base.processes import ProcessId
 from colab_persist_ext.checkpoints import Checkpoint
 from colab_persist_ext.errors import ColabPersistError, NewerFormatError, RuntimeUnreachableError
-from colab_persist_ext.manager.ledger.rows import Allocation, JobRow, KnownFiles, Spell, Visitor
+from colab_persist_ext.manager.ledger.job_states import (
+    STATE_FIELDS,
+    JobChange,
+)
+from colab_persist_ext.manager.ledger.rows import (
+    Allocation,
+    JobRow,
+    KnownFiles,
+    LastStop,
+    Spell,
+    Visitor,
+)
 from colab_persist_ext.manager.ledger.states import GONE, LIVE, OPEN, Change, State
 from colab_persist_ext.protocol import wire
-from colab_persist_ext.protocol.records import ACTIVE
 
 _VERSION = 1
 _log = logging.getLogger(__name__)
@@ -41,19 +52,20 @@ COMMIT;
 """
 
 
-# Earlier releases pass these by, so they need no new version.
+# Earlier releases ignore these tables, so they need no new version.
 _LATER_TABLES = "".join(
     f"CREATE TABLE IF NOT EXISTS {name} (id TEXT PRIMARY KEY, data TEXT NOT NULL);"
-    for name in ("visitors", "files", "spells")
+    for name in ("visitors", "files", "spells", "stops")
 )
 
-Row = TypeVar("Row", Allocation, JobRow, Visitor, KnownFiles, Spell)
+Row = TypeVar("Row", Allocation, JobRow, Visitor, KnownFiles, Spell, LastStop)
 _TABLES = {
     Allocation: "allocations",
     JobRow: "jobs",
     Visitor: "visitors",
     KnownFiles: "files",
     Spell: "spells",
+    LastStop: "stops",
 }
 
 
@@ -64,6 +76,23 @@ def closed_error() -> RuntimeUnreachableError:
     )
 
 
+class _SharedLock(Lock):
+    """A lock on a file, so it excludes other processes too, and ends with its holder."""
+
+    def __init__(self, file: Path, rank: Rank, purpose: str) -> None:
+        super().__init__(rank, file.name, purpose)
+        self._file = FileLock(file)
+
+    def _acquire(self, seconds: float) -> bool:
+        with suppress(Timeout):
+            self._file.acquire(seconds)
+            return True
+        return False
+
+    def _release(self) -> None:
+        self._file.release()
+
+
 class Ledger:
     """One client's view of the record: the rows of one provider, and the locks that guard them."""
 
@@ -71,7 +100,7 @@ class Ledger:
         self.home, self.provider = home, provider
         self.client = uuid.uuid4().hex
         self._path = home / "ledger.sqlite"
-        self._lock = threading.RLock()
+        self._lock = Lock(Rank.LEDGER)  # Owns the connection.
         self._closed = False
         with self._explained():
             home.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -127,7 +156,7 @@ class Ledger:
     def select_everywhere(
         self, kind: type[Row], skip: int = 0, /, **wanted: str | tuple[str, ...]
     ) -> list[Row]:
-        """Of every provider, but for the `skip` newest."""
+        """Like `select`, across all providers, and without the `skip` newest rows."""
         choices = {
             key: (value,) if isinstance(value, str) else value for key, value in wanted.items()
         }
@@ -154,9 +183,28 @@ class Ledger:
         last = next((row for row in self.select(Allocation, name=name) if row.was_ready), None)
         return last if last and last.state == State.LOST else None
 
-    def lock(self, name: str) -> BaseFileLock:
-        """Excludes other threads and processes, and ends with its holder."""
-        return FileLock(self.home / "locks" / f"{self.provider}-{name}.lock")
+    def job_lock(self, id: str) -> Lock:
+        return self._shared_lock(f"job.{id}", Rank.JOB, f"finishing job {id}")
+
+    def name_lock(self, name: str) -> Lock:
+        return self._shared_lock(name, Rank.RUNTIME_NAME, f"starting or stopping runtime {name!r}")
+
+    def kernel_lock(self, name: str, project: str) -> Lock:
+        doing = f"starting the kernel of project {project!r}"
+        return self._shared_lock(f"kernel.{name}.{project}", Rank.KERNEL, doing)
+
+    def claim_lock(self, project: str) -> Lock:
+        return self._shared_lock(f"project.{project}", Rank.CLAIM, f"changing project {project!r}")
+
+    def _shared_lock(self, name: str, rank: Rank, doing: str) -> Lock:
+        file = self.home / "locks" / f"{self.provider}-{name}.lock"
+        return _SharedLock(file, rank, f"another client, which is {doing}")
+
+    def note_stop(self, name: str) -> None:
+        self.put(LastStop(f"{self.provider}/{name}", uuid.uuid4().hex))
+
+    def last_stop(self, name: str) -> LastStop | None:
+        return self.get(LastStop, f"{self.provider}/{name}")
 
     def join(self, allocation: Allocation, project: str | None = None) -> Allocation:
         """Record that this client uses a runtime, and a project on it."""
@@ -182,7 +230,7 @@ class Ledger:
         return any(clients[id].is_alive() for id in clients.keys() - {self.client, *besides})
 
     def others_at(self, allocation: Allocation) -> list[Visitor]:
-        """The other notebooks and commands that use a runtime, with a row for each project."""
+        """The other live notebooks and commands that use a runtime, once for each project."""
         row = self.reread(allocation)
         alive = tuple(
             id for id, process in row.clients.items() if id != self.client and process.is_alive()
@@ -194,14 +242,14 @@ class Ledger:
         return saved.union(*(row.projects for row in self.select(Allocation) if row.store))
 
     def update(self, row: Row, **changes: Any) -> Row:
-        assert "state" not in changes, "A state changes only by the table."
+        assert not changes.keys() & {"state", *STATE_FIELDS}, "A state changes only by its table."
         return self._write(row, changes)
 
     def _write(self, row: Row, changes: dict[str, Any]) -> Row:
         with self.transaction():
             row = replace(self.reread(row), **changes)
             table = _TABLES[type(row)]
-            for key, value in changes.items():  # By field, which spares those we do not know.
+            for key, value in changes.items():  # Field by field, to keep those of newer releases.
                 self._run(
                     f"UPDATE {table} SET data = json_set(data, ?, json(?)) WHERE id = ?",
                     f"$.{key}",
@@ -216,16 +264,25 @@ class Ledger:
             row = self.reread(row)
             if (state := change.value.get(row.state)) is None:
                 return row
-            _log.info("Runtime %r was %s and is %s (%s)", row.name, row.state, state, change.name)
+            story = f"Runtime {row.name!r} was {row.state} and is {state} ({change.name})"
+            _log.info("%s, %.1f s after its request", story, time.time() - row.requested_at)
             if state in GONE and row.state not in GONE:
                 fields["seen_gone_at"] = time.time()
             return self._write(row, fields | {"state": state})
 
-    def advance(self, row: JobRow, **changes: Any) -> JobRow:
-        """Update a job unless it has ended, as another follower may have seen. Returns it."""
+    def change(self, row: JobRow, change: JobChange, **fields: Any) -> JobRow:
+        """Make a change, if the job's present state allows it. Returns the row as it is."""
         with self.transaction():
             row = self.reread(row)
-            return self.update(row, **changes) if row.status in (*ACTIVE, "unknown") else row
+            if row.state not in change.allowed_in:
+                if row.state < max(change.allowed_in):
+                    logs.fault(f"Job {row.id} cannot {change.name} while it is {row.state.name}")
+                return row
+            changed = self._write(row, change.fields | fields)
+        if changed.state != row.state:
+            story = f"Job {row.id} was {row.state.name} and is {changed.state.name}"
+            _log.info("%s (%s), %.1f s in", story, changed.status, time.time() - row.created_at)
+        return changed
 
     def remember(self, store: str, checkpoints: Iterable[Checkpoint]) -> None:
         with self.transaction():

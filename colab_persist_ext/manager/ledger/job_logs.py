@@ -5,10 +5,13 @@ from pathlib import Path
 
 from colab_persist_ext.advice import Advice
 from colab_persist_ext.manager.ledger.database import Ledger
+from colab_persist_ext.manager.ledger.job_states import (
+    JobChange,
+)
 from colab_persist_ext.manager.ledger.rows import Allocation, JobRow, Spell, detailed
 from colab_persist_ext.manager.results import Cleanup, Job, LogPage
 from colab_persist_ext.protocol.job_files import read_log
-from colab_persist_ext.protocol.records import ACTIVE, JobRecord
+from colab_persist_ext.protocol.records import JobRecord
 
 TAIL_BYTES = 64 << 10
 
@@ -62,14 +65,15 @@ def settle(ledger: Ledger, row: JobRow, record: JobRecord) -> JobRow:
         and record.seconds is not None
     ):
         ledger.update(spell, ended_at=spell.began_at + record.seconds)
-    return ledger.advance(
+    return ledger.change(
         row,
+        JobChange.END,
         trials=record.trials or row.trials,
         status=record.status,
         exit_code=record.exit_code,
         **detailed(record.detail, *record.remedies),
-        seconds=record.seconds,
-        owes_files=row.owes_files or bool(record.has_downloads and row.delivery),
+        seconds=row.seconds if record.seconds is None else record.seconds,
+        owes_files=row.owes_files or bool(record.has_downloads and row.delivery and not row.files),
         troubles=record.troubles,
         checkpoint=record.checkpoint,
     )
@@ -86,7 +90,7 @@ def cleanup(ledger: Ledger, row: JobRow) -> Cleanup:
 
 
 def describe(ledger: Ledger, row: JobRow) -> Job:
-    log, has_ended = log_file(ledger, row.id), row.status not in ACTIVE
+    log, has_ended = log_file(ledger, row.id), not row.is_active
     return Job(
         id=row.id,
         runtime=row.runtime,

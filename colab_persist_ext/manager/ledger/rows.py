@@ -8,6 +8,10 @@ from typing import Any, Literal
 from colab_persist_ext.advice import Advice, Remedy
 from colab_persist_ext.base.processes import ProcessId
 from colab_persist_ext.checkpoints import Checkpoint
+from colab_persist_ext.manager.ledger.job_states import (
+    ACTIVE_STATES,
+    JobState,
+)
 from colab_persist_ext.manager.ledger.states import GONE, State
 from colab_persist_ext.manager.results import Cleanup
 from colab_persist_ext.protocol.records import FileTree, JobStatus, Policy, TrialRecord, Trouble
@@ -36,9 +40,9 @@ class Allocation:
     fate: str = ""  # How it was lost, where that is known.
     policy: Policy | None = None  # The limits asked for or since changed, whoever sets it up.
     seen_gone_at: float | None = None
-    budget_seconds: float | None = None  # The life that it was last told the budget allows.
-    limited_at: float = 0  # When it last took new limits, which cannot have ended it before.
-    abilities: dict[str, bool] = field(default_factory=dict)  # Those of its proxy, once tried.
+    budget_seconds: float | None = None  # How long it was last told that the budget lets it live.
+    limited_at: float = 0  # When it last took new limits, and so was still alive.
+    abilities: dict[str, bool] = field(default_factory=dict)  # What its proxy was found to carry.
 
     @property
     def is_unclaimed(self) -> bool:
@@ -73,6 +77,8 @@ class Delivery:
 
 @dataclass(frozen=True)
 class JobRow:
+    """A job, or a foreground cell. `job_states.py` has the changes to its state."""
+
     id: str
     provider: str
     runtime: str
@@ -97,15 +103,33 @@ class JobRow:
     seconds: float | None = None
     sweep: str | None = None  # The same for each run of one sweep.
     trials: tuple[TrialRecord, ...] = ()
-    role: Literal["job", "watched", "left"] = "job"  # A cell is `left` until its user is told.
+    role: Literal["job", "watched", "left"] = "job"  # `left`: a cell whose notebook closed.
     delivery: Delivery | None = None
     owes_files: bool = False
     files: tuple[str, ...] = ()
 
+    @property
+    def state(self) -> JobState:
+        match self.status:
+            case "queued" if self.submitted:
+                return JobState.QUEUED
+            case "queued":
+                return JobState.SENDING if self.allocation else JobState.WAITING
+            case "running":
+                return JobState.RUNNING
+            case "unknown":
+                return JobState.UNKNOWN
+        is_doubtful = {"reclaimed", "not_saved"} & set(self.troubles) and self.checkpoint is None
+        return JobState.UNCONFIRMED if is_doubtful else JobState.ENDED
+
+    @property
+    def is_active(self) -> bool:
+        return self.state in ACTIVE_STATES
+
 
 @dataclass(frozen=True)
 class Visitor:
-    """That a notebook or a folder has used a project."""
+    """A notebook or a folder that has used a project."""
 
     id: str
     provider: str
@@ -142,7 +166,15 @@ class Spell:
     stops: bool = False  # Whether the runtime was to go when it ended.
 
 
+@dataclass(frozen=True)
+class LastStop:
+    """The latest stop of a runtime's name. A client that waits to rent one watches for it."""
+
+    id: str  # The provider and the name.
+    token: str
+
+
 def detailed(*parts: object) -> dict[str, Any]:
-    """A message, as the fields of a job."""
+    """A message, as the `detail` and the `remedies` of a job."""
     advice = Advice(*parts)
     return {"detail": advice.cause, "remedies": advice.remedies}

@@ -20,7 +20,7 @@ _LONGEST_LIFE_SECONDS = 24 * 3600  # Colab's own limit.
 
 @dataclass(frozen=True)
 class Life:
-    """`is_estimate` means that nobody saw when it ended, or that its rate is another's."""
+    """A runtime's time. It `is_estimate` if nobody saw its end, or its rate is guessed."""
 
     allocation: Allocation
     ended_at: float

@@ -34,7 +34,7 @@ class Budget:
     _has_warned: bool = False
 
     def spent(self) -> float:
-        """In this calendar month."""
+        """The units spent in this calendar month."""
         start = _month()[0]
         return sum(life.units_since(start) for life in lives(self._ledger, start))
 
@@ -60,8 +60,8 @@ class Budget:
                 "Only the person can raise budget_units.",
             )
 
-    def share_out(self, connect: Callable[[Allocation], Runtime], listener: Listener) -> None:
-        """All that run share what is left, so all get the same deadline."""
+    def share_out(self, reach: Callable[[Allocation], Runtime], listener: Listener) -> None:
+        """Tell each runtime when the budget runs out. They share it, so all get one deadline."""
         if (cap := self._settings.budget_units) is None or not self._settings._provider_type.bills:
             return
         if not self._has_warned:
@@ -94,9 +94,7 @@ class Budget:
                     "budget_warning_seconds": reaching(_WARNING_SHARE * cap) - born,
                 }
                 try:
-                    runtime = connect(allocation)
-                    runtime.boot()
-                    runtime.control.call(calls.Configure(terms))
+                    reach(allocation).control.call(calls.Configure(terms))
                     self._ledger.update(
                         allocation, budget_seconds=terms["budget_seconds"], limited_at=now
                     )

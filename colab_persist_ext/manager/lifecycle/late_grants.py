@@ -5,8 +5,10 @@ Its one argument holds the settings, as JSON.
 
 import json
 import sys
-import time
 
+from filelock import FileLock
+
+from colab_persist_ext.base.backoff import Backoff
 from colab_persist_ext.events import ignore
 from colab_persist_ext.manager.ledger.database import Ledger
 from colab_persist_ext.manager.ledger.states import State
@@ -20,11 +22,11 @@ _LONGEST_PAUSE_SECONDS = 10
 def watch(settings: Settings) -> None:
     ledger = Ledger(settings.home_path, settings.provider)
     machines = Machines(settings, ledger)
-    with ledger.lock("late.grants"):  # One at a time is enough.
-        # Awake time, so that a laptop that has slept looks once more.
-        deadline, pause = time.monotonic() + 2 * INTENT_SECONDS, 0.5
-        while ledger.allocations(_UNWANTED) and time.monotonic() < deadline:
-            time.sleep(pause := min(pause * 1.3, _LONGEST_PAUSE_SECONDS))
+    with FileLock(ledger.home / "locks" / f"{ledger.provider}-late.grants.lock"):  # One is enough.
+        # It counts the time awake, so a laptop that has slept looks once more.
+        for _ in Backoff(0.5, _LONGEST_PAUSE_SECONDS, 2 * INTENT_SECONDS).attempts():
+            if not ledger.allocations(_UNWANTED):
+                return
             machines.reconcile(ignore, states=_UNWANTED)
 
 

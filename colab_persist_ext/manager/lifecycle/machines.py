@@ -5,18 +5,17 @@ The ledger hears of each before the provider does, and one is gone only when two
 
 import functools
 import json
+import logging
 import subprocess
 import sys
 import time
 import uuid
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from filelock import Timeout
-
 from colab_persist_ext.advice import remedy
-from colab_persist_ext.base.logs import logged
+from colab_persist_ext.base.backoff import Backoff
+from colab_persist_ext.base.logs import logged, timed
 from colab_persist_ext.errors import (
     AllocationRefusedError,
     ColabPersistError,
@@ -40,6 +39,7 @@ INTENT_SECONDS = 15 * 60  # A machine has appeared ten minutes after a request w
 _PROOFS = 2
 _PAUSE_SECONDS = 0.25
 _ASK_AGAIN_SECONDS = 10
+_log = logging.getLogger(__name__)
 
 
 class Machines:
@@ -54,14 +54,15 @@ class Machines:
     def allocate(
         self, name: str, hardware: Hardware, store: str | None, listener: Listener
     ) -> tuple[Allocation, Machine]:
-        """The caller holds the lock of `name`, under which nothing is running."""
+        """The caller holds the lock of `name`, and has seen that no runtime has that name."""
         ledger, provider = self._ledger, self.provider
         provider.check(hardware)
         intent, is_retry = self._record_intent(name, hardware, store, provider.usage().hourly_rate)
         try:
             self.watch_for_late_grants(listener)
             listener(Progress("provision", f"Asking for {hardware}"))
-            machine = provider.allocate(intent.id, hardware, self._settings.provision_seconds)
+            with timed(_log, f"Asking for {hardware}"):
+                machine = provider.allocate(intent.id, hardware, self._settings.provision_seconds)
             allocation = self._record_grant(intent, machine, listener)
         except (AllocationRefusedError, SignInError):
             if not is_retry:  # The earlier request may yet bring a machine.
@@ -114,18 +115,15 @@ class Machines:
 
     def locate(self, allocation: Allocation) -> Machine | None:
         """The allocation's machine. `None` once it is proven gone, which the ledger records."""
-        for attempt in range(_PROOFS):
-            time.sleep(attempt * _PAUSE_SECONDS)
-            if machine := self._look_up(allocation):
-                return machine
-        self._ledger.apply(allocation, Change.SEE_GONE)
-        return None
+        if (machine := self._find(allocation)) is None:
+            self._ledger.apply(allocation, Change.SEE_GONE)
+        return machine
 
     def is_live(self, allocation: Allocation) -> bool:
         return self._ledger.reread(allocation).state in LIVE
 
     def note_limits(self, allocation: Allocation, changes: dict[str, Any]) -> None:
-        """They tell how long it lived, should it leave unwatched."""
+        """Record changed limits, from which we can tell when it left if nobody saw it go."""
         with self._ledger.transaction():
             policy = replace(self._ledger.reread(allocation).policy or Policy(), **changes)
             self._ledger.update(allocation, policy=policy, limited_at=time.time())
@@ -160,7 +158,7 @@ class Machines:
     def release_unclaimed(self, listener: Listener) -> None:
         """Give back the empty runtimes whose clients died while starting them."""
         for allocation in self._ledger.allocations((State.GRANTED,)):
-            with self._ledger.lock(allocation.name):
+            with self._ledger.name_lock(allocation.name):
                 if self._ledger.reread(allocation).is_unclaimed:
                     self.release(allocation, listener)
 
@@ -172,13 +170,9 @@ class Machines:
     ) -> None:
         """Finish what crashes and outages left open. `held` names a lock that the caller holds."""
         for allocation in self._ledger.allocations(states):
-            with suppress(Timeout), logged(ProviderError, SignInError):
-                if allocation.name == held:
-                    self._resolve(allocation, listener)
-                    continue
-                with self._ledger.lock(allocation.name).acquire(
-                    timeout=0
-                ):  # Else someone is at it.
+            lock = self._ledger.name_lock(allocation.name)
+            with logged(ProviderError, SignInError), lock.if_free() as is_free:
+                if is_free or allocation.name == held:  # Else another client is seeing to it.
                     self._resolve(self._ledger.reread(allocation), listener)
 
     def listing(self) -> list[Machine]:
@@ -279,24 +273,26 @@ class Machines:
         assert allocation.endpoint is not None
         with logged(ProviderError):
             self._require_owner(allocation)
-        deadline = time.monotonic() + self._settings.release_seconds
-        proofs, ask_at, pause = 0, 0.0, _PAUSE_SECONDS
-        while True:
-            if not proofs and time.monotonic() >= ask_at:
+        ask_at = 0.0
+        for _ in Backoff(_PAUSE_SECONDS, 3, self._settings.release_seconds).attempts():
+            if time.monotonic() >= ask_at:
                 listener(Progress("cleanup", f"Releasing runtime {allocation.name!r}"))
                 ask_at = time.monotonic() + _ASK_AGAIN_SECONDS
                 with logged(ProviderError, SignInError):  # The listing decides, either way.
                     self.provider.release(allocation.endpoint)
-            listener(Progress("cleanup", "Checking that it is gone", proofs, _PROOFS))
-            answered = False
+            listener(Progress("cleanup", "Checking that it is gone"))
             with logged(ProviderError, SignInError):
-                proofs, answered = 0 if self._look_up(allocation) else proofs + 1, True
-            if proofs == _PROOFS:
-                return True
-            if time.monotonic() > deadline and not (proofs and answered):
-                return False
-            time.sleep(_PAUSE_SECONDS if proofs else pause)
-            pause = min(pause * 1.5, 3)
+                if self._find(allocation) is None:
+                    return True
+        return False
+
+    def _find(self, allocation: Allocation) -> Machine | None:
+        """`None` only if it is missing from two listings in a row."""
+        for attempt in range(_PROOFS):
+            time.sleep(attempt * _PAUSE_SECONDS)
+            if machine := self._look_up(allocation):
+                return machine
+        return None
 
     def _look_up(self, allocation: Allocation) -> Machine | None:
         for machine in self.provider.machines():

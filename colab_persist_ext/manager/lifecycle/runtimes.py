@@ -1,12 +1,13 @@
 """Finds the runtime for a piece of work, or starts one, and leaves no empty one behind."""
 
-import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import TypeVar
 
 from colab_persist_ext.advice import Remedy, remedy
+from colab_persist_ext.base.locks import Lock, Rank
 from colab_persist_ext.base.logs import logged
 from colab_persist_ext.errors import (
     InvalidRequestError,
@@ -42,11 +43,15 @@ class Target:
     kernel: bool = False
     ephemeral: bool = False
     wait: float = 0  # How long to keep asking for hardware that is out of stock.
-    hardware_of: str | None = None  # With no `project`, the one whose last hardware will do.
+    hardware_of: str | None = None  # With no `project`, use the hardware that this one last had.
 
 
 class CutOffError(RuntimeLostError):
-    """The runtime went away under user code, which must not be run again."""
+    """The runtime went away under the cell or job with the id `work`, which may have begun."""
+
+    def __init__(self, *parts: object, work: str = "") -> None:
+        super().__init__(*parts)
+        self.work = work
 
 
 @dataclass
@@ -58,7 +63,7 @@ class Runtimes:
     _budget: Budget
 
     def __post_init__(self) -> None:
-        self._lock = threading.Lock()
+        self._lock = Lock(Rank.CONNECTIONS)  # Owns the next two.
         self._connected: dict[str, Runtime] = {}
         self._closed = False
 
@@ -68,7 +73,7 @@ class Runtimes:
             try:
                 runtime = self._acquire(target, listener)
                 try:
-                    return runtime.retry(lambda: work(runtime), listener)  # noqa: B023
+                    return runtime.retry(partial(work, runtime), listener, target.project or "")
                 except SealedError:
                     self._finish_release(runtime, listener)
             except RuntimeLostError as error:
@@ -90,6 +95,12 @@ class Runtimes:
             if self._closed:
                 raise closed_error()
             return self._connected.setdefault(allocation.id, runtime)
+
+    def reach(self, allocation: Allocation) -> Runtime:
+        """The connection to a runtime, with its supervisor ready for calls."""
+        runtime = self.connect(allocation)
+        runtime.boot()
+        return runtime
 
     def refuse_second_writer(self, name: str, store: str | None, project: str) -> None:
         for other in self._ledger.allocations((State.ACTIVE,), store=store or ""):
@@ -120,22 +131,29 @@ class Runtimes:
         allocation = self._ledger.running(target.runtime)
         if allocation is None or allocation.state == State.GRANTED:
             return self._start(target, listener)
-        # A machine that nobody waits for any more has no supervisor to release it.
+        # Release any machine that came late for an abandoned request. It has no supervisor.
         self._machines.reconcile(listener, states=(State.ABANDONED,))
         self._refuse_other_hardware(allocation, target.hardware)
         runtime = self.connect(allocation)
         runtime.boot(target.project if target.kernel else None)
-        self._budget.share_out(self.connect, listener)
+        self._budget.share_out(self.reach, listener)
         return runtime
 
     def _start(self, target: Target, listener: Listener) -> Runtime:
         name = target.runtime
         if not target.start and self._ledger.running(name) is None:
             raise not_running(name)
-        began, allocation = time.monotonic(), None
+        began, allocation, earlier_stop = time.monotonic(), None, self._ledger.last_stop(name)
+
+        def check_still_wanted() -> None:
+            if self._ledger.last_stop(name) != earlier_stop:
+                raise _stopped_meanwhile(name)
+
         try:
-            with self._ledger.lock(name):
-                allocation, machine = self._obtain(target, listener)
+            with self._ledger.name_lock(name):
+                check_still_wanted()
+                allocation, machine = self._obtain(target, check_still_wanted, listener)
+                check_still_wanted()
                 self._ledger.join(allocation)
                 if allocation.state == State.GRANTED and allocation.hourly_rate is None:
                     allocation = self._machines.note_rate(allocation)
@@ -144,7 +162,7 @@ class Runtimes:
                     runtime.predecessor = self._ledger.predecessor(name)
                 listener(Progress("provision", f"Setting up {allocation.hardware}"))
                 runtime.boot(target.project if target.kernel else None)
-            self._budget.share_out(self.connect, listener)
+            self._budget.share_out(self.reach, listener)
             if allocation.state == State.GRANTED:
                 runtime.drive.open(listener)
         except BaseException:
@@ -153,12 +171,14 @@ class Runtimes:
             raise
         ready = self._ledger.apply(allocation, Change.SET_UP, was_ready=True)
         if ready.state != State.ACTIVE:
-            raise NoRuntimeError(f"Runtime {name!r} was stopped while it started. Start it again.")
+            raise _stopped_meanwhile(name)
         if allocation.state == State.GRANTED:
             listener(Receipt("provision", self._describe(allocation, time.monotonic() - began)))
         return runtime
 
-    def _obtain(self, target: Target, listener: Listener) -> tuple[Allocation, Machine | None]:
+    def _obtain(
+        self, target: Target, check_still_wanted: Callable[[], None], listener: Listener
+    ) -> tuple[Allocation, Machine | None]:
         """The machine that an earlier call left under this name, or else a new one."""
         name = target.runtime
         self._machines.reconcile(listener, held=name)
@@ -172,11 +192,13 @@ class Runtimes:
         if allocation is None and not target.start:
             raise not_running(name)
         if allocation is None:
-            return self._allocate(target, listener)
+            return self._allocate(target, check_still_wanted, listener)
         self._refuse_other_hardware(allocation, target.hardware)
         return allocation, None
 
-    def _allocate(self, target: Target, listener: Listener) -> tuple[Allocation, Machine]:
+    def _allocate(
+        self, target: Target, check_still_wanted: Callable[[], None], listener: Listener
+    ) -> tuple[Allocation, Machine]:
         store = None if target.ephemeral else self._settings._store
         if target.project and store:
             self._stores.refuse_foreign(store, target.project)
@@ -184,7 +206,7 @@ class Runtimes:
         self._stores.at(store).check()
         hardware = target.hardware or self._usual_hardware(target, listener)
         for other in self._ledger.allocations(LIVE) if self._settings.budget_units else ():
-            self._machines.locate(other)  # One that has gone must not count on.
+            self._machines.locate(other)  # So that one that has gone no longer counts as spending.
         self._budget.admit(hardware)
         if caveats := self._machines.provider.caveats:
             listener(warning("provider_caveats", caveats))
@@ -192,6 +214,7 @@ class Runtimes:
             hardware,
             target.wait,
             lambda one: self._machines.allocate(target.runtime, one, store, listener),
+            check_still_wanted,
             listener,
         )
 
@@ -219,7 +242,7 @@ class Runtimes:
 
     def _finish_release(self, runtime: Runtime, listener: Listener) -> None:
         """The runtime has made its last save, at its own or another client's wish."""
-        with self._ledger.lock(runtime.allocation.name):
+        with self._ledger.name_lock(runtime.allocation.name):
             if self._machines.release(runtime.allocation, listener) == "verified":
                 self._ledger.apply(runtime.allocation, Change.LOSE_UNDER_WORK, fate="was released")
         self.forget_closed()
@@ -246,6 +269,12 @@ class Runtimes:
 
 def _suits(allocation: Allocation, wanted: Hardware | None) -> bool:
     return wanted is None or allocation.hardware.satisfies(wanted)
+
+
+def _stopped_meanwhile(name: str) -> NoRuntimeError:
+    return NoRuntimeError(
+        f"Runtime {name!r} was stopped while it started, so nothing was run. Start it again."
+    )
 
 
 def not_running(name: str) -> NoRuntimeError:

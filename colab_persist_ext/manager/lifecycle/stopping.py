@@ -1,5 +1,6 @@
 """Durable saves, and the releases that only they permit."""
 
+import sys
 from dataclasses import dataclass
 
 from colab_persist_ext.advice import Advice, remedy
@@ -16,7 +17,11 @@ from colab_persist_ext.events import Listener, Notice, Progress, Receipt, format
 from colab_persist_ext.manager import receipts
 from colab_persist_ext.manager.connection.runtime import Runtime
 from colab_persist_ext.manager.connection.stores import Stores
+from colab_persist_ext.manager.ledger import job_logs
 from colab_persist_ext.manager.ledger.database import Ledger
+from colab_persist_ext.manager.ledger.job_states import (
+    JobState,
+)
 from colab_persist_ext.manager.ledger.rows import Allocation, JobRow, KnownFiles
 from colab_persist_ext.manager.ledger.spending import cost_of
 from colab_persist_ext.manager.ledger.states import LIVE, Change, State
@@ -46,7 +51,8 @@ class Stopping:
         return self._runtimes.with_runtime(Target(name), save, listener)
 
     def stop(self, name: str, discard: bool, listener: Listener) -> StopResult:
-        with self._ledger.lock(name):
+        self._ledger.note_stop(name)  # A client that waits for hardware then lets go of the lock.
+        with self._ledger.name_lock(name):
             unsettled = [
                 row for row in self._ledger.allocations(name=name) if row.state != State.ACTIVE
             ]
@@ -73,7 +79,7 @@ class Stopping:
     def stop_implicitly(
         self, allocation: Allocation, listener: Listener, job: JobRow | None = None
     ) -> StopResult:
-        """After work that asked for it. The runtime judges whether it is to go."""
+        """Stop a runtime after work with `--stop`, unless the runtime finds that it is in use."""
         try:
             if (objection := self._objection(allocation, job)) is None:
                 return self._stop(self._ledger.reread(allocation), False, listener)
@@ -89,12 +95,10 @@ class Stopping:
         if allocation and allocation.state == State.ACTIVE:
             self._ledger.leave(allocation)
             if not self._ledger.has_other_users(allocation):
-                runtime = self._runtimes.connect(allocation)
-                runtime.boot()
-                runtime.control.call(calls.Leave(self._ledger.client))
+                self._runtimes.reach(allocation).control.call(calls.Leave(self._ledger.client))
 
     def stop_after_failure(self, allocation: Allocation, listener: Listener) -> None:
-        """For work that was to stop its runtime, and whose own failure comes first."""
+        """Like `stop_implicitly`, but it only warns, so that the work's own error is raised."""
         try:
             self.stop_implicitly(allocation, listener)
         except ColabPersistError as error:
@@ -103,9 +107,8 @@ class Stopping:
     def _objection(self, allocation: Allocation, job: JobRow | None) -> str | None:
         others_alive = self._ledger.has_other_users(allocation, job.client if job else "")
         try:
-            runtime = self._runtimes.connect(allocation)
-            runtime.boot()
-            return runtime.control.call(calls.JudgeStop(job.id if job else None, others_alive))
+            question = calls.JudgeStop(job.id if job else None, others_alive)
+            return self._runtimes.reach(allocation).control.call(question)
         except RuntimeLostError:
             return None
         except RuntimeUnreachableError as error:
@@ -126,7 +129,7 @@ class Stopping:
             gone = self._ledger.reread(allocation).cleanup == "verified"
             cost = f" {cost_of(self._ledger, allocation)}" if self._machines.provider.bills else ""
             listener(Receipt("cleanup", f"{text} Cleanup verified.{cost}" if gone else text))
-        with self._ledger.lock(allocation.name):
+        with self._ledger.name_lock(allocation.name):
             cleanup = self._machines.release(allocation, listener)
         self._runtimes.forget_closed()
         return StopResult(allocation.name, cleanup, checkpoints)
@@ -200,7 +203,16 @@ class Stopping:
                     self._ledger.put(KnownFiles(id, save.checkpoint, save.listing))
         for event in receipts.saved(saves):
             listener(event)
+        self._confirm_jobs(runtime)
         return checkpoints
+
+    def _confirm_jobs(self, runtime: Runtime) -> None:
+        """A job whose own save failed is in the checkpoint that has just been made."""
+        for row in self._ledger.select(JobRow, allocation=runtime.allocation.id):
+            if row.state == JobState.UNCONFIRMED:
+                with logged(ColabPersistError):
+                    if news := runtime.control.call(calls.LookAtJob(row.id, sys.maxsize)):
+                        job_logs.settle(self._ledger, row, news.record)
 
 
 def _may_be_up(allocation: Allocation) -> Advice:

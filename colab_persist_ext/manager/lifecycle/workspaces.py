@@ -1,17 +1,18 @@
 """Makes a project ready for work on a runtime: its files, its kernel and its variables."""
 
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
 
 from colab_persist_ext.advice import remedy
 from colab_persist_ext.base.logs import logged
+from colab_persist_ext.checkpoints import Checkpoint
 from colab_persist_ext.errors import ColabPersistError
 from colab_persist_ext.events import (
     Listener,
     Notice,
     Progress,
-    Receipt,
+    StageEnded,
     format_age,
     notice,
     warning,
@@ -21,15 +22,21 @@ from colab_persist_ext.manager.connection.runtime import Runtime
 from colab_persist_ext.manager.connection.stores import Stores
 from colab_persist_ext.manager.ledger.database import Ledger
 from colab_persist_ext.manager.ledger.job_logs import settle
+from colab_persist_ext.manager.ledger.job_states import (
+    JobState,
+)
 from colab_persist_ext.manager.ledger.rows import Allocation, JobRow
+from colab_persist_ext.manager.ledger.states import GONE
 from colab_persist_ext.manager.lifecycle.runtimes import Runtimes
 from colab_persist_ext.protocol import calls, wire
+from colab_persist_ext.protocol.job_files import cut_off
 from colab_persist_ext.protocol.records import (
     PENDING,
-    SELF_RELEASES,
     Attachment,
     CellMark,
+    JobRecord,
     Preparation,
+    SelfRelease,
     Variables,
 )
 
@@ -55,10 +62,11 @@ class Workspaces:
             del marks[next(iter(marks))]
 
     def run_setup(self, runtime: Runtime, project: str, listener: Listener) -> None:
-        """For a script, which needs what the setup cells do, but none of the variables."""
+        """Run the setup cells for a script, which needs what they do but none of the variables."""
         ready = runtime.prepared[project]
         if ready.has_setup and not ready.has_kernel:
-            self._attach(runtime, project, listener, False, True, load=False)
+            with self._ledger.kernel_lock(runtime.allocation.name, project):
+                self._attach(runtime, project, listener, False, True, load=False)
 
     def prepare(
         self,
@@ -68,47 +76,37 @@ class Workspaces:
         kernel: bool = False,
         in_content: bool = False,
     ) -> Preparation:
-        """Costs no round trip once the project is ready."""
+        """Restore a project, and with `kernel` its variables. Once ready, this sends nothing."""
         known = runtime.prepared.get(project)
         if known and known.has_kernel >= kernel and known.is_in_content >= in_content:
             return known
-        self.claim(runtime, project)
-        stored = self._ledger.checkpoints(runtime.allocation.store or "", project)
-        was_durable = any(found.durability != PENDING for found in stored)
-        in_use = tuple(other.project for other in self._ledger.others_at(runtime.allocation))
-        was_announced = project in self._ledger.reread(runtime.allocation).announced
-        request = calls.Prepare(
-            project, self._ledger.client, was_durable, in_content, in_use, was_announced
-        )
-        return self.adopt(
-            runtime, project, runtime.control.call(request, listener), listener, kernel
-        )
+        # One client at a time starts a kernel, or each could restart it under the other's cell.
+        with (
+            self._ledger.kernel_lock(runtime.allocation.name, project) if kernel else nullcontext()
+        ):
+            fresh = self._open(runtime, project, in_content, listener)
+            return self.adopt(runtime, project, fresh, listener, kernel)
 
     def restart(self, runtime: Runtime, project: str, fresh: bool, listener: Listener) -> None:
-        ready = self.prepare(runtime, project, listener)
-        del runtime.prepared[project]
-        with runtime.control.interrupting_variables(listener):
-            request = calls.RestartKernel(project, self._ledger.client, fresh)
-            saved = runtime.control.call(request, listener)
-        listener(Receipt("checkpoint", ""))
-        for event in receipts.skipped(saved, "saved", project):
-            listener(event)
-        has_setup = not fresh and bool(runtime.control.call(calls.EditSetup(project, None, False)))
-        blank = Preparation(
-            ready.generation,
-            ready.path,
-            has_kernel=False,
-            has_setup=has_setup,
-            is_in_content=ready.is_in_content,
-        )
-        variables = self.adopt(runtime, project, blank, listener, True, restart=True).variables
+        self.prepare(runtime, project, listener)
+        with self._ledger.kernel_lock(runtime.allocation.name, project):
+            runtime.prepared.pop(project, None)
+            with runtime.control.interrupting_variables(listener):
+                request = calls.RestartKernel(project, self._ledger.client, fresh)
+                saved = runtime.control.call(request, listener)
+            listener(StageEnded("checkpoint"))
+            for event in receipts.skipped(saved, "saved", project):
+                listener(event)
+            blank = self._open(runtime, project, False, listener)
+            blank = replace(blank, has_kernel=False, has_setup=blank.has_setup and not fresh)
+            variables = self.adopt(runtime, project, blank, listener, True, restart=True).variables
         if not (variables and variables.names):
             listener(notice("new_kernel", "This is a new kernel, with no variables."))
 
     def claim(self, runtime: Runtime, project: str) -> None:
         allocation = runtime.allocation
         self._stores.refuse_foreign(allocation.store, project)
-        with self._ledger.lock("projects.all"):
+        with self._ledger.claim_lock(project):
             self._runtimes.refuse_second_writer(allocation.name, allocation.store, project)
             self._ledger.join(allocation, project)
 
@@ -126,18 +124,32 @@ class Workspaces:
             self._ledger.remember(runtime.allocation.store, [fresh.restored])
         try:
             if kernel and not fresh.has_kernel:
-                # A kernel of this release can tell for itself whether an install has outdated it.
-                restart |= bool(fresh.packages) and not runtime.control.knows(calls.Attach)
                 variables = self._attach(runtime, project, listener, restart, fresh.has_setup)
                 fresh = replace(fresh, has_kernel=True, variables=variables)
         finally:  # The files are back, whatever became of the variables.
             self._announce(runtime, project, fresh, listener)
             if fresh.restored:
-                self._settle_jobs(runtime, fresh, listener)
+                self._settle_jobs(runtime, fresh.restored, fresh.jobs, listener)
             self._ledger.note_announced(runtime.allocation, project)
         runtime.sources.pop(project, None)
         runtime.prepared[project] = replace(fresh, restored=None, warnings=(), is_new=False)
         return fresh
+
+    def _open(
+        self, runtime: Runtime, project: str, in_content: bool, listener: Listener
+    ) -> Preparation:
+        self.claim(runtime, project)
+        ledger, allocation = self._ledger, runtime.allocation
+        stored = ledger.checkpoints(allocation.store or "", project)
+        request = calls.Prepare(
+            project,
+            ledger.client,
+            was_durable=any(found.durability != PENDING for found in stored),
+            in_content=in_content,
+            in_use=tuple(other.project for other in ledger.others_at(allocation)),
+            was_announced=project in ledger.reread(allocation).announced,
+        )
+        return runtime.control.call(request, listener)
 
     def _announce(
         self, runtime: Runtime, project: str, fresh: Preparation, listener: Listener
@@ -147,9 +159,12 @@ class Workspaces:
             if fresh.has_kernel:
                 fresh = self._with_own_cells(lost, project, fresh)
             fate = lost.fate or "released itself or was reclaimed"
-            # An older checkpoint tells how an earlier runtime ended.
-            if found and found.message in SELF_RELEASES and found.created_at > lost.requested_at:
-                fate = f"released itself ({found.message})"
+            # A checkpoint from before the lost runtime would tell how some other one ended.
+            cause = (
+                found and found.created_at > lost.requested_at and SelfRelease.recorded_in(found)
+            )
+            if cause:
+                fate = f"released itself ({cause})"
             start = (
                 f"a checkpoint saved {format_age(found.created_at)}"
                 if found
@@ -159,7 +174,7 @@ class Workspaces:
         if fresh.restored:
             events = receipts.restored(fresh, fresh.restored)
         else:
-            listener(Receipt("restore", ""))
+            listener(StageEnded("restore"))
             if fresh.is_new and project != "default":
                 near = get_close_matches(
                     project, self._ledger.known_projects() - {project}, 1, 0.75
@@ -172,33 +187,34 @@ class Workspaces:
         for event in events:
             listener(event)
 
-    def _settle_jobs(self, runtime: Runtime, fresh: Preparation, listener: Listener) -> None:
-        """A job or a cell that ended unwatched left its record in the checkpoint."""
-        for record in fresh.jobs:
-            row = self._ledger.get(JobRow, record.id)
-            if (
-                row
-                and fresh.restored
-                and row.project == fresh.restored.project
-                and row.status in ("queued", "running", "unknown")
-            ):
-                settle(self._ledger, row, replace(record, checkpoint=fresh.restored))
-        assert fresh.restored is not None
-        project = fresh.restored.project
-        for row in self._ledger.select(
-            JobRow, kind="cell", status=("unknown", "running"), project=project
-        ):
-            if row.allocation == runtime.allocation.id:
+    def _settle_jobs(
+        self,
+        runtime: Runtime,
+        restored: Checkpoint,
+        jobs: tuple[JobRecord, ...],
+        listener: Listener,
+    ) -> None:
+        """The checkpoint has the last word on the jobs and cells whose runtime is gone."""
+        ledger, records = self._ledger, {record.id: record for record in jobs}
+        gone = tuple(
+            row.id for row in ledger.allocations(GONE, store=runtime.allocation.store or "")
+        )
+        for row in ledger.select(JobRow, project=restored.project):
+            if row.state == JobState.ENDED or row.allocation not in gone:
                 continue
             with logged(ColabPersistError):
-                if stored := runtime.control.call(calls.StoredJob(project, row.id)):
-                    row = settle(self._ledger, row, stored)
-                else:
-                    row = self._ledger.advance(row, status="interrupted", detail=_NO_RECORD)
-                text = f"Cell {row.id}, whose end was unknown, is {row.status}."
-                step = stored and remedy("{} shows its output.", "job", id=row.id)
-                tell = notice if row.status == "completed" else warning
-                listener(tell("cell_settled", text, row.detail, step))
+                asking = calls.StoredJob(row.project, row.id)
+                stored = records.get(row.id) or runtime.control.call(asking)
+                unrecorded = cut_off(JobRecord(row.id, row.project, "running"))
+                record = stored or replace(unrecorded, detail=_NO_RECORD)
+                if "not_saved" in row.troubles and "reclaimed" in record.troubles:
+                    continue  # We saw its end, which the checkpoint lacks.
+                ended = settle(ledger, row, replace(record, checkpoint=restored))
+                if row.kind == "cell" and row.state != JobState.UNCONFIRMED:
+                    text = f"Cell {row.id}, whose end was unknown, is {ended.status}."
+                    step = stored and remedy("{} shows its output.", "job", id=row.id)
+                    tell = notice if ended.status == "completed" else warning
+                    listener(tell("cell_settled", text, ended.detail, step))
 
     def _attach(
         self,
@@ -209,7 +225,7 @@ class Workspaces:
         has_setup: bool,
         load: bool = True,
     ) -> Variables | None:
-        """Each variable that ends the kernel as it loads is passed over by the next kernel."""
+        """Start the kernel and load its variables. If one ends it, start over without that one."""
         control, channel = runtime.control, runtime.kernel(project)
 
         def attach(was_restarted: bool) -> Attachment:
@@ -238,7 +254,7 @@ class Workspaces:
             restart = True
 
     def _with_own_cells(self, lost: Allocation, project: str, fresh: Preparation) -> Preparation:
-        """Add those that began after the checkpoint, which cannot know of them."""
+        """Add this client's cells that began after the checkpoint, which cannot know of them."""
         own = self._cells.pop((lost.id, project), {})
         since = fresh.restored.created_at if fresh.restored else 0
         variables = fresh.variables or Variables()

@@ -13,6 +13,7 @@ from collections import deque
 from collections.abc import Iterator
 from typing import Any, Self
 
+from colab_persist_ext.base.locks import Lock
 from colab_persist_ext.errors import ColabPersistError
 from colab_persist_ext.events import ignore
 from colab_persist_ext.manager.connection.runtime import Runtime
@@ -31,7 +32,7 @@ class Stream:
     def __init__(self, bridge: "Bridge", number: int) -> None:
         self._bridge, self._number = bridge, number
         self._arrived: deque[tuple[bytes, bool]] = deque()
-        self._changed = threading.Condition()
+        self._lock = Lock()  # Owns all that changes.
         self._failure: ColabPersistError | None = None
         self._is_over = False
         self._unread_bytes = 0
@@ -40,8 +41,8 @@ class Stream:
     def __iter__(self) -> Iterator[tuple[bytes, bool]]:
         """Each piece of output, with whether it is stderr's. Raises if the runtime went first."""
         while True:
-            with self._changed:
-                self._changed.wait_for(lambda: self._arrived or self._is_over)
+            with self._lock:
+                self._lock.wait_for(lambda: self._arrived or self._is_over)
                 if not self._arrived:
                     break
                 piece = self._arrived.popleft()
@@ -75,17 +76,17 @@ class Stream:
             self._bridge.send(Frame(self._number, **fields))
 
     def _receive(self, frame: Frame) -> None:
-        with self._changed:
+        with self._lock:
             if data := base64.b64decode(frame.data):
                 self._arrived.append((data, frame.is_error_output))
                 self._unread_bytes += len(data)
             self.exit_code, self._is_over = frame.exit_code, self._is_over or frame.closes
-            self._changed.notify_all()
+            self._lock.notify_all()
 
     def _end(self, failure: ColabPersistError | None) -> None:
-        with self._changed:
+        with self._lock:
             self._failure, self._is_over = None if self._is_over else failure, True
-            self._changed.notify_all()
+            self._lock.notify_all()
 
 
 class Bridge:
@@ -95,17 +96,17 @@ class Bridge:
         self.runtime = runtime
         self._streams: dict[int, Stream] = {}
         self._queued: list[Frame] = []
-        self._changed = threading.Condition()
+        self._lock = Lock()  # Owns `_queued` and `_pump`. That thread owns the turn.
         self._numbers = itertools.count()
         self._session, self._turn = uuid.uuid4().hex, 0
         self._pump: threading.Thread | None = None
 
     def open(self, **opening: Any) -> Stream:
-        with self._changed:
+        with self._lock:
             number = next(self._numbers)
             stream = self._streams[number] = Stream(self, number)
             self._queued.append(Frame(number, **opening))
-            self._changed.notify_all()
+            self._lock.notify_all()
             if self._pump is None:
                 # The runtime forgets a session that rests, so each spell of use has a new one.
                 self._session, self._turn = uuid.uuid4().hex, 0
@@ -114,11 +115,11 @@ class Bridge:
         return stream
 
     def send(self, frame: Frame) -> None:
-        with self._changed:
-            self._changed.wait_for(lambda: len(self._queued) < _QUEUED_FRAMES or not frame.data)
+        with self._lock:
+            self._lock.wait_for(lambda: len(self._queued) < _QUEUED_FRAMES or not frame.data)
             if frame.stream in self._streams:
                 self._queued.append(frame)
-                self._changed.notify_all()
+                self._lock.notify_all()
 
     def close(self, seconds: float) -> None:
         """Hang up on every stream, and give the runtime this long to hear of it."""
@@ -130,14 +131,14 @@ class Bridge:
     def _take_turns(self) -> None:
         moved_at = time.monotonic()
         while True:
-            with self._changed:
+            with self._lock:
                 if not self._streams:
                     self._pump = None
                     return
                 pause = min((time.monotonic() - moved_at) / 4, _LONGEST_PAUSE_SECONDS)
-                self._changed.wait_for(lambda: self._queued, pause)
+                self._lock.wait_for(lambda: self._queued, pause)
                 frames, self._queued = tuple(self._queued), []
-                self._changed.notify_all()
+                self._lock.notify_all()
             if self._take_turn(frames) or frames:
                 moved_at = time.monotonic()
 

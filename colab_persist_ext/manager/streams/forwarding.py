@@ -76,7 +76,7 @@ class _Visit(socketserver.BaseRequestHandler):
         return bool(site or (page and urlsplit(page).netloc not in self.server.hosts))
 
     def _let_in(self, path: str) -> None:
-        """A page that knows the entrance gets one of ours, whose requests then pass."""
+        """Answer a request for the secret entrance with a page of ours, whose own requests pass."""
         inside = json.dumps("/" + quote(path.lstrip("/"), safe="/?&=%+:,"))
         self._respond(HTTPStatus.OK, f"<script>location.replace({inside} + location.hash)</script>")
 

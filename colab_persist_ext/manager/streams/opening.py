@@ -1,9 +1,9 @@
 """Opens shells and forwards ports, on runtimes that are already running."""
 
-import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from colab_persist_ext.base.locks import Lock, Rank
 from colab_persist_ext.errors import InvalidRequestError
 from colab_persist_ext.events import Listener
 from colab_persist_ext.manager.connection.runtime import Runtime
@@ -28,7 +28,7 @@ class Streams:
     _workspaces: Workspaces
 
     def __post_init__(self) -> None:
-        self._lock = threading.RLock()
+        self._lock = Lock(Rank.STREAMS)  # Owns the next two.
         self._bridges: dict[str, Bridge] = {}  # By the runtime's name.
         self._servers: dict[tuple[str, int], PortServer] = {}
 
@@ -41,9 +41,7 @@ class Streams:
             allocation = self._ledger.running(name)
             if allocation is None or allocation.state != State.ACTIVE:
                 raise not_running(name)
-            runtime = self._runtimes.connect(allocation)
-            runtime.boot()
-            return self._bridge(runtime)
+            return self._bridge(self._runtimes.reach(allocation))
 
         bridge()
         with self._lock:

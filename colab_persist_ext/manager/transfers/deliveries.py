@@ -16,7 +16,7 @@ from colab_persist_ext.protocol.layout import DOWNLOADS
 def deliver(
     source: FileSource, run: str, delivery: Delivery, began_at: float, listener: Listener
 ) -> tuple[str, ...]:
-    """Returns where each file landed. The runtime chooses names in the folder, and no more."""
+    """Returns where each file landed. The runtime may name files, but only inside the folder."""
 
     def progress_only(event: Event) -> None:
         if not isinstance(event, Receipt):

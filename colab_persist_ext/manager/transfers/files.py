@@ -1,5 +1,6 @@
 """Copies files and folders between this computer and a workspace."""
 
+import glob
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -14,7 +15,7 @@ from colab_persist_ext.checkpoints.restoring.file_systems import (
     is_within,
 )
 from colab_persist_ext.checkpoints.saving.ignore_rules import Rules, parse_patterns
-from colab_persist_ext.errors import TransferError
+from colab_persist_ext.errors import InvalidRequestError, TransferError
 from colab_persist_ext.events import (
     Listener,
     Progress,
@@ -25,7 +26,13 @@ from colab_persist_ext.events import (
     format_names,
     warning,
 )
-from colab_persist_ext.manager.arguments import Overwrite, workspace_path
+from colab_persist_ext.manager.arguments import (
+    Overwrite,
+    StrPath,
+    local_path,
+    names_folder,
+    workspace_path,
+)
 from colab_persist_ext.manager.results import TransferResult
 from colab_persist_ext.manager.transfers.private_files import PrivateFiles
 from colab_persist_ext.manager.transfers.reading import FileSource
@@ -35,6 +42,24 @@ from colab_persist_ext.protocol.records import FileEntry, FileTree, Slice
 
 _NAMED_PATHS = 100
 _DELTA_BYTES = 2 << 20
+
+
+def plan_put(
+    local: StrPath, remote: str | None, private: PrivateFiles
+) -> list[tuple[Path, str, bool]]:
+    """Each path that `local` names, where it goes, and whether that is a folder to put it into."""
+    places = {os.fspath(local): remote}
+    if is_glob(str(local)) and not local_path(local).exists():
+        matches = sorted(glob.glob(os.path.expanduser(local), recursive=True))
+        places = {path: f"{remote or '.'}/{os.path.basename(path)}" for path in matches} or places
+    copies = []
+    for given, place in places.items():
+        private.refuse(path := local_path(given))
+        if not path.exists():
+            raise InvalidRequestError(f"There is nothing at {path}. Give a file or a folder.")
+        there = workspace_path(Path(os.path.abspath(given)).name if place is None else place)
+        copies.append((path, there, names_folder(place)))
+    return copies
 
 
 def put(
@@ -99,7 +124,7 @@ def get(
 
 
 def find(source: FileSource, wanted: str) -> tuple[str, FileTree]:
-    """A file or a folder, or else what a glob matches, below the last folder that it names."""
+    """List a file, a folder or a glob's matches. Also returns the folder that they lie below."""
     root, tree = wanted, source.scan(wanted)
     if not (tree.entries or tree.left_out) and is_glob(wanted):
         root = glob_root(wanted)
@@ -118,6 +143,7 @@ def total(results: Sequence[TransferResult]) -> TransferResult:
         bytes=sum(result.bytes for result in results),
         unchanged=sum(result.unchanged for result in results),
         left_out=tuple(path for result in results for path in result.left_out),
+        paths=tuple(path for result in results for path in result.paths)[:100],
     )
 
 
@@ -130,7 +156,7 @@ def glob_root(pattern: str) -> str:
 
 
 def matching(tree: FileTree, pattern: str) -> FileTree:
-    """A folder that matches brings all that it holds."""
+    """The entries that match. A folder that does counts with all that it holds."""
     rules = Rules(parse_patterns([f"/{pattern}"]))
 
     def matches(path: str) -> bool:
@@ -156,7 +182,7 @@ def upload(
         for e in entries
         if e.path in there and min(e.size, there[e.path].size) > _DELTA_BYTES
     ]
-    old = transfer.call(calls.ChunkFiles, remote, edited) if edited and transfer.is_thrifty else {}
+    old = transfer.call(calls.ChunkFiles, remote, edited) if edited else {}
     slices: list[Slice] = []
     for entry in entries:
         if entry.path in old:

@@ -9,7 +9,7 @@ from colab_persist_ext.providers.sign_in_files import colab_cli_sign_in, default
 
 
 class PrivateFiles:
-    """Knows them by inode, so that no link and no other spelling of a path gets around it.
+    """Credentials and the like. They are known by inode, so no link or other path hides one.
 
     It knows their paths too, since a sign-in that is renewed during a walk is a new file.
     """
@@ -46,4 +46,4 @@ def _identity(path: str | Path) -> tuple[int, int | str] | None:
         info = os.stat(path)
     except OSError:
         return None
-    return info.st_dev, info.st_ino or os.path.realpath(path)  # Some network drives number none.
+    return info.st_dev, info.st_ino or os.path.realpath(path)  # Some network drives have no inodes.

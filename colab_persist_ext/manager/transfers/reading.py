@@ -146,7 +146,7 @@ class LiveFiles:
 
 
 class StoredFiles:
-    """It reads only the parts of packs that hold what is asked for."""
+    """The files of a checkpoint. Only the parts of packs that are asked for are read."""
 
     def __init__(self, repository: Repository, snapshot: str) -> None:
         found, self._tree = repository.first_usable(
@@ -183,7 +183,7 @@ def _parts(file: Entry, piece: Slice) -> Iterator[tuple[Chunk, slice]]:
 
 
 class RelayedStore(Store):
-    """The mount, through its runtime. Chunks arrive packed, and are verified here."""
+    """The Drive mount, reached through a runtime. Chunks arrive packed, and are verified here."""
 
     def __init__(self, transfer: FileTransfer) -> None:
         self._transfer = transfer
@@ -205,7 +205,7 @@ class RelayedStore(Store):
         self._transfer.call(calls.WriteObject, key, tuple(parts))
 
     def copy(self, source: str, target: str) -> None:
-        """On the runtime, so that nothing passes through this computer."""
+        """Copy on the runtime, so that nothing passes through this computer."""
         self._transfer.call(calls.CopyObject, source, target)
 
     def delete(self, key: str) -> None:

@@ -23,7 +23,7 @@ from colab_persist_ext.protocol import calls, files
 
 
 class SourceFolder:
-    """A folder as it is now."""
+    """The files of `--source`, as they are when the work is asked for."""
 
     def __init__(self, root: Path, private: PrivateFiles, max_bytes: float) -> None:
         if not root.is_dir():
@@ -45,11 +45,11 @@ class SourceFolder:
 
     @property
     def state(self) -> str:
-        """It changes when any file does."""
+        """A checksum that changes when any of the files does."""
         return hashlib.sha256(ascii(self._tree.entries).encode()).hexdigest()[:16]
 
     def sync(self, runtime: Runtime, project: str, client: str, listener: Listener) -> None:
-        """Costs no round trip if nothing has changed since the last time."""
+        """Upload what has changed. If nothing has since the last time, this sends nothing."""
         sent = runtime.sources.get(project, {})
         changed = [entry for path, entry in self.entries.items() if sent.get(path) != entry]
         if not changed:

@@ -1,6 +1,5 @@
 """One transfer's traffic with a runtime, verified by hash. It counts as work while it lasts."""
 
-import hashlib
 import itertools
 import threading
 import uuid
@@ -25,7 +24,7 @@ R = TypeVar("R")
 
 
 class FileTransfer:
-    """Its first call takes a lease, unless the runtime has already `granted` one."""
+    """It counts as work by a lease, which its first call takes unless one was already `granted`."""
 
     def __init__(
         self, runtime: Runtime, project: str, client: str, granted: Activity | None = None
@@ -39,11 +38,6 @@ class FileTransfer:
         self._numbers = itertools.count()
         self._ended = threading.Event()
         self._renewal = threading.Thread(target=self._renew, daemon=True)
-
-    @property
-    def is_thrifty(self) -> bool:
-        """Whether the runtime takes blobs that are compressed, inline, binary or differences."""
-        return self._runtime.control.knows(calls.PutBlob)
 
     def __enter__(self) -> Self:
         self._renewal.start()
@@ -67,12 +61,10 @@ class FileTransfer:
         return reply
 
     def upload(self, data: blobs.Data) -> Blob:
-        if self.is_thrifty:
-            blob, payload = blobs.wrap(self._new_name(), data)
-            if payload is None or self._runtime.control.put_blob(blob.name, payload):
-                return blob
-        else:
-            blob, payload = Blob("", len(data), hashlib.sha256(data).hexdigest()), data
+        control = self._runtime.control
+        blob, payload = control.release.wrap(self._new_name(), data)
+        if payload is None or control.put_blob(blob.name, payload):
+            return blob
         name = self._new_name()  # What went by the other route may yet arrive.
         self._runtime.server.upload(f"{_FOLDER}/{name}", payload)
         return replace(blob, name=name)
@@ -90,18 +82,18 @@ class FileTransfer:
             with path.open("wb") as file:
                 file.writelines(blobs.unwrap(blob, pieces))
 
-        if blob.size <= BATCH_BYTES or self._can_stream():
+        if blob.size <= self._runtime.control.release.blob_part_bytes or self._can_stream():
             self._runtime.server.download(f"{_FOLDER}/{blob.name}", write)
         else:
             offsets = range(0, blob.size, BATCH_BYTES)
             write(self.fetch(self.call(calls.ReadBlob, blob.name, at)) for at in offsets)
 
     def _can_stream(self) -> bool:
-        """The other route holds a whole file in memory, several times over."""
+        """Whether `/files` works. The contents route holds a file in memory several times over."""
         control, abilities = self._runtime.control, self._runtime.server.abilities
         if abilities.has("raw_files") is None:
             control.report()
-        return abilities.has("raw_files") or not control.knows(calls.ReadBlob)
+        return bool(abilities.has("raw_files"))
 
     def _renew(self) -> None:
         """On a slow line, one request can outlast a lease."""

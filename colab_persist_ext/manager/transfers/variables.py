@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import xxhash
 
-from colab_persist_ext.events import Listener, Progress, Receipt
+from colab_persist_ext.events import Listener, Progress, StageEnded
 from colab_persist_ext.manager.connection.runtime import Runtime
 from colab_persist_ext.manager.transfers.transfer import FileTransfer
 from colab_persist_ext.protocol import blobs, calls
@@ -21,7 +21,6 @@ if TYPE_CHECKING:
 
 _PART_BYTES = 4 << 20
 _PARALLEL_PARTS = 3
-_LIBRARIES_SINCE = 3  # The version of the protocol with which runtimes got `vm.libraries`.
 
 
 def pack_all(
@@ -41,9 +40,9 @@ def send(
     """Returns the blob of each variable that the runtime now holds, and the small ones, whole."""
     transfer, known = FileTransfer(runtime, project, client), runtime.inputs.setdefault(project, {})
     names, small, doubtful = {}, {}, []
-    welcome = runtime.control.welcome
-    for parcel in pack_all(values, welcome.python, welcome.protocol < _LIBRARIES_SINCE):
-        if parcel.size <= blobs.INLINE_BYTES and transfer.is_thrifty:
+    release, python = runtime.control.release, runtime.control.welcome.python
+    for parcel in pack_all(values, python, release.lacks_library_support):
+        if parcel.size <= release.inline_bytes:
             small[parcel.name], _ = blobs.wrap("", b"".join(parcel.parts))
             continue
         names[parcel.name] = blob = blob_name(project, parcel)
@@ -51,13 +50,12 @@ def send(
             doubtful.append((blob, parcel))
     if doubtful:
         store(transfer, dict(doubtful), listener)
-    if transfer.is_thrifty:  # Such a runtime turns a cell away if it lacks an input after all.
-        known |= names
+    known |= release.trusted_inputs(names)
     return names, small
 
 
 def blob_name(project: str, parcel: "Parcel") -> str:
-    """The runtime keeps one blob for each name up to the last dash."""
+    """Named by variable, then by content. The runtime keeps only each variable's latest blob."""
     content = xxhash.xxh3_128()
     for part in parcel.parts:
         content.update(part)
@@ -70,7 +68,7 @@ def store(transfer: FileTransfer, parcels: Mapping[str, "Parcel"], listener: Lis
     with transfer:
         for blob in transfer.call(calls.MissingBlobs, list(parcels)):
             transfer.call(calls.JoinBlobs, blob, _upload(transfer, parcels[blob], listener))
-    listener(Receipt("transfer", ""))
+    listener(StageEnded("transfer"))
 
 
 def receive(runtime: Runtime, outcome: CellOutcome, namespace: dict[str, Any]) -> dict[str, Any]:
@@ -83,7 +81,7 @@ def receive(runtime: Runtime, outcome: CellOutcome, namespace: dict[str, Any]) -
         if stored:
             transfer = stack.enter_context(FileTransfer(runtime, "", "", outcome.lease))
             folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="colab-persist-"))
-            if outcome.lease is None:  # Else they go with it.
+            if outcome.lease is None:  # With a lease, they are dropped when it ends.
                 stack.callback(runtime.control.call, calls.DropBlobs(stored))
         for number, (name, blob) in enumerate(outcome.outputs.items()):
             if blob.inline is None:

@@ -34,8 +34,11 @@ class Work:
         settings: Settings,
         ledger: Ledger,
         target: Target,
-        timeout: float | None,
-        stop: bool,
+        *,
+        timeout: float | None = None,
+        stop: bool = False,
+        grace: float = 0,
+        retries: int = 0,
         source: str | os.PathLike[str] | None = None,
         secrets: Sequence[str] = (),
         inputs: Mapping[str, object] | None = None,
@@ -46,9 +49,11 @@ class Work:
     ) -> None:
         assert target.project is not None
         check_positive("The timeout", timeout)
+        check_positive("The grace", grace or None)
+        if retries < 0:
+            raise InvalidRequestError(remedy("{} must be 0 or more.", retries=None))
         self.target, self.project, self.timeout, self.stop = target, target.project, timeout, stop
-        self.grace = 0.0
-        self.retries = 0
+        self.grace, self.retries = grace, retries
         self.caller, self.in_content = caller, in_content
         patterns = tuple(map(workspace_path, [fetch] if isinstance(fetch, str) else fetch))
         self.delivery = Delivery(str(caller.folder if caller else Path.cwd()), patterns)
@@ -69,7 +74,7 @@ class Work:
             variables.pack_all(self._inputs, sys.version_info[:2] if same_python else None)
 
     def lend_secrets(self, runtime: Runtime) -> None:
-        """Before the project is prepared, since its setup cells and its downloads may need them."""
+        """Call before the project is prepared: its setup cells and downloads may need them."""
         runtime.secrets.setdefault(self.project, {}).update(self.secrets)
 
     def send_source(self, runtime: Runtime, listener: Listener) -> None:

@@ -57,7 +57,7 @@ class SharedDrive:
             try:
                 mount_ours(timeout_ms)
             except StoreError as error:
-                raise ValueError(str(error)) from None  # What Colab's own raises.
+                raise ValueError(str(error)) from None  # As Colab's own `mount` does.
             if path != self._layout.drive:
                 self._link(path)
                 links = {*self._links(), os.path.relpath(path, self._layout.content)}
@@ -69,7 +69,7 @@ class SharedDrive:
             self._environment.note_directory()
             was_mounted = is_mounted(self._layout.drive)
             colab_flush(*args, **kwargs)
-            if was_mounted and not self._requests.has_client:  # Else nothing more could be saved.
+            if was_mounted and not self._requests.has_client:  # Mount again, or saves would stop.
                 with logged(StoreError):
                     mount_ours()
 

@@ -1,6 +1,7 @@
 """Records what pip installed on top of the image, and installs it on the next runtime."""
 
 import json
+import logging
 import os
 import re
 import shutil
@@ -14,7 +15,8 @@ from pathlib import Path
 from typing import Any
 
 from colab_persist_ext.base.drafts import write_atomically
-from colab_persist_ext.base.logs import logged
+from colab_persist_ext.base.locks import Lock, Rank
+from colab_persist_ext.base.logs import logged, timed
 from colab_persist_ext.errors import CheckpointError, NewerFormatError
 from colab_persist_ext.vm.packages import sources
 
@@ -23,6 +25,8 @@ VERSION = 1
 _EDITABLE = "-e "
 _WORKSPACE = "${COLAB_WORKSPACE}"
 _PIP_SECONDS = 1800
+_installing = Lock(Rank.PACKAGES, purpose="another project's packages to be installed")
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -204,15 +208,16 @@ def _run_pip(requirements: list[str], options: Iterable[str], workspace: Path) -
 def run_installer(name: str, command: list[str], **options: Any) -> str | None:
     """The cause, if it fails."""
     try:
-        done = subprocess.run(
-            command,
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            text=True,
-            errors="replace",
-            timeout=_PIP_SECONDS,
-            **options,
-        )
+        with _installing, timed(_log, name):
+            done = subprocess.run(
+                command,
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                text=True,
+                errors="replace",
+                timeout=_PIP_SECONDS,
+                **options,
+            )
     except subprocess.TimeoutExpired:
         return f"{name} did not finish in {_PIP_SECONDS // 60} minutes"
     except OSError as error:

@@ -1,12 +1,14 @@
 """Admits each cell at most once, remembers how it ended, and interrupts it when asked."""
 
 import json
-import threading
+import logging
+import math
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from colab_persist_ext.base.locks import Lock, Rank
 from colab_persist_ext.base.logs import logged
 from colab_persist_ext.base.masking import Secrets
 from colab_persist_ext.errors import CellError, ColabPersistError
@@ -25,13 +27,14 @@ from colab_persist_ext.protocol.records import (
 )
 from colab_persist_ext.protocol.wire import UnpreparedError
 from colab_persist_ext.vm.kernels import Kernel
-from colab_persist_ext.vm.supervisor.admission import Gate
+from colab_persist_ext.vm.supervisor.gate import Gate
 from colab_persist_ext.vm.supervisor.projects.projects import Projects
 from colab_persist_ext.vm.supervisor.transfers import Transfers
 from colab_persist_ext.vm.supervisor.warnings import Warnings
 
 _REMEMBERED = 50
 _JOURNAL_PAGE = 2 << 20
+_log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -39,7 +42,7 @@ class _Cell:
     activity: Activity
     kernel: Kernel
     is_job: bool
-    job: str | None = None  # That of a notebook's cell, whose loops last until the job ends.
+    job: str | None = None  # The notebook job that it is part of, if any.
     deadline: float | None = None
     stopped: StopCause | None = None
     killed: bool = False
@@ -57,11 +60,12 @@ class Cells:
     _transfers: Transfers
 
     def __post_init__(self) -> None:
-        self._lock = threading.RLock()
+        self._lock = Lock(Rank.CELLS)  # Owns the next three, and the fields of each cell.
         self._cells: dict[str, _Cell] = {}
-        self._begun: set[str] = set()  # For good, unlike their outcomes.
+        self._begun: set[str] = set()  # Never forgotten, so that no cell runs twice.
         self._withdrawn: set[str] = set()
-        self._running = self._layout.content / RUNNING_CELLS  # For a successor, if we are killed.
+        # A file for each running cell, for the next supervisor, should this one be killed.
+        self._running = self._layout.content / RUNNING_CELLS
         self._running.mkdir(exist_ok=True)
         for file in self._running.iterdir():
             with logged(ValueError):  # Cut short, so its cell was never let in.
@@ -69,8 +73,8 @@ class Cells:
 
     def begin(self, request: CellRequest) -> CellTicket:
         gate = self._gate
+        self._end_all_in(request.project)
         with self._lock:
-            self._end_all_in(request.project)
             if request.id in self._begun or request.id in self._withdrawn:
                 raise CellError(f"Cell {request.id} was withdrawn, or has already run.")
             activity = Activity(request.id, "cell", request.project, request.client)
@@ -78,12 +82,12 @@ class Cells:
             if not is_job:
                 gate.admit(activity)
             try:
-                # A job's admission has kept restores out since its own check.
+                # A job was checked when it was admitted, and has kept restores out since.
                 project = self._projects.get(request.project)
                 if not is_job:
                     self._projects.ready(request.project, request.generation)
                     self.require_inputs(request)
-                if (kernel := project.kernel) is None:
+                if (kernel := project.kernel.running) is None:
                     raise UnpreparedError(f"Project {request.project!r} has no kernel.")
             except ColabPersistError:
                 if not is_job:
@@ -94,42 +98,42 @@ class Cells:
             self._begun.add(request.id)
             with logged(OSError):  # It takes a cell to clear a full disk.
                 (self._running / request.id).write_text(wire.dumps(cell))
-        project.cells_ran = True
         self._secrets.add(request.secrets.values())
-        project.cell_log.begin(request.id, self._secrets.mask(request.label))
-        project.captured_at = time.monotonic()
+        project.kernel.note_cell_began(request.id, self._secrets.mask(request.label))
         return CellTicket(project.view(), self._secrets.values, is_job)
 
     def require_inputs(self, request: CellRequest) -> None:
         self._transfers.require(request.inputs.values())
 
     def end(self, id: str, outcome: CellOutcome) -> CellOutcome:
+        if (cell := self._cells.get(id)) is None:
+            return outcome
+        project = self._projects.get(cell.activity.project)
+        was_cut_off = outcome.status == "crashed" or cell.stopped == "interrupted"
+        if was_cut_off or not cell.job:  # A notebook job's loops last until its last cell.
+            project.end_run(cell.job or id, was_cut_off)
         with self._lock:
-            if (cell := self._cells.get(id)) is None:
-                return outcome
-            if cell.deadline is not None and time.monotonic() > cell.deadline:
+            if cell.outcome:  # Its kernel and `tick` may both report the end.
+                return cell.outcome
+            if time.monotonic() > (cell.deadline or math.inf):
                 cell.stopped = "timed_out"
-            cell.outcome = replace(
-                outcome, stopped=cell.stopped, seconds=time.time() - cell.began_at
-            )
+            seconds = time.time() - cell.began_at
+            cell.outcome = replace(outcome, stopped=cell.stopped, seconds=seconds)
             (self._running / id).unlink(missing_ok=True)
-            project = self._projects.get(cell.activity.project)
-            was_cut_off = outcome.status == "crashed" or cell.stopped == "interrupted"
-            if was_cut_off or not cell.job:
-                project.end_run(cell.job or id, was_cut_off)
             if outcome.status in ("ok", "error"):
-                project.cell_log.end(id)
+                project.kernel.note_cell_ended(id)
             if not cell.is_job:
                 cell.outcome = self._hand_back(cell.activity, cell.outcome)
             for old in [key for key, cell in self._cells.items() if cell.outcome][:-_REMEMBERED]:
                 del self._cells[old]
                 (self._layout.journals / old).unlink(missing_ok=True)
-            return cell.outcome
+        _log.info("Cell %s: %s after %.2f s", id, cell.stopped or outcome.status, seconds)
+        return cell.outcome
 
     def settle(self, id: str, generation: str) -> CellNews:
         """Say what became of a cell. One that has not begun is barred from ever beginning."""
+        self.tick()
         with self._lock:
-            self.tick()
             if cell := self._cells.get(id):
                 return CellNews("ended" if cell.outcome else "running", cell.outcome)
             if id in self._begun or not self._projects.remembers(generation):
@@ -153,7 +157,8 @@ class Cells:
         deadline = time.monotonic() + grace
         while (cell := self._cells.get(id)) and cell.outcome is None:
             if time.monotonic() > deadline:
-                cell.stopped, cell.killed = cause, True
+                with self._lock:
+                    cell.stopped, cell.killed = cause, True
                 cell.kernel.kill()
             time.sleep(0.05)
             self.tick()
@@ -167,11 +172,11 @@ class Cells:
     def introspect(
         self, project: str, kind: str, content: dict[str, Any], seconds: float
     ) -> dict[str, Any] | None:
-        kernel = self._projects.get(project).kernel
+        kernel = self._projects.get(project).kernel.running
         return kernel.introspect(kind, content, seconds) if kernel else None
 
     def as_job(self, id: str) -> JobRecord | None:
-        """A cell that a client began, for whoever looks at it later. It has no log."""
+        """Describe a foreground cell as a job with no log, for a client that asks later."""
         if (cell := self._cells.get(id)) is None:
             return None
         project = cell.activity.project
@@ -182,7 +187,7 @@ class Cells:
         )
 
     def entries(self, id: str, offset: int) -> Iterator[tuple[int, str, dict[str, Any]]]:
-        """Each output from `offset` on, after the offset of the next."""
+        """Each output from `offset` on, as the offset of the next one, its kind and its content."""
         while page := self.journal(id, offset):
             for line in page.split("\n")[:-1]:
                 offset += len(line.encode(errors="surrogateescape")) + 1
@@ -200,22 +205,24 @@ class Cells:
         return page[: page.rfind(b"\n") + 1].decode(errors="surrogateescape")
 
     def tick(self) -> None:
+        for id, cell in self._unfinished():
+            if not cell.kernel.is_alive():
+                journal = self._layout.journals / id
+                size = journal.stat().st_size if journal.exists() else 0
+                self.end(id, CellOutcome("killed" if cell.killed else "crashed", journal_size=size))
+            elif time.monotonic() > (cell.deadline or math.inf):
+                self.interrupt(id, "timed_out")
+
+    def _unfinished(self) -> list[tuple[str, _Cell]]:
         with self._lock:
-            for id, cell in list(self._cells.items()):
-                if cell.outcome is None and not cell.kernel.is_alive():
-                    journal = self._layout.journals / id
-                    size = journal.stat().st_size if journal.exists() else 0
-                    outcome = CellOutcome("killed" if cell.killed else "crashed", journal_size=size)
-                    self.end(id, outcome)
-                elif cell.deadline is not None and time.monotonic() > cell.deadline:
-                    self.interrupt(id, "timed_out")
+            return [(id, cell) for id, cell in self._cells.items() if cell.outcome is None]
 
     def _hand_back(self, cell: Activity, outcome: CellOutcome) -> CellOutcome:
-        """The outcome for a client. Its outputs count as work before the cell ceases to."""
+        """Returns the outcome for the client. Fetching its `-o` counts as work, with no gap."""
         # This copy goes into checkpoints, where a value that holds a secret must not.
         outputs = {name: replace(blob, inline=None) for name, blob in outcome.outputs.items()}
         stored = replace(outcome, outputs=outputs)
-        self._projects.get(cell.project).last_cells[cell.client] = cell.id, stored
+        self._projects.get(cell.project).kernel.note_outcome(cell.client, cell.id, stored)
         lease = replace(cell, id=output_lease(cell.id), kind="transfer")
         if any(blob.inline is None for blob in outcome.outputs.values()) and not outcome.stopped:
             self._transfers.renew(lease)
@@ -235,6 +242,6 @@ class Cells:
 
     def _end_all_in(self, project: str) -> None:
         # A kernel runs one cell at a time, so any other that we count there has ended unseen.
-        for id, cell in list(self._cells.items()):
-            if cell.outcome is None and cell.activity.project == project:
+        for id, cell in self._unfinished():
+            if cell.activity.project == project:
                 self.end(id, CellOutcome("crashed"))

@@ -2,10 +2,10 @@
 
 import json
 import mmap
-import threading
 from collections.abc import Iterable
 
 from colab_persist_ext.base import logs
+from colab_persist_ext.base.locks import Lock
 from colab_persist_ext.base.masking import Secrets
 
 
@@ -15,7 +15,7 @@ class LastingSecrets(Secrets):
     def __init__(self, memory: mmap.mmap) -> None:
         super().__init__()
         self._memory = memory
-        self._lock = threading.Lock()
+        self._lock = Lock()  # Owns the secrets and `memory`.
         end = memory.rfind(b"\n", 0, memory.find(b"\0", 0)) + 1  # A kill may have cut a line short.
         memory.seek(end)
         super().add(map(json.loads, memory[:end].splitlines()))

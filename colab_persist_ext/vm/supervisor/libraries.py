@@ -19,7 +19,7 @@ _INSTALL_SECONDS = 60
 
 
 def load_all(layout: Layout) -> None:
-    """Import now what would else be imported on first use, when it may be gone."""
+    """Import everything now, since a cell may have uninstalled it by the time of its first use."""
     importlib.import_module("jupyter_client.blocking.client")
     for name in _ACCELERATORS:
         with suppress(ImportError):
@@ -32,7 +32,7 @@ def load_all(layout: Layout) -> None:
 
 
 def install_accelerators(folder: Path) -> None:
-    """Into a folder of our own. Without them, saves are slower but the same."""
+    """Install the optional libraries privately. Without them, saves are slower but the same."""
     missing = [name for name in _ACCELERATORS if name not in sys.modules]
     if missing and not folder.exists():
         options = ["--quiet", "--no-deps", "--only-binary=:all:", "--target", str(folder)]

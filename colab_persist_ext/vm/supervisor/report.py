@@ -3,7 +3,6 @@
 import math
 import shutil
 import subprocess
-import threading
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -13,6 +12,7 @@ import psutil
 
 from colab_persist_ext.advice import Advice, remedy
 from colab_persist_ext.base.drafts import write_atomically
+from colab_persist_ext.base.locks import Lock, Rank
 from colab_persist_ext.base.logs import logged
 from colab_persist_ext.protocol import wire
 from colab_persist_ext.protocol.layout import Layout
@@ -20,7 +20,9 @@ from colab_persist_ext.protocol.records import Activity, Report, Resources, Samp
 from colab_persist_ext.protocol.terms import Terms
 from colab_persist_ext.stores.base import Storage
 from colab_persist_ext.vm.supervisor import reserve
-from colab_persist_ext.vm.supervisor.admission import Gate, Keeper
+from colab_persist_ext.vm.supervisor.gate import Gate
+from colab_persist_ext.vm.supervisor.jobs.jobs import Jobs
+from colab_persist_ext.vm.supervisor.keeper import Keeper
 from colab_persist_ext.vm.supervisor.projects.projects import Projects
 from colab_persist_ext.vm.supervisor.reserve import Reserve
 from colab_persist_ext.vm.supervisor.saving.timer import Timer
@@ -53,13 +55,15 @@ class Reporter:
     _reserve: Reserve
     _warnings: Warnings
     _projects: Projects
+    _jobs: Jobs
     _timer: Timer
     _watchdog: Watchdog
 
     def __post_init__(self) -> None:
-        self._lock = threading.Lock()
+        self._lock = Lock(Rank.REPORT)  # Owns the file and `reported_work`.
         self._warnings.risks = self._risks
         self.reported_work: tuple[Activity, ...] = ()
+        # The thread that runs `measure` replaces the next two.
         self._samples: list[tuple[float, Resources]] = []
         self._gpu_used_at = time.time()
         self.measure()
@@ -100,15 +104,15 @@ class Reporter:
             warnings=self._warnings.current(),
             resources=self._resources,
             lacks_keeper=self._lacks_keeper(),
-            steps=steps or (("saving or restoring",) if self._gate.is_saving else ()),
+            steps=steps or (("saving or restoring",) if self._gate.is_closed else ()),
             written_at=time.time(),
             samples=tuple(_as_sample(*pair) for pair in self._samples),
-            save_ages=tuple(
-                round(time.time() - at) for p in projects for at in tuple(p.save_times)
-            ),
-            seconds_at_risk=self._gate.work_since(
+            save_ages=tuple(round(time.time() - at) for p in projects for at in p.save_times),
+            seconds_at_risk=self._gate.seconds_of_work_since(
                 min((p.safe_until for p in projects), default=math.inf)
             ),
+            queued=self._jobs.queued(),
+            generations={p.name: self._projects.generation_of(p) for p in self._projects.opened()},
         )
 
     def _lacks_keeper(self) -> bool:
@@ -135,7 +139,7 @@ class Reporter:
                 remedy("{} fetches files meanwhile.", "get"),
                 kind="slow_flush",
             )
-        if self._gate.work_since(self._gpu_used_at) > _UNUSED_GPU_SECONDS:
+        if self._gate.seconds_of_work_since(self._gpu_used_at) > _UNUSED_GPU_SECONDS:
             yield Advice(
                 "The GPU has not been used in the last ten minutes of work.",
                 remedy("A CPU would be cheaper: {}.", "switch", hardware={"accelerator": "CPU"}),

@@ -4,10 +4,10 @@ import os
 import shutil
 import sys
 import tempfile
-import threading
 from pathlib import Path
 
 from colab_persist_ext.advice import Advice
+from colab_persist_ext.base.locks import Lock
 from colab_persist_ext.base.logs import logged
 
 ALL = 512 << 20
@@ -21,11 +21,11 @@ WARNING = Advice(
 
 
 class Reserve:
-    """A file with no name, handed out in small parts, since whatever filled the disk may go on."""
+    """A nameless file that shrinks a little at a time, since what filled the disk may go on."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._lock = threading.Lock()
+        self._lock = Lock()  # Owns `_held` and `_file`.
         self._size = min(ALL, self._free() // 4) if sys.platform == "linux" else 0
         self._held = 0
         self._file: int | None = None

@@ -6,11 +6,12 @@ import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from colab_persist_ext.base import waits
+from colab_persist_ext.base.locks import Lock
 from colab_persist_ext.errors import CheckpointError, ColabPersistError, StoreError, TransferError
-from colab_persist_ext.events import Event, Listener, Progress, ignore
+from colab_persist_ext.events import Event, Listener, Progress, StageEnded, ignore
 from colab_persist_ext.protocol import calls, wire
 from colab_persist_ext.protocol.layout import Layout, archive
 from colab_persist_ext.protocol.records import CellOutcome, DriveToken, Greeting, Turn
@@ -20,10 +21,12 @@ from colab_persist_ext.stores import storage_type
 from colab_persist_ext.stores.base import Reach
 from colab_persist_ext.vm.link import LinkServer
 from colab_persist_ext.vm.supervisor import reserve
-from colab_persist_ext.vm.supervisor.admission import Gate, Keeper
 from colab_persist_ext.vm.supervisor.cells import Cells
+from colab_persist_ext.vm.supervisor.chores import Chores
+from colab_persist_ext.vm.supervisor.gate import Gate
 from colab_persist_ext.vm.supervisor.jobs.jobs import Jobs
 from colab_persist_ext.vm.supervisor.jobs.stop_after import StopAfter
+from colab_persist_ext.vm.supervisor.keeper import Keeper
 from colab_persist_ext.vm.supervisor.lasting_secrets import LastingSecrets
 from colab_persist_ext.vm.supervisor.projects.installs import Installs
 from colab_persist_ext.vm.supervisor.projects.projects import Projects
@@ -32,7 +35,7 @@ from colab_persist_ext.vm.supervisor.reserve import Reserve
 from colab_persist_ext.vm.supervisor.saving.remounting import Remounter
 from colab_persist_ext.vm.supervisor.saving.room import Room
 from colab_persist_ext.vm.supervisor.saving.saver import Saver
-from colab_persist_ext.vm.supervisor.saving.timer import Timer
+from colab_persist_ext.vm.supervisor.saving.timer import TICK_SECONDS, Timer
 from colab_persist_ext.vm.supervisor.streams.exchanges import Exchanges
 from colab_persist_ext.vm.supervisor.transfers import Transfers
 from colab_persist_ext.vm.supervisor.warnings import Warnings
@@ -62,7 +65,10 @@ class Supervisor:
         saver = Saver(
             layout.drive, storage, secrets, gate, keeper, room, warnings, projects, installs, space
         )
-        timer = Timer(terms, storage, gate, keeper, warnings, projects, installs, saver, space)
+        self._chores = chores = Chores()
+        timer = Timer(
+            terms, storage, gate, keeper, warnings, chores, projects, installs, saver, space
+        )
         transfers = Transfers(layout.blobs, storage, gate, projects)
         self._cells = cells = Cells(layout, gate, secrets, warnings, projects, transfers)
         exchanges = Exchanges(secrets, gate, projects)
@@ -82,19 +88,17 @@ class Supervisor:
         )
         watchdog = Watchdog(terms, gate, warnings, saver, jobs, stop_after)
         self._reporter = reporter = Reporter(
-            layout, terms, storage, gate, keeper, room, warnings, projects, timer, watchdog
+            layout, terms, storage, gate, keeper, room, warnings, projects, jobs, timer, watchdog
         )
         self._relayed = RelayedCalls()
-        self.chores: dict[Callable[[], None], float] = {  # Each with the seconds between its runs.
-            cells.tick: 0.25,
-            exchanges.tick: 0.25,
-            timer.tick: 0.25,
-            watchdog.tick: 0.5,
-            transfers.tick: 1,
-            Remounter(layout.home, storage).tick: 1,
-            reporter.write: 1,
-            reporter.measure: 5,
-        }
+        chores.every(0.25, cells.tick)
+        chores.every(0.25, exchanges.tick)
+        chores.every(TICK_SECONDS, timer.tick)
+        chores.every(0.5, watchdog.tick)
+        chores.every(1, transfers.tick)
+        chores.every(1, Remounter(layout.home, storage).tick)
+        chores.every(1, reporter.write)
+        chores.every(5, reporter.measure)
 
         self._router = router = Router()
         router.add(calls.Hello, self._greet)
@@ -113,8 +117,8 @@ class Supervisor:
         router.add(calls.Configure, terms.configure)
         router.add(calls.SetDriveAccess, self._set_drive_access)
         router.add(calls.CheckReady, self._check_ready)
-        router.add(calls.CheckIdle, gate.require_idle)
-        router.add(calls.WaitForSave, gate.wait_for_save)
+        router.add(calls.CheckIdle, lambda action: gate.refuse_if_busy(action))
+        router.add(calls.WaitForSave, gate.wait_until_open)
         router.add_long(calls.Save, saver.save)
         router.add_long(calls.Seal, saver.seal)
         router.add(calls.Flush, saver.flush)
@@ -158,19 +162,17 @@ class Supervisor:
 
     def serve(self, server: LinkServer) -> None:
         _log.info("The supervisor has started")
-        tasks: list[Callable[[], None]] = [
-            partial(_repeat, *chore) for chore in self.chores.items()
-        ]
-        for task in [self._installs.install_libraries, self._keeper.run, *tasks]:
+        for task in (self._installs.install_libraries, self._keeper.run):
             threading.Thread(target=task, daemon=True).start()
+        self._chores.start()
         server.serve(self.answer)
 
     def answer(self, method: str, arguments: dict[str, Any], listener: Listener = ignore) -> object:
         self._reserve.make_room(reserve.FOR_A_CALL)
         try:
-            return self._router.answer(method, arguments, listener)
+            with waits.told_to(listener):
+                return self._router.answer(method, arguments, listener)
         except ColabPersistError as error:
-            _log.info("Refused %s: %s", method, error)
             needs_room = isinstance(error, CheckpointError | StoreError | TransferError)
             if needs_room and self._reserve.is_in_use:  # Drive's cache is on this disk too.
                 raise type(error)(error, reserve.WARNING) from None
@@ -212,6 +214,8 @@ class Supervisor:
 
 @dataclass
 class _RelayedCall:
+    """Only the thread that runs it changes it."""
+
     done: threading.Event = field(default_factory=threading.Event)
     reply: dict[str, Any] | None = None
     progress: Progress | None = None
@@ -227,13 +231,15 @@ class _RelayedCall:
     def _listen(self, event: Event) -> None:
         if isinstance(event, Progress):
             self.progress = event
+        elif isinstance(event, StageEnded):
+            self.progress = None
 
 
 class RelayedCalls:
     """Runs a client's calls in the background, once each, however often the client asks."""
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()
+        self._lock = Lock()  # Owns the next.
         self._calls: dict[str, _RelayedCall] = {}
 
     def join(self, id: str, work: Callable[[Listener], object]) -> Turn:
@@ -249,12 +255,3 @@ class RelayedCalls:
 
     def watch(self, id: str) -> Turn | None:
         return call.next_turn() if (call := self._calls.get(id)) else None
-
-
-def _repeat(chore: Callable[[], None], seconds: float) -> None:
-    while True:
-        time.sleep(seconds)
-        try:
-            chore()
-        except Exception:
-            _log.exception("A chore failed")

@@ -6,11 +6,12 @@ import time
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import accumulate
 from pathlib import Path
 
+from colab_persist_ext.base.locks import Lock, Rank
 from colab_persist_ext.checkpoints import MissingObjectError, Store
 from colab_persist_ext.checkpoints.upkeep import whole_projects
 from colab_persist_ext.protocol import blobs, files
@@ -24,13 +25,13 @@ from colab_persist_ext.protocol.records import (
 )
 from colab_persist_ext.protocol.wire import UnpreparedError
 from colab_persist_ext.stores.base import Storage
-from colab_persist_ext.vm.supervisor.admission import Gate
+from colab_persist_ext.vm.supervisor.gate import Gate
 from colab_persist_ext.vm.supervisor.projects.elsewhere import users_entries
 from colab_persist_ext.vm.supervisor.projects.projects import Projects
 
 _LEASE_SECONDS = 60  # A transfer whose client has died stops counting as work after this long.
 _PARALLEL_PARTS = 3
-_PIECE_BYTES = 1 << 18  # Fresh memory costs more than copying, and this much is reused.
+_PIECE_BYTES = 1 << 18  # Small enough for the allocator to reuse, which is faster.
 
 
 @dataclass
@@ -39,7 +40,10 @@ class Transfers:
     _storage: Storage
     _gate: Gate
     _projects: Projects
-    _leases: dict[str, float] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self._lock = Lock(Rank.LEASES)  # Owns the next.
+        self._leases: dict[str, float] = {}  # When each lapses.
 
     def scan(self, lease: Activity, path: str) -> FileTree:
         root = self._locate(lease, path, only_reads=True)
@@ -70,10 +74,10 @@ class Transfers:
             if file.suffix == ".py":  # Python would miss a same-size edit within one second.
                 for compiled in file.parent.glob(f"__pycache__/{file.stem}.*.pyc"):
                     compiled.unlink(missing_ok=True)
-        self._projects.get(lease.project).note_upload(written)
+        self._projects.get(lease.project).kernel.note_upload(written)
 
     def list_objects(self, lease: Activity, folder: str) -> dict[str, int]:
-        """For a client, which cannot read a mounted Drive itself."""
+        """This and the next few let a client use a mounted Drive, which it cannot reach itself."""
         return self._store(lease).list(folder)
 
     def list_folders(self, lease: Activity) -> list[str]:
@@ -119,12 +123,12 @@ class Transfers:
         return [name for name in names if not (self._blobs / name).exists()]
 
     def require(self, names: Iterable[str]) -> None:
-        """A client trusts that an input is still here, though another may have replaced it."""
+        """Raise unless these inputs are still here. Another client may have replaced one."""
         if not all((self._blobs / name).exists() for name in names):
             raise UnpreparedError("An input is no longer on the runtime.")
 
     def join(self, lease: Activity, name: str, parts: tuple[Blob, ...]) -> None:
-        """Make one input of its parts, in place of that variable's earlier value."""
+        """Join uploaded parts into one input, which replaces that variable's earlier value."""
         self.renew(lease)
         draft = self._blobs / f"{lease.id}-joined"
 
@@ -146,19 +150,23 @@ class Transfers:
         draft.replace(self._blobs / name)
 
     def renew(self, lease: Activity, only_reads: bool = False) -> None:
-        self._gate.admit(lease, only_reads)
-        self._leases[lease.id] = time.monotonic() + _LEASE_SECONDS
+        with self._lock:
+            self._gate.admit(lease, only_reads)
+            self._leases[lease.id] = time.monotonic() + _LEASE_SECONDS
 
     def end(self, id: str) -> None:
-        self._leases.pop(id, None)
-        self._gate.finish(id)
+        self._give_up(id)
         self._drop(f"{id}-*")
 
     def tick(self) -> None:
-        for id, expiry in list(self._leases.items()):
-            if time.monotonic() > expiry:
-                del self._leases[id]
-                self._gate.finish(id)
+        with self._lock:
+            for id in [id for id, expiry in self._leases.items() if time.monotonic() > expiry]:
+                self._give_up(id)
+
+    def _give_up(self, lease: str) -> None:
+        with self._lock:
+            self._leases.pop(lease, None)
+            self._gate.finish(lease)
 
     def _store(self, lease: Activity) -> Store:
         self.renew(lease)

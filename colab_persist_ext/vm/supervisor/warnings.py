@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable, Iterable
 
 from colab_persist_ext.advice import Advice
+from colab_persist_ext.base.locks import Lock
 from colab_persist_ext.base.masking import Secrets
 
 _log = logging.getLogger(__name__)
@@ -12,17 +13,23 @@ _log = logging.getLogger(__name__)
 class Warnings:
     def __init__(self, secrets: Secrets) -> None:
         self._secrets = secrets
-        self._standing: dict[tuple[str, str], Advice] = {}
+        self._lock = Lock()  # Owns the next.
+        self._standing: dict[tuple[str, str], Advice] = {}  # By kind and project.
         self.risks: Callable[[], Iterable[Advice]] = tuple  # Those that are worked out each time.
 
     def set(self, kind: str, *parts: object, project: str = "") -> None:
         text = Advice(*parts, kind=kind)
-        if self._standing.get((kind, project)) != text:
-            _log.warning("%s", text)
-        self._standing[kind, project] = text
+        with self._lock:
+            if self._standing.get((kind, project)) != text:
+                _log.warning("%s", text)
+            self._standing[kind, project] = text
 
     def clear(self, kind: str, project: str = "") -> None:
-        self._standing.pop((kind, project), None)
+        with self._lock:
+            if self._standing.pop((kind, project), None):
+                _log.info("The warning %s is over", f"{kind} {project}".strip())
 
     def current(self) -> tuple[str, ...]:
-        return tuple(self._secrets.mask([*self._standing.values(), *self.risks()]))
+        with self._lock:
+            standing = list(self._standing.values())
+        return tuple(self._secrets.mask([*standing, *self.risks()]))

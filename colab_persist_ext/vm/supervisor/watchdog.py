@@ -1,5 +1,6 @@
 """Releases a runtime that nobody needs or that is at a limit, but never with unsaved work."""
 
+import logging
 import math
 import os
 import time
@@ -9,21 +10,25 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from colab_persist_ext.advice import remedy
+from colab_persist_ext.base.logs import timed
 from colab_persist_ext.errors import ProviderError, RuntimeBusyError
-from colab_persist_ext.protocol.records import AT_LIMIT, IDLE, JOB_DONE
+from colab_persist_ext.protocol.records import SelfRelease
 from colab_persist_ext.protocol.terms import Terms
-from colab_persist_ext.vm.supervisor.admission import Gate
+from colab_persist_ext.vm.supervisor.gate import Gate
 from colab_persist_ext.vm.supervisor.jobs.jobs import Jobs
 from colab_persist_ext.vm.supervisor.jobs.stop_after import StopAfter
 from colab_persist_ext.vm.supervisor.saving.saver import Saver
 from colab_persist_ext.vm.supervisor.warnings import Warnings
 
-_REST_SECONDS = 300  # Colab has reclaimed idle machines after 7 minutes.
-_ABANDONED_STOP_SECONDS = 30
+_REST_SECONDS = 300  # Save this soon: Colab has reclaimed machines after 7 idle minutes.
+_ABANDONED_STOP_SECONDS = 30  # How long a client has to release a runtime that it has sealed.
+_log = logging.getLogger(__name__)
 
 
 @dataclass
 class Watchdog:
+    """The thread that runs `tick` owns its fields."""
+
     _terms: Terms
     _gate: Gate
     _warnings: Warnings
@@ -61,11 +66,11 @@ class Watchdog:
                 self._unassign()
         elif self._terms.seconds_left <= 0:
             self._end_work()
-            self._release(AT_LIMIT)
+            self._release(SelfRelease.AT_LIMIT)
         elif idle >= policy.idle_seconds:
-            self._release(IDLE, since)
+            self._release(SelfRelease.IDLE, since)
         elif since is not None and self._stop_after.is_due():
-            self._release(JOB_DONE, since)
+            self._release(SelfRelease.JOB_DONE, since)
         elif since is not None and since != self._rested_since:
             self._rest_if_due(since)
 
@@ -85,9 +90,10 @@ class Watchdog:
                 if activity.kind != "transfer":
                     pool.submit(self._jobs.stop, activity.id, "interrupted")
 
-    def _release(self, reason: str, idle_since: float | None = None) -> None:
-        self._saver.seal_unwatched(reason, idle_since)
-        self._unassign()
+    def _release(self, reason: SelfRelease, idle_since: float | None = None) -> None:
+        with timed(_log, f"Releasing itself ({reason})"):
+            self._saver.seal_unwatched(reason.value, idle_since)
+            self._unassign()
 
     def _unassign(self) -> None:
         address = os.environ.get("TBE_RUNTIME_ADDR")

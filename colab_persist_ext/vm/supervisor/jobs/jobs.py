@@ -1,5 +1,6 @@
 """Jobs from admission to their last checkpoint, with or without a client watching."""
 
+import logging
 import signal
 import threading
 import time
@@ -7,10 +8,12 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from colab_persist_ext.advice import Advice, remedy
+from colab_persist_ext.base.locks import Lock, Rank
 from colab_persist_ext.base.masking import Secrets
 from colab_persist_ext.base.processes import end_marked
-from colab_persist_ext.errors import ColabPersistError, InvalidRequestError, RuntimeBusyError
-from colab_persist_ext.events import format_bytes, ignore
+from colab_persist_ext.base.waits import wait_until
+from colab_persist_ext.errors import ColabPersistError, InvalidRequestError
+from colab_persist_ext.events import format_bytes
 from colab_persist_ext.protocol.job_files import JobLog, read_log, store_job, stored_jobs
 from colab_persist_ext.protocol.layout import DOWNLOADS
 from colab_persist_ext.protocol.records import (
@@ -24,10 +27,12 @@ from colab_persist_ext.protocol.records import (
 )
 from colab_persist_ext.protocol.wire import UnpreparedError
 from colab_persist_ext.stores.base import Storage
-from colab_persist_ext.vm.supervisor.admission import Gate, Keeper
 from colab_persist_ext.vm.supervisor.cells import Cells
+from colab_persist_ext.vm.supervisor.gate import Gate
 from colab_persist_ext.vm.supervisor.jobs import notebooks, runners, sweeps
-from colab_persist_ext.vm.supervisor.jobs.stop_after import StopAfter, Wish
+from colab_persist_ext.vm.supervisor.jobs.stop_after import StopAfter, StopRequest
+from colab_persist_ext.vm.supervisor.keeper import Keeper
+from colab_persist_ext.vm.supervisor.projects.project import Project
 from colab_persist_ext.vm.supervisor.projects.projects import Projects
 from colab_persist_ext.vm.supervisor.saving.saver import Saver
 from colab_persist_ext.vm.supervisor.saving.timer import Timer
@@ -35,13 +40,17 @@ from colab_persist_ext.vm.supervisor.streams.exchanges import Exchanges
 from colab_persist_ext.vm.supervisor.warnings import Warnings
 
 _LIMIT_GRACE_SECONDS = 30
+_log = logging.getLogger(__name__)
 
 
 @dataclass
 class _Job:
+    """Once it has been started, only its own thread changes it."""
+
     record: JobRecord
+    unsaved: tuple[JobRecord, float] | None = None  # Its record and end, if its own save failed.
     run: runners.Run | None = None
-    wish: Wish | None = None
+    stop_request: StopRequest | None = None
     done: threading.Event = field(default_factory=threading.Event)
 
 
@@ -61,8 +70,8 @@ class Jobs:
     _exchanges: Exchanges
 
     def __post_init__(self) -> None:
+        self._lock = Lock(Rank.JOBS)  # Owns the next two.
         self._jobs: dict[str, _Job] = {}
-        self._lock = threading.Lock()
         self._cell_logs: dict[str, tuple[JobLog, int]] = {}  # Each with its place in the journal.
         for project in self._projects.opened():  # Left by a supervisor that died.
             for record in stored_jobs(project.state):
@@ -80,7 +89,7 @@ class Jobs:
             gate.admit(Activity(request.id, "job", request.project, request.client))
             try:
                 project = self._projects.ready(request.project, generation)
-                if request.cell and project.kernel is None:
+                if request.cell and project.kernel.running is None:
                     raise UnpreparedError(f"Project {request.project!r} has no kernel.")
                 if request.cell:
                     self._cells.require_inputs(request.cell)
@@ -98,7 +107,7 @@ class Jobs:
                 gate.finish(request.id)
                 raise
             job = _Job(JobRecord(request.id, request.project, "queued"))
-            job.wish = self._stop_after.note(request)
+            job.stop_request = self._stop_after.note(request)
             job.run = runners.Run(request, project, log, lambda: self._mark_running(job))
             self._jobs[request.id] = job
         threading.Thread(target=self._see_through, args=(job, job.run), daemon=True).start()
@@ -108,12 +117,15 @@ class Jobs:
         """`None` if the job never got here."""
         if (job := self._jobs.get(id) or self._cell_as_job(id)) is None:
             return None
-        if job.wish:
-            job.wish.watched_at = time.monotonic()
-        record, log = job.record, self._logs / id
+        if job.stop_request:
+            self._stop_after.note_follower(job.stop_request)
+        record, log = self._as_it_stands(job), self._logs / id
         size = log.stat().st_size if log.exists() else 0
         text = read_log(log, offset) if size > offset else ""
         return JobNews(replace(record, log_size=size), text, self._warnings.current())
+
+    def queued(self) -> tuple[str, ...]:
+        return tuple(id for id, job in self._jobs.copy().items() if job.record.status == "queued")
 
     def finished_trials(self, project: str, key: str) -> tuple[TrialRecord, ...]:
         return sweeps.finished_trials(self._projects.get(project), key)
@@ -124,11 +136,19 @@ class Jobs:
         if job := self._jobs.get(id):
             if job.run:
                 job.run.stop(cause, grace)
-                job.done.wait()
+                wait_until(job.done.wait, lambda: f"job {id} to end and save")
         elif self._cells.has_begun(id):
             self._cells.terminate(id, cause, grace)
         elif not (self._exchanges.end_shell(id) or self._projects.interrupt_variables(id)):
             raise InvalidRequestError(f"There is no job {id!r}.", remedy("{} lists them.", "jobs"))
+
+    def _as_it_stands(self, job: _Job) -> JobRecord:
+        """Any later save of its project makes up for a job's own save that failed."""
+        if job.unsaved and job.done.is_set():
+            record, ended_at = job.unsaved
+            if (project := self._projects.get(record.project)).saved_at > ended_at:
+                return replace(record, checkpoint=project.head)
+        return job.record
 
     def _cell_as_job(self, id: str) -> _Job | None:
         if (record := self._cells.as_job(id)) is None:
@@ -155,14 +175,15 @@ class Jobs:
             with self._keeper.busy():
                 with self._timer.pace_for_job(request.id, request.checkpoint_seconds):
                     record = self._execute(run)
-                with self._storage.lock:  # Else a timed save could pass for the job's last.
-                    store_job(run.project.state, record)
-                    record = self._checkpoint(run, record)
+                _log.info("Job %s: %s after %.2f s", record.id, record.status, record.seconds or 0)
+                record = self._checkpoint(job, run.project, record)
         finally:
             # In this order, so that whoever sees the job end can also stop the runtime.
             self._gate.finish(request.id)
-            if job.wish:
-                job.wish.end(record.status in ("failed", "timed_out"))
+            if job.stop_request:
+                self._stop_after.note_end(
+                    job.stop_request, record.status in ("failed", "timed_out")
+                )
             job.record = record
             job.done.set()
 
@@ -209,18 +230,13 @@ class Jobs:
             remedies=advice.remedies,
         )
 
-    def _checkpoint(self, run: runners.Run, record: JobRecord) -> JobRecord:
-        if not self._storage.keeps:
-            return record
-        message = f"job {record.id} {record.status}"
+    def _checkpoint(self, job: _Job, project: Project, record: JobRecord) -> JobRecord:
         try:
-            try:
-                self._saver.save_at_rest(message, owner=record.id)
-            except RuntimeBusyError:  # Other work still needs Drive, so there is no flush yet.
-                self._saver.save_one(run.project, "final", message, ignore)
+            self._saver.save_after_job(project, record)
         except (ColabPersistError, OSError) as error:
             problem = Advice(f"The checkpoint after job {record.id} failed:", error)
-            self._warnings.set("save_failed", problem, project=run.project.name)
+            self._warnings.set("save_failed", problem, project=project.name)
+            job.unsaved = record, time.monotonic()
             detail = Advice(record.detail, problem).cause
             return replace(record, detail=detail, troubles=("not_saved",))
-        return replace(record, checkpoint=run.project.head)
+        return replace(record, checkpoint=project.head if self._storage.keeps else None)

@@ -19,7 +19,7 @@ _WIDGET = "application/vnd.jupyter.widget-view+json"  # Its model lives only in 
 
 
 def run_notebook(run: Run, plan: NotebookPlan, cells: Cells) -> tuple[int | None, str]:
-    """It ends at the first cell that fails, unless that has Jupyter's tag for a wanted failure."""
+    """Run the cells up to the first that fails, unless that is tagged `raises-exception`."""
     template, executed = run.request.cell, ExecutedNotebook(run, plan)
     assert template is not None
     to_run = [pair for pair in zip(plan.document["cells"], plan.codes, strict=True) if pair[1]]

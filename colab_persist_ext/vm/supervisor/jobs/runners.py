@@ -1,4 +1,4 @@
-"""The two kinds of job: a script in a process of its own, and a cell in the project's kernel."""
+"""Runs a script in a process, or a cell in the kernel. Sweeps and notebooks are made of these."""
 
 import os
 import signal
@@ -39,7 +39,7 @@ class Run:
     request: JobRequest
     project: Project
     log: JobLog
-    on_start: Callable[[], None]  # A sweep calls it at each change in its trials.
+    on_start: Callable[[], None]  # A sweep also calls it whenever a trial's status changes.
     environment: dict[str, str] = field(default_factory=dict)
     trials: tuple[TrialRecord, ...] = ()
     stopped: StopCause | None = None
@@ -123,7 +123,7 @@ def run_cell(
     keep: Callable[[str, dict[str, Any]], None] | None = None,
 ) -> tuple[int | None, str]:
     """Returns 0 or 1 as a script would, and the error if there was one. `keep` gets each output."""
-    if (kernel := run.project.kernel) is None:
+    if (kernel := run.project.kernel.running) is None:
         return None, "The project's kernel died before the cell began."
     offset = 0
 

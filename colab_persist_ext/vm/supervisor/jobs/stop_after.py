@@ -1,85 +1,94 @@
-"""Decides whether work that asked to stop its runtime does. Nothing else does, here or on a client.
+"""Decides whether a runtime goes once work that was started with `--stop` has ended.
 
-A client that sees the work end asks `judge`, and adds the one fact that only it knows. With no
+A client that sees the work end asks `judge`, and says whether other clients are alive. With no
 client left, the watchdog asks `is_due`.
 """
 
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
+from colab_persist_ext.base.locks import Lock, Rank
 from colab_persist_ext.errors import RuntimeBusyError
 from colab_persist_ext.events import format_duration
 from colab_persist_ext.protocol.records import FOLLOWER_SECONDS, JobRequest
 from colab_persist_ext.stores.base import Storage
-from colab_persist_ext.vm.supervisor.admission import Gate
+from colab_persist_ext.vm.supervisor.gate import Gate
 
 
 @dataclass
-class Wish:
-    """A job's, from its admission on."""
+class StopRequest:
+    """That a job asked for its runtime to be released when it ends. Made as it is admitted."""
 
-    request: JobRequest
+    job: JobRequest
     began_at: float
-    watched_at: float
+    followed_at: float  # When a client last asked how the job stands.
     ended_at: float | None = None
     is_refused: bool = False
-    grace_until: float = 0
-
-    def end(self, has_failed: bool) -> None:
-        self.grace_until = time.monotonic() + self.request.grace * has_failed
-        self.ended_at = time.monotonic()
+    grace_until: float = 0  # After a failure, the runtime waits this long for another try.
 
 
-@dataclass
 class StopAfter:
-    _gate: Gate
-    _storage: Storage
-    _wishes: dict[str, Wish] = field(default_factory=dict)
+    def __init__(self, gate: Gate, storage: Storage) -> None:
+        self._gate, self._storage = gate, storage
+        self._lock = Lock(Rank.STOP_REQUESTS)  # Owns the requests, and their fields.
+        self._requests: dict[str, StopRequest] = {}
 
-    def note(self, request: JobRequest) -> Wish:
-        wish = Wish(request, time.monotonic(), time.monotonic())
-        if request.stop_after:
-            self._wishes[request.id] = wish
-        return wish
+    def note(self, job: JobRequest) -> StopRequest | None:
+        if not job.stop_after:
+            return None
+        with self._lock:
+            self._requests[job.id] = StopRequest(job, time.monotonic(), time.monotonic())
+            return self._requests[job.id]
+
+    def note_follower(self, request: StopRequest) -> None:
+        with self._lock:
+            request.followed_at = time.monotonic()
+
+    def note_end(self, request: StopRequest, has_failed: bool) -> None:
+        with self._lock:
+            request.ended_at = time.monotonic()
+            request.grace_until = request.ended_at + request.job.grace * has_failed
 
     def leave(self, client: str) -> None:
-        """A client's last word. It is the wish of a job that ends now."""
+        """A client that leaves for good counts as a job with `--stop` that has just ended."""
         now = time.monotonic()
-        self._wishes[client] = Wish(JobRequest(client, client, ""), now, now, ended_at=now)
+        with self._lock:
+            self._requests[client] = StopRequest(JobRequest(client, client, ""), now, now, now)
 
     def judge(self, job: str | None, others_alive: bool) -> str | None:
         """Why the runtime stays up, if it does. `job` is `None` for a cell."""
-        wish = self._wishes.get(job or "")
-        objection = self._objection(wish, others_alive)
-        if wish and objection:
-            wish.is_refused = True
-        elif wish and (left := wish.grace_until - time.monotonic()) > 0:
-            return f"The job failed, so it waits {format_duration(left)} for another try."
-        return objection
+        with self._lock:
+            request = self._requests.get(job or "")
+            objection = self._objection(request, others_alive)
+            if request and objection:
+                request.is_refused = True
+            elif request and (left := request.grace_until - time.monotonic()) > 0:
+                return f"The job failed, so it waits {format_duration(left)} for another try."
+            return objection
 
     def is_due(self) -> bool:
-        return any(map(self._is_due, list(self._wishes.values())))
+        with self._lock:
+            return any(map(self._is_due, self._requests.values()))
 
-    def _is_due(self, wish: Wish) -> bool:
-        due = max(wish.grace_until, wish.watched_at + FOLLOWER_SECONDS)
-        if not self._storage.keeps:  # Its result is nowhere else, so it waits.
-            due = max(due, wish.began_at + (wish.request.timeout or 0))
-        if wish.ended_at is None or wish.is_refused or time.monotonic() <= due:
+    def _is_due(self, request: StopRequest) -> bool:
+        job, due = request.job, max(request.grace_until, request.followed_at + FOLLOWER_SECONDS)
+        if not self._storage.keeps:  # The job's result is nowhere else, so wait for its reader.
+            due = max(due, request.began_at + (job.timeout or 0))
+        if request.ended_at is None or request.is_refused or time.monotonic() <= due:
             return False
-        # With nobody to say which clients are alive, any that was about is taken to be.
-        starts = self._gate.last_client.copy()
-        starts.pop(wish.request.client, None)
-        others = wish.request.is_shared or any(at > wish.began_at for at in starts.values())
-        return self._objection(wish, others) is None
+        # With nobody to say which clients are alive, any that has started work is taken to be.
+        starts = (at for client, at in self._gate.last_starts().items() if client != job.client)
+        others_alive = job.is_shared or any(at > request.began_at for at in starts)
+        return self._objection(request, others_alive) is None
 
-    def _objection(self, wish: Wish | None, others_alive: bool) -> str | None:
-        last_start = max(self._gate.last_client.copy().values(), default=0)
-        if wish and wish.ended_at and last_start > wish.ended_at:
+    def _objection(self, request: StopRequest | None, others_alive: bool) -> str | None:
+        last_start = max(self._gate.last_starts().values(), default=0)
+        if request and request.ended_at and last_start > request.ended_at:
             return "It has been used again."
         if others_alive:
             return "Another client is using it."
         try:
-            self._gate.require_idle("stop")
+            self._gate.refuse_if_busy("stop")
         except RuntimeBusyError as error:
             return str(error)
         return None

@@ -2,7 +2,6 @@
 
 import json
 import math
-import threading
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor, wait
@@ -11,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from colab_persist_ext.base.drafts import write_atomically
+from colab_persist_ext.base.locks import Lock
 from colab_persist_ext.base.logs import logged
 from colab_persist_ext.base.masking import Secrets
 from colab_persist_ext.protocol import wire
@@ -25,7 +25,7 @@ _MOST_METRICS = 50
 
 
 def finished_trials(project: Project, key: str) -> tuple[TrialRecord, ...]:
-    """Their records are saved with their files, so after a reclaim they tell the truth."""
+    """A trial's record is saved with its files, so after a reclaim both are there, or neither."""
     files = sorted((project.state / "sweeps" / key).glob("*.json"))
     return tuple(wire.decode(TrialRecord, json.loads(file.read_bytes())) for file in files)
 
@@ -33,7 +33,7 @@ def finished_trials(project: Project, key: str) -> tuple[TrialRecord, ...]:
 class SweepRun:
     def __init__(self, run: Run, plan: SweepPlan, logs: Path, secrets: Secrets) -> None:
         self._run, self._plan, self._logs, self._secrets = run, plan, logs, secrets
-        self._lock = threading.RLock()
+        self._lock = Lock()  # Owns `run.trials`, and the writes to the sweep's log.
         self._running: list[Run] = []
         run.trials = plan.queued(run.project.name)
 
@@ -75,7 +75,7 @@ class SweepRun:
         parent, folder = self._run.request, self._run.project.folder / record.folder
         id = f"{parent.id}-{plan.id}"
         folder.mkdir(parents=True, exist_ok=True)
-        (folder / "result.json").unlink(missing_ok=True)  # An earlier try's.
+        (folder / "result.json").unlink(missing_ok=True)  # An earlier try may have left one.
         child = Run(
             replace(parent, id=id, command=(*parent.command, *plan.arguments)),
             self._run.project,
@@ -121,7 +121,7 @@ class SweepRun:
 
 
 def _read_result(file: Path) -> tuple[dict[str, float], str]:
-    """Its finite numbers, with those one level down as `outer.inner`, or why there are none."""
+    """The finite numbers in a result.json, nested ones as `outer.inner`, or why it has none."""
     try:
         if file.stat().st_size > _RESULT_BYTES:
             return {}, "Its result.json is over 1 MiB."

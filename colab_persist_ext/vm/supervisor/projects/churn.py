@@ -13,13 +13,13 @@ _SAVES_IN_A_ROUND = 3
 class Churn:
     """`folders` hold the captured values, as files that are named by their content.
 
-    It is used under the store's lock.
+    A save calls `note_save` under its project's lock, and the room's lock owns the values seen.
     """
 
     def __init__(self, *folders: Path) -> None:
-        self.by_timed_saves = 0  # All that they have rewritten.
-        self.kept_for_files = 0  # By the last timed save.
-        self.new_values = 0  # In the last capture. They may change until they are seen not to.
+        self.by_timed_saves = 0  # The bytes that all timed saves have rewritten.
+        self.kept_for_files = 0  # The room that the last timed save kept for changing files.
+        self.new_values = 0  # The bytes that were new in the last capture, and may change again.
         self._folders = folders
         self._rewrites: list[tuple[float, int]] = []
         self._values: dict[Path, tuple[int, int]] = {}  # The size and the time of each file.

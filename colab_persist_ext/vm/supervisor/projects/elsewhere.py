@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 
+from colab_persist_ext.base.locks import Lock, Rank
 from colab_persist_ext.checkpoints.saving.exclusions import Exclusions
 from colab_persist_ext.checkpoints.saving.ignore_rules import Rules, parse_patterns
 from colab_persist_ext.checkpoints.saving.scan import Scan, scan
@@ -21,6 +22,8 @@ _NOT_THE_USERS = (
     *("/colab-persist/", "/colab-persist-*.zip", "/workspaces/", "/huggingface/"),
     *("/dataset-cache/", "/drive", "/drive-not-mounted-*/", "/sample_data/", "/.config/"),
 )
+# All projects see the same /content, so whoever reads or moves its files holds this.
+content_lock = Lock(Rank.CONTENT, purpose="another project's files under /content")
 
 
 def users_entries(content: Path) -> list[Path]:
@@ -63,7 +66,7 @@ class FilesElsewhere:
         return tuple(sorted(path for path in found.left_out if path.partition("/")[0] in tops))
 
     def put_back(self, overwrite: bool) -> tuple[tuple[str, ...], list[str]]:
-        """After a restore. Returns the top-most names, and the files that found another there."""
+        """Link restored files into /content. Returns its new names, and the paths already taken."""
         held, in_the_way = self._scan(self._mirror), []
         for path in sorted(_identities(held)):
             source, target = self._mirror / path, self._content / path

@@ -10,6 +10,7 @@ from pathlib import Path
 from colab_persist_ext.advice import Advice
 from colab_persist_ext.base.drafts import write_atomically
 from colab_persist_ext.base.logs import logged
+from colab_persist_ext.base.waits import wait_until
 from colab_persist_ext.errors import ColabPersistError, KernelStartError
 from colab_persist_ext.protocol.layout import Layout
 from colab_persist_ext.protocol.records import Setup
@@ -41,7 +42,7 @@ class Installs:
             self._libraries_settled.set()
 
     def wait_for_libraries(self) -> None:
-        self._libraries_settled.wait()
+        wait_until(self._libraries_settled.wait, lambda: "pip to install what saves need")
 
     def check_kernel(self, module: str) -> None:
         """Raise if the user's installs have broken `module`, which has the kernel's class."""
@@ -68,7 +69,7 @@ class Installs:
                 self._system.record(project.state / apt.FILE)
 
     def reinstall_from_store(self, project: Project, snapshot: str) -> pip.PackageReport:
-        """Start on the packages while the files are still on their way."""
+        """Install the packages that need no workspace, while its files are still being restored."""
         reports = [pip.PackageReport((), {})]
         with logged(ColabPersistError), tempfile.TemporaryDirectory() as folder:
             for name in (apt.FILE, _RECORD, sources.FILE):

@@ -3,14 +3,15 @@
 import functools
 import os
 import time
-from collections import deque
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
+from queue import SimpleQueue
 
 from colab_persist_ext.advice import Advice
 from colab_persist_ext.base.drafts import write_atomically
+from colab_persist_ext.base.locks import Lock, Rank
 from colab_persist_ext.base.logs import logged
 from colab_persist_ext.base.masking import Secrets
 from colab_persist_ext.checkpoints import (
@@ -25,13 +26,11 @@ from colab_persist_ext.checkpoints import (
 from colab_persist_ext.checkpoints.repository import local_errors
 from colab_persist_ext.checkpoints.restoring.staging import is_vacant
 from colab_persist_ext.events import Listener
-from colab_persist_ext.protocol import wire
 from colab_persist_ext.protocol.files import listing_of
 from colab_persist_ext.protocol.job_files import record_of_cell, store_job
 from colab_persist_ext.protocol.layout import Layout, archive
 from colab_persist_ext.protocol.records import (
     PENDING,
-    CellOutcome,
     FileTree,
     Preparation,
     ProjectSave,
@@ -41,19 +40,24 @@ from colab_persist_ext.protocol.records import (
 from colab_persist_ext.protocol.terms import Terms
 from colab_persist_ext.stores.base import Storage
 from colab_persist_ext.vm.captures import CaptureDesk
-from colab_persist_ext.vm.kernels import Kernel
 from colab_persist_ext.vm.loops import folders
-from colab_persist_ext.vm.supervisor.projects.cell_log import CellLog
 from colab_persist_ext.vm.supervisor.projects.churn import Churn
-from colab_persist_ext.vm.supervisor.projects.elsewhere import FilesElsewhere
+from colab_persist_ext.vm.supervisor.projects.elsewhere import FilesElsewhere, content_lock
+from colab_persist_ext.vm.supervisor.projects.kernel import ProjectKernel
 from colab_persist_ext.vm.supervisor.projects.setup import SetupCells
 from colab_persist_ext.vm.supervisor.projects.variables import KernelVariables
 
 _LISTED = 2000
+_REMEMBERED_SAVES = 99
 _KERNEL_DIED = "their kernel died after they were last saved, so the checkpoint has older ones"
 
 
 class Project:
+    """Only a thread that holds `lock` may save or restore it, or change any of its fields.
+
+    Each field is replaced whole, so any thread may read one. `kernel` has a lock of its own.
+    """
+
     def __init__(
         self, name: str, layout: Layout, terms: Terms, storage: Storage, secrets: Secrets
     ) -> None:
@@ -62,32 +66,28 @@ class Project:
         self.root = self._layout.workspace(name)
         self.state = self._layout.state(name)
         self._own = self._layout.project(name)
-        self._uploads = ""
-        self._changed_modules: set[str] = set()
+        self.lock = Lock(Rank.PROJECT, name, f"work on project {name!r}")
+        self.kernel = ProjectKernel(layout, name)
         self.variables = KernelVariables(name, layout, terms, secrets)
-        self.desk = CaptureDesk(layout, name)
+        self.captures = CaptureDesk(layout, name)
         self.setup = SetupCells(name, layout)
-        self.cell_log = CellLog(self.state / "latest-cells.json")
         self.elsewhere = FilesElsewhere(layout.content, self.state / "content")
         self.churn = Churn(layout.variables(name), layout.loops(name))
-        self._left_out: tuple[str, ...] = ()  # Of the files under /content.
-        self.cell_environment: dict[str, str] = {}  # It may hold secrets, so it is never written.
-        self.safe_until = self.variables_at = time.time()  # A checkpoint holds the work until then.
-        self.save_times: deque[float] = deque(maxlen=100)
-        self.captured_at = time.monotonic()  # When the saved variables were last up to date.
-        self.last_variables: Variables | None = None  # What the last save or load came to.
-        self.new_kernel: Kernel | None = None  # One that waits for its variables.
+        self.generation = _read(layout.generation(name))  # Empty until it is ready for work.
         self.opening: Preparation | None = None  # Kept for a client that missed the reply.
-        self.last_cells: dict[str, tuple[str, CellOutcome]] = {}  # Each client's, with its id.
-        self.generation = self._read("generation")  # Changes with each restore.
-        self._kernel = Kernel.recorded_in(self._own / "kernel")
-        self.cells_ran = self._kernel is not None  # Since the variables were last saved.
-        self.unflushed = set(self._read("unflushed").split())
+        self.last_variables: Variables | None = None  # What the last save or load came to.
+        self.safe_until = time.time()  # A checkpoint holds all work until then.
+        self.saved_at = 0.0  # When the last save that succeeded began, on `time.monotonic`.
+        self.save_times: tuple[float, ...] = ()
+        self.anchor: str | None = None  # A durable checkpoint, behind which pruning is safe.
+        self.unflushed = frozenset(_read(self._own / "unflushed").split())  # Not yet on Drive.
         if (self._own / "unflushed").exists() and self.workspace.head:
-            # A kill may have kept it off the list.
-            self.unflushed.add(self.workspace.head.snapshot)
+            self.unflushed |= {self.workspace.head.snapshot}  # A kill may have left it unlisted.
         self._saved_on: str | None = None  # The mount that took the last save.
-        self.anchor: str | None = None  # Known to be durable, so that pruning behind it is safe.
+        self._left_out: tuple[str, ...] = ()  # What the rules kept out of the files under /content.
+        self._state_lock = Lock(Rank.STATE_FOLDER, name)  # Owns the next.
+        self._is_holding_state = False
+        self._ended_runs = SimpleQueue[tuple[str, bool]]()
 
     @functools.cached_property
     def repository(self) -> Repository:
@@ -108,10 +108,6 @@ class Project:
         return self._terms.policy.hourly_rate
 
     @property
-    def kernel(self) -> Kernel | None:
-        return self._kernel if self._kernel and self._kernel.is_alive() else None
-
-    @property
     def head(self) -> Checkpoint | None:
         head = self.workspace.head
         return head and self.stamp(head)
@@ -125,15 +121,15 @@ class Project:
         (self.folder / "outputs").mkdir(parents=True, exist_ok=True)
         self.state.mkdir(parents=True, exist_ok=True)
         self.generation = os.urandom(6).hex()
-        write_atomically(self._own / "generation", self.generation)
+        write_atomically(self._layout.generation(self.name), self.generation)
 
     def reopen(self) -> None:
-        """After its files have moved. One that is still being restored stays closed."""
+        """Have clients prepare it anew. One that is still being restored stays closed."""
         if self.generation:
             self.open()
 
     def claim_folder(self) -> bool:
-        """Before a restore. Whether all that it holds is from a first one that was cut short."""
+        """Call before a restore. True if the folder holds only what a broken restore left."""
         if self.generation:
             return False
         if not (claim := self._own / "claimed").exists() and is_vacant(self.root):
@@ -142,33 +138,50 @@ class Project:
             return False
         return claim.exists()
 
-    def register_kernel(self, kernel: Kernel) -> None:
-        self._kernel = kernel
-        write_atomically(self._own / "kernel", wire.dumps(kernel))
-
     def dismiss_kernel(self) -> None:
-        self._kernel, self.cells_ran = None, False
-        with self.desk.holding_state():  # From here on, that kernel commits no capture.
-            (self._own / "kernel").unlink(missing_ok=True)
+        with self.holding_state():  # From here on, that kernel commits no capture.
+            self.kernel.dismiss()
+        self.reopen()
 
     def end_run(self, id: str, was_cut_off: bool) -> None:
-        """Decide whether the resumable loops of a cell or a job can be taken up again."""
-        loops = self._layout.loops(self.name)
-        if folders.running(loops, id).exists():
-            with logged(OSError), self.desk.holding_state():
-                folders.end(loops, id, was_cut_off)
+        """Keep the loop positions of a cell or a job that was cut off, and drop the others'.
+
+        It waits for no save: one that has the state folder does this before it lets go.
+        """
+        if folders.running(self._layout.loops(self.name), id).exists():
+            self._ended_runs.put((id, was_cut_off))
+            if not self._is_holding_state:
+                with logged(OSError), self.holding_state():
+                    pass
+
+    @contextmanager
+    def holding_state(self) -> Iterator[None]:
+        """Keep the project's kernel and scripts from writing to the state folder."""
+        with self._state_lock, ExitStack() as held:
+            self._is_holding_state = True
+            try:
+                held.enter_context(self.captures.holding_state())
+                yield
+            finally:
+                self._is_holding_state = False
+                while not self._ended_runs.empty():
+                    with logged(OSError):
+                        folders.end(self._layout.loops(self.name), *self._ended_runs.get())
 
     def gather(self) -> None:
-        """Bring into the state what is kept outside it."""
+        """Copy into the state folder what a checkpoint needs from outside it."""
         with logged(OSError):
-            self.cell_log.write()
+            self.kernel.write_log()
         self._collect()
 
     def _collect(self) -> None:
-        policy, tenant = self._terms.policy, self._layout.tenant
-        if tenant in (None, self.name):  # Else all that is under /content is the tenant's.
-            files = FilesElsewhere(self._layout.content, self.root) if tenant else self.elsewhere
-            with local_errors("save the files under /content"):
+        policy = self._terms.policy
+        with content_lock, local_errors("save the files under /content"):
+            # If another project works in /content, all that lies there is that project's.
+            if (tenant := self._layout.tenant) in (None, self.name):
+                files = (
+                    FilesElsewhere(self._layout.content, self.root) if tenant else self.elsewhere
+                )
                 self._left_out = files.collect(policy.exclude, policy.max_workspace_gib * 2**30)
 
     def leave_note(self, cause: str, text: str) -> None:
@@ -188,10 +201,6 @@ class Project:
             file.unlink()
         return notes
 
-    def note_upload(self, files: list[Path]) -> None:
-        self._uploads = os.urandom(6).hex()
-        self._changed_modules.update(str(file) for file in files if file.suffix == ".py")
-
     def environment(self) -> dict[str, str]:
         layout = self._layout
         paths = [str(archive()), *os.environ.get("PYTHONPATH", "").split(os.pathsep)]
@@ -207,8 +216,8 @@ class Project:
         }
 
     def view(self) -> WorkspaceView:
-        changed, self._changed_modules = tuple(self._changed_modules), set()
-        return WorkspaceView(self.generation, self._uploads, changed, self.environment())
+        uploads, changed = self.kernel.last_upload, self.kernel.take_changed_modules()
+        return WorkspaceView(self.generation, uploads, changed, self.environment())
 
     def has_changes(self) -> bool:
         if self.unflushed and self._saved_on != self._storage.mount_id():
@@ -225,20 +234,21 @@ class Project:
 
     def save(self, kind: Kind, message: str, listener: Listener, room: Headroom) -> ProjectSave:
         workspace = self._configured(low_priority=kind == "timed")
-        mount = self._storage.mount_id()
+        mount, began = self._storage.mount_id(), time.monotonic()
         if self._storage.writes_back:
             (self._own / "unflushed").touch()
-        with self.desk.holding_state(), self.catching_up():
+        with self.holding_state(), self.advancing_safe_until():
             saved = workspace.save(kind, message, listener, room)
         if saved.created:
-            self.save_times.append(time.time())
+            self.save_times = (*self.save_times[-_REMEMBERED_SAVES:], time.time())
             self.churn.note_save(kind, saved)
         self._saved_on = mount
         self._storage.settle()
+        self.saved_at = began
         if not self._storage.writes_back:
             self.anchor = saved.checkpoint.snapshot
         elif saved.created:
-            self.unflushed.add(saved.checkpoint.snapshot)
+            self.unflushed |= {saved.checkpoint.snapshot}
             write_atomically(self._own / "unflushed", " ".join(self.unflushed))
         # With no change it is an earlier checkpoint, which may name less as left out.
         checkpoint = replace(
@@ -253,10 +263,10 @@ class Project:
         return self.repository.make_room(needed, self.unflushed, keep).bytes
 
     @contextmanager
-    def catching_up(self) -> Iterator[None]:
+    def advancing_safe_until(self) -> Iterator[None]:
         """Around a save. Cells' work is safe only as far as their variables were captured."""
-        lacks_variables = self.cell_log and self._terms.policy.save_variables
-        until = self.variables_at if lacks_variables else time.time()
+        lacks_variables = self.kernel.has_unsaved_cells and self._terms.policy.save_variables
+        until = self.kernel.captured_at if lacks_variables else time.time()
         yield
         self.safe_until = max(self.safe_until, until)
 
@@ -269,27 +279,26 @@ class Project:
     def note_flush(self) -> None:
         if self.unflushed and self.workspace.head:
             self.anchor = self.workspace.head.snapshot
-        self.unflushed.clear()
+        self.unflushed = frozenset()
         (self._own / "unflushed").unlink(missing_ok=True)
 
     def record_last_cells(self) -> None:
-        while self.last_cells:
-            _, (id, outcome) = self.last_cells.popitem()
+        for id, outcome in self.kernel.take_outcomes():
             journal = self._layout.journals / id
             store_job(self.state, record_of_cell(id, self.name, outcome, journal))
 
-    def capture_variables(self, listener: Listener) -> None:
+    def save_variables(self, listener: Listener) -> None:
         """Write the kernel's variables beside the workspace, if a cell may have changed them."""
-        if not (self._terms.policy.save_variables and self.cells_ran):
+        if not (self._terms.policy.save_variables and self.kernel.has_changed):
             return
-        if kernel := self.kernel:
+        if kernel := self.kernel.running:
             self.last_variables = self.variables.save(kernel, listener)
             self.drop_note("variables")
-            self.cell_log.take_newer(None)
+            self.kernel.take_unsaved_cells()
         else:
             self.last_variables = Variables(skipped={"all": _KERNEL_DIED})
             self.leave_note("variables", f"Some variables were lost: {_KERNEL_DIED}.")
-        self.cells_ran = False
+        self.kernel.note_saved()
 
     def _configured(self, low_priority: bool = False) -> Workspace:
         """The workspace, under the settings and secrets as they now stand."""
@@ -302,6 +311,6 @@ class Project:
         )
         return self.workspace
 
-    def _read(self, name: str) -> str:
-        file = self._own / name
-        return file.read_text() if file.exists() else ""
+
+def _read(file: Path) -> str:
+    return file.read_text() if file.exists() else ""

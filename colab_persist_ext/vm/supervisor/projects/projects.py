@@ -1,15 +1,21 @@
 """Brings projects onto this runtime: files, packages and job records."""
 
 import os
-import threading
-import time
+from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 
 from colab_persist_ext.advice import Advice, Remedy, remedy
+from colab_persist_ext.base.locks import Lock
 from colab_persist_ext.base.masking import Secrets
 from colab_persist_ext.checkpoints.records import Restored
-from colab_persist_ext.errors import CheckpointError, ColabPersistError, InvalidRequestError
+from colab_persist_ext.errors import (
+    CheckpointError,
+    ColabPersistError,
+    InvalidRequestError,
+    RuntimeBusyError,
+)
 from colab_persist_ext.events import Listener, Progress, format_names
 from colab_persist_ext.protocol.job_files import read_stored_job, stored_jobs
 from colab_persist_ext.protocol.layout import Layout
@@ -28,7 +34,9 @@ from colab_persist_ext.stores.base import Storage
 from colab_persist_ext.stores.history import list_history, passed_over
 from colab_persist_ext.vm.kernels import Kernel
 from colab_persist_ext.vm.loops import folders
-from colab_persist_ext.vm.supervisor.admission import Gate, Keeper
+from colab_persist_ext.vm.supervisor.gate import Gate
+from colab_persist_ext.vm.supervisor.keeper import Keeper
+from colab_persist_ext.vm.supervisor.projects.elsewhere import content_lock
 from colab_persist_ext.vm.supervisor.projects.installs import Installs
 from colab_persist_ext.vm.supervisor.projects.project import Project
 from colab_persist_ext.vm.supervisor.projects.tenancy import Tenancy
@@ -56,11 +64,12 @@ class Projects:
 
     def __post_init__(self) -> None:
         self._tenancy = Tenancy(self._layout)
-        self._life = os.urandom(4).hex()
-        self._lock = threading.Lock()
+        self._life = os.urandom(4).hex()  # Tells this supervisor from one that was killed.
+        self._lock = Lock()  # Owns the next.
         self._projects: dict[str, Project] = {}
-        for file in self._layout.home.glob("projects/*/generation"):
-            self.get(file.parent.name)
+        for folder in self._layout.home.glob("projects/*"):
+            if self._layout.generation(folder.name).exists():
+                self.get(folder.name)
 
     def get(self, name: str) -> Project:
         with self._lock:
@@ -76,36 +85,39 @@ class Projects:
     def ready(self, name: str, generation: str | None = None) -> Project:
         """The project, if work may start in it now, and it is as the client last saw it."""
         project = self.get(name)
-        if not project.generation or generation not in (None, self._generation(project)):
+        if not project.generation or generation not in (None, self.generation_of(project)):
             raise UnpreparedError(f"Project {name!r} is not prepared on this runtime.")
         self._storage.require_for_work()
         return project
+
+    def generation_of(self, project: Project) -> str:
+        """What a client gives with its work, to show that it knows the project as it now is."""
+        return self._life + project.generation
 
     def remembers(self, generation: str) -> bool:
         """Whether this supervisor, rather than one before it, gave out `generation`."""
         return generation.startswith(self._life)
 
     def register_kernel(self, project: str, kernel: KernelAddress, is_blank: bool) -> KernelTicket:
-        """A kernel counts as the project's only with its variables, or it would save none."""
+        """A new kernel takes no cell before it has the stored variables, or it would save none."""
         target = self.get(project)
-        if awaits := is_blank and (target.variables.are_stored or bool(target.cell_log)):
-            target.new_kernel = Kernel(**vars(kernel))
-        else:
-            target.register_kernel(Kernel(**vars(kernel)))
+        awaits = is_blank and (target.variables.are_stored or target.kernel.has_unsaved_cells)
+        target.kernel.register(Kernel(**vars(kernel)), awaits)
         return KernelTicket(target.view(), awaits)
 
     def load_variables(self, listener: Listener, project: str, client: str) -> Variables | None:
         target = self.get(project)
-        with self._gate.working("restore", project, client), self._storage.lock:
-            if target.kernel:
+        with (
+            self._gate.working("restore", project, client),
+            target.lock.held_for(_restoring(project)),
+        ):
+            if target.kernel.running:
                 return None
-            if not (target.new_kernel and target.new_kernel.is_alive()):
+            if not (kernel := target.kernel.newcomer):
                 raise UnpreparedError(f"Project {project!r} has no kernel.")
-            target.last_variables = loaded = target.variables.load(
-                target.new_kernel, False, listener
-            )
+            target.last_variables = loaded = target.variables.load(kernel, False, listener)
             return loaded and replace(
-                loaded, newer_cells=target.cell_log.take_newer(loaded.saved_at)
+                loaded, newer_cells=target.kernel.take_unsaved_cells(loaded.saved_at)
             )
 
     def note_capture(self, project: str, variables: Variables | None, failure: str | None) -> None:
@@ -120,45 +132,48 @@ class Projects:
             self._warnings.set("variables_skipped", text, losses, project=project)
         else:
             self._warnings.clear("variables_skipped", project)
-        target.captured_at = time.monotonic()
-        target.variables_at = variables.saved_at or 0
-        target.cell_log.forget_until(variables.saved_at or 0)
+        target.kernel.note_capture(variables.saved_at or 0)
 
     def note_environment(self, project: str, variables: dict[str, str]) -> None:
-        self.get(project).cell_environment = variables
+        self.get(project).kernel.note_environment(variables)
 
     def edit_setup(
         self, project: str, cell: SetupCell | None, remove: bool
     ) -> tuple[SetupCell, ...]:
         if cell and any(secret in cell.code for secret in self._secrets.searched()):
             raise InvalidRequestError("This setup cell holds a secret. Read it from os.environ.")
-        return self.ready(project).setup.edit(cell, remove)
+        target = self.ready(project)
+        with target.lock if cell else nullcontext():
+            return target.setup.edit(cell, remove)
 
     def run_setup(self, listener: Listener, project: str, client: str) -> tuple[str, ...]:
         target = self.get(project)
-        if not (kernel := target.kernel or target.new_kernel):
+        if not (kernel := target.kernel.running or target.kernel.newcomer):
             raise UnpreparedError(f"Project {project!r} has no kernel.")
-        with self._gate.working("setup", project, client):
+        with self._gate.working("setup", project, client), target.lock.held_for("setup cells"):
             return tuple(self._secrets.mask(target.setup.run(kernel, target.variables, listener)))
 
     def dismiss_kernel(
         self, listener: Listener, project: str, client: str, fresh: bool
     ) -> Variables | None:
-        """Before a restart. Returns what was saved of the kernel's variables, if any had to be."""
-        with self._gate.working("restart", project, client) as id, self._storage.lock:
+        """Let go of a kernel that its client will restart. Returns the variables that it saved."""
+        step = f"a restart of project {project!r}"
+        with (
+            self._gate.closed_to(project, "restart", step, client),
+            self.get(project).lock.held_for(step),
+        ):
             target = self.ready(project)
-            self._gate.refuse_if_busy("restart", id, project)
             target.last_variables = None
             if not (fresh or target.variables.is_stuck):
-                target.capture_variables(listener)
-            target.variables.pardon()
-            if kernel := target.kernel:
-                target.dismiss_kernel()
-                if target.variables.is_stuck:
-                    kernel.kill()
+                target.save_variables(listener)
+            target.variables.forget_failures()
+            kernel = target.kernel.running
+            target.dismiss_kernel()
+            if kernel and target.variables.is_stuck:
+                kernel.kill()
             if fresh:
                 target.variables.discard()
-                target.cell_log.take_newer(None)
+                target.kernel.take_unsaved_cells()
             return target.last_variables
 
     def interrupt_variables(self, id: str | None = None) -> tuple[str, ...]:
@@ -186,19 +201,24 @@ class Projects:
         `was_durable` says whether the client knows of one that the store has confirmed.
         """
         target = self.get(project)
-        is_in_place = self._layout.tenant == project or not in_content
-        if target.generation and is_in_place and was_announced:
+        must_move = in_content and self._layout.tenant != project
+        if target.generation and was_announced and not must_move:
             return self._describe(target)
-        with self._gate.working("restore", project, client) as id, self._storage.lock:
-            if must_move := in_content and self._layout.tenant != project:
-                self._gate.refuse_if_busy("move the project into /content", id, project)
-                self._make_way(target, in_use, listener)
-            if is_opening := not target.generation:
-                target.opening = self._open(target, was_durable, listener)
-            is_outside = target.folder == target.root
-            if must_move and is_outside and not self._tenancy.obstacle(target, []):
-                self._tenancy.move_in(target)
-            now = self._describe(target)
+        step = _restoring(project)
+        with (
+            self._gate.closed_to(project, "move the project into /content", step, client)
+            if must_move
+            else self._gate.working("restore", project, client)
+        ):
+            if must_move:
+                self._evict_tenant(project, in_use, client, listener)
+                self._require_way_in(target, self.opened())
+            with target.lock.held_for(step):
+                if is_opening := not target.generation:
+                    target.opening = self._open(target, was_durable, listener)
+                if must_move:
+                    self._move_in(target)
+                now = self._describe(target)
         if target.opening is None or (was_announced and not is_opening):
             return now
         return replace(
@@ -216,7 +236,10 @@ class Projects:
         target = self.get(project)
         if not (verify or prune):
             return list_history(target.repository, target.stamp)
-        with self._gate.working("check", project, client), self._storage.lock:
+        with (
+            self._gate.working("check", project, client),
+            target.lock.held_for("a check of checkpoints"),
+        ):
             return list_history(target.repository, target.stamp, verify, prune, listener)
 
     def stored_job(self, project: str, id: str) -> JobRecord | None:
@@ -226,7 +249,7 @@ class Projects:
     def restore(
         self, project: Project, snapshot: str, overwrite: bool, listener: Listener
     ) -> Preparation:
-        """The caller holds the store lock, and keeps other work out of the project."""
+        """The caller holds the project's lock, and keeps other work out of the project."""
         self._storage.require()
         if project.generation:
             project.gather()
@@ -236,7 +259,7 @@ class Projects:
                 _roll_back("Roll it back with {}, which saves it first.", project, snapshot),
                 remedy("Or restore elsewhere with {}.", to=None),
             )
-        with self._keeper.busy(), ThreadPoolExecutor(1) as pool, project.desk.holding_state():
+        with self._keeper.busy(), ThreadPoolExecutor(1) as pool, project.holding_state():
             early = pool.submit(self._installs.reinstall_from_store, project, snapshot)
             restored = self._restore_files(project, snapshot, overwrite, listener)
             elsewhere, in_the_way = self._place_files(project, overwrite) if restored else ((), [])
@@ -246,7 +269,7 @@ class Projects:
             if restored is None and self._storage.twin_holds(project.name):
                 raise self._storage.wrong_twin(project.name)
             folders.cut_off_all(self._layout.loops(project.name))
-            project.cell_log.reload()
+            project.kernel.reload_log()
             project.opening = None
             project.open()
         if restored is None:
@@ -285,21 +308,25 @@ class Projects:
     ) -> Restored | None:
         overwrite |= project.claim_folder()
         if was_tenant := self._layout.tenant == project.name:
-            self._tenancy.move_out(project)
+            with content_lock:
+                self._tenancy.move_out(project)
         try:
             return project.workspace.restore(snapshot, replace=overwrite, listener=listener)
         except BaseException:
             if was_tenant:
-                self._tenancy.move_in(project)
+                with content_lock:
+                    self._tenancy.move_in(project)
             raise
 
     def _place_files(self, project: Project, overwrite: bool) -> tuple[tuple[str, ...], list[str]]:
         """Returns what came back under /content, and what could not."""
-        if self._tenancy.has_asked(project) and not self._tenancy.obstacle(project, self.opened()):
-            self._tenancy.move_in(project)
-        if self._layout.tenant:
-            return (), sorted(path.name for path in project.state.glob("content/*"))
-        return project.elsewhere.put_back(overwrite)
+        tenancy = self._tenancy
+        with content_lock:
+            if tenancy.has_asked(project) and not tenancy.obstacle(project, self.opened()):
+                tenancy.move_in(project)
+            if self._layout.tenant:
+                return (), sorted(path.name for path in project.state.glob("content/*"))
+            return project.elsewhere.put_back(overwrite)
 
     def _open(self, project: Project, was_durable: bool, listener: Listener) -> Preparation:
         if not self._storage.keeps:
@@ -315,42 +342,55 @@ class Projects:
         project.open()
         return replace(self._describe(project), warnings=(_STARTING_OVER,))
 
-    def _make_way(self, project: Project, in_use: tuple[str, ...], listener: Listener) -> None:
-        """A tenant that nobody is using leaves /content, with its variables saved."""
-        busy = {*in_use, *(work.project for work in self._gate.activities())}
-        if (tenant := self._layout.tenant) and tenant not in busy:
-            self._evict(self.get(tenant), listener)
-        if obstacle := self._tenancy.obstacle(project, self.opened()):
+    def _evict_tenant(
+        self, newcomer: str, in_use: tuple[str, ...], client: str, listener: Listener
+    ) -> None:
+        """A project that nobody is using leaves /content, with its variables saved."""
+        if (name := self._layout.tenant) is None or name in (newcomer, *in_use):
+            return
+        tenant, step = self.get(name), f"the move of project {name!r} out of /content"
+        closed = self._gate.closed_to(name, "move", step, client)
+        with suppress(RuntimeBusyError), closed, tenant.lock.held_for(step):
+            if self._layout.tenant != name:
+                return
+            self._installs.record(tenant)
+            tenant.save_variables(listener)
+            if kernel := tenant.kernel.running:
+                tenant.dismiss_kernel()
+                kernel.kill()  # Its threads and processes would write among the newcomer's files.
+            with content_lock:
+                self._tenancy.move_out(tenant)
+
+    def _move_in(self, project: Project) -> None:
+        with content_lock:
+            if self._layout.tenant not in (None, project.name):  # It came during our restore.
+                self._require_way_in(project, ())
+            if not self._tenancy.obstacle(project, ()):
+                self._tenancy.move_in(project)
+
+    def _require_way_in(self, project: Project, opened: Collection[Project]) -> None:
+        with content_lock:
+            obstacle = self._tenancy.obstacle(project, opened)
+        if obstacle and self._layout.tenant != project.name:
             raise InvalidRequestError(
                 f"Project {project.name!r} cannot work in /content on this runtime, so nothing "
                 f"was run. {obstacle}.",
                 remedy("Give it a runtime of its own with {}.", runtime="NAME"),
             )
 
-    def _evict(self, tenant: Project, listener: Listener) -> None:
-        self._installs.record(tenant)
-        tenant.capture_variables(listener)
-        if kernel := tenant.kernel:
-            tenant.dismiss_kernel()
-            kernel.kill()  # Its threads and processes would write among the next tenant's files.
-        self._tenancy.move_out(tenant)
-
     def _describe(self, project: Project) -> Preparation:
         return Preparation(
-            self._generation(project),
+            self.generation_of(project),
             str(project.folder),
-            bool(project.kernel),
+            bool(project.kernel.running),
             has_setup=bool(project.setup.edit(None, False)),
             is_in_content=project.folder != project.root,
         )
 
-    def _generation(self, project: Project) -> str:
-        return self._life + project.generation
-
 
 def _reload_variables(project: Project, listener: Listener) -> Variables | None:
-    """Into the kernel that a rollback finds running. If that fails, the kernel must go."""
-    if not (kernel := project.kernel) or not project.variables.are_stored:
+    """Load restored variables into a kernel that is running. If that fails, the kernel must go."""
+    if not (kernel := project.kernel.running) or not project.variables.are_stored:
         return None
     try:
         project.last_variables = project.variables.load(kernel, True, listener)
@@ -359,6 +399,10 @@ def _reload_variables(project: Project, listener: Listener) -> Variables | None:
         kernel.kill()
         return Variables(skipped={"for now": Advice(error).cause.rstrip(".")})
     return project.last_variables
+
+
+def _restoring(project: str) -> str:
+    return f"the restore of project {project!r}"
 
 
 def _roll_back(sentence: str, project: Project, snapshot: str) -> Remedy:

@@ -12,7 +12,7 @@ from colab_persist_ext.protocol.records import SetupCell, label_of
 from colab_persist_ext.vm.kernels import Kernel
 from colab_persist_ext.vm.supervisor.projects.variables import KernelVariables, Step
 
-_SECONDS = 900  # For a cell that makes no headway at all.
+_SECONDS = 900  # How long a cell may go without any headway.
 
 
 class SetupCells:
@@ -38,9 +38,8 @@ class SetupCells:
         failures = []
         for cell in self.edit(None, False):
             label, failure = label_of(cell.code), self._fatal.get(cell.code)
-            step = Step(
-                "Running", self._project, kernel, self._in_hand, listener, f"setup cell `{label}`"
-            )
+            title = f"Running setup cell `{label}`"
+            step = Step("restore", self._project, kernel, self._in_hand, listener, title)
             try:
                 with variables.showing(step):
                     failure = failure or step.run(calls.RunSetupCell(cell.code), _SECONDS)

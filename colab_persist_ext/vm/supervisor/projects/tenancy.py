@@ -16,13 +16,13 @@ from colab_persist_ext.vm.supervisor.projects.project import Project
 
 
 class Tenancy:
-    """Callers hold the store's lock, so no save sees files on their way."""
+    """Callers hold the project's lock and `content_lock`, so no save sees files on their way."""
 
     def __init__(self, layout: Layout) -> None:
         self._layout = layout
 
     def has_asked(self, project: Project) -> bool:
-        """It is stored, since the project's session is full of paths under /content."""
+        """Whether it has ever worked in /content, in which case its session has paths there."""
         return (project.state / "lives-in-content").exists()
 
     def obstacle(self, project: Project, opened: Collection[Project]) -> str | None:

@@ -26,7 +26,7 @@ from colab_persist_ext.vm.kernels import WAKE_SIGNAL, Kernel
 
 R = TypeVar("R")
 _GRACE_SECONDS = 10
-_SILENCE_SECONDS = 900  # For a kernel that is at no variable: it writes files, or is busy.
+_SILENCE_SECONDS = 900  # The limit between variables, when the kernel writes files or is busy.
 _HEADWAY_BYTES = 1 << 20
 
 
@@ -35,25 +35,28 @@ class _StuckError(KernelCrashedError):
 
 
 class Step:
-    """One save or load in the kernel. It makes headway while the variable or its bytes change."""
+    """One save, load or setup cell in the kernel, which is watched in case it hangs.
+
+    It makes headway while the variable that it is at changes, or its memory or output grows.
+    """
 
     def __init__(
         self,
-        verb: str,
+        stage: Stage,
         project: str,
         kernel: Kernel,
         in_hand: Path,
         listener: Listener,
-        what: str = "variables",
+        title: str = "",
     ) -> None:
-        self._what = what
+        self._title = title
         self.id = f"variables-{project}"
         self.kernel = kernel
         self.variable = ""
         self.hung: set[str] = set()
         self.interrupted_at: float | None = None
-        self.interrupted_in = ""  # The kernel lets go of that variable before it answers.
-        self._verb = verb
+        self.interrupted_in = ""  # Noted at once, since the kernel clears the name as it stops.
+        self._stage = stage
         self.project = project
         self._in_hand = in_hand
         self._listener = listener
@@ -69,24 +72,25 @@ class Step:
 
     def interrupt(self) -> None:
         self.interrupted_at = self.interrupted_at or time.monotonic()
-        self.interrupted_in = self.in_hand() or self.interrupted_in
+        self.interrupted_in = self.variable_in_hand() or self.interrupted_in
         self.kernel.nudge(signal.SIGINT)
 
-    def in_hand(self) -> str:
+    def variable_in_hand(self) -> str:
         with suppress(FileNotFoundError):
             return self._in_hand.read_text(errors="replace").strip()
         return ""
 
     @property
     def _text(self) -> str:
-        return f"{self._verb} {f'variable {self.variable}' if self.variable else self._what}"
+        verb = "Saving" if self._stage == "checkpoint" else "Restoring"
+        what = f"variable {self.variable}" if self.variable else "variables"
+        return self._title or f"{verb} {what}"
 
     def _tell(self) -> None:
-        stage: Stage = "checkpoint" if self._verb == "Saving" else "restore"
-        self._listener(Progress(stage, self._text))
+        self._listener(Progress(self._stage, self._text))
 
     def _watch(self, seconds: float) -> None:
-        now, variable, memory = time.monotonic(), self.in_hand(), 0
+        now, variable, memory = time.monotonic(), self.variable_in_hand(), 0
         with suppress(psutil.Error):
             process = psutil.Process(self.kernel.process.pid)
             memory = process.memory_info().rss
@@ -104,13 +108,16 @@ class Step:
 
 
 class KernelVariables:
-    """A variable that hung or crashed a kernel on loading is not tried again until a restart."""
+    """A variable that hung or crashed a kernel on loading is not tried again until a restart.
+
+    The project's lock owns its fields.
+    """
 
     def __init__(self, project: str, layout: Layout, terms: Terms, secrets: Secrets) -> None:
         self._project, self._terms, self._secrets = project, terms, secrets
         self._in_hand = layout.variable_in_hand(project)
         self._folder = layout.variables(project)
-        self._culprits_file = layout.state(project) / "unloadable.json"
+        self._unloadable_file = layout.state(project) / "unloadable.json"
         self._interrupted: dict[str, str] = {}  # Passed over on this runtime only.
         self._stuck: Step | None = None
         self.step: Step | None = None
@@ -121,14 +128,16 @@ class KernelVariables:
 
     @property
     def is_stuck(self) -> bool:
-        return bool(self._stuck and self._stuck.kernel.is_alive() and self._stuck.in_hand())
+        return bool(
+            self._stuck and self._stuck.kernel.is_alive() and self._stuck.variable_in_hand()
+        )
 
     def save(self, kernel: Kernel, listener: Listener) -> Variables:
         """Raises `CheckpointError` if the save fails as a whole. The one before is then kept."""
         if self._stuck and self.is_stuck:
             raise _hanging(self._stuck)
         seconds = self._terms.policy.variable_seconds
-        self.step = step = Step("Saving", self._project, kernel, self._in_hand, listener)
+        self.step = step = Step("checkpoint", self._project, kernel, self._in_hand, listener)
         try:
             saved = step.run(calls.SaveNamespace(self._secrets.values), seconds)
         except _StuckError:
@@ -139,38 +148,44 @@ class KernelVariables:
         finally:
             self.step = None
         saved = replace(saved, **self._secrets.mask(vars(saved)))
-        self._blame({k: why for k, why in self._culprits().items() if k not in saved.names})
+        self._record_unloadable(
+            {k: why for k, why in self._unloadable().items() if k not in saved.names}
+        )
         for name in self._interrupted.keys() & set(saved.names):
             del self._interrupted[name]
         return saved
 
     def load(self, kernel: Kernel, again: bool, listener: Listener) -> Variables | None:
-        """Raises `KernelLostError` once a culprit is known: a new kernel can load the rest."""
-        culprits, seconds = self._culprits(), self._terms.policy.variable_seconds
-        self.step = step = Step("Restoring", self._project, kernel, self._in_hand, listener)
+        """Raises `KernelLostError` if a variable ends the kernel. A new one can load the rest."""
+        unloadable, seconds = self._unloadable(), self._terms.policy.variable_seconds
+        self.step = step = Step("restore", self._project, kernel, self._in_hand, listener)
         try:
-            request = calls.LoadNamespace(again, seconds, culprits | self._interrupted)
+            request = calls.LoadNamespace(again, seconds, unloadable | self._interrupted)
             loaded = step.run(request, seconds)
         except KernelCrashedError as error:
-            name = step.interrupted_in or step.in_hand() or step.variable
+            name = step.interrupted_in or step.variable_in_hand() or step.variable
             if is_stuck := isinstance(error, _StuckError):
                 kernel.kill()
             if step.interrupted_at:
                 self._interrupted |= {name: "its loading was interrupted"} if name else {}
                 raise CheckpointError("Restoring was interrupted. The next cell goes on.") from None
-            if not name or name in culprits:
+            if not name or name in unloadable:
                 raise CheckpointError(
                     f"The variables were not restored: {error}. Try again.",
                     remedy(
                         "Or go on without them: {}", "restart", project=step.project, fresh=True
                     ),
                 ) from None
-            self._blame(culprits | {name: f"it {'hung' if is_stuck else 'crashed'} the kernel"})
+            self._record_unloadable(
+                unloadable | {name: f"it {'hung' if is_stuck else 'crashed'} the kernel"}
+            )
             raise wire.KernelLostError(f"Loading {name} ended the kernel.") from None
         finally:
             self.step = None
         if loaded:
-            self._blame(culprits | {k: why for k, why in loaded.skipped.items() if k in step.hung})
+            self._record_unloadable(
+                unloadable | {k: why for k, why in loaded.skipped.items() if k in step.hung}
+            )
         return loaded
 
     @contextmanager
@@ -181,21 +196,21 @@ class KernelVariables:
         finally:
             self.step = None
 
-    def pardon(self) -> None:
+    def forget_failures(self) -> None:
         """Let the next load try every variable."""
         self._interrupted.clear()
-        self._blame({})
+        self._record_unloadable({})
 
     def discard(self) -> None:
         shutil.rmtree(self._folder, ignore_errors=True)
 
-    def _culprits(self) -> dict[str, str]:
-        file = self._culprits_file
+    def _unloadable(self) -> dict[str, str]:
+        file = self._unloadable_file
         return dict(json.loads(file.read_bytes())) if file.exists() else {}
 
-    def _blame(self, culprits: dict[str, str]) -> None:
-        if culprits != self._culprits():
-            write_atomically(self._culprits_file, json.dumps(culprits))
+    def _record_unloadable(self, unloadable: dict[str, str]) -> None:
+        if unloadable != self._unloadable():
+            write_atomically(self._unloadable_file, json.dumps(unloadable))
 
     def _why_unsaved(self, step: Step, error: ColabPersistError) -> str:
         start = f"The variables of {self._project!r} were not saved"
@@ -203,7 +218,7 @@ class KernelVariables:
             at = step.interrupted_in and f" at {step.interrupted_in}"
             return f"{start}: that was interrupted{at}."
         if not step.kernel.is_alive():
-            at = step.in_hand() and f" at {step.in_hand()}"
+            at = step.variable_in_hand() and f" at {step.variable_in_hand()}"
             return f"{start}: the kernel crashed{at}. Those of the save before are kept."
         return f"{start}: {str(error).rstrip('.')}. To go on without, set save_variables to False."
 

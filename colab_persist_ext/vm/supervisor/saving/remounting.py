@@ -3,13 +3,14 @@
 It uses the credentials that the runtime already has, and can neither ask for consent nor give it.
 """
 
+import logging
 import queue
 import time
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from colab_persist_ext.base.logs import logged
+from colab_persist_ext.base.logs import logged, timed
 from colab_persist_ext.errors import ColabPersistError, StoreError
 from colab_persist_ext.protocol import calls
 from colab_persist_ext.stores.base import Storage
@@ -19,6 +20,7 @@ from colab_persist_ext.vm.kernels import Kernel
 _FIRST_PAUSE_SECONDS = 15  # A client goes first, since it can also renew the credentials.
 _LONGEST_PAUSE_SECONDS = 1800
 _MOUNT_SECONDS = 30  # Clients' calls wait for as long, since they share the kernel.
+_log = logging.getLogger(__name__)
 
 
 class _MountingKernel(Kernel):
@@ -42,6 +44,8 @@ class _MountingKernel(Kernel):
 
 @dataclass
 class Remounter:
+    """The thread that runs `tick` owns its fields."""
+
     _home: Path
     _storage: Storage
     _pause: float = 0
@@ -53,7 +57,7 @@ class Remounter:
         elif not self._pause or time.monotonic() >= self._due:
             kernel = _MountingKernel.recorded_in(self._home / MOUNTING_KERNEL)
             if self._pause and kernel and kernel.is_alive():
-                with logged(ColabPersistError, RuntimeError):
+                with logged(ColabPersistError, RuntimeError), timed(_log, "Mounting Drive again"):
                     kernel.mount()
             self._pause = min(2 * self._pause or _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS)
             self._due = time.monotonic() + self._pause

@@ -2,8 +2,12 @@
 
 import math
 import time
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 
+from colab_persist_ext.base.locks import Lock, Rank
 from colab_persist_ext.checkpoints import Headroom
 from colab_persist_ext.checkpoints.upkeep.retention import GRACE_SECONDS
 from colab_persist_ext.errors import ColabPersistError
@@ -15,9 +19,9 @@ from colab_persist_ext.vm.supervisor.projects.projects import Projects
 from colab_persist_ext.vm.supervisor.warnings import Warnings
 
 _LONGEST_LIFE_SECONDS = 24 * 3600  # Colab's ceiling, on its largest plan.
-_UNTRIED_SECONDS = 6 * 3600  # Finding out whether deleting helps then costs a quarter of the room.
+_UNTRIED_SECONDS = 6 * 3600  # Until we know that deleting frees room, plan this far ahead.
 _MOSTLY = 0.5
-_RETELL_FACTOR = 1.4
+_RETELL_FACTOR = 1.4  # How far a forecast must be off before the user is given a new one.
 _UNTRIED = "If deleting old ones turns out to free no room, they will be {} or more apart."
 _BINNED = "Deleting old ones frees no room there. For more saves, empty Drive's bin."
 _TIGHT = "For more saves, free some room there."
@@ -25,21 +29,39 @@ _TIGHT = "For more saves, free some room there."
 
 @dataclass
 class Room:
-    """It is used under the store's lock."""
-
     _terms: Terms
     _storage: Storage
     _warnings: Warnings
     _projects: Projects
-    _first_free: int | None = None
-    _told: tuple[str, float] = "", 0  # The last forecast's outlook and interval.
+
+    def __post_init__(self) -> None:
+        self._lock = Lock(Rank.ROOM, purpose="a look at the store's room")  # Owns the next two.
+        self._first_free: int | None = None
+        self._told: tuple[str, float] = "", 0  # The last forecast's outlook and interval.
 
     def for_save(self, project: Project) -> Headroom:
         churn = project.churn  # The save itself works out anew what its files need.
-        return Headroom(self._reserve() - churn.kept_for_files, churn.usual, self._make)
+        # The save asks for room from its uploading threads, which act under this one's locks.
+        make = partial(self._make, held=[p for p in self._projects.opened() if p.lock.is_mine])
+        with self._lock:
+            return Headroom(self._reserve() - churn.kept_for_files, churn.usual, make)
 
     def review(self, base: float, bytes_per_hour: int) -> float:
         """Make room for timed saves at this pace. Returns the bytes an hour that fit."""
+        with self._lock:
+            return self._review(base, bytes_per_hour)
+
+    @contextmanager
+    def thinning(self, project: Project) -> Iterator[None]:
+        """Around the deleting of old checkpoints. A failure is a warning, and fails no save."""
+        try:
+            yield
+            self._warnings.clear("prune_failed", project.name)
+        except ColabPersistError as error:
+            text = f"Old checkpoints of {project.name!r} were not thinned:"
+            self._warnings.set("prune_failed", text, error, project=project.name)
+
+    def _review(self, base: float, bytes_per_hour: int) -> float:
         churns = [project.churn for project in self._projects.opened()]
         size = sum(churn.usual for churn in churns)
         if not size or (free := self._free()) is None:
@@ -93,7 +115,7 @@ class Room:
         return free
 
     def _reserve(self) -> int:
-        """For the last save. Any variable may change, but large frozen ones must not bar saves."""
+        """The room kept for the last save: all variables, up to a third of the store's room."""
         churns = [project.churn for project in self._projects.opened()]
         for churn in churns:
             churn.look_at_values()
@@ -102,20 +124,19 @@ class Room:
         files = sum(churn.kept_for_files for churn in churns)
         return max(values + files, sum(churn.most for churn in churns))
 
-    def _make(self, needed: int) -> int:
+    def _make(self, needed: int, held: Collection[Project] = ()) -> int:
         """Give up old checkpoints until `needed` bytes are deleted. Returns what has come back."""
-        before = self._free() or 0
-        for project in self._projects.opened():
-            try:
-                needed -= project.make_room(needed)
-                self._warnings.clear("prune_failed", project.name)
-            except ColabPersistError as error:  # A save that fits must not fail for this.
-                text = f"Old checkpoints of {project.name!r} were not thinned:"
-                self._warnings.set("prune_failed", text, error, project=project.name)
-        return max(0, (self._free() or 0) - before)
+        with self._lock:
+            before = self._free() or 0
+            for project in self._projects.opened():
+                with project.lock.if_free() as is_free:
+                    if is_free or project in held:  # Else a save or a restore may need its packs.
+                        with self.thinning(project):
+                            needed -= project.make_room(needed)
+            return max(0, (self._free() or 0) - before)
 
     def _tell(self, outlook: str, interval: float, at_worst: float = 0) -> None:
-        """A client shows each new wording, so the figures stand until they are well off."""
+        """Warn of slower saves. A client shows each new text, so small changes are held back."""
         told, before = self._told
         if outlook == told and before / _RETELL_FACTOR < interval < before * _RETELL_FACTOR:
             return

@@ -1,23 +1,32 @@
 """The saves that keep all work out: on request, at rest, and for the last time."""
 
+import logging
 import time
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from colab_persist_ext.base.logs import logged
+from colab_persist_ext.base.logs import logged, timed
 from colab_persist_ext.base.masking import Secrets
 from colab_persist_ext.base.processes import open_for_writing
 from colab_persist_ext.checkpoints import Kind, Unsaved
 from colab_persist_ext.errors import CheckpointError, RuntimeBusyError
 from colab_persist_ext.events import Listener, Progress, format_names, ignore
-from colab_persist_ext.protocol.records import FileTree, Preparation, ProjectSave, Variables
+from colab_persist_ext.protocol.job_files import store_job
+from colab_persist_ext.protocol.records import (
+    FileTree,
+    JobRecord,
+    Preparation,
+    ProjectSave,
+    Variables,
+)
 from colab_persist_ext.protocol.wire import SealedError, StoreOfflineError
 from colab_persist_ext.stores.base import Storage
 from colab_persist_ext.stores.drive_mount import flush_drive, is_mounted
 from colab_persist_ext.vm.supervisor import reserve
-from colab_persist_ext.vm.supervisor.admission import Gate, Keeper
+from colab_persist_ext.vm.supervisor.gate import Gate
+from colab_persist_ext.vm.supervisor.keeper import Keeper
 from colab_persist_ext.vm.supervisor.projects.installs import Installs
 from colab_persist_ext.vm.supervisor.projects.project import Project
 from colab_persist_ext.vm.supervisor.projects.projects import Projects
@@ -29,6 +38,7 @@ _LAST_SAVE_ATTEMPTS = 3
 _NAMED = 20
 _LOG_TAIL_BYTES = 1 << 20  # A logger that nobody ended must not keep a runtime up for good.
 _STILL_WRITTEN_SECONDS = 120
+_log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -43,63 +53,56 @@ class Saver:
     _projects: Projects
     _installs: Installs
     _room: Room
-    _last_saves: tuple[ProjectSave, ...] = ()
+    _last_saves: tuple[ProjectSave, ...] = ()  # Set once, as the gate is sealed.
 
     def save(self, listener: Listener, message: str) -> tuple[ProjectSave, ...]:
-        with self._gate.for_a_client(), self._gate.exclusive("save"):
+        with self._gate.for_a_client(), self._alone("save"):
             return self._save_durably(
                 lambda project: self.save_one(project, "manual", message, listener),
                 listener,
                 even_if_safe=True,
             )
 
-    def save_at_rest(self, message: str, owner: str | None = None) -> tuple[ProjectSave, ...]:
-        with self._gate.exclusive("save", owner):
-            saves = self._save_durably(
-                lambda project: self.save_one(project, "final", message, ignore), ignore
-            )
-        for project in self._projects.opened():  # No receipt tells of this save.
-            last = project.last_variables or Variables()
-            lost = {name: why for name, why in last.skipped.items() if name not in last.unloaded}
-            if skipped := lost | last.doubtful:
-                self._warnings.set(
-                    "variables_skipped",
-                    f"The checkpoints of {project.name!r} cannot take these variables: "
-                    f"{'; '.join(f'{name} ({why})' for name, why in skipped.items())}.",
-                    project=project.name,
-                )
-        return saves
+    def save_after_job(self, project: Project, record: JobRecord) -> None:
+        """The record is written under the lock, or a timed save could pass for the job's last."""
+        message = f"job {record.id} {record.status}"
+        with suppress(RuntimeBusyError), self._alone("save", owner=record.id):
+            store_job(project.state, record)
+            return self._save_unasked(message)
+        with project.lock:  # Other work still needs Drive, so there is no flush yet.
+            store_job(project.state, record)
+            if self._storage.keeps:
+                self.save_one(project, "final", message, ignore)
+        return None
 
     def flush(self) -> None:
-        """For what a client has written to the store through us."""
-        with self._gate.for_a_client():
-            self.save_at_rest("at rest")
+        """Make durable what a client has written to the store through us."""
+        with self._gate.for_a_client(), self._alone("save"):
+            self._save_unasked("at rest")
 
     def rest(self, still_seconds: float) -> bool:
         """Save and flush, unless a workspace was written within `still_seconds`.
 
         A flush unmounts Drive and only a client can mount it, so later writes could not be saved.
         """
-        if self._storage.writes_back:
-            with self._gate.exclusive("save"), self._storage.lock:
-                projects = self._projects.opened()
-                if any(p.written_since(time.time() - still_seconds) for p in projects):
-                    for project in projects:
-                        self._capture(project, ignore)  # The next timed save takes it along.
-                    return False
-        self.save_at_rest("at rest")
+        with self._alone("save"):
+            projects, since = self._projects.opened(), time.time() - still_seconds
+            if self._storage.writes_back and any(p.written_since(since) for p in projects):
+                for project in projects:
+                    self._capture(project, ignore)  # The next timed save takes it along.
+                return False
+            self._save_unasked("at rest")
         return True
 
     def seal(self, listener: Listener, message: str) -> tuple[ProjectSave, ...]:
         """The last save. Once it has succeeded, and only then, the runtime may be released."""
-        gate = self._gate
-        with suppress(SealedError), gate.for_a_client(), gate.exclusive("stop"):
+        with suppress(SealedError), self._gate.for_a_client(), self._alone("stop"):
             saves = self._save_durably(lambda p: self._catch_up(p, message, listener), listener)
             self._close(saves, forewarned=None)
         return self._last_saves
 
     def seal_unwatched(self, reason: str, idle_since: float | None) -> None:
-        """Likewise, with nobody to tell what is left behind. So the checkpoint itself must."""
+        """The last save, with no client. So the checkpoint itself names what it may lack."""
         gate, forewarned = self._gate, dict[str, list[str]]()
 
         def save(project: Project) -> ProjectSave:
@@ -108,7 +111,7 @@ class Saver:
                 project.leave_note("tails", self._secrets.mask(_tails_may_lack(names)))
             return self._catch_up(project, reason, ignore)
 
-        with suppress(SealedError), gate.exclusive("stop"):
+        with suppress(SealedError), self._alone("stop"):
             if idle_since not in (None, gate.idle_since()):
                 raise RuntimeBusyError("The runtime has been used meanwhile.")
             try:
@@ -121,8 +124,7 @@ class Saver:
         self, listener: Listener, project: str, snapshot: str, overwrite: bool
     ) -> Preparation:
         target = self._projects.get(project)
-        gate = self._gate
-        with gate.for_a_client(), gate.exclusive("restore"), self._storage.lock:
+        with self._gate.for_a_client(), self._gate.closed("restore"), target.lock:
             self._storage.require()
             found = target.repository.find(snapshot)
             undo = None
@@ -137,19 +139,40 @@ class Saver:
     def save_one(
         self, project: Project, kind: Kind, message: str, listener: Listener
     ) -> ProjectSave:
+        """The caller holds the project's lock."""
         self._installs.wait_for_libraries()
-        with self._storage.lock:
-            self._storage.require()  # First, since a save that cannot begin is no activity.
-            with self._keeper.busy():
-                project.gather()
-                image = self._installs.image
-                # The record alone must be no reason for a checkpoint.
-                if not image.is_recorded(project.state) and project.has_changes():
-                    with logged(OSError):
-                        image.record(project.state)
-                save = project.save(kind, message, listener, self._room.for_save(project))
+        self._storage.require()  # First, since a save that cannot begin is no activity.
+        with self._keeper.busy(), timed(_log, f"A {kind} save of {project.name!r}"):
+            project.gather()
+            image = self._installs.image
+            # Writing the image's record must not by itself cause a checkpoint.
+            if not image.is_recorded(project.state) and project.has_changes():
+                with logged(OSError):
+                    image.record(project.state)
+            save = project.save(kind, message, listener, self._room.for_save(project))
         self._warnings.clear("save_failed", project.name)
         return save
+
+    @contextmanager
+    def _alone(self, action: str, owner: str | None = None) -> Iterator[None]:
+        """Keep out all work and all timed saves, so that Drive can be unmounted."""
+        with self._gate.closed(action, owner), ExitStack() as held:
+            for project in sorted(self._projects.opened(), key=lambda project: project.name):
+                held.enter_context(project.lock.held_for(f"a {action}"))
+            yield
+
+    def _save_unasked(self, message: str) -> None:
+        self._save_durably(lambda project: self.save_one(project, "final", message, ignore), ignore)
+        for project in self._projects.opened():  # No client sees this save's receipt, so warn.
+            last = project.last_variables or Variables()
+            lost = {name: why for name, why in last.skipped.items() if name not in last.unloaded}
+            if skipped := lost | last.doubtful:
+                self._warnings.set(
+                    "variables_skipped",
+                    f"The checkpoints of {project.name!r} cannot take these variables: "
+                    f"{'; '.join(f'{name} ({why})' for name, why in skipped.items())}.",
+                    project=project.name,
+                )
 
     def _listing(self, project: Project) -> FileTree | None:
         return project.listing() if self._storage.needs_mount else None
@@ -160,7 +183,7 @@ class Saver:
         self._warnings.clear("variables_skipped", project.name)
         with self._gate.letting_reads():
             try:
-                project.capture_variables(listener)
+                project.save_variables(listener)
             finally:
                 project.gather()
 
@@ -185,7 +208,7 @@ class Saver:
     def _confirm(
         self, save: ProjectSave, forewarned: Mapping[str, list[str]] | None
     ) -> ProjectSave:
-        """A flush can take long, and what was written during it is in no checkpoint."""
+        """Raise if files were written during the flush, which is long. No checkpoint has them."""
         project = save.checkpoint.project
         unsaved = self._projects.get(project).unsaved()
         late = _worth_staying_for(unsaved)
@@ -206,51 +229,48 @@ class Saver:
         storage = self._storage
         if not storage.keeps:
             return ()
-        with self._storage.lock:
-            projects = self._projects.opened()
-            self._reserve.make_room(reserve.ALL)
-            failure = None
-            for project in projects:
-                try:
-                    self._capture(project, listener)
-                except CheckpointError as error:  # The files are saved all the same.
-                    failure = error
-            # Mounting takes a client, so do without it when all is already safe.
-            may_skip = not even_if_safe and storage.state() != "mounted"
-            if may_skip and not any(p.unflushed or p.has_changes() for p in projects):
-                if failure:
-                    raise failure
-                return tuple(
-                    ProjectSave(p.head, 0, p.last_variables, listing=self._listing(p))
-                    for p in projects
-                    if p.head
-                )
-            mount = storage.mount_id()
-            storage.require()
-            with self._keeper.busy():
-                saves = [save_project(project) for project in projects]
-                if failure and not even_if_safe:  # After a flush, no second try could be saved.
-                    raise failure
-                if storage.writes_back:
-                    listener(Progress("checkpoint", "Waiting for Drive to take the upload"))
-                    with self._gate.flushing():
-                        storage.flush()
-            if storage.mount_id() != mount:
-                raise StoreOfflineError("Drive was mounted anew during the save, and may lack it.")
-            for project in projects:
-                project.note_flush()
+        projects = self._projects.opened()
+        self._reserve.make_room(reserve.ALL)
+        failure = None
+        for project in projects:
+            try:
+                self._capture(project, listener)
+            except CheckpointError as error:  # The files are saved all the same.
+                failure = error
+        # Mounting takes a client, so do without it when all is already safe.
+        may_skip = not even_if_safe and storage.state() != "mounted"
+        if may_skip and not any(p.unflushed or p.has_changes() for p in projects):
             if failure:
-                raise CheckpointError(failure, "The files were saved.")
+                raise failure
             return tuple(
-                replace(
-                    save, checkpoint=project.stamp(save.checkpoint), listing=self._listing(project)
-                )
-                for project, save in zip(projects, saves, strict=True)
+                ProjectSave(p.head, 0, p.last_variables, listing=self._listing(p))
+                for p in projects
+                if p.head
             )
+        mount = storage.mount_id()
+        storage.require()
+        with self._keeper.busy():
+            saves = [save_project(project) for project in projects]
+            if failure and not even_if_safe:  # After a flush, no second try could be saved.
+                raise failure
+            if storage.writes_back:
+                listener(Progress("checkpoint", "Waiting for Drive to take the upload"))
+                with self._gate.flushing(), timed(_log, "The flush of Drive"):
+                    storage.flush()
+        if storage.mount_id() != mount:
+            raise StoreOfflineError("Drive was mounted anew during the save, and may lack it.")
+        for project in projects:
+            project.note_flush()
+        if failure:
+            raise CheckpointError(failure, "The files were saved.")
+        return tuple(
+            replace(save, checkpoint=project.stamp(save.checkpoint), listing=self._listing(project))
+            for project, save in zip(projects, saves, strict=True)
+        )
 
 
 def _still_written(project: Project, idle_since: float | None) -> list[str]:
-    """Files written of late: with no work running, or by a process that still has them open."""
+    """The files written lately while no work ran, or by a process that still has them open."""
     now, idle = time.time(), time.monotonic() - (idle_since or time.monotonic())
     recent = project.written_since(now - _STILL_WRITTEN_SECONDS)
     held = open_for_writing() if recent else set()

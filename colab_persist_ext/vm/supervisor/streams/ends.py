@@ -17,6 +17,7 @@ from typing import BinaryIO, cast
 
 import psutil
 
+from colab_persist_ext.base.locks import Lock
 from colab_persist_ext.base.logs import logged
 from colab_persist_ext.base.masking import Secrets, StreamMask
 from colab_persist_ext.protocol.records import ShellRequest
@@ -61,7 +62,7 @@ class StreamEnd:
 
 
 class PortEnd(StreamEnd):
-    """It is no work, so a page that polls keeps no runtime up."""
+    """A connection to a port. It does not count as work, so a polling page keeps no runtime up."""
 
     def __init__(self, emit: Emit, port: int) -> None:
         super().__init__(emit)
@@ -98,8 +99,8 @@ class ShellEnd(StreamEnd):
         super().__init__(emit)
         self.request, self._secrets = request, secrets
         self._terminal: int | None = None
-        self._turn = threading.Lock()  # The terminal's number is used again once it is closed.
-        environment = (project.cell_environment or dict(os.environ)) | project.environment()
+        self._lock = Lock()  # Owns `_terminal`, whose number is used again once it is closed.
+        environment = (project.kernel.environment or dict(os.environ)) | project.environment()
         environment = {k: v for k, v in environment.items() if k not in _NOTEBOOKS_OWN}
         command, ends = (
             ["bash", "-c", 'exec "$@"', "shell", *(request.command or ["bash"])],
@@ -133,7 +134,7 @@ class ShellEnd(StreamEnd):
             or not self.request.terminal
         ):
             return self._process.returncode is None
-        with self._turn, logged(OSError):
+        with self._lock, logged(OSError):
             return self._terminal is not None and os.tcgetpgrp(self._terminal) not in (
                 0,
                 self._process.pid,
@@ -141,14 +142,14 @@ class ShellEnd(StreamEnd):
         return False
 
     def resize(self, size: tuple[int, ...]) -> None:
-        with self._turn:
+        with self._lock:
             if self._terminal is not None and size:
                 fcntl.ioctl(
                     self._terminal, termios.TIOCSWINSZ, struct.pack("4H", size[1], size[0], 0, 0)
                 )
 
     def close(self) -> None:
-        """As when a terminal's window is closed."""
+        """Hang up on the shell and its children, as closing a terminal's window does."""
 
         def signal_all(number: int) -> None:
             if self._process.returncode is None:
@@ -177,13 +178,13 @@ class ShellEnd(StreamEnd):
             )
             self._copy(outputs)
             process.wait()
-            with self._turn:
+            with self._lock:
                 self._terminal = None
         self.write(b"")
         self._emit(b"", closes=True, exit_code=process.returncode)
 
     def _copy(self, outputs: dict[int, bool]) -> None:
-        """Until the shell has ended and all is quiet, since a child may hold its output open."""
+        """Copy output until the shell has ended and is quiet. A child may hold the pipes open."""
         masks = {output: StreamMask(self._secrets) for output in outputs}
         decoders = {
             output: codecs.getincrementaldecoder("utf-8")("surrogateescape") for output in outputs

@@ -1,21 +1,22 @@
 """Takes each client's frames in turns, and answers with what its streams have gathered."""
 
 import base64
-import threading
 import time
 from collections import deque
 from collections.abc import Iterable
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from colab_persist_ext.base.locks import Lock, Rank
 from colab_persist_ext.base.logs import logged
 from colab_persist_ext.base.masking import Secrets
+from colab_persist_ext.base.waits import wait_until
 from colab_persist_ext.errors import TransferError
 from colab_persist_ext.protocol.records import Activity, Frame, ShellRequest
 from colab_persist_ext.protocol.wire import NotReadyError
-from colab_persist_ext.vm.supervisor.admission import Gate
+from colab_persist_ext.vm.supervisor.gate import Gate
 from colab_persist_ext.vm.supervisor.projects.projects import Projects
 from colab_persist_ext.vm.supervisor.streams.ends import PortEnd, ShellEnd, StreamEnd
 
@@ -28,44 +29,44 @@ class _Client:
     """One client's streams. An end waits while a turn's worth of its output has not been taken."""
 
     def __init__(self) -> None:
-        self.ends: dict[int, StreamEnd] = {}
+        self.taking_turn = Lock(Rank.STREAM_TURN)  # Owns the next three.
         self.turn, self.seen_at = -1, time.monotonic()
         self.answer: tuple[Frame, ...] = ()
-        self.taking_turn = threading.Lock()
+        self._lock = Lock()  # Owns the next two.
+        self.ends: dict[int, StreamEnd] = {}
         self._outboxes: dict[int, deque[Frame]] = {}
-        self._changed = threading.Condition()
 
     def open(self, stream: int, end: StreamEnd) -> None:
-        with self._changed:
+        with self._lock:
             self.ends[stream], self._outboxes[stream] = end, deque()
         end.start()
 
     def close(self, stream: int) -> None:
-        with self._changed:
+        with self._lock:
             end, _ = self.ends.pop(stream, None), self._outboxes.pop(stream, None)
-            self._changed.notify_all()
+            self._lock.notify_all()
         if end:
             end.close()
 
     def emit(self, stream: int, data: bytes, **fields: Any) -> None:
         frame = Frame(stream, base64.b64encode(data).decode(), **fields)
-        with self._changed:
-            self._changed.wait_for(lambda: _size(self._outboxes.get(stream, ())) < _TURN_CHARACTERS)
+        with self._lock:
+            self._lock.wait_for(lambda: _size(self._outboxes.get(stream, ())) < _TURN_CHARACTERS)
             self._outboxes.get(stream, deque()).append(frame)
-            self._changed.notify_all()
+            self._lock.notify_all()
 
     def gather(self, paused: tuple[int, ...]) -> list[Frame]:
-        """One from each stream in turn, so that a download does not hold up a terminal."""
+        """Take a frame from each stream in turn, so that a download holds up no terminal."""
 
         def ready() -> list[deque[Frame]]:
             return [box for stream, box in self._outboxes.items() if box and stream not in paused]
 
         frames, room = list[Frame](), _TURN_CHARACTERS
-        with self._changed:
-            self._changed.wait_for(ready, _LINGER_SECONDS)
+        with self._lock:
+            self._lock.wait_for(ready, _LINGER_SECONDS)
             while room > 0 and (taken := [box.popleft() for box in ready()]):
                 frames, room = [*frames, *taken], room - _size(taken)
-            self._changed.notify_all()
+            self._lock.notify_all()
         return frames
 
 
@@ -74,16 +75,19 @@ class Exchanges:
     _secrets: Secrets
     _gate: Gate
     _projects: Projects
-    _clients: dict[str, _Client] = field(default_factory=dict)
-    _at_work: dict[str, ShellEnd] = field(default_factory=dict)  # By the id of their activity.
-    _counting: threading.RLock = field(default_factory=threading.RLock)
+
+    def __post_init__(self) -> None:
+        self._lock = Lock(Rank.SHELLS)  # Owns the next two.
+        self._clients: dict[str, _Client] = {}
+        self._at_work: dict[str, ShellEnd] = {}  # By the id of their activity.
 
     def exchange(
         self, session: str, turn: int, frames: tuple[Frame, ...], paused: tuple[int, ...]
     ) -> tuple[Frame, ...]:
-        if turn and session not in self._clients:
-            raise TransferError("The runtime has forgotten this connection. Open it again.")
-        client = self._clients.setdefault(session, _Client())
+        with self._lock:
+            if turn and session not in self._clients:
+                raise TransferError("The runtime has forgotten this connection. Open it again.")
+            client = self._clients.setdefault(session, _Client())
         with client.taking_turn:
             if turn != client.turn:
                 with ExitStack() as typing:
@@ -106,7 +110,7 @@ class Exchanges:
 
     def tick(self) -> None:
         """Count the shells that run a command as work, and end what dead clients have left."""
-        with self._counting:
+        with self._lock:
             running = {}
             for session, client in list(self._clients.items()):
                 is_abandoned = time.monotonic() > client.seen_at + _ABANDONED_SECONDS
@@ -120,17 +124,22 @@ class Exchanges:
             for id in self._at_work.keys() - running.keys():
                 del self._at_work[id]
                 self._gate.finish(id)
+                self._lock.notify_all()
             for id, end in running.items():
                 with logged(NotReadyError):  # The next tick counts it.
                     self._gate.admit(Activity(id, "shell", end.request.project, end.request.client))
                     self._at_work[id] = end
 
     def end_shell(self, id: str) -> bool:
-        """False if there is none by that id."""
+        """Returns False if no shell has that id."""
+
+        def has_ended(seconds: float) -> bool:
+            with self._lock:
+                return self._lock.wait_for(lambda: id not in self._at_work, seconds)
+
         if shell := self._at_work.get(id):
             shell.close()
-        while id in self._at_work:
-            time.sleep(0.05)
+            wait_until(has_ended, lambda: f"shell {id} to end")
         return shell is not None
 
     def _take(self, client: _Client, frame: Frame) -> None:

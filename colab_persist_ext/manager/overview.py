@@ -15,13 +15,17 @@ from colab_persist_ext.events import Listener, format_duration
 from colab_persist_ext.manager.jobs.following import JobFollower
 from colab_persist_ext.manager.ledger import job_logs
 from colab_persist_ext.manager.ledger.database import Ledger
-from colab_persist_ext.manager.ledger.rows import Allocation, JobRow
+from colab_persist_ext.manager.ledger.job_states import (
+    JobChange,
+    JobState,
+)
+from colab_persist_ext.manager.ledger.rows import Allocation
 from colab_persist_ext.manager.ledger.states import LIVE, OPEN, State
 from colab_persist_ext.manager.lifecycle.machines import Machines
 from colab_persist_ext.manager.lifecycle.runtimes import Runtimes
-from colab_persist_ext.manager.results import RuntimeStatus, Session, Status
+from colab_persist_ext.manager.results import Job, RuntimeStatus, Session, Status
 from colab_persist_ext.manager.settings import Settings
-from colab_persist_ext.protocol.records import ACTIVE, PENDING, STALE_SECONDS
+from colab_persist_ext.protocol.records import PENDING, STALE_SECONDS, JobStatus
 from colab_persist_ext.providers.base import as_tried
 
 _PATIENCE_SECONDS = 3
@@ -52,20 +56,15 @@ class Overview:
         except (ProviderError, SignInError) as error:
             failure = error
         warnings = [str(failure)] if failure else []
-        runtimes = [self._look_at(allocation) for allocation in self._ledger.allocations()]
-        self._runtimes.forget_closed()
+        present, jobs = self._look_around()
         for other in self._ledger.select_everywhere(Allocation, state=OPEN):
             if other.provider != self._ledger.provider:
                 warnings.append(f"The {other.provider} provider has a runtime, {other.name!r}.")
-        present = tuple(filter(None, runtimes))
         known = self._ledger.checkpoints(self._settings._store, project)
         return Status(
             provider=self._ledger.provider,
             runtimes=present,
-            jobs=tuple(
-                job_logs.describe(self._ledger, self._update(row, present))
-                for row in self._jobs.recent(5)
-            ),
+            jobs=jobs,
             last_checkpoint=known[0] if known else None,
             balance=balance,
             sign_in=as_tried(self._machines.provider.sign_in(verify=False), failure),
@@ -75,28 +74,35 @@ class Overview:
 
     def glance(self, earlier: Status, project: str) -> Status:
         """`earlier`, with what the ledger and the runtimes' own reports say now."""
-        present = tuple(filter(None, map(self._look_at, self._ledger.allocations())))
-        self._runtimes.forget_closed()
+        present, jobs = self._look_around(only_active_jobs=True)
         known = self._ledger.checkpoints(self._settings._store, project)
-        rows = (
-            self._update(row, present) if row.status in ACTIVE else row
-            for row in self._jobs.recent(5)
-        )
-        jobs = tuple(job_logs.describe(self._ledger, row) for row in rows)
         return replace(
             earlier, runtimes=present, jobs=jobs, last_checkpoint=known[0] if known else None
         )
 
-    def _update(self, row: JobRow, runtimes: tuple[RuntimeStatus, ...]) -> JobRow:
-        """Ask about a job only if it no longer runs, since asking counts as following it."""
-        for runtime in runtimes:
-            if runtime.name == row.runtime and runtime.state == "unreachable":
-                return row
-            if any(row.id in work for work in runtime.work):
-                return replace(row, status="running") if row.kind != "cell" else row
-        return self._jobs.peek(row)
+    def _look_around(
+        self, only_active_jobs: bool = False
+    ) -> tuple[tuple[RuntimeStatus, ...], tuple[Job, ...]]:
+        at_work: dict[str, JobStatus] = {}
+        looks = (self._look_at(allocation, at_work) for allocation in self._ledger.allocations())
+        runtimes = tuple(filter(None, looks))
+        self._runtimes.forget_closed()
+        unreachable = {runtime.id for runtime in runtimes if runtime.state == "unreachable"}
+        jobs = []
+        for row in self._jobs.recent(5):
+            # A job that is at work is not asked about, since asking counts as following it.
+            if at_work.get(row.id) == "running" and row.state != JobState.RUNNING:
+                row = self._ledger.change(row, JobChange.SEE_RUNNING)
+            is_known = row.id in at_work or row.allocation in unreachable
+            if not is_known and (row.is_active or not only_active_jobs):
+                row = self._jobs.peek(row)
+            jobs.append(job_logs.describe(self._ledger, row))
+        return runtimes, tuple(jobs)
 
-    def _look_at(self, allocation: Allocation) -> RuntimeStatus | None:
+    def _look_at(
+        self, allocation: Allocation, at_work: dict[str, JobStatus]
+    ) -> RuntimeStatus | None:
+        """`at_work` gains the jobs and cells that the runtime reports."""
         uptime, rate = time.time() - allocation.requested_at, allocation.hourly_rate
         status = RuntimeStatus(
             allocation.name,
@@ -144,6 +150,8 @@ class Overview:
                 kind="silent",
             )
             return replace(status, state="unreachable", warnings=(text, *report.warnings))
+        for work in report.activities:
+            at_work[work.id] = "queued" if work.id in report.queued else "running"
         kinds = {Advice(text).kind for text in report.warnings}
         is_saving = kinds.isdisjoint({"save_failed", "store_offline"})
         return replace(

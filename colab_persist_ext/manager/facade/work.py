@@ -1,0 +1,380 @@
+"""The manager's calls that run code: cells, jobs and sweeps."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from colab_persist_ext.advice import remedy
+from colab_persist_ext.errors import InvalidRequestError
+from colab_persist_ext.events import Listener, Output, format_count, ignore, notice
+from colab_persist_ext.manager.arguments import (
+    StrPath,
+    as_hardware,
+    is_notebook,
+    local_path,
+)
+from colab_persist_ext.manager.cells.introspection import introspect, list_variables
+from colab_persist_ext.manager.cells.run import Ask
+from colab_persist_ext.manager.connection.runtime import Runtime
+from colab_persist_ext.manager.facade.wiring import Wiring, narrated
+from colab_persist_ext.manager.jobs.grid import Grid
+from colab_persist_ext.manager.jobs.starting import task_in
+from colab_persist_ext.manager.ledger import job_logs
+from colab_persist_ext.manager.lifecycle.runtimes import Target
+from colab_persist_ext.manager.results import (
+    Caller,
+    CellResult,
+    Job,
+    LogPage,
+    SetupCell,
+    Sweep,
+)
+from colab_persist_ext.manager.transfers.work import Work
+from colab_persist_ext.protocol import calls
+from colab_persist_ext.protocol.records import VariableInfo
+from colab_persist_ext.providers.hardware import Hardware
+
+
+@narrated
+class WorkCalls(Wiring):
+    def run_cell(
+        self,
+        code: str,
+        *,
+        project: str | None = None,
+        runtime: str = "default",
+        hardware: Hardware | str | None = None,
+        start: bool = True,
+        inputs: Mapping[str, object] | None = None,
+        outputs: Sequence[str] = (),
+        namespace: dict[str, Any] | None = None,
+        source: StrPath | None = None,
+        secrets: Sequence[str] = (),
+        timeout: float | None = None,
+        stop: bool = False,
+        retries: int = 0,
+        ask: Ask | None = None,
+        comms: Listener | None = None,
+        fetch: Sequence[str] = (),
+        in_content: bool = False,
+        caller: Caller | None = None,
+        wait: float = 0,
+        listener: Listener = ignore,
+    ) -> CellResult:
+        """Run code in the project's kernel, and raise `RemoteError` if it raises.
+
+        `outputs` are unpickled, with `namespace` as the globals of any functions among them.
+        `secrets` names environment variables. `ask(prompt, is_password)` answers `input()`.
+        `comms` hears from the kernel's widgets, also after the cell has ended.
+        A cell whose runtime is reclaimed runs again on a new one, `retries` times at most.
+        `fetch` has globs of files to bring back. `in_content` makes /content the project's folder.
+        """
+        parts = self._for_work(listener)
+        target = self._target(runtime, project, hardware, start, kernel=True, wait=wait)
+        work = Work(
+            self,
+            parts.ledger,
+            target,
+            source=source,
+            secrets=secrets,
+            timeout=timeout,
+            stop=stop,
+            caller=caller,
+            in_content=in_content,
+            fetch=fetch,
+            inputs=inputs,
+            outputs=outputs,
+            retries=retries,
+        )
+        parts.visitors.arrive(work, listener)
+        scope = {"__name__": "__main__"} if namespace is None else namespace
+        return parts.cells.run(code, work, scope, ask, comms, listener)
+
+    def setup(
+        self,
+        code: str,
+        *,
+        key: str | None = None,
+        remove: bool = False,
+        project: str | None = None,
+        runtime: str = "default",
+        hardware: Hardware | str | None = None,
+        secrets: Sequence[str] = (),
+        wait: float = 0,
+        listener: Listener = ignore,
+    ) -> tuple[SetupCell, ...]:
+        """Run a cell now and, if it succeeds, in each new kernel of the project. Returns them all.
+
+        It replaces the one with the same `key`, which by default is its first line. `remove` takes
+        that one, or the one with this code, away instead.
+        """
+        cell = SetupCell(key or code.strip().partition("\n")[0], code)
+        parts, name = self._for_work(listener), self._project(project)
+        target = self._target(runtime, name, hardware, start=not remove, wait=wait)
+        work = Work(self, parts.ledger, target, secrets=secrets)
+        before = self._edit_setup(target, None, False, listener)
+        if not remove:
+            parts.cells.run(code, work, {}, None, None, listener)
+        after = self._edit_setup(target, cell, remove, listener)
+        if remove and after == before:
+            raise InvalidRequestError(
+                f"Project {name!r} has no such setup cell, so none was removed."
+            )
+        verb = "Removed" if remove else "Added" if len(after) > len(before) else "Replaced"
+        count = format_count(len(after), "setup cell")
+        listener(notice("setup_changed", f"{verb} it. Project {name!r} has {count}."))
+        return after
+
+    def setup_cells(
+        self, *, project: str | None = None, runtime: str = "default", listener: Listener = ignore
+    ) -> tuple[SetupCell, ...]:
+        """A project's setup cells, in the order in which they run. It needs a running runtime."""
+        return self._edit_setup(self._target(runtime, project), None, False, listener)
+
+    def complete(
+        self, code: str, cursor: int, *, project: str | None = None, runtime: str = "default"
+    ) -> dict[str, Any] | None:
+        """Jupyter's `complete_reply` from the project's kernel, or `None` if none comes in 2 s."""
+        parts, asked = self._parts, {"code": code, "cursor_pos": cursor}
+        return introspect(
+            parts.ledger, parts.runtimes, runtime, self._project(project), "complete", asked
+        )
+
+    def inspect(
+        self,
+        code: str,
+        cursor: int,
+        detail: int = 0,
+        *,
+        project: str | None = None,
+        runtime: str = "default",
+    ) -> dict[str, Any] | None:
+        """Jupyter's `inspect_reply` from the project's kernel, or `None` if none comes in 2 s."""
+        parts, asked = self._parts, {"code": code, "cursor_pos": cursor, "detail_level": detail}
+        return introspect(
+            parts.ledger, parts.runtimes, runtime, self._project(project), "inspect", asked
+        )
+
+    def variables(
+        self, *, project: str | None = None, runtime: str = "default", listener: Listener = ignore
+    ) -> tuple[VariableInfo, ...]:
+        """The first 500 variables of a project on a running runtime. No code of theirs is run."""
+        parts, name = self._for_rescue(listener), self._project(project)
+
+        def look(running: Runtime) -> tuple[VariableInfo, ...]:
+            running.prepared.pop(name, None)  # Its kernel may have died.
+            parts.workspaces.prepare(running, name, listener, kernel=True)
+            return list_variables(parts.ledger, parts.runtimes, runtime, name)
+
+        return parts.runtimes.with_runtime(self._target(runtime, name), look, listener)
+
+    def send_comm(
+        self,
+        message: Output,
+        *,
+        project: str | None = None,
+        runtime: str = "default",
+        listener: Listener = ignore,
+    ) -> bool:
+        """Pass a message from the page to a widget that `comms` heard of. False if it is gone."""
+        return self._parts.cells.send_comm(runtime, self._project(project), message, listener)
+
+    def detach_cell(
+        self,
+        code: str,
+        *,
+        project: str | None = None,
+        runtime: str = "default",
+        hardware: Hardware | str | None = None,
+        inputs: Mapping[str, object] | None = None,
+        source: StrPath | None = None,
+        secrets: Sequence[str] = (),
+        timeout: float | None = None,
+        stop: bool = False,
+        fetch: Sequence[str] = (),
+        in_content: bool = False,
+        caller: Caller | None = None,
+        wait: float = 0,
+        listener: Listener = ignore,
+    ) -> Job:
+        """Start code in the project's kernel as a job, which needs no client."""
+        parts = self._for_work(listener)
+        target = self._target(runtime, project, hardware, True, kernel=True, wait=wait)
+        work = Work(
+            self,
+            parts.ledger,
+            target,
+            source=source,
+            secrets=secrets,
+            timeout=timeout,
+            stop=stop,
+            caller=caller,
+            in_content=in_content,
+            fetch=fetch,
+            inputs=inputs,
+        )
+        parts.visitors.arrive(work, listener)
+        return job_logs.describe(parts.ledger, parts.job_starts.start(code, work, None, listener))
+
+    def run_script(
+        self,
+        script: StrPath,
+        arguments: Sequence[str] = (),
+        *,
+        project: str | None = None,
+        runtime: str = "default",
+        hardware: Hardware | str | None = None,
+        start: bool = True,
+        source: StrPath | None = None,
+        secrets: Sequence[str] = (),
+        timeout: float | None = None,
+        stop: bool = False,
+        checkpoint_seconds: float | None = None,
+        follow: bool = True,
+        retries: int = 0,
+        request_id: str | None = None,
+        parameters: Mapping[str, object] | None = None,
+        output: StrPath | None = None,
+        grace: float = 0,
+        fetch: Sequence[str] = (),
+        in_content: bool = False,
+        caller: Caller | None = None,
+        wait: float = 0,
+        listener: Listener = ignore,
+    ) -> Job:
+        """Run a local script or notebook as a job, and with `follow`, wait for its end.
+
+        A followed job whose runtime is reclaimed starts over on a new one, `retries` times at most.
+        A notebook takes `parameters`, works in /content, and is written to `output` at its end.
+        After a failure, `stop` waits `grace` seconds for another try.
+        """
+        if retries > 0 and not follow:
+            raise InvalidRequestError(remedy("{} needs a job that is followed.", retries=None))
+        parts, path = self._for_work(listener), self._public_path(script)
+        copy = local_path(output) if output else None
+        task = task_in(path, arguments, checkpoint_seconds, parameters, copy, listener)
+        if is_notebook(path):
+            project, caller = project or self.project_for(path), Caller(path.parent, path.name)
+        target = self._target(runtime, project, hardware, start, wait=wait)
+        work = Work(
+            self,
+            parts.ledger,
+            target,
+            source=source,
+            secrets=secrets,
+            timeout=timeout,
+            stop=stop,
+            caller=caller,
+            in_content=in_content or is_notebook(path),
+            fetch=fetch,
+            grace=grace,
+            retries=retries,
+        )
+        parts.visitors.arrive(work, listener)
+        begin = parts.job_starts.run if follow else parts.job_starts.start
+        return job_logs.describe(parts.ledger, begin(task, work, request_id, listener))
+
+    def sweep(
+        self,
+        script: StrPath,
+        grid: Mapping[str, Sequence[object]],
+        arguments: Sequence[str] = (),
+        *,
+        parallel: int = 1,
+        runtimes: int = 1,
+        again: bool = False,
+        project: str | None = None,
+        runtime: str = "default",
+        hardware: Hardware | str | None = None,
+        wait: float = 0,
+        start: bool = True,
+        source: StrPath | None = None,
+        secrets: Sequence[str] = (),
+        timeout: float | None = None,
+        stop: bool = True,
+        follow: bool = True,
+        caller: Caller | None = None,
+        listener: Listener = ignore,
+    ) -> Sweep:
+        """Run a script or a notebook for each combination in `grid`, each within `timeout`.
+
+        Trials of the same code that have finished are not run again, unless `again`.
+        """
+        parts, path = self._for_work(listener), self._public_path(script)
+        if is_notebook(path):
+            project = project or self.project_for(path)
+        target = self._target(runtime, project, hardware, start, wait=wait)
+        work = Work(
+            self,
+            parts.ledger,
+            target,
+            source=source,
+            secrets=secrets,
+            timeout=timeout,
+            stop=stop,
+            caller=caller,
+            in_content=is_notebook(path),
+        )
+        trials = Grid(path, grid, arguments, work.source)
+        parts.visitors.arrive(work, listener)
+        return parts.sweeps.run(trials, work, parallel, runtimes, again, follow, listener)
+
+    def start_compute(
+        self,
+        code: str,
+        hardware: Hardware | str = "cpu",
+        *,
+        timeout: float = 120,
+        request_id: str | None = None,
+    ) -> Job:
+        """Queue code for a runtime of its own, which saves nothing and is then released."""
+        parts = self._for_work(ignore)
+        row = parts.compute.start(code, as_hardware(hardware), timeout, request_id)
+        return job_logs.describe(parts.ledger, row)
+
+    def jobs(self, *, cells: bool = False, listener: Listener = ignore) -> tuple[Job, ...]:
+        """Active and recent jobs, newest first. `cells` adds those that had a `caller`."""
+        parts = self._for_rescue(listener)
+        return tuple(
+            job_logs.describe(parts.ledger, parts.jobs.peek(r))
+            for r in parts.jobs.recent(cells=cells)
+        )
+
+    def job(self, id: str, *, follow: bool = False, listener: Listener = ignore) -> Job:
+        """How a job stands. `follow` shows the log that no follower has shown, until its end."""
+        parts = self._for_rescue(listener)
+        look = parts.jobs.follow if follow else parts.jobs.refresh
+        return job_logs.describe(parts.ledger, look(parts.jobs.find(id), listener))
+
+    def wait(self, id: str, *, listener: Listener = ignore) -> Job:
+        """Like `job` with `follow`, but it leaves the log for another follower to show."""
+        parts = self._parts
+        row = parts.jobs.follow(parts.jobs.find(id), listener, show=False)
+        return job_logs.describe(parts.ledger, row)
+
+    def known_job(self, id: str) -> Job:
+        """A job as it was last seen. No runtime is asked, so this never waits for one."""
+        return job_logs.describe(self._parts.ledger, self._parts.jobs.find(id))
+
+    def job_log(self, id: str, offset: int | None = None) -> LogPage:
+        """Up to 64 KiB of the log that has arrived here: from byte `offset`, or else its end."""
+        return job_logs.page(
+            job_logs.log_file(self._parts.ledger, self._parts.jobs.find(id).id), offset
+        )
+
+    def cancel(self, id: str, *, listener: Listener = ignore) -> Job | None:
+        """End a job and its children, or a stuck cell, for which it returns `None`."""
+        parts = self._for_rescue(listener)
+        row = parts.jobs.cancel(id, listener)
+        return job_logs.describe(parts.ledger, row) if row else None
+
+    def _edit_setup(
+        self, target: Target, cell: SetupCell | None, remove: bool, listener: Listener
+    ) -> tuple[SetupCell, ...]:
+        parts = self._for_work(listener)
+
+        def edit(running: Runtime) -> tuple[SetupCell, ...]:
+            assert target.project is not None
+            parts.workspaces.prepare(running, target.project, listener)
+            return running.control.call(calls.EditSetup(target.project, cell, remove))
+
+        return parts.runtimes.with_runtime(target, edit, listener)

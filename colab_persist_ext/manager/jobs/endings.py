@@ -1,0 +1,114 @@
+"""Did the work end before its runtime went away? The one answer, and what `--retries` does with it.
+
+Only a checkpoint can say for sure. Where none can be read, work that was seen to run a moment
+before the loss counts as cut off, and any other is unknown.
+"""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import TypeVar
+
+from colab_persist_ext.base.logs import logged
+from colab_persist_ext.checkpoints import Repository
+from colab_persist_ext.errors import ColabPersistError
+from colab_persist_ext.events import Listener, notice
+from colab_persist_ext.manager.connection.runtime import Runtime
+from colab_persist_ext.manager.connection.stores import Stores
+from colab_persist_ext.manager.ledger.database import Ledger
+from colab_persist_ext.manager.ledger.rows import Allocation, JobRow
+from colab_persist_ext.manager.ledger.states import State
+from colab_persist_ext.manager.lifecycle.runtimes import CutOffError, Runtimes
+from colab_persist_ext.manager.lifecycle.stopping import Stopping
+from colab_persist_ext.manager.lifecycle.workspaces import Workspaces
+from colab_persist_ext.manager.settings import Settings
+from colab_persist_ext.manager.transfers.work import Work
+from colab_persist_ext.protocol import calls
+from colab_persist_ext.protocol.job_files import cut_off, read_stored_job
+from colab_persist_ext.protocol.records import FOLLOWER_SECONDS, JobRecord
+
+T = TypeVar("T")
+_JUST_SEEN_SECONDS = 30
+
+
+@dataclass
+class Endings:
+    _settings: Settings
+    _ledger: Ledger
+    _stores: Stores
+    _runtimes: Runtimes
+    _workspaces: Workspaces
+    _stopping: Stopping
+
+    def after_loss(self, row: JobRow, seen_running_at: float) -> JobRecord | None:
+        """How a job or a cell ended whose runtime is gone. `None` if that is unknown."""
+        if (allocation := self._ledger.get(Allocation, row.allocation)) is None:
+            return None
+        if record := self._stored_record(allocation, row):
+            return record
+        # A runtime that went any later may have finished, saved and released itself unseen.
+        soonest = FOLLOWER_SECONDS if row.stop_after else _JUST_SEEN_SECONDS
+        was_just_seen = time.time() < seen_running_at + min(soonest, self._settings.idle_seconds)
+        if allocation.state == State.LOST and was_just_seen:
+            return cut_off(JobRecord(row.id, row.project, "running"))
+        return None
+
+    def with_retries(
+        self,
+        work: Work,
+        attempt: Callable[[bool], T],
+        already_ended: Callable[[JobRecord, Runtime], T],
+        listener: Listener,
+    ) -> T:
+        """Make `attempt` again each time it raises `CutOffError`, `work.retries` times at most.
+
+        It is told whether it is the last. Before each retry, the new runtime reads the checkpoint.
+        If that shows that the work had ended after all, `already_ended` gives the result instead.
+        """
+        for _ in range(work.retries):
+            try:
+                return attempt(False)
+            except CutOffError as error:
+                lost = error.work
+            text = "The runtime went away. Getting a new one, to go on from the last checkpoint."
+            listener(notice("retrying", text))
+            record, runtime = self._read_on_new_runtime(work, lost, listener)
+            if record and "reclaimed" not in record.troubles:
+                listener(notice("already_ended", "The work had ended by then, so it is not rerun."))
+                return already_ended(record, runtime)
+        return attempt(True)
+
+    def _read_on_new_runtime(
+        self, work: Work, id: str, listener: Listener
+    ) -> tuple[JobRecord | None, Runtime]:
+        used: list[Runtime] = []
+
+        def read(runtime: Runtime) -> tuple[JobRecord | None, Runtime]:
+            used.append(runtime)
+            work.lend_secrets(runtime)
+            self._workspaces.prepare(
+                runtime, work.project, listener, work.target.kernel, work.in_content
+            )
+            return runtime.control.call(calls.StoredJob(work.project, id)), runtime
+
+        try:
+            return self._runtimes.with_runtime(work.target, read, listener)
+        except BaseException:
+            if work.stop and used:
+                self._stopping.stop_after_failure(used[-1].allocation, listener)
+            raise
+
+    def _stored_record(self, allocation: Allocation, row: JobRow) -> JobRecord | None:
+        """From the store itself, or through another runtime that has it mounted."""
+        if allocation.store is None:
+            return None
+        with logged(ColabPersistError):
+            if store := self._stores.direct(allocation.store):
+                record = read_stored_job(Repository(store, row.project), row.id)
+                if record and record.checkpoint:
+                    return replace(record, checkpoint=allocation.storage.stamp(record.checkpoint))
+            for other in self._ledger.allocations((State.ACTIVE,), store=allocation.store):
+                return self._runtimes.reach(other).control.call(
+                    calls.StoredJob(row.project, row.id)
+                )
+        return None

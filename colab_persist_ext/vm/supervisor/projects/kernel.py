@@ -1,0 +1,142 @@
+"""What the supervisor knows of a project's kernel: its process, and its work that is unsaved."""
+
+import json
+import math
+import os
+import time
+from dataclasses import replace
+from pathlib import Path
+
+from colab_persist_ext.base.drafts import write_atomically
+from colab_persist_ext.base.locks import Lock
+from colab_persist_ext.protocol import wire
+from colab_persist_ext.protocol.layout import Layout
+from colab_persist_ext.protocol.records import CellMark, CellOutcome
+from colab_persist_ext.vm.kernels import Kernel
+
+_KEPT_CELLS = 30
+
+
+class ProjectKernel:
+    """Cells, captures and uploads report here. It has its own lock, so none waits for a save."""
+
+    def __init__(self, layout: Layout, project: str) -> None:
+        self._record = layout.kernel_record(project)
+        self._log_file = layout.state(project) / "latest-cells.json"
+        self._lock = Lock()  # Owns all that follows.
+        self._kernel = Kernel.recorded_in(self._record)
+        self._newcomer: Kernel | None = None
+        self._unsaved_cells = self._logged_cells = self._read_log()
+        self._last_cells: dict[str, tuple[str, CellOutcome]] = {}  # By client, with the cell's id.
+        self._changed_modules: set[str] = set()
+        self.last_upload = ""  # A token that changes with each upload.
+        self.environment: dict[str, str] = {}  # It may hold secrets, so it is never written.
+        self.has_changed = self._kernel is not None  # Whether a cell ran since the last full save.
+        self.current_at = time.monotonic()  # When the saved variables were last up to date.
+        self.captured_at = time.time()  # The moment that the last capture shows.
+
+    @property
+    def running(self) -> Kernel | None:
+        """The kernel that has the project's variables, and takes its cells."""
+        return _if_alive(self._kernel)
+
+    @property
+    def newcomer(self) -> Kernel | None:
+        """A kernel that still waits for the variables."""
+        return _if_alive(self._newcomer)
+
+    @property
+    def has_unsaved_cells(self) -> bool:
+        return bool(self._unsaved_cells)
+
+    @property
+    def is_in_a_cell(self) -> bool:
+        return any(mark.ended_at is None for mark in self._unsaved_cells[-1:])
+
+    def register(self, kernel: Kernel, awaits_variables: bool) -> None:
+        with self._lock:
+            if awaits_variables:
+                self._newcomer = kernel
+            else:
+                self._kernel = kernel
+                write_atomically(self._record, wire.dumps(kernel))
+
+    def dismiss(self) -> None:
+        with self._lock:
+            self._kernel, self.has_changed = None, False
+            self._record.unlink(missing_ok=True)
+
+    def note_cell_began(self, id: str, label: str) -> None:
+        with self._lock:
+            mark = CellMark(id, label, time.time())
+            self._unsaved_cells = [*self._unsaved_cells[1 - _KEPT_CELLS :], mark]
+            self.has_changed, self.current_at = True, time.monotonic()
+
+    def note_cell_ended(self, id: str) -> None:
+        with self._lock:
+            self._unsaved_cells = [
+                replace(mark, ended_at=time.time()) if mark.id == id else mark
+                for mark in self._unsaved_cells
+            ]
+
+    def note_capture(self, moment: float) -> None:
+        """The saved variables now hold the work of the cells that had ended by `moment`."""
+        with self._lock:
+            self.captured_at, self.current_at = moment, time.monotonic()
+            self._unsaved_cells = self._cells_after(moment)
+
+    def note_saved(self) -> None:
+        with self._lock:
+            self.has_changed = False
+
+    def note_environment(self, variables: dict[str, str]) -> None:
+        with self._lock:
+            self.environment = variables
+
+    def note_upload(self, files: list[Path]) -> None:
+        with self._lock:
+            self.last_upload = os.urandom(6).hex()
+            self._changed_modules.update(str(file) for file in files if file.suffix == ".py")
+
+    def note_outcome(self, client: str, id: str, outcome: CellOutcome) -> None:
+        """Each client's last one goes into a checkpoint, in case that client slept through it."""
+        with self._lock:
+            self._last_cells[client] = id, outcome
+
+    def take_outcomes(self) -> list[tuple[str, CellOutcome]]:
+        with self._lock:
+            taken, self._last_cells = self._last_cells, {}
+            return list(taken.values())
+
+    def take_changed_modules(self) -> tuple[str, ...]:
+        with self._lock:
+            taken, self._changed_modules = self._changed_modules, set()
+            return tuple(taken)
+
+    def take_unsaved_cells(self, saved_at: float | None = None) -> tuple[CellMark, ...]:
+        """Those whose work the variables of `saved_at` lack. The user hears of each only once."""
+        with self._lock:
+            taken, self._unsaved_cells = self._cells_after(saved_at or 0), []
+            return tuple(taken)
+
+    def write_log(self) -> None:
+        """Put the unsaved cells into the next checkpoint, so that a resume can name them."""
+        with self._lock:
+            if self._unsaved_cells != self._logged_cells:
+                write_atomically(self._log_file, wire.dumps(self._unsaved_cells))
+                self._logged_cells = self._unsaved_cells
+
+    def reload_log(self) -> None:
+        with self._lock:
+            self._unsaved_cells = self._logged_cells = self._read_log()
+
+    def _cells_after(self, moment: float) -> list[CellMark]:
+        return [mark for mark in self._unsaved_cells if (mark.ended_at or math.inf) > moment]
+
+    def _read_log(self) -> list[CellMark]:
+        stored = json.loads(self._log_file.read_bytes()) if self._log_file.exists() else []
+        return [wire.decode(CellMark, mark) for mark in stored]
+
+
+def _if_alive(kernel: Kernel | None) -> Kernel | None:
+    return kernel if kernel and kernel.is_alive() else None
