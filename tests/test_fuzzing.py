@@ -26,14 +26,13 @@ from colab_persist_ext.manager.history.old_archives import BadArchiveError, OldA
 from colab_persist_ext.notebook import (
     account_magics,
     arguments,
-    base,
     default_magics,
     project_magics,
     run_magics,
     runtime_magics,
     storage_magics,
 )
-from colab_persist_ext.presentation.options import hardware_of, wait_of
+from colab_persist_ext.presentation.flags import hardware_of, wait_of
 from colab_persist_ext.protocol import blobs, calls, records, wire
 from colab_persist_ext.vm import values
 from tests.account.test_import import write_archive
@@ -264,7 +263,7 @@ def test_magic_lines():
             parser = chance.choice(parsers)
             words = chance.choices([*parser.flags() * 2, *odd], k=chance.randrange(6))
             line = "".join(word + chance.choice([" ", " ", " ", "=", ""]) for word in words)
-            options = base._parse(parser, arguments.split(line, {"x": 1}))
+            options = parser.parse(arguments.split(line, {"x": 1}))
             if hasattr(options, "gpu"):
                 hardware_of(options, "L4")
                 assert 0 <= wait_of(options) < math.inf

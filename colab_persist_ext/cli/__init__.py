@@ -10,6 +10,7 @@ from dataclasses import asdict
 
 from colab_persist_ext.base import logs
 from colab_persist_ext.cli import runtimes
+from colab_persist_ext.cli.command import Command
 from colab_persist_ext.cli.parser import parse
 from colab_persist_ext.cli.terminal import Answer, Terminal
 from colab_persist_ext.errors import ColabPersistError, InvalidRequestError
@@ -50,8 +51,8 @@ def _answer(options: Namespace, terminal: Terminal) -> Answer:
         from colab_persist_ext.manager.session import SessionManager  # Slow to load.
 
         with SessionManager(**settings) as manager:
-            answer: Answer = options.command(options, manager, terminal)
-            return answer
+            command: Command = options.command
+            return command.run(options, manager, terminal)
     except ColabPersistError as error:
         code = _MISUSED if isinstance(error, InvalidRequestError) else _FAILED
         return terminal.fail(type(error).__name__, str(error), code)

@@ -7,14 +7,17 @@ from argparse import Namespace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from colab_persist_ext.cli.command import command
 from colab_persist_ext.cli.terminal import Answer, Terminal
-from colab_persist_ext.manager.arguments import Overwrite
+from colab_persist_ext.presentation import flags
+from colab_persist_ext.presentation.flags import Flag
 from colab_persist_ext.presentation.tables import files_table
 
 if TYPE_CHECKING:
     from colab_persist_ext.manager.session import SessionManager
 
 
+@command("ls", flags.LS)
 def ls(options: Namespace, manager: SessionManager, terminal: Terminal) -> Answer:
     """List a project's files: on its runtime, or else in its newest checkpoint."""
     listing = manager.files(
@@ -23,19 +26,23 @@ def ls(options: Namespace, manager: SessionManager, terminal: Terminal) -> Answe
     return Answer(listing, files_table(listing).text)
 
 
+@command("get", flags.GET)
 def get(options: Namespace, manager: SessionManager, terminal: Terminal) -> Answer:
     """Copy files from there."""
     copied = manager.get(
         options.remote,
         options.local,
         at=options.at,
-        overwrite=_overwrite(options),
+        overwrite=options.overwrite,
         listener=terminal.report,
         **_where(options),
     )
     return Answer(copied)
 
 
+@command(
+    "put", flags.PUT, Flag("paths", metavar="PATH", nargs="+"), usage="[options] LOCAL... [REMOTE]"
+)
 def put(options: Namespace, manager: SessionManager, terminal: Terminal) -> Answer:
     """Copy files into the workspace of a running runtime."""
     *paths, last = options.paths
@@ -46,7 +53,7 @@ def put(options: Namespace, manager: SessionManager, terminal: Terminal) -> Answ
         manager.put(
             path,
             f"{remote}/{Path(path).name}" if remote and len(paths) > 1 else remote,
-            overwrite=_overwrite(options),
+            overwrite=options.overwrite,
             listener=terminal.report,
             **_where(options),
         )
@@ -57,7 +64,3 @@ def put(options: Namespace, manager: SessionManager, terminal: Terminal) -> Answ
 
 def _where(options: Namespace) -> dict[str, Any]:
     return {"project": options.project, "runtime": options.runtime}
-
-
-def _overwrite(options: Namespace) -> Overwrite:
-    return "always" if options.force else "older"

@@ -6,10 +6,19 @@ from argparse import Namespace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from colab_persist_ext.cli.command import command
 from colab_persist_ext.cli.terminal import Answer, Terminal
 from colab_persist_ext.errors import InvalidRequestError
 from colab_persist_ext.manager.results import Caller, Job
-from colab_persist_ext.presentation.options import hardware_of, parameters_of, sweep_of, wait_of
+from colab_persist_ext.presentation import flags
+from colab_persist_ext.presentation.flags import (
+    Flag,
+    OneOf,
+    hardware_of,
+    parameters_of,
+    sweep_of,
+    wait_of,
+)
 from colab_persist_ext.presentation.remedies import for_terminal, worded
 from colab_persist_ext.presentation.tables import jobs_table, trials_table
 from colab_persist_ext.presentation.text import job_text, log_text, sweep_notes
@@ -21,6 +30,16 @@ if TYPE_CHECKING:
 _EXIT_CODES = {"timed_out": 124, "cancelled": 130}  # As `timeout` and a shell have them.
 
 
+@command(
+    "run",
+    flags.RUN,
+    flags.KEEP,
+    flags.SCRIPT,
+    Flag("-o", "--output", metavar="OUT", type=Path, help="a notebook's executed copy"),
+    Flag("--checkpoint-seconds", metavar="S", type=float, help="time between saves"),
+    usage="[options] SCRIPT [-- ARGS]",
+    takes_arguments=True,
+)
 def run(options: Namespace, manager: SessionManager, terminal: Terminal) -> Answer:
     """Run a script or a notebook as a job, then save and release the runtime."""
     started = manager.run_script(
@@ -49,11 +68,13 @@ def run(options: Namespace, manager: SessionManager, terminal: Terminal) -> Answ
     return _ending(started, terminal)
 
 
+@command(
+    "sweep", flags.SWEEP, usage="--grid K=V1,V2 [options] SCRIPT [-- ARGS]", takes_arguments=True
+)
 def sweep(options: Namespace, manager: SessionManager, terminal: Terminal) -> Answer:
     """Run a script or a notebook once for each combination, then save and release."""
     done = manager.sweep(
         options.script,
-        arguments=options.arguments,
         project=options.project,
         hardware=hardware_of(options, manager.accelerator),
         wait=wait_of(options),
@@ -68,6 +89,7 @@ def sweep(options: Namespace, manager: SessionManager, terminal: Terminal) -> An
     return Answer(done, trials_table(done.trials).text, code)
 
 
+@command("job", flags.JOB, OneOf(flags.FOLLOW, flags.CANCEL))
 def job(options: Namespace, manager: SessionManager, terminal: Terminal) -> Answer:
     """List jobs, or show, follow or cancel one."""
     if options.id is None:

@@ -4,23 +4,34 @@ from __future__ import annotations
 
 import sys
 from argparse import Namespace
+from pathlib import Path
 from typing import TYPE_CHECKING
 
+from colab_persist_ext.cli.command import command
 from colab_persist_ext.cli.terminal import Answer, Terminal
 from colab_persist_ext.errors import InvalidRequestError
 from colab_persist_ext.manager.arguments import parse_duration
+from colab_persist_ext.presentation import flags
+from colab_persist_ext.presentation.flags import Flag, switch
 from colab_persist_ext.presentation.tables import projects_table, spending_table
 
 if TYPE_CHECKING:
     from colab_persist_ext.manager.session import SessionManager
 
 
+@command("projects")
 def projects(options: Namespace, manager: SessionManager, terminal: Terminal) -> Answer:
     """List projects, or copy, remove or import one."""
     found = manager.projects(listener=terminal.listen)
     return Answer(found, projects_table(found).text)
 
 
+@command(
+    "projects copy",
+    Flag("source", metavar="A"),
+    Flag("name", metavar="B"),
+    Flag("--at", metavar="ID", default="latest", help="default: the newest"),
+)
 def projects_copy(options: Namespace, manager: SessionManager, terminal: Terminal) -> Answer:
     """Start project B from a checkpoint of project A, with its variables."""
     return Answer(
@@ -28,6 +39,7 @@ def projects_copy(options: Namespace, manager: SessionManager, terminal: Termina
     )
 
 
+@command("projects remove", Flag("name", metavar="A"), switch("--yes", "do not ask"))
 def projects_remove(options: Namespace, manager: SessionManager, terminal: Terminal) -> Answer:
     """Delete every checkpoint of a project."""
     if not options.yes:
@@ -39,6 +51,7 @@ def projects_remove(options: Namespace, manager: SessionManager, terminal: Termi
     return Answer(manager.remove_project(options.name, listener=terminal.report))
 
 
+@command("projects import", flags.PROJECT, Flag("folder", metavar="DIR", type=Path))
 def projects_import(options: Namespace, manager: SessionManager, terminal: Terminal) -> Answer:
     """Make checkpoints of the archives of the older colab-persist."""
     done = manager.import_projects(
@@ -47,6 +60,7 @@ def projects_import(options: Namespace, manager: SessionManager, terminal: Termi
     return Answer(done, exit_code=int(bool(done.refused)))
 
 
+@command("usage", flags.USAGE)
 def usage(options: Namespace, manager: SessionManager, terminal: Terminal) -> Answer:
     """Show time and units by day, project and hardware."""
     spending = manager.spending(parse_duration(options.since))

@@ -4,12 +4,20 @@ from __future__ import annotations
 
 from argparse import Namespace
 from collections.abc import Callable
+from pathlib import Path
 from typing import TYPE_CHECKING
 
+from colab_persist_ext.cli.command import command
 from colab_persist_ext.cli.terminal import Answer, Terminal
 from colab_persist_ext.errors import InvalidRequestError
 from colab_persist_ext.manager.results import Checkpoint
-from colab_persist_ext.presentation.options import hardware_of, wait_of
+from colab_persist_ext.presentation import flags
+from colab_persist_ext.presentation.flags import (
+    Flag,
+    OneOf,
+    hardware_of,
+    wait_of,
+)
 from colab_persist_ext.presentation.remedies import for_terminal, worded
 from colab_persist_ext.presentation.tables import history_table
 from colab_persist_ext.presentation.text import status_text
@@ -19,7 +27,10 @@ if TYPE_CHECKING:
     from colab_persist_ext.manager.folder_manager import FolderManager
     from colab_persist_ext.manager.session import SessionManager
 
+_STORE = Flag("--store", metavar="FOLDER", help="use this store, and no runtime")
 
+
+@command("start", flags.START)
 def start(options: Namespace, manager: SessionManager, terminal: Terminal) -> Answer:
     """Start a runtime, or reuse the running one."""
     wanted = hardware_of(options, manager.accelerator)
@@ -30,12 +41,14 @@ def start(options: Namespace, manager: SessionManager, terminal: Terminal) -> An
     return Answer({"runtime": options.runtime, "hardware": hardware}, text)
 
 
+@command("status", flags.PROJECT)
 def status(options: Namespace, manager: SessionManager, terminal: Terminal) -> Answer:
     """Show runtimes, jobs and the last checkpoint."""
     found = manager.status(project=options.project, listener=terminal.listen)
     return Answer(found, status_text(worded(found, for_terminal)))
 
 
+@command("mount", flags.RUNTIME)
 def mount(options: Namespace, manager: SessionManager, terminal: Terminal) -> Answer:
     """Give a running runtime consent for Drive, and mount it."""
     store = manager.mount(runtime=options.runtime, listener=terminal.listen)
@@ -44,6 +57,7 @@ def mount(options: Namespace, manager: SessionManager, terminal: Terminal) -> An
     return Answer({"runtime": options.runtime, "store": store, "mounted": mounted}, text)
 
 
+@command("restart", flags.RESTART)
 def restart(options: Namespace, manager: SessionManager, terminal: Terminal) -> Answer:
     """Give a project a new kernel, with its variables."""
     manager.restart(
@@ -55,12 +69,20 @@ def restart(options: Namespace, manager: SessionManager, terminal: Terminal) -> 
     return Answer({"runtime": options.runtime, "project": options.project or manager.project})
 
 
+@command("stop", flags.STOP)
 def stop(options: Namespace, manager: SessionManager, terminal: Terminal) -> Answer:
     """Save, release the runtime, and verify that it is gone."""
     done = manager.stop(runtime=options.runtime, discard=options.discard, listener=terminal.report)
     return Answer(done, exit_code=int(done.has_failed))
 
 
+@command(
+    "save",
+    flags.SAVE,
+    flags.PROJECT,
+    Flag("--from", dest="folder", metavar="DIR", type=Path, help="a local folder"),
+    _STORE,
+)
 def save(options: Namespace, manager: SessionManager, terminal: Terminal) -> Answer:
     """Make a durable checkpoint of a runtime's projects, or of a local folder."""
     if options.folder is not None or options.store is not None:
@@ -68,6 +90,7 @@ def save(options: Namespace, manager: SessionManager, terminal: Terminal) -> Ans
     return _saved(manager.save(options.message, runtime=options.runtime, listener=terminal.report))
 
 
+@command("checkpoints", flags.CHECKPOINTS, _STORE)
 def checkpoints(options: Namespace, manager: SessionManager, terminal: Terminal) -> Answer:
     """List a project's checkpoints, newest first."""
     history = manager.checkpoints(
@@ -82,6 +105,7 @@ def checkpoints(options: Namespace, manager: SessionManager, terminal: Terminal)
     return Answer(history, history_table(history).text, int(bool(damaged)))
 
 
+@command("restore", flags.RESTORE, OneOf(flags.TO, flags.REPLACE), _STORE)
 def restore(options: Namespace, manager: SessionManager, terminal: Terminal) -> Answer:
     """Restore a checkpoint into a running runtime's workspace, or into a local folder."""
     restored = manager.restore(

@@ -1,4 +1,4 @@
-"""The commands that sign in, check the set-up, and serve agents."""
+"""The commands that sign in, check the set-up, install the Jupyter kernel, and serve agents."""
 
 from __future__ import annotations
 
@@ -7,14 +7,25 @@ import sys
 from argparse import Namespace
 from typing import TYPE_CHECKING
 
+from colab_persist_ext.cli.command import command
 from colab_persist_ext.cli.terminal import Answer, Terminal
-from colab_persist_ext.errors import SignInError
+from colab_persist_ext.errors import InvalidRequestError, SignInError
+from colab_persist_ext.manager.arguments import check_name
+from colab_persist_ext.presentation import flags
+from colab_persist_ext.presentation.flags import (
+    Flag,
+    hardware_of,
+    switch,
+    wait_of,
+)
 from colab_persist_ext.presentation.remedies import for_terminal
+from colab_persist_ext.providers.hardware import Hardware
 
 if TYPE_CHECKING:
     from colab_persist_ext.manager.session import SessionManager
 
 
+@command("login", flags.LOGIN, has_json=False)
 def login(options: Namespace, manager: SessionManager, terminal: Terminal) -> Answer:
     """Sign in to Google."""
 
@@ -31,6 +42,19 @@ def login(options: Namespace, manager: SessionManager, terminal: Terminal) -> An
     return Answer(None)
 
 
+@command(
+    "doctor",
+    switch("--live", "also try it all on a CPU runtime"),
+    switch("--report", "add the logs, for a bug report"),
+    Flag(
+        "--unwatched",
+        metavar="MINUTES",
+        type=float,
+        nargs="?",
+        const=45,
+        help="with --live, see if a job keeps its runtime this long with no client (default: 45)",
+    ),
+)
 def doctor(options: Namespace, manager: SessionManager, terminal: Terminal) -> Answer:
     """Check the set-up. Only --live spends anything."""
     checks = manager.doctor(
@@ -48,6 +72,37 @@ def doctor(options: Namespace, manager: SessionManager, terminal: Terminal) -> A
     return Answer(data, "\n".join(lines), int(not healthy))
 
 
+@command("kernel install", flags.WORK)
+def kernel_install(options: Namespace, manager: SessionManager, terminal: Terminal) -> Answer:
+    """Add a Jupyter kernel whose cells run on Colab."""
+    from colab_persist_ext.kernel.spec import install_spec
+
+    hardware = hardware_of(options, manager.accelerator) or Hardware.parse(manager.accelerator)
+    chosen = {
+        "--project": options.project and check_name("project", options.project),
+        "--runtime": options.runtime != "default" and check_name("runtime", options.runtime),
+        "--provider": options.provider and check_name("provider", options.provider),
+    }
+    flags = [f"{flag}={value}" for flag, value in chosen.items() if value]
+    if not all(name.isidentifier() for name in options.secret):
+        raise InvalidRequestError("Give --secret the name of an environment variable.")
+    flags += [f"--secret={name}" for name in options.secret]
+    flags += [f"--wait={wait_of(options):.0f}"] * bool(options.wait)
+    name, title = install_spec(hardware, list(filter(None, chosen.values())), flags)
+    text = f'Installed the kernel {name}. Choose "{title}" in JupyterLab or VS Code.'
+    return Answer({"name": name, "display_name": title}, text)
+
+
+@command("kernel remove", Flag("name", metavar="NAME"))
+def kernel_remove(options: Namespace, manager: SessionManager, terminal: Terminal) -> Answer:
+    """Remove such a kernel. Its projects stay."""
+    from colab_persist_ext.kernel.spec import remove_spec
+
+    remove_spec(options.name)
+    return Answer({"name": options.name}, f"Removed the kernel {options.name}.")
+
+
+@command("mcp", flags.MCP, has_json=False)
 def mcp(options: Namespace, manager: SessionManager, terminal: Terminal) -> Answer:
     """Serve agents over MCP, on stdin and stdout."""
     from colab_persist_ext.mcp_server.server import serve_stdio  # It takes a second to import.

@@ -13,12 +13,15 @@ from contextlib import contextmanager, nullcontext
 from typing import TYPE_CHECKING
 
 from colab_persist_ext.base.logs import logged
+from colab_persist_ext.cli.command import command
 from colab_persist_ext.cli.terminal import Answer, Terminal
+from colab_persist_ext.presentation import flags
 
 if TYPE_CHECKING:
     from colab_persist_ext.manager.session import SessionManager
 
 
+@command("forward", flags.FORWARD, has_json=False)
 def forward(options: Namespace, manager: SessionManager, terminal: Terminal) -> Answer:
     """Serve a runtime's port on this computer, until Ctrl-C."""
     served = manager.forward(options.port, runtime=options.runtime)
@@ -30,6 +33,14 @@ def forward(options: Namespace, manager: SessionManager, terminal: Terminal) -> 
     return Answer(None)
 
 
+@command(
+    "shell",
+    flags.PROJECT,
+    flags.RUNTIME,
+    usage="[options] [-- COMMAND]",
+    has_json=False,
+    takes_arguments=True,
+)
 def shell(options: Namespace, manager: SessionManager, terminal: Terminal) -> Answer:
     """Open a terminal in the workspace, or run the command that follows --."""
     is_terminal = sys.platform != "win32" and sys.stdin.isatty() and sys.stdout.isatty()

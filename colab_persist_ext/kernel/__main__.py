@@ -7,11 +7,13 @@ from ipykernel.kernelapp import IPKernelApp
 
 from colab_persist_ext.kernel.lifetime import KernelLifetime
 from colab_persist_ext.notebook import load
-from colab_persist_ext.notebook.default_magics import defaults_parser
+from colab_persist_ext.notebook.arguments import Parser
+from colab_persist_ext.notebook.default_magics import DEFAULTS
+from colab_persist_ext.presentation.flags import Flag
 
 
 def main() -> None:
-    parser = defaults_parser("kernel").option("--provider")
+    parser = Parser("kernel", DEFAULTS, Flag("--provider"))
     options, theirs = parser.parse_known_args()
     application = IPKernelApp.instance()
     application.initialize(theirs)

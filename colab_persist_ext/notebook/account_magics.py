@@ -11,7 +11,8 @@ from colab_persist_ext.errors import InvalidRequestError, SignInError
 from colab_persist_ext.notebook.arguments import Parser
 from colab_persist_ext.notebook.base import ManagerMagics, magic
 from colab_persist_ext.notebook.view import CellView
-from colab_persist_ext.presentation import style
+from colab_persist_ext.presentation import flags, style
+from colab_persist_ext.presentation.flags import switch
 
 if TYPE_CHECKING:
     from colab_persist_ext.mcp_server.http import HttpServer
@@ -22,7 +23,7 @@ class AccountMagics(ManagerMagics):
     _server: "HttpServer | None" = None
 
     @line_magic
-    @magic(Parser("%colab_login").option("--client-file", metavar="F", help="your OAuth client"))
+    @magic(Parser("%colab_login", flags.LOGIN))
     def colab_login(self, options: Namespace, view: CellView) -> None:
         """Sign in to Google: open the link that appears, and paste back the code."""
         self.manager.login(
@@ -36,11 +37,7 @@ class AccountMagics(ManagerMagics):
             view.say(f"Using {sign_in.source}. {sign_in.detail}", style.GOOD)
 
     @line_magic
-    @magic(
-        Parser("%colab_mcp")
-        .option("--root", action="append", metavar="DIR", help="where agents may read and write")
-        .flag("--stop", "stop serving")
-    )
+    @magic(Parser("%colab_mcp", flags.MCP, switch("--stop", "stop serving")))
     def colab_mcp(self, options: Namespace, view: CellView) -> None:
         """Serve this notebook's manager to agents, over HTTP on loopback."""
         from colab_persist_ext.mcp_server.http import serve

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 from IPython.utils.text import DollarFormatter
 
 from colab_persist_ext.errors import InvalidRequestError
-from colab_persist_ext.presentation.options import add_hardware
+from colab_persist_ext.presentation.flags import Flags, add_flags, near_flag
 
 # A quote counts only at the start of a word or a value, and a backslash never does, so that
 # C:\Users\O'Brien\ arrives as it was typed.
@@ -44,52 +44,31 @@ def _expand(word: str, namespace: Mapping[str, Any]) -> str:
 
 
 class Parser(argparse.ArgumentParser):
-    def __init__(self, magic: str) -> None:
+    """A magic's flags. With `takes_arguments`, whatever follows `--` belongs to a script."""
+
+    def __init__(self, magic: str, *flags: Flags, takes_arguments: bool = False) -> None:
         super().__init__(prog=magic, add_help=False, allow_abbrev=False)
+        self._takes_arguments = takes_arguments
+        add_flags(self, flags)
+
+    def parse(self, words: list[str]) -> argparse.Namespace:
+        end = words.index("--") if self._takes_arguments and "--" in words else len(words)
+        options, unknown = self.parse_known_args(words[:end])
+        if unknown:
+            if hint := near_flag(unknown[0], self.flags()):
+                raise InvalidRequestError(hint)
+            problem = f"Unrecognized arguments: {' '.join(unknown)}"
+            if getattr(options, "script", None):
+                problem += ". A script's own go after --, and lists of names take no spaces"
+            self.error(problem)
+        options.arguments = words[end + 1 :]
+        return options
 
     def error(self, message: str) -> NoReturn:
         usage = " ".join(self.format_usage().split()).removeprefix("usage: ")
         raise InvalidRequestError(f"{message[0].upper()}{message[1:]}. Use {usage}")
 
-    def option(self, *names: str, **details: Any) -> "Parser":
-        self.add_argument(*names, **details)
-        return self
-
-    def flag(self, name: str, help: str) -> "Parser":
-        return self.option(name, action="store_true", help=help)
-
-    def runtime(self) -> "Parser":
-        return self.option("-r", "--runtime", help="the runtime's name")
-
-    def project(self) -> "Parser":
-        return self.option("-p", "--project", help="the project's name")
-
-    def checkpoint(self) -> "Parser":
-        return self.option("--at", metavar="ID", help="read this checkpoint")
-
-    def source(self) -> "Parser":
-        return self.option(
-            "--source", metavar="DIR", help="a local project to mirror into the workspace"
-        )
-
-    def secrets(self) -> "Parser":
-        return self.listing(
-            "--secret", metavar="NAME", help="environment variables to pass, masked"
-        )
-
-    def listing(self, flag: str, metavar: str = "a,b", **details: Any) -> "Parser":
-        return self.option(
-            flag, type=_names, action="extend", default=[], metavar=metavar, **details
-        )
-
     def flags(self) -> list[str]:
+        """The spellings that a user may type, for completion and hints."""
         shown = (action for action in self._actions if action.help != argparse.SUPPRESS)
         return [flag for action in shown for flag in action.option_strings]
-
-    def hardware(self) -> "Parser":
-        add_hardware(self)
-        return self
-
-
-def _names(text: str) -> list[str]:
-    return [name.strip() for name in text.split(",") if name.strip()]

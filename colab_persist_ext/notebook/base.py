@@ -1,6 +1,5 @@
 """What every magic does around its one call to the manager."""
 
-import argparse
 import functools
 import inspect
 from collections.abc import Callable
@@ -14,7 +13,6 @@ from colab_persist_ext.manager.session import SessionManager
 from colab_persist_ext.notebook.arguments import Parser, split
 from colab_persist_ext.notebook.context import NotebookContext
 from colab_persist_ext.notebook.view import CellView
-from colab_persist_ext.presentation.options import near_flag
 from colab_persist_ext.presentation.remedies import for_notebook
 
 
@@ -36,7 +34,7 @@ def magic(
         def run(self: ManagerMagics, line: str, *cell: str | None) -> None:
             is_automatic = False
             try:
-                options = _parse(parser, split(line, self.shell.user_ns))
+                options = parser.parse(split(line, self.shell.user_ns))
                 if takes_defaults:
                     self.context.fill(options)
                 is_automatic = getattr(options, "automatic", False)
@@ -62,19 +60,3 @@ def magic(
         return no_var_expand(run)
 
     return decorate
-
-
-def _parse(parser: Parser, words: list[str]) -> argparse.Namespace:
-    """Whatever follows `--` belongs to a script, and arrives as `arguments`."""
-    takes_script = parser.get_default("arguments") == ()
-    end = words.index("--") if takes_script and "--" in words else len(words)
-    options, unknown = parser.parse_known_args(words[:end])
-    if unknown:
-        if hint := near_flag(unknown[0], parser.flags()):
-            raise InvalidRequestError(hint)
-        problem = f"Unrecognized arguments: {' '.join(unknown)}"
-        if takes_script and options.script:
-            problem += ". A script's own go after --, and lists of names take no spaces"
-        parser.error(problem)
-    options.arguments = words[end + 1 :]
-    return options

@@ -12,7 +12,7 @@ from colab_persist_ext.events import Listener
 from colab_persist_ext.manager.arguments import check_name, is_notebook
 from colab_persist_ext.manager.results import Caller
 from colab_persist_ext.manager.session import SessionManager
-from colab_persist_ext.presentation.options import hardware_of, wait_of
+from colab_persist_ext.presentation.flags import hardware_of, wait_of
 
 
 class NotebookContext:

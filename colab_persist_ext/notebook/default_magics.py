@@ -11,10 +11,11 @@ from colab_persist_ext.notebook.base import ManagerMagics, magic
 from colab_persist_ext.notebook.context import NotebookContext
 from colab_persist_ext.notebook.routing import CellRouter
 from colab_persist_ext.notebook.view import CellView
+from colab_persist_ext.presentation import flags
+from colab_persist_ext.presentation.flags import switch
 
-
-def defaults_parser(name: str) -> Parser:
-    return Parser(name).hardware().project().runtime().source().secrets()
+DEFAULTS = (flags.WORK, flags.SOURCE)
+_OFF = switch("--off", "run cells here again")
 
 
 @magics_class
@@ -26,7 +27,7 @@ class DefaultMagics(ManagerMagics):
         self._router = router
 
     @line_magic
-    @magic(defaults_parser("%colab_use"), takes_defaults=False)
+    @magic(Parser("%colab_use", DEFAULTS), takes_defaults=False)
     def colab_use(self, options: Namespace, view: CellView) -> None:
         """Set the defaults of this notebook's later magics, in place of those that it set before.
 
@@ -36,9 +37,7 @@ class DefaultMagics(ManagerMagics):
         view.say(f"Later magics use {self._describe()}.")
 
     @line_magic
-    @magic(
-        defaults_parser("%colab_auto").flag("--off", "run cells here again"), takes_defaults=False
-    )
+    @magic(Parser("%colab_auto", DEFAULTS, _OFF), takes_defaults=False)
     def colab_auto(self, options: Namespace, view: CellView) -> None:
         """Run every later cell on the runtime, in /content, but for those that start with %%local.
 

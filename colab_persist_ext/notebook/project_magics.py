@@ -8,8 +8,8 @@ from colab_persist_ext.manager.arguments import is_notebook, parse_duration
 from colab_persist_ext.notebook.arguments import Parser
 from colab_persist_ext.notebook.base import ManagerMagics, magic
 from colab_persist_ext.notebook.view import CellView
-from colab_persist_ext.presentation import style
-from colab_persist_ext.presentation.options import add_grid, sweep_of
+from colab_persist_ext.presentation import flags, style
+from colab_persist_ext.presentation.flags import Flag, sweep_of
 from colab_persist_ext.presentation.tables import (
     projects_table,
     spending_chart,
@@ -18,11 +18,7 @@ from colab_persist_ext.presentation.tables import (
 )
 from colab_persist_ext.presentation.text import sweep_notes
 
-_SWEEP = Parser("%colab_sweep").hardware().project().runtime().source().secrets()
-add_grid(_SWEEP)
-_SWEEP.option("-o", dest="rows", metavar="NAME", help="a variable for rows that make a DataFrame")
-_SWEEP.option("script", metavar="SCRIPT", help="or a notebook; a script's own arguments follow --")
-_SWEEP.set_defaults(arguments=())
+_ROWS = Flag("-o", dest="rows", metavar="NAME", help="a variable for rows that make a DataFrame")
 
 
 @magics_class
@@ -34,14 +30,14 @@ class ProjectMagics(ManagerMagics):
         view.show(projects_table(self.manager.projects(listener=view)))
 
     @line_magic
-    @magic(Parser("%colab_usage").option("--since", metavar="7d", default="7d"))
+    @magic(Parser("%colab_usage", flags.USAGE))
     def colab_usage(self, options: Namespace, view: CellView) -> None:
         """Show time and units by day, project and hardware."""
         spending = self.manager.spending(parse_duration(options.since))
         view.show(spending_table(spending), above=spending_chart(spending))
 
     @line_magic
-    @magic(_SWEEP)
+    @magic(Parser("%colab_sweep", flags.SWEEP, _ROWS, takes_arguments=True))
     def colab_sweep(self, options: Namespace, view: CellView) -> None:
         """Run a script or a notebook once for each combination, then save and release.
 
@@ -50,7 +46,6 @@ class ProjectMagics(ManagerMagics):
         is_own = is_notebook(options.script) and not options.project_was_named
         done = self.manager.sweep(
             options.script,
-            arguments=options.arguments,
             project=None if is_own else options.project,
             hardware=options.hardware,
             wait=options.wait,

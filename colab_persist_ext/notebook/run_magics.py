@@ -29,47 +29,25 @@ from colab_persist_ext.notebook.frames import framed
 from colab_persist_ext.notebook.routing import help_wanted
 from colab_persist_ext.notebook.view import CellView
 from colab_persist_ext.notebook.widget_relay import WidgetRelay
-from colab_persist_ext.presentation import style
-from colab_persist_ext.presentation.options import add_parameters, parameters_of
+from colab_persist_ext.presentation import flags, style
+from colab_persist_ext.presentation.flags import Flag, name_list, parameters_of, switch
 from colab_persist_ext.presentation.remedies import for_notebook, worded
 from colab_persist_ext.presentation.tables import jobs_table
 from colab_persist_ext.presentation.text import job_text, log_text, setup_text
 
-_RUN = (
-    Parser("%%colab_run")
-    .hardware()
-    .project()
-    .runtime()
-    .listing("-i", dest="inputs", help="variables to send")
-    .listing("-o", dest="outputs", help="variables to fetch, or a notebook's executed copy")
-    .source()
-    .secrets()
-    .option("--fetch", action="append", default=[], metavar="GLOB", help="files to bring back")
-    .option("--timeout", type=float, metavar="S", help="interrupt the code after this long")
-    .flag("--stop", "save and release afterwards, also after a failure")
-    .flag("--detach", "start a job and return")
-    .option(
-        "--retries", type=int, default=0, metavar="N", help="run again after a reclaim, this often"
-    )
-    .option("script", nargs="?", metavar="SCRIPT", help="with %%colab_run; its arguments follow --")
-    .option("--first-line", type=int, default=2, help=SUPPRESS)
-    .flag("--automatic", SUPPRESS)
+_RUN = Parser(
+    "%%colab_run",
+    flags.RUN,
+    name_list("-i", dest="inputs", help="variables to send"),
+    name_list("-o", dest="outputs", help="variables to fetch, or a notebook's executed copy"),
+    switch("--stop", "save and release afterwards, also after a failure"),
+    Flag("script", nargs="?", metavar="SCRIPT", help="with %%colab_run; its arguments follow --"),
+    Flag("--first-line", type=int, default=2, help=SUPPRESS),  # `CellRouter` adds these two.
+    switch("--automatic", SUPPRESS),
+    takes_arguments=True,
 )
-add_parameters(_RUN)
-_RUN.set_defaults(arguments=())
-_SETUP = (
-    Parser("%%colab_setup")
-    .hardware()
-    .project()
-    .runtime()
-    .secrets()
-    .flag("--remove", "take this cell out of the project's setup")
-)
-_JOB = (
-    Parser("%colab_job")
-    .option("id", nargs="?", metavar="ID")
-    .flag("--follow", "show its log until it ends")
-    .flag("--cancel", "end it and its children")
+_SETUP = Parser(
+    "%%colab_setup", flags.WORK, switch("--remove", "take this cell out of the project's setup")
 )
 
 
@@ -171,7 +149,7 @@ class RunMagics(ManagerMagics):
             raise _as_if_local(error, {}) from None
 
     @line_magic
-    @magic(_JOB)
+    @magic(Parser("%colab_job", flags.JOB, flags.FOLLOW, flags.CANCEL))
     def colab_job(self, options: Namespace, view: CellView) -> None:
         """List jobs and recent cells, or show, follow or cancel one. `last` is the newest.
 

@@ -11,6 +11,8 @@ from colab_persist_ext.notebook.base import ManagerMagics, magic
 from colab_persist_ext.notebook.dashboard import Dashboard
 from colab_persist_ext.notebook.frames import page_bundle
 from colab_persist_ext.notebook.view import CellView
+from colab_persist_ext.presentation import flags
+from colab_persist_ext.presentation.flags import switch
 from colab_persist_ext.presentation.remedies import for_notebook, worded
 from colab_persist_ext.presentation.text import status_text
 
@@ -20,7 +22,7 @@ class RuntimeMagics(ManagerMagics):
     _dashboard: Dashboard | None = None  # Only the newest keeps itself up to date.
 
     @line_magic
-    @magic(Parser("%colab_start").hardware().project().runtime())
+    @magic(Parser("%colab_start", flags.START, flags.PROJECT))
     def colab_start(self, options: Namespace, view: CellView) -> None:
         """Start a runtime, or reuse the running one. With -p, also restore that project.
 
@@ -45,7 +47,7 @@ class RuntimeMagics(ManagerMagics):
             self.manager.prepare(project=options.project, runtime=options.runtime, listener=view)
 
     @line_magic
-    @magic(Parser("%colab_switch").hardware().runtime())
+    @magic(Parser("%colab_switch", flags.HARDWARE, flags.RUNTIME))
     def colab_switch(self, options: Namespace, view: CellView) -> None:
         """Move to other hardware, with files, packages and variables.
 
@@ -62,7 +64,7 @@ class RuntimeMagics(ManagerMagics):
             self.context.set_layer("switch", {"hardware": hardware})
 
     @line_magic
-    @magic(Parser("%colab_restart").project().runtime().flag("--fresh", "without its variables"))
+    @magic(Parser("%colab_restart", flags.RESTART))
     def colab_restart(self, options: Namespace, view: CellView) -> None:
         """Give the project a new kernel, with its variables. It loads newly installed versions."""
         self.manager.restart(
@@ -70,7 +72,7 @@ class RuntimeMagics(ManagerMagics):
         )
 
     @line_magic
-    @magic(Parser("%colab_stop").runtime().flag("--discard", "lose whatever is not yet saved"))
+    @magic(Parser("%colab_stop", flags.STOP))
     def colab_stop(self, options: Namespace, view: CellView) -> None:
         """Save every project, release the runtime, and prove that it is gone.
 
@@ -80,7 +82,7 @@ class RuntimeMagics(ManagerMagics):
         result.check_release()
 
     @line_magic
-    @magic(Parser("%colab_status").project())
+    @magic(Parser("%colab_status", flags.PROJECT))
     def colab_status(self, options: Namespace, view: CellView) -> None:
         """Show every runtime, its costs, jobs and checkpoints. Looking keeps none awake."""
         status = worded(self.manager.status(project=options.project, listener=view), for_notebook)
@@ -92,12 +94,7 @@ class RuntimeMagics(ManagerMagics):
         self._dashboard = Dashboard(self.shell, self.manager, options.project, status)
 
     @line_magic
-    @magic(
-        Parser("%colab_forward")
-        .option("port", type=int, metavar="PORT")
-        .runtime()
-        .flag("--stop", "stop serving it")
-    )
+    @magic(Parser("%colab_forward", flags.FORWARD, switch("--stop", "stop serving it")))
     def colab_forward(self, options: Namespace, view: CellView) -> None:
         """Serve a port of the running runtime on this computer, and print its address.
 

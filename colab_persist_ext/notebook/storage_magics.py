@@ -7,22 +7,21 @@ from typing import Any
 from IPython.core.magic import line_magic, magics_class
 
 from colab_persist_ext.datasets import plan
-from colab_persist_ext.datasets.planning import CACHE_GIB, RESERVE_GIB
 from colab_persist_ext.errors import CheckpointError
 from colab_persist_ext.events import format_count
 from colab_persist_ext.notebook.arguments import Parser
 from colab_persist_ext.notebook.base import ManagerMagics, magic
 from colab_persist_ext.notebook.view import CellView
+from colab_persist_ext.presentation import flags
+from colab_persist_ext.presentation.flags import Flag
 from colab_persist_ext.presentation.tables import files_table, history_table
 from colab_persist_ext.presentation.text import plan_text
-
-_FORCE = ("--force", "replace files even if they are newer")
 
 
 @magics_class
 class StorageMagics(ManagerMagics):
     @line_magic
-    @magic(Parser("%colab_save").runtime().option("-m", "--message", default="", metavar="TEXT"))
+    @magic(Parser("%colab_save", flags.SAVE))
     def colab_save(self, options: Namespace, view: CellView) -> None:
         """Make a durable checkpoint of every project on the runtime, which stays usable.
 
@@ -31,13 +30,7 @@ class StorageMagics(ManagerMagics):
         self.manager.save(options.message, runtime=options.runtime, listener=view)
 
     @line_magic
-    @magic(
-        Parser("%colab_checkpoints")
-        .project()
-        .runtime()
-        .flag("--verify", "read everything back, and name what is damaged")
-        .flag("--prune", "thin old timed checkpoints now")
-    )
+    @magic(Parser("%colab_checkpoints", flags.CHECKPOINTS))
     def colab_checkpoints(self, options: Namespace, view: CellView) -> None:
         """List a project's checkpoints, newest first."""
         history = self.manager.checkpoints(
@@ -55,14 +48,7 @@ class StorageMagics(ManagerMagics):
             )
 
     @line_magic
-    @magic(
-        Parser("%colab_restore")
-        .option("id", nargs="?", default="latest", metavar="ID", help="an id, or its start")
-        .project()
-        .runtime()
-        .option("--to", metavar="DIR", help="an empty folder on this computer")
-        .flag("--replace", "roll the workspace back, after saving it as it is")
-    )
+    @magic(Parser("%colab_restore", flags.RESTORE, flags.TO, flags.REPLACE))
     def colab_restore(self, options: Namespace, view: CellView) -> None:
         """Restore a checkpoint into an empty workspace, or into a local folder.
 
@@ -70,7 +56,7 @@ class StorageMagics(ManagerMagics):
         %colab_restore --to results
         """
         self.manager.restore(
-            options.id,
+            options.snapshot,
             project=options.project,
             runtime=options.runtime,
             to=options.to,
@@ -80,12 +66,12 @@ class StorageMagics(ManagerMagics):
 
     @line_magic
     @magic(
-        Parser("%colab_put")
-        .option("local", metavar="LOCAL")
-        .option("remote", nargs="?", metavar="REMOTE")
-        .project()
-        .runtime()
-        .flag(*_FORCE)
+        Parser(
+            "%colab_put",
+            flags.PUT,
+            Flag("local", metavar="LOCAL"),
+            Flag("remote", nargs="?", metavar="REMOTE"),
+        )
     )
     def colab_put(self, options: Namespace, view: CellView) -> None:
         """Copy a file or a folder into the workspace.
@@ -95,15 +81,7 @@ class StorageMagics(ManagerMagics):
         self.manager.put(options.local, options.remote, listener=view, **_copying(options))
 
     @line_magic
-    @magic(
-        Parser("%colab_get")
-        .option("remote", metavar="REMOTE")
-        .option("local", nargs="?", metavar="LOCAL")
-        .checkpoint()
-        .project()
-        .runtime()
-        .flag(*_FORCE)
-    )
+    @magic(Parser("%colab_get", flags.GET))
     def colab_get(self, options: Namespace, view: CellView) -> None:
         """Copy a file, a folder or a glob out of the workspace, or of its newest checkpoint.
 
@@ -114,13 +92,7 @@ class StorageMagics(ManagerMagics):
         )
 
     @line_magic
-    @magic(
-        Parser("%colab_ls")
-        .option("path", nargs="?", default="", metavar="PATH")
-        .checkpoint()
-        .project()
-        .runtime()
-    )
+    @magic(Parser("%colab_ls", flags.LS))
     def colab_ls(self, options: Namespace, view: CellView) -> None:
         """List files of the workspace, or with no runtime up, of its newest checkpoint.
 
@@ -130,12 +102,7 @@ class StorageMagics(ManagerMagics):
         view.show(files_table(self.manager.files(options.path, listener=view, **where)))
 
     @line_magic
-    @magic(
-        Parser("%colab_plan")
-        .option("manifest", metavar="MANIFEST")
-        .option("--cache-gib", type=float, default=CACHE_GIB, metavar="N")
-        .option("--reserve-gib", type=float, default=RESERVE_GIB, metavar="N")
-    )
+    @magic(Parser("%colab_plan", flags.PLAN))
     def colab_plan(self, options: Namespace, view: CellView) -> None:
         """Check a dataset's manifest and size it up, with no sign-in, runtime or Drive."""
         found = plan(Path(options.manifest).expanduser(), options.cache_gib, options.reserve_gib)
@@ -143,5 +110,4 @@ class StorageMagics(ManagerMagics):
 
 
 def _copying(options: Namespace) -> dict[str, Any]:
-    overwrite = "always" if options.force else "older"
-    return {"project": options.project, "runtime": options.runtime, "overwrite": overwrite}
+    return {"project": options.project, "runtime": options.runtime, "overwrite": options.overwrite}
