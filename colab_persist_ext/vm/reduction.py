@@ -13,17 +13,18 @@ from typing import Any, NamedTuple
 
 from colab_persist_ext.errors import MissingPartError
 
+NUMBER_TYPES = frozenset({int, float, bool, type(None)})
 _DEFINITIONS = type, FunctionType, BuiltinFunctionType
 
 Reduction = tuple[Any, ...]
 """What `__reduce__` returns."""
 
 
-Attend = Callable[[str], AbstractContextManager[object]]
+Guard = Callable[[str], AbstractContextManager[object]]
 """Surrounds the work on one variable, which may run any code. It can end that with an error."""
 
 
-def unattended(name: str) -> AbstractContextManager[object]:
+def unguarded(name: str) -> AbstractContextManager[object]:
     return nullcontext()
 
 

@@ -82,11 +82,11 @@ class Session:
 
     def capture(self):
         from colab_persist_ext.vm import values
-        from colab_persist_ext.vm.agent.aside import Aside
+        from colab_persist_ext.vm.agent.capture_thread import CaptureRunner
 
-        def take(attend):
+        def take(guard):
             options, before = (
-                {"attend": attend, "is_brief": True, "trusts_hub": True},
+                {"guard": guard, "is_brief": True, "trusts_hub": True},
                 _bytes_read(),
             )
             taken = values.Snapshot(self.user_ns, self.folder / "saved", values.Limits(), **options)
@@ -94,7 +94,7 @@ class Session:
             return taken
 
         cost = {}
-        self.snapshot = Aside().take(take, 600)
+        self.snapshot = CaptureRunner().take(take, 600)
         return cost
 
     def write(self):

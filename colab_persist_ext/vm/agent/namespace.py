@@ -19,14 +19,14 @@ from colab_persist_ext.protocol import blobs
 from colab_persist_ext.protocol.layout import Layout
 from colab_persist_ext.protocol.records import Blob, CellRequest, Policy, Variables, output_lease
 from colab_persist_ext.protocol.terms import Terms
-from colab_persist_ext.vm.agent.aside import Aside
-from colab_persist_ext.vm.agent.attendance import Attendance
-from colab_persist_ext.vm.agent.other_threads import OtherThreads
+from colab_persist_ext.vm.agent.capture_thread import CaptureRunner
+from colab_persist_ext.vm.agent.guards import SupervisedGuard
 from colab_persist_ext.vm.agent.session import KernelSession
+from colab_persist_ext.vm.agent.threads import OtherThreads
 from colab_persist_ext.vm.agent.unloaded import Unloaded
 from colab_persist_ext.vm.captures import CaptureDesk
 from colab_persist_ext.vm.loops import in_place
-from colab_persist_ext.vm.reduction import Attend
+from colab_persist_ext.vm.reduction import Guard
 from colab_persist_ext.vm.values import (
     Snapshot,
     load_namespace,
@@ -46,9 +46,9 @@ class Namespace:
         self._shell, self._layout, self.session = shell, layout, session
         self._blobs = layout.blobs
         self._folder = layout.variables(project)
-        self._in_hand = layout.variable_in_hand(project)
+        self._name_file = layout.variable_in_hand(project)
         self._desk = CaptureDesk(layout, project)
-        self._aside, self._threads = Aside(), OtherThreads()
+        self._runner, self._threads = CaptureRunner(), OtherThreads()
         self._oversize: set[str] = set()
         self._sizing_seconds = 0.0
         self.unloaded = Unloaded(shell)
@@ -85,13 +85,13 @@ class Namespace:
     ) -> Snapshot | BaseException:
         """For a timed checkpoint. `stood_still` says whether the cell has waited throughout."""
         work = functools.partial(self._snapshot, running_locals, stood_still, True)
-        return self._aside.take(work, self.policy.variable_seconds)
+        return self._runner.take(work, self.policy.variable_seconds)
 
     def save(self) -> Variables:
         self.session.note_thread()
-        with Attendance(self._in_hand, self.policy.variable_seconds, {}) as attendance:
-            snapshot = self._snapshot(None, lambda: True, False, attendance.attend)
-        self._aside.hung = attendance.refused
+        with SupervisedGuard(self._name_file, self.policy.variable_seconds, {}) as watch:
+            snapshot = self._snapshot(None, lambda: True, False, watch.guard)
+        self._runner.hung = watch.refused
         with self._desk.holding_state():
             snapshot.commit()
         doubtful = {}
@@ -105,11 +105,11 @@ class Namespace:
         self.session.restored.clear()
         unloaded: dict[str, Placeholder | None] = {}
         # Libraries look for `get_ipython` as they are imported, and else assume a terminal.
-        with self._shell.builtin_trap, Attendance(self._in_hand, seconds, refused) as attendance:
+        with self._shell.builtin_trap, SupervisedGuard(self._name_file, seconds, refused) as watch:
             report = load_namespace(
                 self._shell,
                 self._folder,
-                attendance.attend,
+                watch.guard,
                 self.session.apply,
                 unloaded.__setitem__,
             )
@@ -122,8 +122,8 @@ class Namespace:
         is_affordable = self._sizing_seconds < max(_SIZING_SECONDS, cell_seconds / 10)
         if not (policy.save_variables and policy.max_variables_gib and is_affordable):
             return ()
-        with Attendance(self._in_hand, policy.variable_seconds, self._aside.hung) as attendance:
-            found = over_the_limit(self._shell, self._desk.limits(), attendance.attend)
+        with SupervisedGuard(self._name_file, policy.variable_seconds, self._runner.hung) as watch:
+            found = over_the_limit(self._shell, self._desk.limits(), watch.guard)
         new, self._oversize = sorted(found.keys() - self._oversize), set(found)
         self._sizing_seconds = time.monotonic() - began
         text = Advice(
@@ -139,7 +139,7 @@ class Namespace:
         running_locals: Mapping[str, object] | None,
         stood_still: Callable[[], bool],
         is_timed: bool,
-        attend: Attend,
+        guard: Guard,
     ) -> Snapshot:
         others_have_run, generators = self._threads.watch(), {}
         with logged(RuntimeError):  # A GPU that has failed.
@@ -151,7 +151,7 @@ class Namespace:
             session=self.session.entries(),
             running_locals=running_locals,
             unloaded=self.unloaded.current(),
-            attend=attend,
+            guard=guard,
             others_have_run=others_have_run,
             staging=self._desk.new_staging(),
             is_brief=is_timed,
@@ -160,7 +160,7 @@ class Namespace:
         # A variable's own pickling may have drawn numbers that the program was going to get.
         if stood_still() and not others_have_run():
             try:
-                with attend("the random generators"):  # It raises if the cell has gone on.
+                with guard("the random generators"):  # It raises if the cell has gone on.
                     in_place.put_back_random(None, generators)
             except BaseException:
                 snapshot.discard()

@@ -14,11 +14,11 @@ from colab_persist_ext.protocol import calls
 from colab_persist_ext.protocol.layout import Layout
 from colab_persist_ext.protocol.records import Variables
 from colab_persist_ext.vm.agent.loop_turns import stack_of
-from colab_persist_ext.vm.agent.main_thread import MainThread, alarm_paused
 from colab_persist_ext.vm.agent.module_values import is_users_file
 from colab_persist_ext.vm.agent.namespace import Namespace
 from colab_persist_ext.vm.agent.running_locals import locals_of
 from colab_persist_ext.vm.agent.safe_points import SafePoints
+from colab_persist_ext.vm.agent.threads import MainThread, alarm_paused
 from colab_persist_ext.vm.captures import CaptureDesk, CapturePace
 from colab_persist_ext.vm.link import Link
 from colab_persist_ext.vm.loops import trail
@@ -92,10 +92,10 @@ class TimedCaptures:
                 continue
             if self._cell_began is None:
                 self._loop.call_soon_threadsafe(self._capture_if_idle)
-            elif self._main.is_knocked:
+            elif self._main.is_call_pending:
                 self._capture_if_asleep()
             elif not self._sought_at or time.monotonic() > self._sought_at + self._patience():
-                self._main.knock()
+                self._main.request_call()
 
     def _patience(self) -> float:
         return self._namespace.policy.checkpoint_seconds / _PATIENCE_PER_INTERVAL
@@ -112,7 +112,7 @@ class TimedCaptures:
                 self._pause(None)
 
     def _capture_if_asleep(self) -> None:
-        """A cell that waits in one long call answers no knock, and need not be woken."""
+        """A cell that waits in one long call answers no request_call, and need not be woken."""
         with self._main.held() as frame:
             if frame and not self._is_capturing and self.safe_points.is_outside_loops(frame):
                 self._capture({}, stood_still=lambda: not self._main.has_escaped)

@@ -8,11 +8,11 @@ A pickle names the functions here that put its objects together again. Their mod
 parameters are therefore part of the stored format.
 """
 
-from colab_persist_ext.vm.values.deposit import NotOnHubError
 from colab_persist_ext.vm.values.loading import load_namespace, read_values
 from colab_persist_ext.vm.values.namespace import LOCALS, NamespaceReport, user_variables
 from colab_persist_ext.vm.values.parcels import Parcel, pack, unpack
 from colab_persist_ext.vm.values.saving import Limits, Snapshot, over_the_limit, save_namespace
+from colab_persist_ext.vm.values.staging import NotOnHubError
 
 __all__ = [
     "LOCALS",

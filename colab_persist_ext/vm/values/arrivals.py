@@ -45,7 +45,7 @@ def arrivals_in(namespace: Mapping[str, object]) -> dict[str, str]:
     return {name: arrival.digest for name, arrival in _arrivals.items()}
 
 
-def welcome(offered: Mapping[str, str], namespace: Mapping[str, object]) -> list[str]:
+def names_to_bind(offered: Mapping[str, str], namespace: Mapping[str, object]) -> list[str]:
     """Those of the offered names, each given with its digest, that are to be bound."""
     earlier = arrivals_in(namespace)
     return [

@@ -24,12 +24,12 @@ from colab_persist_ext.vm.reduction import (
     short_name,
 )
 from colab_persist_ext.vm.values.arrays import reduce_array
+from colab_persist_ext.vm.values.copies import PicklingCopies, pickling_modules
 from colab_persist_ext.vm.values.frames import reduce_pandas
 from colab_persist_ext.vm.values.omissions import checked
 from colab_persist_ext.vm.values.placeholders import Placeholder, reduce_left_out
 from colab_persist_ext.vm.values.standard import reduce_lock, reduce_standard, singletons
 from colab_persist_ext.vm.values.tensors import reduce_torch
-from colab_persist_ext.vm.values.understudies import Understudies, pickling_modules
 
 HOLDS_SECRET = Routine("it holds a secret")
 _RAW_MEMORY: dict[str, Callable[[Any], Reduction | None]] = {
@@ -61,7 +61,7 @@ class _Work:
         self.reductions: dict[int, tuple[object, Any]] = {}
         self.treatments: dict[type, _Treatment] = {}
         self.singletons = singletons()
-        self.understudies = Understudies()
+        self.copies = PicklingCopies()
 
 
 class DataPickler(pickle.Pickler):
@@ -73,7 +73,7 @@ class DataPickler(pickle.Pickler):
         if _Work not in sender.notes:
             sender.notes[_Work] = _Work()
         self._work: _Work = sender.notes[_Work]
-        self._originals = self._work.understudies.originals
+        self._originals = self._work.copies.originals
         self._reduced: set[int] = set()
         self.texts: dict[str, object] = {}
         self._stand_ins: dict[int, tuple[object, object]] = {}
@@ -110,7 +110,7 @@ class DataPickler(pickle.Pickler):
         self._reduced.add(id(value))
         if is_again or (known := self._work.reductions.get(id(value))) is None:
             try:
-                reduction = _settled(self.reduce(value))
+                reduction = _with_items_as(list, self.reduce(value))
                 if self.sender.secrets and type(reduction) is tuple:
                     self.refuse_secrets(reduction)
             except (RecursionError, MemoryError, UnreadableError):
@@ -120,11 +120,7 @@ class DataPickler(pickle.Pickler):
             known = value, reduction
             if has_identity(value):
                 self._work.reductions[id(value)] = known
-        reduction = known[1]
-        if type(reduction) is not tuple or len(reduction) < 4:
-            return reduction
-        items = (part if part is None else iter(part) for part in reduction[3:5])
-        return *reduction[:3], *items, *reduction[5:]
+        return _with_items_as(iter, known[1])
 
     def reduce(self, value: Any) -> Any:
         kind, work = type(value), self._work
@@ -147,7 +143,7 @@ class DataPickler(pickle.Pickler):
         if issubclass(kind, type):
             name = short_name(value)
             return (getattr, (sys.modules[value.__module__], name)) if name else _by_name(value)
-        own = work.understudies.reduce(value) if has_own else value.__reduce_ex__(5)
+        own = work.copies.reduce(value) if has_own else value.__reduce_ex__(5)
         if isinstance(own, str):
             return _by_name(value)
         return own if is_vouched_for or not self.sender.is_save else checked(value, own)
@@ -204,11 +200,11 @@ def _treatment_of(kind: type) -> _Treatment:
     )
 
 
-def _settled(reduction: Any) -> Any:
-    """With lists in place of its iterators, so that it can be used more than once."""
+def _with_items_as(convert: Callable[[Any], Any], reduction: Any) -> Any:
+    """A pickler wants a reduction's items as iterators, and only lists can be used twice."""
     if type(reduction) is not tuple or len(reduction) < 4:
         return reduction
-    items = (part if part is None else list(part) for part in reduction[3:5])
+    items = (part if part is None else convert(part) for part in reduction[3:5])
     return *reduction[:3], *items, *reduction[5:]
 
 

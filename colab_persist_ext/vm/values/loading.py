@@ -9,7 +9,7 @@ from typing import Any
 
 from colab_persist_ext.base.logs import logged
 from colab_persist_ext.vm import libraries
-from colab_persist_ext.vm.reduction import Attend, Receiver, UnfitError, explain, unattended
+from colab_persist_ext.vm.reduction import Guard, Receiver, UnfitError, explain, unguarded
 from colab_persist_ext.vm.values.arrivals import note_arrival
 from colab_persist_ext.vm.values.folder import Section, VariablesFolder
 from colab_persist_ext.vm.values.functions import import_if_present
@@ -31,7 +31,7 @@ from colab_persist_ext.vm.values.selection import SALVAGE_PREFIX, is_variable
 def load_namespace(
     shell: Shell,
     folder: Path,
-    attend: Attend = unattended,
+    guard: Guard = unguarded,
     apply_setting: Callable[[str, Any], None] = lambda name, value: None,
     set_aside: Callable[[str, Placeholder | None], None] = lambda name, placeholder: None,
 ) -> NamespaceReport:
@@ -47,24 +47,24 @@ def load_namespace(
         return NamespaceReport((), {}, None)
 
     def load(section: Section, into: dict[str, Any]) -> dict[str, str]:
-        return store.loader(section, Receiver(namespace)).bind(_numbers(section), into, attend)
+        return store.loader(section, Receiver(namespace)).bind(_numbers(section), into, guard)
 
     settings: dict[str, Any] = {}
     failures = load(manifest.get("session", Section(names=[], records=[])), settings)
     for name, value in settings.items():
         try:
-            with attend(name):
+            with guard(name):
                 apply_setting(name, value)
         except Exception as error:
             failures[name] = explain(error)
 
     restored_submodules.update(manifest["submodules"])
     for module in manifest["submodules"]:
-        with logged(Exception), attend(f"import {module}"):
+        with logged(Exception), guard(f"import {module}"):
             import_if_present([module])
     numbers = _numbers(manifest["variables"])
     loader = store.loader(manifest["variables"], receiver := Receiver(namespace))
-    unloaded = loader.bind_forgivingly(numbers, namespace, attend)
+    unloaded = loader.bind_forgivingly(numbers, namespace, guard)
     # Last, since importing a module or loading a variable may draw random numbers.
     failures |= load(manifest["generators"], {})
     loaded = {name: namespace[name] for name in numbers if name not in unloaded}
@@ -83,7 +83,9 @@ def load_namespace(
         if remark.about._recipe
         and (remark.about._path == path or remark.text not in unloaded.values())
     }
-    broken = loader.wrecks | {path: r.about for path, r in parts.items() if r.about._path == path}
+    broken = loader.partly_loaded | {
+        path: r.about for path, r in parts.items() if r.about._path == path
+    }
     salvage = {path: arrays for path, value in broken.items() if (arrays := arrays_in(value))}
     _gather(namespace, loaded, salvage)
     return replace(

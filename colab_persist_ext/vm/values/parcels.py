@@ -15,7 +15,7 @@ from typing import Any, TypedDict
 
 from colab_persist_ext.errors import TransferError
 from colab_persist_ext.vm.reduction import Receiver, Sender, UnfitError, explain
-from colab_persist_ext.vm.values.arrivals import belongs_to_ipython, note_arrival, welcome
+from colab_persist_ext.vm.values.arrivals import belongs_to_ipython, names_to_bind, note_arrival
 from colab_persist_ext.vm.values.records import RecordLayout, record_size, sha256_of
 from colab_persist_ext.vm.values.sharing import Loader, Survey, cut, survey
 
@@ -111,7 +111,9 @@ def _open(file: BufferedReader, namespace: dict[str, Any]) -> tuple[_Header, Loa
 def _receive(header: _Header, loader: Loader, name: str, namespace: dict[str, Any]) -> object:
     names, digests = header["names"], header["digests"]
     # Last found first, so that what a global uses is usually there before it.
-    wanted = welcome({key: digests[key] for key in reversed(names[1:]) if key != name}, namespace)
+    wanted = names_to_bind(
+        {key: digests[key] for key in reversed(names[1:]) if key != name}, namespace
+    )
     replaced = {key: namespace[key] for key in wanted if key in namespace}
     try:
         failures = loader.bind({key: names.index(key) for key in wanted}, namespace)

@@ -10,12 +10,11 @@ from typing import Any, NamedTuple
 
 from colab_persist_ext.base.logs import logged
 from colab_persist_ext.vm import libraries
-from colab_persist_ext.vm.reduction import Remark, Remarks, is_importable
+from colab_persist_ext.vm.reduction import NUMBER_TYPES, Remark, Remarks, is_importable
+from colab_persist_ext.vm.values.copies import attributes_of
 from colab_persist_ext.vm.values.placeholders import Placeholder
 from colab_persist_ext.vm.values.standard import handle
-from colab_persist_ext.vm.values.understudies import attributes_of
 
-_NUMBERS = frozenset({int, float, bool, type(None)})
 _MOST_NAMED = 50
 _KEY_CHARACTERS = 80
 
@@ -47,7 +46,7 @@ def walk(roots: Mapping[str, object], enter: Callable[[Any], bool]) -> Iterator[
         if type(part.value) not in (str, bytes) and enter(part.value):
             with logged(Exception):
                 inner = _inside(part.value, inlined)
-                pending += (Part(v, step, part) for step, v in inner if type(v) not in _NUMBERS)
+                pending += (Part(v, step, part) for step, v in inner if type(v) not in NUMBER_TYPES)
 
 
 def by_path(remarks: Remarks, variables: Mapping[str, object]) -> dict[str, Remark]:

@@ -15,6 +15,7 @@ from typing import IO, Any, NotRequired, TypedDict
 from colab_persist_ext.checkpoints.format.optional import try_import
 from colab_persist_ext.vm import libraries
 from colab_persist_ext.vm.reduction import (
+    NUMBER_TYPES,
     Call,
     RawBytes,
     Receiver,
@@ -33,7 +34,6 @@ from colab_persist_ext.vm.values.functions import reduce_cell, reduce_code, redu
 from colab_persist_ext.vm.values.placeholders import find_global
 from colab_persist_ext.vm.values.tables import LONG, PlainTable, as_table
 
-_NUMBERS = frozenset({int, float, bool, type(None)})
 APART_BYTES = 64 << 10
 """A saved blob of this size is a file of its own, which a later save need not write again."""
 _SHORT = 4096
@@ -196,7 +196,7 @@ class _Pickler(DataPickler):
 
     def persistent_id(self, value: Any) -> object:
         kind = type(value)
-        if kind in _NUMBERS:
+        if kind in NUMBER_TYPES:
             return None
         if kind is str and (known := self.texts.get(value)) is not None:
             return known

@@ -12,9 +12,8 @@ from pathlib import Path
 from colab_persist_ext.base.logs import logged
 from colab_persist_ext.errors import CheckpointError
 from colab_persist_ext.vm import libraries
-from colab_persist_ext.vm.reduction import Attend, Routine, Sender, unattended
+from colab_persist_ext.vm.reduction import Guard, Routine, Sender, unguarded
 from colab_persist_ext.vm.values.arrivals import arrivals_in
-from colab_persist_ext.vm.values.deposit import Deposit
 from colab_persist_ext.vm.values.folder import (
     VERSION,
     Section,
@@ -43,6 +42,7 @@ from colab_persist_ext.vm.values.selection import (
     select,
 )
 from colab_persist_ext.vm.values.sources import cell_history
+from colab_persist_ext.vm.values.staging import StagedSave
 
 _FILE_BYTES = 2 << 30  # Of the files that variables bring along, unless a limit is set.
 _MIXED = "another thread changed it while it was being saved, so it may be mixed"
@@ -76,7 +76,7 @@ class Snapshot:
         session: Mapping[str, object] = {},
         running_locals: Mapping[str, object] | None = None,
         unloaded: Mapping[str, Placeholder | None] = {},
-        attend: Attend = unattended,
+        guard: Guard = unguarded,
         others_have_run: Callable[[], bool] = lambda: False,
         staging: Path | None = None,
         is_brief: bool = False,
@@ -88,13 +88,13 @@ class Snapshot:
         earlier = previous["variables"] if previous else Section(names=[], records=[])
         hub = HubCache() if limits.refer_to_hub else None
         self._folder, locals_ = folder, running_locals or {}
-        self._deposit = Deposit(store, staging or folder / "staging", hub, is_brief, trusts_hub)
+        self._staged = StagedSave(store, staging or folder / "staging", hub, is_brief, trusts_hub)
         plain = _sender(limits, None)
-        generators = select(random_states(), math.inf, plain, attend)
-        settings = select(session, math.inf, plain, attend)
+        generators = select(random_states(), math.inf, plain, guard)
+        settings = select(session, math.inf, plain, guard)
         values = {**_with_unloaded(variables, unloaded), **locals_, **libraries.states()}
         limit = limits.max_bytes or math.inf
-        chosen = select(values, limit, _sender(limits, hub), attend)
+        chosen = select(values, limit, _sender(limits, hub), guard)
         skipped = {
             name: why
             for name, why in chosen.skipped.items()
@@ -108,7 +108,7 @@ class Snapshot:
         with self._explained():
             section = self._section(chosen)
             if others_have_run():
-                again = select(values, limit, chosen.template, attend)
+                again = select(values, limit, chosen.template, guard)
                 caveats |= dict.fromkeys(self._changed(chosen, section, again), _MIXED)
             carried = {*older, *unloaded.keys() - {*chosen.names}}
             self._manifest = VariablesManifest(
@@ -133,27 +133,27 @@ class Snapshot:
     def write(self) -> None:
         """With `trusts_hub`, it may raise `NotOnHubError`."""
         with self._explained():
-            self._deposit.write()
+            self._staged.write()
 
     def commit(self) -> None:
         """Replace the save in the folder. It only renames, once `write` is done."""
         with self._explained():
-            self._deposit.write()
-            self._deposit.commit(self._manifest)
+            self._staged.write()
+            self._staged.commit(self._manifest)
         self.discard()
 
     def discard(self) -> None:
-        self._deposit.discard()
+        self._staged.discard()
 
     def _section(self, selection: Selection) -> Section:
-        records = [self._deposit.add(record) for _, record in selection.records]
+        records = [self._staged.add(record) for _, record in selection.records]
         return Section(names=selection.names, records=records)
 
     def _changed(self, first: Selection, section: Section, again: Selection) -> list[str]:
         """The variables that a second look finds other than they were taken."""
         now, changed = dict(again.records), set[str]()
         for (owners, _), stored in zip(first.records, section["records"], strict=True):
-            if owners not in now or not self._deposit.is_unchanged(now[owners], stored):
+            if owners not in now or not self._staged.is_unchanged(now[owners], stored):
                 changed |= owners
         return sorted(name for name in changed if is_variable(name) or is_local(name))
 
@@ -178,10 +178,10 @@ def save_namespace(
     return snapshot.report
 
 
-def over_the_limit(shell: Shell, limits: Limits, attend: Attend) -> dict[str, str]:
+def over_the_limit(shell: Shell, limits: Limits, guard: Guard) -> dict[str, str]:
     """The variables that a save would leave out for their size, and why."""
     sender = _sender(limits, HubCache() if limits.refer_to_hub else None)
-    skipped = select(user_variables(shell), limits.max_bytes or math.inf, sender, attend).skipped
+    skipped = select(user_variables(shell), limits.max_bytes or math.inf, sender, guard).skipped
     return {k: why for k, why in skipped.items() if isinstance(why, TooMuch) and not is_salvage(k)}
 
 

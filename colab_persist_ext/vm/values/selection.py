@@ -6,7 +6,7 @@ from itertools import chain
 
 from colab_persist_ext.events import format_bytes
 from colab_persist_ext.vm.reduction import (
-    Attend,
+    Guard,
     Remark,
     Remarks,
     Routine,
@@ -51,28 +51,28 @@ class Selection:
 
 
 def select(
-    variables: Mapping[str, object], limit: float, template: Sender, attend: Attend
+    variables: Mapping[str, object], limit: float, template: Sender, guard: Guard
 ) -> Selection:
     """Pickle what can be, holds no secret, and fits in `limit` bytes all together."""
     values = list(variables.values())
     sender = replace(template, variables=values, arrays=viewable_arrays(values))
     try:
-        surveys, skipped = _survey_all(variables, sender, limit, attend)
+        surveys, skipped = _survey_all(variables, sender, limit, guard)
     except _ResizedError:
         careful = replace(template, copies_containers=True)
-        return select(variables, limit, careful, attend)
+        return select(variables, limit, careful, guard)
     parts = _about(surveys, sender.left_out)
     lost = {name: variables[name] for name, why in skipped.items() if type(why) in (str, Routine)}
     lost |= {path: remark.about for path, remark in parts.items()}
     salvage = {SALVAGE_PREFIX + k: found for k, v in lost.items() if (found := arrays_in(v))}
-    surveys |= _survey_all(salvage, sender, limit, attend)[0]
-    records = _fit(surveys, skipped, sender, limit, attend)
+    surveys |= _survey_all(salvage, sender, limit, guard)[0]
+    records = _fit(surveys, skipped, sender, limit, guard)
     # A small view may have failed only for the array behind it. Without that, it is a copy.
     wholes = {id(arrays[0]) for arrays in sender.arrays.values()}
     gone = {name: why for name, why in skipped.items() if id(variables.get(name)) in wholes}
     if 0 < len(gone) < len(skipped):
         others = {name: value for name, value in variables.items() if name not in gone}
-        rest = select(others, limit, template, attend)
+        rest = select(others, limit, template, guard)
         return replace(rest, skipped=rest.skipped | gone)
     kept = {name: alone for name, alone in surveys.items() if name not in skipped}
     caveats = {
@@ -97,20 +97,20 @@ def is_variable(name: str) -> bool:
 
 
 def _survey_all(
-    variables: Mapping[str, object], sender: Sender, limit: float, attend: Attend
+    variables: Mapping[str, object], sender: Sender, limit: float, guard: Guard
 ) -> tuple[dict[str, Survey], dict[str, str]]:
     surveys, skipped = {}, {}
     for name, value in variables.items():
         try:
-            surveys[name] = _examine(name, value, sender, limit, attend)
+            surveys[name] = _examine(name, value, sender, limit, guard)
         except UnfitError as error:
             skipped[name] = error.args[0]
     return surveys, skipped
 
 
-def _examine(name: str, value: object, sender: Sender, limit: float, attend: Attend) -> Survey:
+def _examine(name: str, value: object, sender: Sender, limit: float, guard: Guard) -> Survey:
     try:
-        with attend(name):
+        with guard(name):
             alone = survey(value, sender, limit)
         if whole := sender.left_out.get(id(value)):
             raise UnfitError(whole.text)
@@ -136,13 +136,13 @@ def _fit(
     skipped: dict[str, str],
     sender: Sender,
     limit: float,
-    attend: Attend,
+    guard: Guard,
 ) -> list[tuple[Owners, Record]]:
     """The records of as many variables as fit. Those that do not are added to `skipped`."""
     while True:
         remaining = {name: alone for name, alone in surveys.items() if name not in skipped}
         try:
-            records = cut(remaining, sender, attend)
+            records = cut(remaining, sender, guard)
         except UnsteadyError as error:
             skipped |= dict.fromkeys(sorted(error.owners), str(error))
             continue

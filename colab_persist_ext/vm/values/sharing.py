@@ -17,13 +17,13 @@ from typing import Any
 
 from colab_persist_ext.base.logs import logged
 from colab_persist_ext.vm.reduction import (
-    Attend,
+    Guard,
     Receiver,
     Sender,
     UnfitError,
     explain,
     has_identity,
-    unattended,
+    unguarded,
 )
 from colab_persist_ext.vm.values.placeholders import Placeholder
 from colab_persist_ext.vm.values.records import (
@@ -65,7 +65,7 @@ def survey(value: object, sender: Sender, limit: float = float("inf")) -> Survey
 
 
 def cut(
-    surveys: Mapping[str, Survey], sender: Sender, attend: Attend = unattended
+    surveys: Mapping[str, Survey], sender: Sender, guard: Guard = unguarded
 ) -> list[tuple[Owners, Record]]:
     """One record for each variable, in order, and then those of the objects that they share."""
     owners_of = _shared_objects(surveys)
@@ -85,7 +85,7 @@ def cut(
 
     def write(objects: list[object], owners: Owners) -> Record:
         try:
-            with attend(min(owners)):
+            with guard(min(owners)):
                 return write_record(objects, sender, partial(locate, owners))
         except KeyboardInterrupt:
             raise
@@ -129,16 +129,16 @@ class Loader:
         self._loaded: dict[int, list[object]] = {}
         self._failed: set[int] = set()
         self._lacking: dict[int, str] = {}  # Why some data of these records was not there.
-        self.wrecks: dict[str, object] = {}
+        self.partly_loaded: dict[str, object] = {}
         """What could be read of the variables that `bind_forgivingly` did not bind."""
         self.stand_ins: dict[str, Placeholder] = {}
-        """Those of `wrecks` that hold all that was stored, and so can be saved in its place."""
+        """Placeholders for whole variables, which hold all their data and can be saved again."""
 
     def value(self, number: int) -> object:
         return self._objects(number, forgiving=False)[0]
 
     def bind(
-        self, variables: Mapping[str, int], into: dict[str, Any], attend: Attend = unattended
+        self, variables: Mapping[str, int], into: dict[str, Any], guard: Guard = unguarded
     ) -> dict[str, str]:
         """Load these variables, and say why any are missing.
 
@@ -146,24 +146,24 @@ class Loader:
         that comes later. So failures are tried again for as long as others succeed.
         """
         while True:
-            failures = _bind_each(variables, into, attend, lambda _, number: self.value(number))
+            failures = _bind_each(variables, into, guard, lambda _, number: self.value(number))
             if len(failures) in (0, len(variables)):
                 return failures
             variables = {name: variables[name] for name in failures}
 
     def bind_forgivingly(
-        self, variables: Mapping[str, int], into: dict[str, Any], attend: Attend = unattended
+        self, variables: Mapping[str, int], into: dict[str, Any], guard: Guard = unguarded
     ) -> dict[str, str]:
         """Likewise, but a part that fails becomes a placeholder rather than cost its variable."""
-        failed = {name: variables[name] for name in self.bind(variables, into, attend)}
-        return _bind_each(failed, into, attend, self._forgiven)
+        failed = {name: variables[name] for name in self.bind(variables, into, guard)}
+        return _bind_each(failed, into, guard, self._load_forgivingly)
 
-    def _forgiven(self, name: str, number: int) -> object:
+    def _load_forgivingly(self, name: str, number: int) -> object:
         value, why = self._objects(number, forgiving=True)[0], self._lacking.get(number)
         if type(value) is Placeholder and not why:
             self.stand_ins[name], why = value, value._why
         if why:
-            self.wrecks[name] = value
+            self.partly_loaded[name] = value
             raise UnfitError(why)
         return value
 
@@ -182,7 +182,7 @@ class Loader:
 
     def _read(self, number: int, needed: list[list[object]], forgiving: bool) -> None:
         receiver, lacking = self.receiver, None
-        counts = len(receiver.placeholders), len(receiver.caveats)
+        counts = [(remarks, len(remarks)) for remarks in (receiver.placeholders, receiver.caveats)]
         try:
             with self._open_record(number) as file:
                 layout = self._layouts[number]
@@ -190,9 +190,7 @@ class Loader:
                 objects, lacking = reader.read_forgivingly() if forgiving else (reader.read(), None)
         except BaseException:
             self._failed.add(number)
-            for remarks, count in zip(
-                (receiver.placeholders, receiver.caveats), counts, strict=True
-            ):
+            for remarks, count in counts:
                 while len(remarks) > count:  # They are about objects that nobody will get.
                     remarks.popitem()
             raise
@@ -204,13 +202,13 @@ class Loader:
 def _bind_each(
     variables: Mapping[str, int],
     into: dict[str, Any],
-    attend: Attend,
+    guard: Guard,
     load: Callable[[str, int], object],
 ) -> dict[str, str]:
     failures = {}
     for name, number in variables.items():
         try:
-            with attend(name):
+            with guard(name):
                 into[name] = load(name, number)
         except KeyboardInterrupt:
             raise

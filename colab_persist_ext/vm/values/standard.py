@@ -51,7 +51,7 @@ _HANDLES = (
     ("types", "AsyncGeneratorType", "a running async generator"),
     ("types", "CoroutineType", "a running coroutine"),
 )
-_LOCKS = {type(threading.Lock()): "Lock", type(threading.RLock()): "RLock"}
+LOCK_TYPES = {type(threading.Lock()): "Lock", type(threading.RLock()): "RLock"}
 _CachedFunction = type(functools.cache(os.getcwd))
 
 
@@ -89,7 +89,7 @@ def reduce_lock(value: Any) -> Reduction | None:
             (value.maxsize,),
             {n: vars(value)[n] for n in ("queue", "unfinished_tasks")},
         )
-    return (_new_lock, (_LOCKS[type(value)],)) if type(value) in _LOCKS else None
+    return (_new_lock, (LOCK_TYPES[type(value)],)) if type(value) in LOCK_TYPES else None
 
 
 def _new_lock(kind: str) -> Any:

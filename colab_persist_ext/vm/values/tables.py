@@ -9,10 +9,10 @@ from collections.abc import Iterable
 from itertools import chain
 from typing import Any, NamedTuple
 
-from colab_persist_ext.vm.reduction import Call
+from colab_persist_ext.vm.reduction import NUMBER_TYPES, Call
 
 LONG = 1000
-_ATOMS = frozenset({str, int, float, bool, type(None)})
+_ATOMS = NUMBER_TYPES | {str}
 
 
 class PlainTable(NamedTuple):

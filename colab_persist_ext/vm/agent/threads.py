@@ -20,43 +20,62 @@ _add_pending_call = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.py_o
 
 
 class MainThread:
-    """`answer` runs on the main thread after each `knock`, and gets the frame that it was at."""
+    """After each `request_call`, the main thread runs `callback` with its current frame."""
 
-    def __init__(self, answer: Callable[[FrameType], None]) -> None:
-        self._answer, self._pid = answer, os.getpid()
-        self._door = threading.Lock()  # Held by whoever needs the main thread to stand still.
+    def __init__(self, callback: Callable[[FrameType], None]) -> None:
+        self._callback, self._pid = callback, os.getpid()
+        self._hold = threading.Lock()  # Held by whoever needs the main thread to stand still.
         self._cpu_seconds: float | None = None
-        self.is_knocked = False
+        self.is_call_pending = False
         self.has_escaped = False
         """Whether an exception has taken the main thread out of `held`."""
 
-    def knock(self) -> None:
-        self.is_knocked, self._cpu_seconds = True, None
+    def request_call(self) -> None:
+        self.is_call_pending, self._cpu_seconds = True, None
         # A ctypes callback would swallow an exception, such as an interrupt. This passes it on.
         truth_test = ctypes.cast(ctypes.pythonapi.PyObject_IsTrue, ctypes.c_void_p)
         if _add_pending_call(truth_test, self):
-            self.is_knocked = False
+            self.is_call_pending = False
 
     def __bool__(self) -> bool:
         """The pending call. False tells Python that it went well."""
         if os.getpid() == self._pid:  # A forked worker inherits the call, and maybe a held lock.
             try:
-                with alarm_paused(), self._door:
-                    self.is_knocked = False
+                with alarm_paused(), self._hold:
+                    self.is_call_pending = False
             finally:
-                self.has_escaped, self.is_knocked = self.is_knocked, False
-            self._answer(sys._getframe(1))
+                self.has_escaped, self.is_call_pending = self.is_call_pending, False
+            self._callback(sys._getframe(1))
         return False
 
     @contextmanager
     def held(self) -> Iterator[FrameType | None]:
         """Its frame, if it has slept in one call since the last try. It cannot go on meanwhile."""
         thread = threading.main_thread()
-        before, self._cpu_seconds = self._cpu_seconds, cpu_seconds(thread)
-        with self._door:
+        before, self._cpu_seconds = self._cpu_seconds, _cpu_time(thread)
+        with self._hold:
             self.has_escaped = False
-            is_asleep = self.is_knocked and before is not None and before == self._cpu_seconds
+            is_asleep = self.is_call_pending and before is not None and before == self._cpu_seconds
             yield sys._current_frames().get(thread.ident or 0) if is_asleep else None
+
+
+class OtherThreads:
+    """Those that exist when this is made are the kernel's own."""
+
+    def __init__(self) -> None:
+        self._kernel_threads = set(threading.enumerate())
+
+    def watch(self) -> Callable[[], bool]:
+        """The result says whether one has run since."""
+        before = self._clocks()
+        return lambda: None in before.values() or self._clocks() != before
+
+    def _clocks(self) -> dict[threading.Thread, float | None]:
+        return {
+            thread: _cpu_time(thread)
+            for thread in threading.enumerate()
+            if thread not in self._kernel_threads and not thread.name.startswith("colab-persist-")
+        }
 
 
 @contextmanager
@@ -70,7 +89,7 @@ def alarm_paused() -> Iterator[None]:
             signal.setitimer(signal.ITIMER_REAL, remaining, interval)
 
 
-def cpu_seconds(thread: threading.Thread) -> float | None:
+def _cpu_time(thread: threading.Thread) -> float | None:
     """`None` if it has ended, or if the system does not say."""
     try:
         if sys.platform == "linux":

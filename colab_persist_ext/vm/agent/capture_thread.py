@@ -9,94 +9,78 @@ import ctypes
 import gc
 import sys
 import threading
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from colab_persist_ext.events import format_duration
-from colab_persist_ext.vm.reduction import Attend, UnfitError
+from colab_persist_ext.vm.agent.guards import VariableGuard
+from colab_persist_ext.vm.reduction import Guard
 from colab_persist_ext.vm.values import Snapshot
 
 _LOOK_SECONDS = 0.1
 
 
-class Aside:
+class CaptureRunner:
     def __init__(self) -> None:
         self._streams = sys.stdout, sys.stderr
         self.hung: dict[str, str] = {}
         """The variables that are not to be waited for a second time, each with the reason."""
 
-    def take(self, work: Callable[[Attend], Snapshot], seconds: float) -> Snapshot | BaseException:
-        """Returns what `work` raises. So whatever this raises is from the cell's own signals."""
+    def take(self, work: Callable[[Guard], Snapshot], seconds: float) -> Snapshot | BaseException:
+        """Run `work`, and start again without any variable that takes over `seconds`.
+
+        An error of `work` is returned, so whatever this raises comes from the cell's own signals.
+        """
         with _collector_off(), _muted(self._streams[0]), _muted(self._streams[1]):
             while True:
-                attempt = _Attempt(work, self.hung)
+                variables = VariableGuard(seconds, self.hung)
+                attempt = _Attempt(work, variables)
                 try:
                     attempt.start()
-                    while not attempt.ended.wait(_LOOK_SECONDS) and not attempt.overdue(seconds):
+                    while not attempt.ended.wait(_LOOK_SECONDS) and not attempt.is_stuck():
                         pass
                 finally:
                     outcome = attempt.collect()
                 if outcome is not None:
                     return outcome
-                if name := attempt.stuck_at:
-                    self.hung[name] = f"it hung for {format_duration(seconds)}"
+                if attempt.stuck_at:
+                    variables.refuse_as_hung(attempt.stuck_at)
 
 
 class _Attempt(threading.Thread):
-    def __init__(self, work: Callable[[Attend], Snapshot], hung: dict[str, str]) -> None:
+    def __init__(self, work: Callable[[Guard], Snapshot], variables: VariableGuard) -> None:
         super().__init__(name="colab-persist-capture", daemon=True)
-        self._work, self._hung = work, hung
-        self._lock = threading.Lock()  # Owns the next two.
+        self._work, self._variables = work, variables
+        self._lock = threading.Lock()  # Owns `_outcome` and `variables.is_cancelled`.
         self._outcome: Snapshot | BaseException | None = None
-        self._is_abandoned = False
-        self._in_hand: tuple[str, float] | None = None
         self.stuck_at: str | None = None
         self.ended = threading.Event()
 
     def run(self) -> None:
         outcome: Snapshot | BaseException
         try:
-            outcome = self._work(self._attend)
+            outcome = self._work(self._variables.guard)
         except BaseException as error:
             outcome = error
         with self._lock:
-            if not self._is_abandoned:
+            if not self._variables.is_cancelled:
                 self._outcome = outcome
             elif isinstance(outcome, Snapshot):
                 outcome.discard()
         self.ended.set()
 
-    def overdue(self, seconds: float) -> bool:
-        if (in_hand := self._in_hand) and time.monotonic() > in_hand[1] + seconds:
-            self.stuck_at = in_hand[0]
+    def is_stuck(self) -> bool:
+        self.stuck_at = self._variables.overdue()
         return bool(self.stuck_at)
 
     def collect(self) -> Snapshot | BaseException | None:
-        """Its outcome. If it has none yet, it is given up."""
+        """The attempt's outcome. If it has none yet, the attempt is abandoned."""
         with self._lock:
-            self._is_abandoned = self._outcome is None
-            if self._is_abandoned and self.stuck_at:  # This ends a hang in Python, though not in C.
+            self._variables.is_cancelled = self._outcome is None
+            if self._outcome is None and self.stuck_at:  # This ends a hang in Python, but not in C.
                 thread, error = ctypes.c_ulong(self.ident or 0), ctypes.py_object(KeyboardInterrupt)
                 ctypes.pythonapi.PyThreadState_SetAsyncExc(thread, error)
             return self._outcome
-
-    @contextmanager
-    def _attend(self, name: str) -> Iterator[None]:
-        if self._is_abandoned:
-            raise KeyboardInterrupt
-        if name in self._hung:
-            raise UnfitError(self._hung[name])
-        self._in_hand = name, time.monotonic()
-        try:
-            yield
-        except KeyboardInterrupt:
-            if self._is_abandoned:
-                raise
-            raise UnfitError("it raised KeyboardInterrupt") from None
-        finally:
-            self._in_hand = None
 
 
 @contextmanager

@@ -26,7 +26,7 @@ class NotOnHubError(Exception):
     """A tensor was taken for one of the Hub's, and is not. The next snapshot will store it."""
 
 
-class Deposit:
+class StagedSave:
     """It waits in `staging`, on the folder's disk, until `commit`.
 
     With `is_brief`, whatever can wait is left to `write`, and the values may change before that.

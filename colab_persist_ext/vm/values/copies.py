@@ -12,11 +12,12 @@ from collections import Counter, OrderedDict, defaultdict, deque
 from types import FunctionType, MemberDescriptorType, ModuleType
 from typing import Any
 
+from colab_persist_ext.vm.values.standard import LOCK_TYPES
+
 _HOOKS = ("__reduce_ex__", "__reduce__", "__getstate__", "__getnewargs__", "__getnewargs_ex__")
 _MAPPINGS = frozenset({dict, OrderedDict, defaultdict, Counter})
 _CONTAINERS = _MAPPINGS | {list, set, deque}
 _ATOMS = frozenset({str, bytes, int, float, bool, type(None), tuple, FunctionType})
-_LOCKS = type(threading.Lock()), type(threading.RLock())
 _DEPTH = 3
 _MOST_COPIES = 64  # For one object, beyond its own attributes.
 _LONG = 100  # A container with more items is copied, but they are not.
@@ -36,7 +37,7 @@ def attributes_of(value: object) -> dict[str, Any]:
     return {**(state[0] or {}), **state[1]} if isinstance(state, tuple) else dict(state or {})
 
 
-class Understudies:
+class PicklingCopies:
     """`originals` leads from each copy that a reduction may mention back to the live object."""
 
     def __init__(self) -> None:
@@ -47,14 +48,14 @@ class Understudies:
     def reduce(self, value: object) -> Any:
         self._copies: dict[int, Any] = {}
         self._as_copied: dict[int, list[object]] = {}
-        if not attributes_of(value) or (understudy := self._copy_object(value, _DEPTH)) is value:
+        if not attributes_of(value) or (duplicate := self._copy_object(value, _DEPTH)) is value:
             return value.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
-        self._as_copied.pop(id(understudy))  # However it is changed, it stands for `value`.
+        self._as_copied.pop(id(duplicate))  # However it is changed, it stands for `value`.
         try:
-            reduction = understudy.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+            reduction = duplicate.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
         finally:
             if hasattr(type(value), "__del__"):  # It would release what the live object holds.
-                object.__setattr__(understudy, "__class__", _Blank)
+                object.__setattr__(duplicate, "__class__", _Blank)
         for copy, original in self._copies.values():
             if self._is_unchanged(copy, set()):
                 self.originals[id(copy)] = copy, original
@@ -66,7 +67,7 @@ class Understudies:
             return self._copies[id(value)][0]
         if kind in _ATOMS or issubclass(kind, type | ModuleType):
             return value
-        if kind in _LOCKS:
+        if kind in LOCK_TYPES:
             return value if self._comes_free(value) else self._note(threading.RLock(), value)
         if depth and (depth == _DEPTH or len(self._copies) <= _MOST_COPIES):
             if kind in _CONTAINERS:
