@@ -28,7 +28,7 @@ from colab_persist_ext.checkpoints.records import (
     Verification,
 )
 from colab_persist_ext.checkpoints.restoring.extract import extract
-from colab_persist_ext.checkpoints.restoring.staging import Stage, require_vacant
+from colab_persist_ext.checkpoints.restoring.staging import StagingFolder, require_vacant
 from colab_persist_ext.checkpoints.upkeep import retention
 from colab_persist_ext.checkpoints.upkeep.verification import Verifier
 from colab_persist_ext.errors import CheckpointError, InvalidRequestError
@@ -62,7 +62,7 @@ class Repository:
         return Listing(
             checkpoints=tuple(manifest.checkpoint for manifest in whole),
             passed_over=_explain(faults),
-            heads=tuple(manifest.checkpoint.snapshot for manifest in retention.tips(whole)),
+            heads=tuple(manifest.checkpoint.snapshot for manifest in retention.heads(whole)),
         )
 
     def find(self, snapshot: str) -> Checkpoint:
@@ -76,7 +76,7 @@ class Repository:
 
         def attempt(manifest: CheckpointManifest) -> None:
             tree = self.tree(manifest, FILES)
-            with local_errors(f"restore into {target}"), closing(Stage(target)) as stage:
+            with local_errors(f"restore into {target}"), closing(StagingFolder(target)) as stage:
                 stage.require_room([tree])
                 meter.begin("Restoring", manifest.checkpoint.files, manifest.checkpoint.size)
                 extract(tree, stage.folder, self.reader(), meter)

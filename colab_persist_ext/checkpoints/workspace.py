@@ -24,7 +24,7 @@ from colab_persist_ext.checkpoints.records import (
 )
 from colab_persist_ext.checkpoints.repository import Repository, local_errors
 from colab_persist_ext.checkpoints.restoring.extract import extract
-from colab_persist_ext.checkpoints.restoring.staging import Stage, require_vacant
+from colab_persist_ext.checkpoints.restoring.staging import StagingFolder, require_vacant
 from colab_persist_ext.checkpoints.saving.cache import Baseline, Cache, View
 from colab_persist_ext.checkpoints.saving.draft import Draft
 from colab_persist_ext.checkpoints.saving.exclusions import Exclusions
@@ -156,7 +156,9 @@ class Workspace:
         ancestry = merge(manifest.lineage, newest.lineage)
         kept = None
         with ExitStack() as stack:
-            stages = {t: stack.enter_context(closing(Stage(f))) for t, f in folders.items() if f}
+            stages = {
+                t: stack.enter_context(closing(StagingFolder(f))) for t, f in folders.items() if f
+            }
             self._fill(stages, views, Meter(listener, "restore"))
             if replace:
                 kept = stages[FILES].replace(self._unsaved_paths())
@@ -171,7 +173,7 @@ class Workspace:
             text = f"Some files that no checkpoint holds were in the way. They are now in {kept}."
             listener(Notice(text, warning=True))
 
-    def _fill(self, stages: dict[str, Stage], views: dict[str, View], meter: Meter) -> None:
+    def _fill(self, stages: dict[str, StagingFolder], views: dict[str, View], meter: Meter) -> None:
         stages[FILES].require_room(view.entries for view in views.values())
         entries = [entry for view in views.values() for entry in view.entries.values()]
         files = sum(entry.kind != "folder" for entry in entries)

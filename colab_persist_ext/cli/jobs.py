@@ -85,7 +85,7 @@ def sweep(options: Namespace, manager: SessionManager, terminal: Terminal) -> An
     for text in sweep_notes(done):
         terminal.say(text)
     is_sound = all(trial.status in ("completed", *ACTIVE) for trial in done.trials)
-    code = int(not is_sound or any(map(_loose_ends, done.jobs)))
+    code = int(not is_sound or any(map(_cleanup_code, done.jobs)))
     return Answer(done, trials_table(done.trials).text, code)
 
 
@@ -103,7 +103,9 @@ def job(options: Namespace, manager: SessionManager, terminal: Terminal) -> Answ
         found = manager.job(options.id, listener=terminal.listen)
         return Answer(found, log_text(found) + job_text(worded(found, for_terminal)))
     if cancelled := manager.cancel(options.id, listener=terminal.listen):
-        return Answer(cancelled, job_text(worded(cancelled, for_terminal)), _loose_ends(cancelled))
+        return Answer(
+            cancelled, job_text(worded(cancelled, for_terminal)), _cleanup_code(cancelled)
+        )
     return Answer({"id": options.id, "status": "cancelled"}, f"Cell {options.id} was ended.")
 
 
@@ -114,12 +116,12 @@ def _ending(job: Job, terminal: Terminal) -> Answer:
 
 def _exit_code(job: Job) -> int:
     if job.status == "completed":
-        return _loose_ends(job)
+        return _cleanup_code(job)
     if job.status == "failed" and job.exit_code:
         return job.exit_code if job.exit_code > 0 else 128 - job.exit_code
     return _EXIT_CODES.get(job.status, 1)
 
 
-def _loose_ends(job: Job) -> int:
+def _cleanup_code(job: Job) -> int:
     """1 if the job has left its work unsaved, or a runtime that should be gone may still bill."""
     return int(job.runtime_cleanup == "unverified" or bool({*job.troubles} - {"reclaimed"}))

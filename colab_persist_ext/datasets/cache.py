@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import SupportsIndex, TypeAlias
 
 from colab_persist_ext.datasets import locks
+from colab_persist_ext.datasets.cache_folder import CacheFolder, NoRoomYetError
 from colab_persist_ext.datasets.manifest import ManifestLike, Shard, load_manifest
 from colab_persist_ext.datasets.planning import (
     CACHE_GIB,
@@ -21,7 +22,6 @@ from colab_persist_ext.datasets.planning import (
 )
 from colab_persist_ext.datasets.prefetch import Prefetcher
 from colab_persist_ext.datasets.roots import Root, open_roots
-from colab_persist_ext.datasets.shelf import NoRoomYetError, Shelf
 from colab_persist_ext.datasets.sources import verified_content
 from colab_persist_ext.errors import DatasetError, InvalidRequestError
 from colab_persist_ext.events import format_bytes, format_duration
@@ -62,7 +62,7 @@ class ShardCache:
         check_shards_fit(self.manifest, self.cache_bytes)
         self._source, self._folder = open_roots(self.manifest, dataset_root, cache_root)
         with self._explaining_disk_errors():
-            self._shelf = Shelf(self._folder, self.cache_bytes, self.reserve_bytes)
+            self._files = CacheFolder(self._folder, self.cache_bytes, self.reserve_bytes)
 
     def __len__(self) -> int:
         return len(self.manifest.shards)
@@ -80,7 +80,7 @@ class ShardCache:
         try:
             yield lease.path
         finally:
-            self._shelf.release(lease)
+            self._files.release(lease)
 
     def iterate(
         self,
@@ -122,7 +122,7 @@ class ShardCache:
 
     def _prefetch(self, shard: Shard, cancelled: threading.Event) -> locks.FileLock:
         content = verified_content(self._source, shard, self._wait_seconds, cancelled)
-        return self._shelf.prefetch(shard, content)
+        return self._files.prefetch(shard, content)
 
     def _wait_for_lease(self, shard: Shard) -> locks.FileLock:
         deadline = None
@@ -130,7 +130,7 @@ class ShardCache:
             content = verified_content(self._source, shard, self._wait_seconds, threading.Event())
             try:
                 with self._explaining_disk_errors():
-                    return self._shelf.lease(shard, content)
+                    return self._files.lease(shard, content)
             except NoRoomYetError:
                 deadline = deadline or time.monotonic() + self._wait_seconds
             if time.monotonic() >= deadline:

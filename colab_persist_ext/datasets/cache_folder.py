@@ -33,7 +33,7 @@ class NoRoomYetError(Exception):
     """Leases or copies of other readers take up the room."""
 
 
-class Shelf:
+class CacheFolder:
     def __init__(self, root: Path, budget: int, reserve: int) -> None:
         self._budget = budget
         self._reserve = reserve
@@ -75,14 +75,14 @@ class Shelf:
         with self._guard():
             on_its_way = self._has_intact(shard) or is_locked(self._incoming / name)
             draft = None if on_its_way else self._claim(shard, urgent=False)
-            wish = FileLock(self._wanted / name, create=True).acquire(shared=True)
+            reservation = FileLock(self._wanted / name, create=True).acquire(shared=True)
         try:
             if draft:
                 self._fill(draft, content).close()
         except BaseException:
-            wish.close()
+            reservation.close()
             raise
-        return wish
+        return reservation
 
     def _guard(self) -> FileLock:
         return FileLock(self._tally, create=True).acquire()

@@ -6,9 +6,9 @@ from concurrent.futures import CancelledError
 from queue import SimpleQueue
 from typing import Self
 
+from colab_persist_ext.datasets.cache_folder import NoRoomYetError
 from colab_persist_ext.datasets.locks import FileLock
 from colab_persist_ext.datasets.manifest import Shard
-from colab_persist_ext.datasets.shelf import NoRoomYetError
 from colab_persist_ext.errors import ColabPersistError
 
 # A read from a hung mount cannot be cancelled, and must not hold up the reader's exit.
@@ -20,7 +20,7 @@ class Prefetcher:
         self._fetch = fetch
         self._windows: SimpleQueue[Sequence[Shard]] = SimpleQueue()
         self._stopped = threading.Event()
-        self._wishes: dict[Shard, FileLock] = {}
+        self._reservations: dict[Shard, FileLock] = {}
         self._failed: set[Shard] = set()
         self._thread = threading.Thread(target=self._run, name="shard-prefetch", daemon=True)
 
@@ -46,15 +46,15 @@ class Prefetcher:
             self._prepare(())
 
     def _prepare(self, window: Sequence[Shard]) -> None:
-        for shard in self._wishes.keys() - window:
-            self._wishes.pop(shard).close()
+        for shard in self._reservations.keys() - window:
+            self._reservations.pop(shard).close()
         for shard in window:
             if not self._windows.empty():
                 return
-            if shard in self._wishes or shard in self._failed:
+            if shard in self._reservations or shard in self._failed:
                 continue
             try:
-                self._wishes[shard] = self._fetch(shard, self._stopped)
+                self._reservations[shard] = self._fetch(shard, self._stopped)
             except (NoRoomYetError, CancelledError):
                 return
             except (ColabPersistError, OSError):

@@ -11,7 +11,7 @@ from colab_persist_ext.errors import ColabPersistError
 from colab_persist_ext.events import Listener
 from colab_persist_ext.notebook.context import NotebookContext
 
-_PARTING_SECONDS = 2  # Jupyter ends the process after 2.5 s. The idle limit covers a slow line.
+_SHUTDOWN_SECONDS = 2  # Jupyter ends the process after 2.5 s. The idle limit covers a slow line.
 
 
 class KernelLifetime:
@@ -30,14 +30,14 @@ class KernelLifetime:
     def install(self, kernel: Any) -> None:
         shut_down = kernel.do_shutdown
 
-        def part_and_shut_down(restart: bool) -> Any:
-            parting = threading.Thread(target=self._part, args=(restart,), daemon=True)
+        def shut_down_and_let_go(restart: bool) -> Any:
+            thread = threading.Thread(target=self._on_shutdown, args=(restart,), daemon=True)
             reply = shut_down(restart)
-            parting.start()
-            parting.join(_PARTING_SECONDS)
+            thread.start()
+            thread.join(_SHUTDOWN_SECONDS)
             return reply
 
-        kernel.do_shutdown, self._context.before_cell = part_and_shut_down, self._before_cell
+        kernel.do_shutdown, self._context.before_cell = shut_down_and_let_go, self._before_cell
 
     def _before_cell(self, options: Namespace, listener: Listener) -> None:
         self._used.add(options.runtime)
@@ -47,7 +47,7 @@ class KernelLifetime:
             self._manager.restart(fresh=True, **where)
             self._wants_fresh = False
 
-    def _part(self, restart: bool) -> None:
+    def _on_shutdown(self, restart: bool) -> None:
         if restart:
             # A cell that goes on as a job must not lose its results to the restart.
             note = {"used": sorted(self._used), "wants_fresh": not self._context.is_in_cell}

@@ -216,11 +216,9 @@ class JobTools(Toolbox):
                 patience=wait_seconds,
             )
         else:
-            seen = await self.operations.run(
-                call, ("look", job_id), lambda op: self.manager.job(job_id, listener=op.listen)
-            )
+            seen = await self.call_manager(call, self.manager.job, job_id)
         job = seen.value or self.manager.known_job(job_id)
-        self._hand_in(job)
+        self._forget_if_ended(job)
         output = _output(self._read_on(job.id, cursor))
         state = _state(job, seen, output["next_cursor"])
         if output["next_cursor"] < output["output_bytes"]:
@@ -252,7 +250,7 @@ class JobTools(Toolbox):
             return Cancelled(
                 job_id=job_id, status="cancelled" if seen.done else "running", **seen.state()
             )
-        self._hand_in(job)
+        self._forget_if_ended(job)
         return Cancelled(
             sessions=machines(evidence),
             **_state(job, seen),
@@ -282,7 +280,7 @@ class JobTools(Toolbox):
         operation.activity = f"Job {id} is running"
         return self.manager.wait(id, listener=operation.listen)
 
-    def _hand_in(self, job: Job) -> None:
+    def _forget_if_ended(self, job: Job) -> None:
         """Once a job's end has been reported, the same run_script call means a new job."""
         if job.status not in ACTIVE:
             self.operations.forget(lambda operation: operation.job_id == job.id)

@@ -94,11 +94,7 @@ class RuntimeTools(Toolbox):
 
         The flush unmounts Drive until the next work. Refused while a job or a cell runs.
         """
-        seen = await self.operations.run(
-            call,
-            ("save", runtime),
-            lambda op: self.manager.save(runtime=runtime, listener=op.listen),
-        )
+        seen = await self.call_manager(call, self.manager.save, runtime=runtime)
         return Checkpoints(checkpoints=list(seen.value or ()), **seen.state())
 
     async def safe_stop(self, call: Call, runtime: RuntimeName = "default") -> Stopped:
@@ -106,11 +102,7 @@ class RuntimeTools(Toolbox):
 
         A failed save leaves the runtime up. Refused while a job or a cell runs.
         """
-        seen = await self.operations.run(
-            call,
-            ("stop", runtime),
-            lambda op: self.manager.stop(runtime=runtime, listener=op.listen),
-        )
+        seen = await self.call_manager(call, self.manager.stop, runtime=runtime)
         stopped = Stopped(**fields_of(seen.value), **seen.state())
         if seen.value and seen.value.has_failed:
             stopped.next_step = "It may still bill. Call safe_stop again, and tell the person."
@@ -142,16 +134,12 @@ class RuntimeTools(Toolbox):
 
     async def list_projects(self, call: Call) -> ListedProjects:
         """Each project's last use, hardware, checkpoints and bytes in the store."""
-        seen = await self.operations.run(
-            call, "projects", lambda op: self.manager.projects(listener=op.listen)
-        )
+        seen = await self.call_manager(call, self.manager.projects)
         return ListedProjects(**fields_of(seen.value), **seen.state())
 
     async def colab_compute_sessions(self, call: Call) -> MachineList:
         """All the account's runtimes, ours or not. Never rents anything."""
-        seen = await self.operations.run(
-            call, "sessions", lambda op: self.manager.sessions(listener=op.listen)
-        )
+        seen = await self.call_manager(call, self.manager.sessions)
         return MachineList(sessions=machines(seen.value), **seen.state())
 
 

@@ -27,7 +27,6 @@ from colab_persist_ext.mcp_server.job_tools import JobTools
 from colab_persist_ext.mcp_server.operations import PATIENCE_SECONDS, Call, Operations
 from colab_persist_ext.mcp_server.roots import Roots
 from colab_persist_ext.mcp_server.runtime_tools import RuntimeTools
-from colab_persist_ext.mcp_server.schemas import compact
 from colab_persist_ext.mcp_server.wording import INSTRUCTIONS, explain
 from colab_persist_ext.mcp_server.workspace_tools import WorkspaceTools
 
@@ -89,8 +88,8 @@ class Server(MCPServer[Any]):
     async def list_tools(self) -> list[Tool]:
         tools = await super().list_tools()
         for tool in tools:
-            tool.input_schema = compact(tool.input_schema, is_result=False)
-            tool.output_schema = compact(tool.output_schema or {}, is_result=True)
+            tool.input_schema = _compact(tool.input_schema, is_result=False)
+            tool.output_schema = _compact(tool.output_schema or {}, is_result=True)
         return tools
 
     async def call_tool(
@@ -120,6 +119,29 @@ class Server(MCPServer[Any]):
         self._arguments[tool.__name__] = [
             name for name in inspect.signature(tool).parameters if name != "call"
         ]
+
+
+def _compact(schema: dict[str, Any], is_result: bool) -> dict[str, Any]:
+    """The same fields and types. A result's records, which it shows anyway, are plain objects."""
+
+    def shorten(part: dict[str, Any]) -> dict[str, Any]:
+        if is_result and "$ref" in part:
+            return {"type": "object"}
+        dropped = ("title", *(("default", "description", "$defs") if is_result else ()))
+        short = {key: value for key, value in part.items() if key not in dropped}
+        if "properties" in short:
+            short["properties"] = {
+                name: shorten(field) for name, field in short["properties"].items()
+            }
+        if "items" in short:
+            short["items"] = shorten(short["items"])
+        if "anyOf" in short:
+            short["anyOf"] = choices = list(map(shorten, short["anyOf"]))
+            if is_result and all(choice.keys() == {"type"} for choice in choices):
+                return {"type": [choice["type"] for choice in choices]}
+        return short
+
+    return shorten(schema)
 
 
 def _takes_links(call: Call) -> bool:

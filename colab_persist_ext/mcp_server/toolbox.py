@@ -1,13 +1,17 @@
 """What all tools share: their surroundings, and the arguments that several of them take."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, ParamSpec, TypeVar
 
 from pydantic import Field
 
 from colab_persist_ext.manager.session import SessionManager
-from colab_persist_ext.mcp_server.operations import Operations
+from colab_persist_ext.mcp_server.operations import Call, Operations, OperationState
 from colab_persist_ext.mcp_server.roots import Roots
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 Project = str
 RuntimeName = str
@@ -24,3 +28,13 @@ class Toolbox:
     manager: SessionManager
     operations: Operations
     roots: Roots
+
+    async def call_manager(
+        self, call: Call, method: Callable[P, T], *args: P.args, **kwargs: P.kwargs
+    ) -> OperationState[T]:
+        """Run a method that is safe to repeat, or join an equal call that is still under way."""
+        work: Callable[..., T] = method
+        key = (method, args, *kwargs.items())
+        return await self.operations.run(
+            call, key, lambda operation: work(*args, **kwargs, listener=operation.listen)
+        )

@@ -43,23 +43,15 @@ class WorkspaceTools(Toolbox):
         self, call: Call, project: Project = "default", runtime: RuntimeName = "default"
     ) -> PreparedWorkspace:
         """Create a project's workspace on the running runtime, or restore its newest checkpoint."""
-        seen = await self.operations.run(
-            call,
-            ("prepare", runtime, project),
-            lambda op: self.manager.prepare(project=project, runtime=runtime, listener=op.listen),
-        )
+        seen = await self.call_manager(call, self.manager.prepare, project=project, runtime=runtime)
         return PreparedWorkspace(**{"project": project, **fields_of(seen.value)}, **seen.state())
 
     async def list_checkpoints(
         self, call: Call, project: Project = "default", runtime: RuntimeName = "default"
     ) -> CheckpointList:
         """A project's whole checkpoints, newest first. Never rents a runtime."""
-        seen = await self.operations.run(
-            call,
-            ("checkpoints", runtime, project),
-            lambda op: self.manager.checkpoints(
-                project=project, runtime=runtime, listener=op.listen
-            ),
+        seen = await self.call_manager(
+            call, self.manager.checkpoints, project=project, runtime=runtime
         )
         return CheckpointList(**fields_of(seen.value), **seen.state())
 
@@ -149,12 +141,8 @@ class WorkspaceTools(Toolbox):
         at: At = None,
     ) -> FileList:
         """Up to 200 files of the workspace, or with no runtime up, of its newest checkpoint."""
-        seen = await self.operations.run(
-            call,
-            ("files", runtime, project, path, at),
-            lambda op: self.manager.files(
-                path, project=project, runtime=runtime, at=at, listener=op.listen
-            ),
+        seen = await self.call_manager(
+            call, self.manager.files, path, project=project, runtime=runtime, at=at
         )
         listed = FileList(**fields_of(seen.value), **seen.state())
         listed.is_partial |= len(listed.files) > _LISTED_FILES
@@ -165,10 +153,8 @@ class WorkspaceTools(Toolbox):
         self, call: Call, project: Project = "default", runtime: RuntimeName = "default"
     ) -> VariableList:
         """The kernel's variables, with sizes in bytes. Runs no code, and works during a cell."""
-        seen = await self.operations.run(
-            call,
-            ("variables", runtime, project),
-            lambda op: self.manager.variables(project=project, runtime=runtime, listener=op.listen),
+        seen = await self.call_manager(
+            call, self.manager.variables, project=project, runtime=runtime
         )
         return VariableList(variables=list(seen.value or ()), **seen.state())
 
@@ -183,17 +169,14 @@ class WorkspaceTools(Toolbox):
     ) -> Transfer:
         """Copy a local file or folder into the workspace, by default under its own name."""
         local = self.roots.resolve_tree(local_path)
-        seen = await self.operations.run(
+        seen = await self.call_manager(
             call,
-            ("upload", runtime, project, local, remote_path, overwrite),
-            lambda op: self.manager.put(
-                local,
-                remote_path,
-                project=project,
-                runtime=runtime,
-                overwrite=_policy(overwrite),
-                listener=op.listen,
-            ),
+            self.manager.put,
+            local,
+            remote_path,
+            project=project,
+            runtime=runtime,
+            overwrite=_policy(overwrite),
         )
         return Transfer(**fields_of(seen.value), **seen.state())
 
@@ -213,18 +196,15 @@ class WorkspaceTools(Toolbox):
             name = "downloads"
         allowed = self.roots.resolve_tree(name if local_path is None else local_path)
         local = f"{allowed}/" if names_folder(local_path) else allowed
-        seen = await self.operations.run(
+        seen = await self.call_manager(
             call,
-            ("download", runtime, project, remote_path, local, overwrite, at),
-            lambda op: self.manager.get(
-                remote_path,
-                local,
-                at=at,
-                project=project,
-                runtime=runtime,
-                overwrite=_policy(overwrite),
-                listener=op.listen,
-            ),
+            self.manager.get,
+            remote_path,
+            local,
+            at=at,
+            project=project,
+            runtime=runtime,
+            overwrite=_policy(overwrite),
         )
         return Transfer(**fields_of(seen.value), **seen.state())
 

@@ -51,7 +51,7 @@ class Dashboard:
         self._log = ipywidgets.VBox()  # The receipts of the last button pressed, and its progress.
         self._bar: StageBar | None = None
         self._widget = ipywidgets.VBox([self._stack, self._footer, self._log])
-        self._publish_still(update=False)
+        self._publish_static(update=False)
         self._draw()
         bundle = self._widget._repr_mimebundle_() | {"text/plain": ""}
         shell.display_pub.publish(bundle, {}, transient={"display_id": f"{self._mark}-live"})
@@ -95,14 +95,14 @@ class Dashboard:
             with logged(ColabPersistError):  # The figures' time then shows that they are old.
                 status = self._manager.glance(self._status, project=self._project)
                 self._status, self._seen_at = worded(status, for_notebook), time.time()
-                self._publish_still(update=True)
+                self._publish_static(update=True)
             self._draw()
 
-    def _publish_still(self, update: bool) -> None:
+    def _publish_static(self, update: bool) -> None:
         moment = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(self._seen_at))
         bundle = {
             "text/plain": f"{status_text(self._status)}\nAs of {moment}.",
-            "text/html": dashboard_html.still(self._status, moment, self._mark),
+            "text/html": dashboard_html.static_copy(self._status, moment, self._mark),
         }
         self._shell.display_pub.publish(
             bundle, {}, transient={"display_id": self._mark}, update=update
@@ -121,9 +121,9 @@ class Dashboard:
             freshness = f"As of {time.strftime('%H:%M:%S', time.localtime(self._seen_at))}"
             if status.runtimes and not self._is_free:
                 freshness += f". {_BUSY}"
-            self._footer.value = dashboard_html.account(status, freshness) + dashboard_html.hiding(
-                self._mark
-            )
+            self._footer.value = dashboard_html.account(
+                status, freshness
+            ) + dashboard_html.hide_static_copy(self._mark)
 
     def _press(self, runtime: RuntimeStatus, action: str) -> None:
         if not self._is_free:

@@ -25,7 +25,7 @@ from colab_persist_ext.manager.session import SessionManager
 from colab_persist_ext.notebook.arguments import Parser
 from colab_persist_ext.notebook.base import ManagerMagics, magic
 from colab_persist_ext.notebook.context import NotebookContext
-from colab_persist_ext.notebook.frames import framed
+from colab_persist_ext.notebook.outputs import framed
 from colab_persist_ext.notebook.routing import help_wanted
 from colab_persist_ext.notebook.view import CellView
 from colab_persist_ext.notebook.widget_relay import WidgetRelay

@@ -9,7 +9,7 @@ from colab_persist_ext.events import Event, Output, Receipt
 from colab_persist_ext.notebook.arguments import Parser
 from colab_persist_ext.notebook.base import ManagerMagics, magic
 from colab_persist_ext.notebook.dashboard import Dashboard
-from colab_persist_ext.notebook.frames import page_bundle
+from colab_persist_ext.notebook.outputs import page_bundle
 from colab_persist_ext.notebook.view import CellView
 from colab_persist_ext.presentation import flags
 from colab_persist_ext.presentation.flags import switch

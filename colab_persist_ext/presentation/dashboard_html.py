@@ -17,13 +17,9 @@ _SERIES = (
 _STATE_COLOURS = {"running": style.GOOD, "unreachable": style.BAD}
 
 
-def card(runtime: RuntimeStatus) -> str:
-    return title(runtime) + details(runtime)
-
-
-def still(status: Status, moment: str, mark: str) -> str:
+def static_copy(status: Status, moment: str, mark: str) -> str:
     """The whole dashboard as a notebook stores it. It hides a widget after it that is dead."""
-    cards = "".join(f'<div style="{_CARD}">{card(runtime)}</div>' for runtime in status.runtimes)
+    cards = "".join(f'<div style="{_CARD}">{title(r)}{details(r)}</div>' for r in status.runtimes)
     dead = f".jp-OutputArea-child:has(.{mark}) + .jp-OutputArea-child:not(:has(.widget-vbox))"
     return (
         f'<div class="{mark} mathjax_ignore" style="max-width: 760px">{cards}'
@@ -31,7 +27,7 @@ def still(status: Status, moment: str, mark: str) -> str:
     )
 
 
-def hiding(mark: str) -> str:
+def hide_static_copy(mark: str) -> str:
     """For the live widget, which stands in for the stored dashboard."""
     return f"<style>.{mark} {{display: none}}</style>"
 

@@ -154,8 +154,6 @@ def _tool_arguments(step: Remedy) -> Iterator[tuple[str, object]]:
 
 
 def _as_hardware(value: Hardware | dict[str, Any]) -> Hardware:
-    return (
-        Hardware(value["accelerator"], value.get("high_mem", False))
-        if isinstance(value, dict)
-        else value
-    )  # As the ledger stores it.
+    if isinstance(value, dict):  # A remedy that was read back from the ledger's JSON.
+        return Hardware(value["accelerator"], value.get("high_mem", False))
+    return value

@@ -92,10 +92,11 @@ def files_table(listing: FileListing) -> Table:
     if saved := listing.checkpoint:
         age = format_age(saved.created_at)
         heading = f"Project {listing.project!r}, in checkpoint {saved.snapshot} of {age}"
-    notes = [
-        "The runtime may have saved since, and only a runtime can read Drive."
-    ] * listing.last_known
-    notes += ["This computer knows only the files nearest to the top."] * listing.is_partial
+    notes = []
+    if listing.last_known:
+        notes.append("The runtime may have saved since, and only a runtime can read Drive.")
+    if listing.is_partial:
+        notes.append("This computer knows only the files nearest to the top.")
     rows = [
         (
             _one_line(file.path) + "/" * file.is_folder,
@@ -104,12 +105,8 @@ def files_table(listing: FileListing) -> Table:
         )
         for file in listing.files
     ]
-    return Table(
-        ("Name", "Size", "Changed"),
-        rows,
-        heading + (":" if rows else ", has nothing there."),
-        notes,
-    )
+    heading += ":" if rows else ", has nothing there."
+    return Table(("Name", "Size", "Changed"), rows, heading, notes)
 
 
 def projects_table(found: ProjectList) -> Table:
@@ -127,42 +124,34 @@ def projects_table(found: ProjectList) -> Table:
         )
         for each in found.projects
     ]
-    notes = [
-        "This is what this computer knows, as no runtime is up to read Drive."
-    ] * found.last_known
+    note = "This is what this computer knows, as no runtime is up to read Drive."
     header = ("Project", "Last used", "Hardware", "Checkpoints", "Room")
-    return Table(header, rows, "" if rows else "There are no projects.", notes)
+    return Table(header, rows, "" if rows else "There are no projects.", [note] * found.last_known)
 
 
 def spending_table(spending: Spending) -> Table:
     def line(day: str, project: str, hardware: str, rows: Sequence[SpendingRow]) -> tuple[str, ...]:
         units = [row.units for row in rows if row.units is not None]
         cost = f"{sum(units):.2f}" + " or more" * (len(units) < len(rows)) if units else "unknown"
-        working, idle = (
-            sum(row.working_seconds for row in rows),
-            sum(row.idle_seconds for row in rows),
-        )
+        working = sum(row.working_seconds for row in rows)
+        idle = sum(row.idle_seconds for row in rows)
         mark = " *" * any(row.is_estimate for row in rows)
         return day, project, hardware, format_duration(working), format_duration(idle), cost + mark
 
     rows = spending.rows
     lines = [line(row.day, row.project, row.hardware, [row]) for row in rows]
-    for name in (
-        sorted({row.project for row in rows}) if len({row.project for row in rows}) > 1 else ()
-    ):
+    projects, hardware = {row.project for row in rows}, {row.hardware for row in rows}
+    for name in sorted(projects) if len(projects) > 1 else ():
         lines.append(line("All", name, "", [row for row in rows if row.project == name]))
-    for name in (
-        sorted({row.hardware for row in rows}) if len({row.hardware for row in rows}) > 1 else ()
-    ):
+    for name in sorted(hardware) if len(hardware) > 1 else ():
         lines.append(line("All", "", name, [row for row in rows if row.hardware == name]))
     lines += [line("Total", "", "", rows)] * bool(rows)
     budget = f" of {spending.budget_units:g}" if spending.budget_units else ""
     notes = [
         f"Units are estimates, from hourly rates. This month: {spending.month_units:.2f}{budget}."
     ]
-    notes += ["* A runtime left unwatched or gave no rate, so its time or rate is a guess."] * any(
-        row.is_estimate for row in rows
-    )
+    if any(row.is_estimate for row in rows):
+        notes.append("* A runtime left unwatched or gave no rate, so its time or rate is a guess.")
     since = time.strftime("%Y-%m-%d %H:%M", time.localtime(spending.since))
     heading = f"Since {since}:" if rows else f"No runtime has been up since {since}."
     return Table(("Day", "Project", "Hardware", "Working", "Idle", "Units"), lines, heading, notes)

@@ -45,7 +45,7 @@ def read_share(dataset, cache, worker):
     seen, most = [], 0
     for _ in range(5):
         for _, path in cache.iterate(worker=worker, workers=4):
-            with cache._shelf._guard():
+            with cache._files._guard():
                 most = max(most, len(dataset.cached("incoming") | dataset.cached()))
             seen.append(path.read_bytes())
     return seen, most

@@ -72,7 +72,7 @@ class FileSystem:
         pending = [""]
         while pending:
             folder, taken = pending.pop(), dict[str, str]()
-            for name in self._by_right(root / folder, children[folder]):
+            for name in self._existing_first(root / folder, children[folder]):
                 path = f"{folder}/{name}" if folder else name
                 if not self.allows(name):
                     found[path] = "a name that it does not allow"
@@ -84,7 +84,7 @@ class FileSystem:
                     pending.append(path)
         return dict(sorted(found.items()))
 
-    def _by_right(self, folder: Path, names: set[str]) -> list[str]:
+    def _existing_first(self, folder: Path, names: set[str]) -> list[str]:
         """Of two names that are one here, the one that an earlier copy left keeps its place."""
         present: set[str] = set()
         if len(set(map(self._fold, names))) < len(names):

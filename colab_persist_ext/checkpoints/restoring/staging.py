@@ -40,7 +40,7 @@ def require_vacant(target: Path) -> None:
         )
 
 
-class Stage:
+class StagingFolder:
     """A private folder beside `target`, in which `folder` is filled and then moved into place."""
 
     def __init__(self, target: Path) -> None:

@@ -10,7 +10,7 @@ from colab_persist_ext.checkpoints.format.tree import Entry
 from colab_persist_ext.checkpoints.progress import Meter
 from colab_persist_ext.checkpoints.records import Unsaved
 from colab_persist_ext.checkpoints.saving.cache import View
-from colab_persist_ext.checkpoints.saving.file_reader import FileCapture, UnstableError, open_file
+from colab_persist_ext.checkpoints.saving.file_reader import FileReader, UnstableError, open_file
 from colab_persist_ext.checkpoints.saving.scan import Scan, has_settled
 from colab_persist_ext.checkpoints.saving.secrecy import SecretFoundError, SecretSearch
 from colab_persist_ext.checkpoints.saving.stability import starts_with
@@ -48,9 +48,9 @@ class Draft:
     @property
     def rewritten_bytes(self) -> int:
         """The size of the files that were saved before and have changed, other than by growing."""
-        return sum(self.found.files[path][0] for path in self.unread if self._ends_anew(path))
+        return sum(self.found.files[path][0] for path in self.unread if self._was_rewritten(path))
 
-    def read(self, files: FileCapture, meter: Meter, *, last_try: bool) -> None:
+    def read(self, files: FileReader, meter: Meter, *, last_try: bool) -> None:
         """Try each unread file once. Those that would not hold still stay unread."""
         paths, self.unread = self.unread, []
         for path in paths:
@@ -58,7 +58,7 @@ class Draft:
             settled, counted = has_settled(scanned), meter.bytes
             try:
                 previous = self._base.entries.get(path)
-                captured = files.capture(self._location(path), previous, last_try=last_try)
+                result = files.read(self._location(path), previous, last_try=last_try)
             except UnstableError:
                 self.unread.append(path)
                 meter.bytes = counted
@@ -68,8 +68,8 @@ class Draft:
                 if settled:
                     self.view.stamps[path] = scanned
             else:
-                if captured:
-                    self.view.entries[path], stamp = captured
+                if result:
+                    self.view.entries[path], stamp = result
                     if stamp:
                         self.view.stamps[path] = stamp
             meter.advance(files=1, size=counted + scanned[0] - meter.bytes)
@@ -124,7 +124,7 @@ class Draft:
                     return os.fstat(file.fileno()).st_size - entry.size
         return None
 
-    def _ends_anew(self, path: str) -> bool:
+    def _was_rewritten(self, path: str) -> bool:
         entry = self._base.entries.get(path)
         if not entry or not entry.chunks:
             return False

@@ -4,6 +4,7 @@ import os
 import stat
 import time
 from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import cached_property
 from io import FileIO
 
@@ -40,26 +41,19 @@ def open_file(location: str) -> FileIO:
     return FileIO(location, opener=lambda path, flags: os.open(path, flags | _OPEN_FLAGS))
 
 
-class FileCapture:
-    def __init__(
-        self,
-        packs: PackWriter,
-        secrets: SecretSearch,
-        patience: float,
-        watch: GrowthWatch,
-        meter: Meter,
-    ) -> None:
-        self._packs = packs
-        self._secrets = secrets
-        self._patience = patience
-        self._watch = watch
-        self._meter = meter
+@dataclass
+class FileReader:
+    packs: PackWriter
+    secrets: SecretSearch
+    patience: float
+    watch: GrowthWatch
+    meter: Meter
 
     @cached_property
     def _cut(self) -> Cutter:
         return best_cutter()
 
-    def capture(
+    def read(
         self, location: str, previous: Entry | None, *, last_try: bool
     ) -> tuple[Entry, Stamp | None] | None:
         """The file's entry, and its stamp if that can vouch for the content. None if it is gone."""
@@ -69,7 +63,7 @@ class FileCapture:
             return None
         except OSError as error:
             raise UnstableError from error
-        with file, self._packs.transaction():
+        with file, self.packs.transaction():
             before = os.fstat(file.fileno())
             if not stat.S_ISREG(before.st_mode):
                 raise UnstableError
@@ -86,7 +80,7 @@ class FileCapture:
                 after = os.fstat(file.fileno())
                 if (after.st_size, after.st_mtime_ns) != (before.st_size, before.st_mtime_ns):
                     self._require_growth(file, location, previous)
-        self._watch.forget(location)
+        self.watch.forget(location)
         return entry, stamp_of(before) if vouched else None
 
     def _require_rest_or_growth(
@@ -100,7 +94,7 @@ class FileCapture:
         """A writer that pauses halfway leaves a file that reads the same twice, and is torn."""
         if not status.st_size and previous and previous.chunks and not last_try:
             raise UnstableError  # Truncation shows in the size before it shows in the times.
-        if time.time() - changed_at(status) / 1e9 < self._patience:
+        if time.time() - changed_at(status) / 1e9 < self.patience:
             self._require_growth(file, location, previous)
             file.seek(0)
 
@@ -109,21 +103,21 @@ class FileCapture:
         saved = previous.chunks if previous else ()
         if saved and starts_with(file, saved):
             return
-        seconds = self._watch.seconds_growing(file, location)
-        if seconds is None or seconds < self._patience * (_REWRITE_PATIENCE if saved else 1):
+        seconds = self.watch.seconds_growing(file, location)
+        if seconds is None or seconds < self.patience * (_REWRITE_PATIENCE if saved else 1):
             raise UnstableError
 
     def _store(self, file: FileIO, size: int) -> tuple[Chunk, ...]:
-        pieces = self._secrets.screen(self._read(file, size))
+        pieces = self.secrets.screen(self._pieces(file, size))
         # Handing a small file to another thread would cost more than storing it.
-        stored = self._packs.add_all(pieces) if size > MIN_CHUNK else map(self._packs.add, pieces)
+        stored = self.packs.add_all(pieces) if size > MIN_CHUNK else map(self.packs.add, pieces)
         chunks = []
         for chunk in stored:
             chunks.append(chunk)
-            self._meter.advance(size=chunk.size)
+            self.meter.advance(size=chunk.size)
         return tuple(chunks)
 
-    def _read(self, file: FileIO, size: int) -> Iterator[Piece]:
+    def _pieces(self, file: FileIO, size: int) -> Iterator[Piece]:
         try:
             yield from split(file, size, self._cut)
         except OSError as error:

@@ -23,7 +23,7 @@ from colab_persist_ext.checkpoints.records import Headroom, Kind, Saved
 from colab_persist_ext.checkpoints.repository import Repository
 from colab_persist_ext.checkpoints.saving.cache import Baseline, Cache, View
 from colab_persist_ext.checkpoints.saving.draft import Draft
-from colab_persist_ext.checkpoints.saving.file_reader import FileCapture
+from colab_persist_ext.checkpoints.saving.file_reader import FileReader
 from colab_persist_ext.checkpoints.saving.scan import Scan
 from colab_persist_ext.checkpoints.saving.secrecy import SecretSearch
 from colab_persist_ext.checkpoints.saving.stability import GrowthWatch
@@ -75,7 +75,7 @@ class SaveRun:
             stale = self._read(drafts, packs)
             left_out = self._left_out(drafts)
             if all(views[tree].entries == nearest.views[tree].entries for tree in views):
-                if nearest.head and not lost and self._will_do(nearest, stale, inventory):
+                if nearest.head and not lost and self._head_suffices(nearest, stale, inventory):
                     if nearest is not base or views != base.views:
                         self.cache.store(replace(nearest, views=views))
                     return Saved(nearest.head.checkpoint, False, 0, 0, left_out)
@@ -155,12 +155,12 @@ class SaveRun:
         """Bring the drafts up to date, and name the files that stay stale."""
         files = sum(len(draft.unread) for draft in drafts.values())
         self.meter.begin("Saving", files, sum(draft.unread_bytes for draft in drafts.values()))
-        capture = FileCapture(packs, self.secrets, self.patience, self.watch, self.meter)
+        reader = FileReader(packs, self.secrets, self.patience, self.watch, self.meter)
         for pause in _PAUSES:
             if any(draft.unread for draft in drafts.values()):
                 time.sleep(pause * self.patience)
                 for draft in drafts.values():
-                    draft.read(capture, self.meter, last_try=pause == _PAUSES[-1])
+                    draft.read(reader, self.meter, last_try=pause == _PAUSES[-1])
                 self.meter.report()
         return self._name({tree: draft.give_up() for tree, draft in drafts.items()})
 
@@ -175,7 +175,7 @@ class SaveRun:
         names.sort(key=lambda name: (name.count("/", 0, -1), name))
         return tuple(names[:_MAX_NAMED])
 
-    def _will_do(self, base: Baseline, stale: tuple[str, ...], inventory: Inventory) -> bool:
+    def _head_suffices(self, base: Baseline, stale: tuple[str, ...], inventory: Inventory) -> bool:
         """Whether the head, which has the right files, can stand in for this save."""
         assert base.head
         head, message = base.head.checkpoint, self.secrets.redact(self.message)

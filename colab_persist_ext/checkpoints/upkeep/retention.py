@@ -21,7 +21,7 @@ _UPLOAD_BYTES_PER_SECOND = 3e9 / 1800
 """The slowest that the mount is reported to have uploaded."""
 
 
-def tips(whole: Collection[CheckpointManifest]) -> list[CheckpointManifest]:
+def heads(whole: Collection[CheckpointManifest]) -> list[CheckpointManifest]:
     continued = merge(*(manifest.ancestry for manifest in whole))
     return [manifest for manifest in whole if not covers(continued, manifest.name)]
 
@@ -29,7 +29,7 @@ def tips(whole: Collection[CheckpointManifest]) -> list[CheckpointManifest]:
 def expired_checkpoints(
     whole: list[CheckpointManifest], anchor: CheckpointManifest, keep: Collection[str], now: float
 ) -> list[CheckpointManifest]:
-    """`whole` is newest first. Only ancestors of `anchor` can expire, so every tip stays."""
+    """`whole` is newest first. Only ancestors of `anchor` can expire, so every head stays."""
     line = _line(whole, anchor)
     superseded = _superseded(line, now - GRACE_SECONDS)
     return _dispensable(line, superseded, {*keep, *_kept_for_their_age(whole)})

@@ -8,8 +8,8 @@ import json
 import os
 import threading
 import time
-from collections.abc import Iterable, Iterator
-from dataclasses import asdict, dataclass, field
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import asdict, dataclass, field, replace
 from datetime import UTC
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
@@ -18,8 +18,10 @@ from urllib.parse import urlsplit
 import requests
 
 from colab_persist_ext.advice import Remedy, remedy
+from colab_persist_ext.base import logs
 from colab_persist_ext.base.logs import logged
 from colab_persist_ext.errors import ColabPersistError, ProviderError, SignInError
+from colab_persist_ext.providers.base import SignIn, as_tried
 from colab_persist_ext.providers.sign_in_files import (
     colab_cli_sign_in,
     default_credentials,
@@ -178,6 +180,29 @@ class GoogleAccount:
     def token(self) -> str:
         """A token with all the sign-in's scopes and minutes left to live. Never for a runtime."""
         return str(self._credentials().token)
+
+    def signer(self) -> Callable[[requests.PreparedRequest], requests.PreparedRequest]:
+        """The `auth` for a request. requests would replace a plain header from ~/.netrc."""
+        bearer = self.token()
+        logs.hidden.add([bearer])
+
+        def sign(request: requests.PreparedRequest) -> requests.PreparedRequest:
+            request.headers["Authorization"] = f"Bearer {bearer}"
+            return request
+
+        return sign
+
+    def check(self, signed_call: Callable[[], object] | None) -> SignIn:
+        """Whether there is a sign-in, and whether Google accepts it for `signed_call`, if given."""
+        found = SignIn(found=False, verified=False, source=None, detail="")
+        try:
+            found = SignIn(True, False, str(self.source()), "Google was not asked.")
+            if signed_call is None:
+                return found
+            signed_call()
+        except ColabPersistError as error:
+            return replace(found, detail=str(error))
+        return as_tried(found, None)
 
     def fingerprint(self) -> str | None:
         """The same for every sign-in to one Google account. `None` if Google does not say which."""

@@ -5,7 +5,6 @@ from urllib.parse import quote
 
 from colab_persist_ext.errors import (
     AllocationRefusedError,
-    ColabPersistError,
     InvalidRequestError,
     ProviderError,
     SignInError,
@@ -17,7 +16,6 @@ from colab_persist_ext.providers.base import (
     ProviderOptions,
     SignIn,
     Usage,
-    as_tried,
 )
 from colab_persist_ext.providers.colab.allocation import AssignRequest
 from colab_persist_ext.providers.colab.assignments import (
@@ -129,18 +127,7 @@ class ColabProvider(Provider):
         return Usage(number(info.get("currentBalance")), number(info.get("consumptionRateHourly")))
 
     def sign_in(self, verify: bool = True) -> SignIn:
-        try:
-            source = str(self.account.source())
-        except SignInError as error:
-            return SignIn(found=False, verified=False, source=None, detail=str(error))
-        found = SignIn(found=True, verified=False, source=source, detail="Google was not asked.")
-        if not verify:
-            return found
-        try:
-            self.machines()
-        except ColabPersistError as error:
-            return as_tried(found, error)
-        return as_tried(found, None)
+        return self.account.check(self.machines if verify else None)
 
     def _machine_in(self, reply: Reply) -> Machine:
         machine = machine_from(reply.body) if reply.ok else None

@@ -14,7 +14,6 @@ from urllib.parse import quote
 
 import requests
 
-from colab_persist_ext.base import logs
 from colab_persist_ext.base.connections import Connections
 from colab_persist_ext.errors import ProviderError, SignInError
 from colab_persist_ext.providers.colab.credentials import GoogleAccount
@@ -106,15 +105,8 @@ class Tunnel:
         extra_headers: Mapping[str, str] | None = None,
         timeout: float,
     ) -> Reply:
-        bearer = self._account.token()
+        sign = self._account.signer()
         step = "keep-alive" if route.endswith("/keep-alive/") else route.partition("/")[0]
-        logs.hidden.add([bearer])
-
-        # As `auth`, since requests would replace a plain header with a login from ~/.netrc.
-        def sign(request: requests.PreparedRequest) -> requests.PreparedRequest:
-            request.headers["Authorization"] = f"Bearer {bearer}"
-            return request
-
         headers = {"Accept": "application/json", "X-Colab-Client-Agent": "colab-persist-ext"}
         headers |= extra_headers or {}
         try:

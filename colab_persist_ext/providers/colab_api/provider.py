@@ -1,31 +1,31 @@
 """A machine's endpoint is the id that we give it, so one key can never make two."""
 
+import json
 import re
 import time
 import uuid
 from collections.abc import Mapping
-from dataclasses import replace
 from datetime import datetime
 from typing import Any, Self
 from urllib.parse import quote
 
+from colab_persist_ext.base.connections import Connections
 from colab_persist_ext.base.logs import logged
 from colab_persist_ext.errors import (
     AllocationRefusedError,
-    ColabPersistError,
     ConsentError,
     ProviderError,
     SignInError,
 )
-from colab_persist_ext.providers.base import Machine, Provider, ProviderOptions, SignIn, as_tried
+from colab_persist_ext.providers.base import Machine, Provider, ProviderOptions, SignIn
 from colab_persist_ext.providers.colab.assignments import hardware_named, variant
 from colab_persist_ext.providers.colab.credentials import GoogleAccount
 from colab_persist_ext.providers.colab.provider import GOOGLE_URL
 from colab_persist_ext.providers.colab.tunnel import Reply
-from colab_persist_ext.providers.colab_api.requesting import ApiCaller
 from colab_persist_ext.providers.hardware import Hardware
 
 API_URL = "https://colaboratory.googleapis.com"
+_TIMEOUTS = (10, 30)
 _LONGEST_PAUSE_SECONDS = 3
 _ALREADY_EXISTS, _PRECONDITION_FAILED = 6, 9
 _REASONS = {
@@ -48,7 +48,7 @@ class PublicApiProvider(Provider):
     def __init__(self, options: ProviderOptions) -> None:
         self._account = GoogleAccount(options.home, options.credentials)
         url = API_URL if options.colab_url == GOOGLE_URL else options.colab_url
-        self._api = ApiCaller(url, self._account, options.quota_project)
+        self._api = _Api(url, self._account, options.quota_project)
         self._version = options.runtime_version
 
     @classmethod
@@ -109,14 +109,7 @@ class PublicApiProvider(Provider):
         return "PRO" in tier or None
 
     def sign_in(self, verify: bool = True) -> SignIn:
-        found = SignIn(False, False, None, "")
-        try:
-            found = SignIn(True, False, str(self._account.source()), "Google was not asked.")
-            if verify:
-                self.machines()
-        except ColabPersistError as error:
-            return replace(found, detail=str(error))
-        return as_tried(found, None) if verify else found
+        return self._account.check(self.machines if verify else None)
 
     def _get(self, path: str, action: str) -> Mapping[str, Any]:
         return _body(self._api.call("GET", f"v1beta/{path}"), action)
@@ -144,6 +137,41 @@ class PublicApiProvider(Provider):
             refusal.may_pass = reply.status == 429
             raise refusal
         return reply.body
+
+
+class _Api:
+    """Signed requests. Replies and the errors of `requests` hold tokens, so neither is quoted."""
+
+    def __init__(self, url: str, account: GoogleAccount, quota_project: str | None) -> None:
+        self._url, self._account = url.rstrip("/"), account
+        self._headers = {"X-Goog-User-Project": quota_project} if quota_project else {}
+        self._http = Connections()
+
+    def call(self, method: str, path: str, **options: Any) -> Reply:
+        """It is sent again only after a 401, since Google limits a repeated create."""
+        for _ in range(2):
+            if (reply := self._send(method, path, options)).status != 401:
+                return reply
+            self._account.forget_token()
+        source = self._account.source()
+        raise SignInError(f"Google did not accept {source} (HTTP 401).", source.remedy)
+
+    def _send(self, method: str, path: str, options: dict[str, Any]) -> Reply:
+        sign = self._account.signer()
+        try:
+            response = self._http.request(
+                method,
+                f"{self._url}/{path}",
+                headers=self._headers,
+                auth=sign,
+                timeout=_TIMEOUTS,
+                allow_redirects=False,
+                **options,
+            )
+            body = dict(json.loads(response.content)) if response.ok else {}
+        except (OSError, ValueError, TypeError) as error:
+            return Reply(None, f"no usable answer ({type(error).__name__})")
+        return Reply(response.status_code, f"HTTP {response.status_code}", body)
 
 
 def _id_of(key: str) -> str:

@@ -23,7 +23,7 @@ from colab_persist_ext.providers.local.disk import Disk
 _PR_SET_CHILD_SUBREAPER = 36
 
 
-class PromptConnection(ZMQChannelsWebsocketConnection):
+class NoDelayConnection(ZMQChannelsWebsocketConnection):
     """Without TCP_NODELAY, the several small replies to each cell wait 40 ms for an ACK."""
 
     def connect(self) -> Any:
@@ -31,7 +31,7 @@ class PromptConnection(ZMQChannelsWebsocketConnection):
         return super().connect()
 
 
-class _PromptWrites(AsyncFileContentsManager):
+class _FastWrites(AsyncFileContentsManager):
     """The stock upload spends most of its time on base64 and on syncing a disposable disk."""
 
     async def _save_file(self, os_path: str, content: str, format: str) -> None:
@@ -42,7 +42,7 @@ class _PromptWrites(AsyncFileContentsManager):
             Path(os_path).write_bytes(data)
 
 
-class PromptContents(AsyncLargeFileManager, _PromptWrites):  # type: ignore[misc]
+class FastContents(AsyncLargeFileManager, _FastWrites):  # type: ignore[misc]
     """In this order, since a first chunk is handed to the next class in line."""
 
 
@@ -79,8 +79,8 @@ def serve(disk: Disk) -> None:
         allow_root=True,
         terminals_enabled=False,
         log_level="WARN",
-        contents_manager_class=PromptContents,
-        kernel_websocket_connection_class=PromptConnection,
+        contents_manager_class=FastContents,
+        kernel_websocket_connection_class=NoDelayConnection,
     )
     app = ServerApp.instance(config=config)
     app.initialize(argv=[], find_extensions=False)

@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, BinaryIO
 from urllib.parse import urlsplit
 
@@ -51,32 +52,25 @@ def _multipart(client: Client, metadata: dict[str, Any], content: bytes) -> requ
     )
 
 
+@dataclass(repr=False)  # The session's address is a credential.
 class _Resumable:
-    def __init__(
-        self,
-        client: Client,
-        metadata: dict[str, Any],
-        source: BinaryIO,
-        size: int,
-        advance: Callable[[int], None],
-    ) -> None:
-        self._client = client
-        self._metadata = metadata
-        self._source = source
-        self._size = size
-        self._advance = advance
-        self._session: str | None = None
-        self._stored: int | None = None  # Unknown after a failure.
-        self._furthest = 0
+    client: Client
+    metadata: dict[str, Any]
+    source: BinaryIO
+    size: int
+    advance: Callable[[int], None]
+    _session: str | None = None
+    _stored: int | None = None  # The bytes that Drive holds. Unknown after a failure.
+    _furthest: int = 0
 
     def run(self) -> requests.Response:
         # Only new ground renews the attempts, so sessions that keep expiring end in an error.
-        while (response := self._client.retry(self._gain_ground)) is None:
+        while (response := self.client.retry(self._send_more)) is None:
             pass
-        self._advance(self._size - self._furthest)
+        self.advance(self.size - self._furthest)
         return response
 
-    def _gain_ground(self) -> requests.Response | None:
+    def _send_more(self) -> requests.Response | None:
         """Drive's last reply, or None as soon as it holds more of the file than ever before."""
         if self._session is None:
             if (response := self._open_session()).status_code == 409:
@@ -91,19 +85,19 @@ class _Resumable:
             last_byte = response.headers.get("Range", "").rpartition("-")[2]
             self._stored = int(last_byte) + 1 if last_byte else 0
             if self._stored > self._furthest:
-                self._advance(self._stored - self._furthest)
+                self.advance(self._stored - self._furthest)
                 self._furthest = self._stored
                 return None
             if before is not None and self._stored <= before:
                 raise TransientError("Drive keeps none of what is sent. Try again later.")
 
     def _open_session(self) -> requests.Response:
-        return self._client.send(
+        return self.client.send(
             "POST",
             _UPLOAD,
             params={"uploadType": "resumable", "fields": FIELDS},
-            headers={"X-Upload-Content-Length": str(self._size)},
-            json=self._metadata,
+            headers={"X-Upload-Content-Length": str(self.size)},
+            json=self.metadata,
         )
 
     def _put(self, session: str) -> requests.Response:
@@ -111,12 +105,12 @@ class _Resumable:
         offset, self._stored = self._stored, None
         chunk, extent = b"", "*"
         if offset is not None:
-            self._source.seek(offset)
-            if chunk := self._source.read(min(CHUNK_BYTES, self._size - offset)):
+            self.source.seek(offset)
+            if chunk := self.source.read(min(CHUNK_BYTES, self.size - offset)):
                 extent = f"{offset}-{offset + len(chunk) - 1}"
-        headers = {"Content-Range": f"bytes {extent}/{self._size}"}
+        headers = {"Content-Range": f"bytes {extent}/{self.size}"}
         try:
-            return self._client.send("PUT", session, headers=headers, data=chunk)
+            return self.client.send("PUT", session, headers=headers, data=chunk)
         except NotFoundError:
             self._session = None
             raise TransientError("Drive dropped the upload. Try again later.") from None
