@@ -10,7 +10,7 @@ _BYTES_APART = 16 << 20
 
 
 class Meter:
-    """Whatever the listener raises passes through, and so cancels the work."""
+    """Reports progress. An exception from the listener passes through, and cancels the work."""
 
     def __init__(self, listener: Listener, stage: Stage) -> None:
         self._listener = listener

@@ -26,9 +26,9 @@ class Checkpoint:
     stale: tuple[str, ...]
     """Files that could not be read consistently. It holds their older version, if any."""
     left_out: tuple[str, ...]
-    """The first of the top-most excluded paths. Folders end in a slash."""
+    """A sample of the excluded paths, shallowest first. Folders end in a slash."""
     durability: str | None = None
-    """Only the caller can know this, so the engine never sets it."""
+    """Whether it has safely reached the store. The engine cannot know, so the caller sets it."""
     session_size: int = 0
     """The bytes of what is saved beside the files, which is mostly variables."""
 
@@ -44,9 +44,9 @@ class SaveOptions:
     """A file that holds one of these is left out."""
     low_priority: bool = False
     patience: float = 2.0
-    """Seconds that a file which is being rewritten must rest before it is believed."""
+    """Seconds that a file which is open for writing must stay unchanged to be saved."""
     created_at: float | None = None
-    """For a checkpoint that was first made elsewhere."""
+    """The time to record in place of now, for an imported checkpoint."""
     is_private: Callable[[str, bool], bool] = lambda path, is_folder: False
     """Picks paths that stay behind whatever the patterns say."""
 
@@ -65,9 +65,9 @@ class Headroom:
     """What the caller knows of the room that saves need, and how it can make more."""
 
     reserve: int = 0
-    """The bytes that a timed save must leave free for a last one, besides those for its files."""
+    """Bytes that a timed save must leave free for a final save, besides those for its files."""
     usual: int = 0
-    """The bytes that a save usually writes. A timed one does not begin without them."""
+    """The bytes that a save usually writes. A timed save needs this much room to begin."""
     make: Callable[[int], int] = lambda needed: 0
     """Tries to free this many bytes, and returns how many it has."""
 
@@ -83,19 +83,19 @@ class Saved:
     left_out: tuple[str, ...] = ()
     """What this save left out, which may be more than an earlier checkpoint names."""
     bytes_rewritten: int = 0
-    """As much of `bytes_written` as took the place of something in the checkpoint before."""
+    """The part of `bytes_written` that replaces data of the previous checkpoint."""
     kept_for_files: int = 0
-    """The room that a timed save left for the files' part of a last one."""
+    """The bytes that this timed save left free for the files of a final save."""
 
 
 @dataclass(frozen=True)
 class Unsaved:
-    """The files whose content the head lacks."""
+    """The files whose content is not in the last checkpoint."""
 
     written: tuple[str, ...]
-    """New, rewritten or unreadable."""
+    """The files that are new, rewritten or unreadable."""
     appended: dict[str, int]
-    """The bytes gained by each that has only grown."""
+    """For each file that has only grown, the bytes that it has gained."""
 
 
 @dataclass(frozen=True)
@@ -108,9 +108,9 @@ class Restored:
 @dataclass(frozen=True)
 class Listing:
     checkpoints: tuple[Checkpoint, ...]
-    """The whole ones, newest first."""
+    """The checkpoints that are whole, newest first."""
     passed_over: tuple[str, ...]
-    """The others, each as `id: why`."""
+    """The checkpoints that are not whole, each as `id: why`."""
     heads: tuple[str, ...]
     """Checkpoints that no other continues. Two mean that two writers forked the history."""
 
@@ -120,7 +120,7 @@ class Verification:
     checked: int
     """The number of checkpoints."""
     damaged: tuple[str, ...]
-    """Those that cannot be restored, each as `id: why`."""
+    """The checkpoints that cannot be restored, each as `id: why`."""
     damaged_ids: tuple[str, ...] = ()
 
 

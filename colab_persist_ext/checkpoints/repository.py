@@ -41,7 +41,7 @@ _SAVES_AHEAD = 3
 
 
 class Repository:
-    """`purge` deletes a pack that no checkpoint needs, for a store with a better way to do so."""
+    """`purge`, if given, deletes unneeded packs in place of `store.delete`."""
 
     def __init__(
         self, store: Store, project: str, purge: Callable[[str], None] | None = None
@@ -54,10 +54,10 @@ class Repository:
         self.project = project
         self._purge = purge or store.delete
         self.damaged_packs: set[str] = set()
-        """Found by reading them. Saves through this object store their chunks again."""
+        """Packs that a read has shown to be damaged. Later saves store their chunks again."""
 
     def listing(self) -> Listing:
-        """Whole means that the manifest is sound and its packs are there, at their full size."""
+        """List the checkpoints. A whole one has a sound manifest, and all its packs in full."""
         whole, _, faults = self._survey(self.inventory())
         return Listing(
             checkpoints=tuple(manifest.checkpoint for manifest in whole),
@@ -113,9 +113,10 @@ class Repository:
         return Verification(len(inventory.manifests), _explain(faults), damaged)
 
     def prune(self, anchor: str, keep: Collection[str] = (), now: float | None = None) -> Pruned:
-        """Thin the history behind `anchor`, which the caller saw whole on a fresh mount.
+        """Thin the checkpoints older than `anchor`, which the caller saw whole on a fresh mount.
 
-        On the mount a delete can overtake an upload, so nothing newer can be relied on.
+        On the Drive mount a delete can overtake an upload, so a newer checkpoint may not be there
+        yet.
         """
         now = time.time() if now is None else now
         inventory = self.inventory()
@@ -128,17 +129,18 @@ class Repository:
     def make_room(
         self, needed: int, pending: Collection[str] = (), keep: Collection[str] = ()
     ) -> Pruned:
-        """Thin a store that is short of room. It has not confirmed the `pending` checkpoints."""
+        """Delete checkpoints to free `needed` bytes. `pending` ones may still be uploading."""
         now, inventory = time.time(), self.inventory()
         whole, broken, _ = self._survey(inventory)
-        if not all(broken.values()):  # No pack could go, so history would be lost for nothing.
+        # With an unreadable manifest no pack may be deleted, so nothing would be freed.
+        if not all(broken.values()):
             return Pruned(0, 0)
         sound = [manifest for manifest in whole if self.damaged_packs.isdisjoint(manifest.packs)]
         doomed = {m.name for m in retention.checkpoints_for_room(sound, needed, pending, keep, now)}
         return self._remove(doomed, {m.name: m for m in whole} | broken, inventory, now)
 
     def shortfall(self) -> int:
-        """The bytes that the store lacks for a few more saves like the largest of the latest."""
+        """The bytes that the store lacks for a few more saves like the largest recent one."""
         if (free := self.store.free_space()) is None:
             return 0
         latest = self._survey(self.inventory())[0][: retention.KEEP_RECENT]

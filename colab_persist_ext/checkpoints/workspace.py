@@ -59,7 +59,7 @@ class Workspace:
         self._turn = threading.Lock()
         self._watch = GrowthWatch()
         self._screened: set[bytes] = set()
-        """The secrets that no saved file holds. They are never written down."""
+        """The secrets that the saved files have been searched for. Kept only in memory."""
 
     @property
     def head(self) -> Checkpoint | None:
@@ -102,7 +102,7 @@ class Workspace:
         listener: Listener = ignore,
         headroom: Headroom = Headroom(),  # noqa: B008  (frozen)
     ) -> Saved:
-        """Make a checkpoint, unless the head already is one. A listener that raises cancels it."""
+        """Make a checkpoint, unless nothing has changed. A listener that raises cancels it."""
         if kind not in get_args(Kind):
             raise InvalidRequestError(f"{kind!r} is no kind of save. Use timed, manual or final.")
         options, meter = self.options, Meter(listener, "checkpoint")
@@ -123,7 +123,7 @@ class Workspace:
         def work() -> Saved:
             with logged(PacksLostError):
                 return attempt()
-            return attempt()  # This one knows what is gone, and stores it again.
+            return attempt()  # The second attempt sees which packs are gone, and stores them again.
 
         with self._turn, local_errors(f"save {self.root}"):
             if not self.root.is_dir():
@@ -133,7 +133,10 @@ class Workspace:
     def restore(
         self, snapshot: str = "latest", *, replace: bool = False, listener: Listener = ignore
     ) -> Restored | None:
-        """None if the project has no checkpoints yet. `replace` keeps what saves leave out."""
+        """Restore a checkpoint. Returns None if the project has none yet.
+
+        With `replace`, the folder need not be empty, and the files that saves leave out stay in it.
+        """
         with self._turn, local_errors(f"restore into {self.root}"):
             inventory = self.repository.inventory()
             if snapshot == "latest" and not inventory.manifests:
@@ -151,7 +154,7 @@ class Workspace:
         views = {
             t: View(self.repository.tree(manifest, t) if f else {}) for t, f in folders.items()
         }
-        # An older checkpoint is continued as if it were an edit of the newest, or it would fork.
+        # After a rollback the next save continues the newest checkpoint, so history does not fork.
         _, newest = self.repository.first_usable("latest", inventory, lambda found: found)
         ancestry = merge(manifest.lineage, newest.lineage)
         kept = None

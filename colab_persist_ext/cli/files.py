@@ -28,7 +28,7 @@ def ls(options: Namespace, manager: SessionManager, terminal: Terminal) -> Answe
 
 @command("get", flags.GET)
 def get(options: Namespace, manager: SessionManager, terminal: Terminal) -> Answer:
-    """Copy files from there."""
+    """Copy files out of the workspace, or out of its newest checkpoint."""
     copied = manager.get(
         options.remote,
         options.local,
@@ -46,7 +46,7 @@ def get(options: Namespace, manager: SessionManager, terminal: Terminal) -> Answ
 def put(options: Namespace, manager: SessionManager, terminal: Terminal) -> Answer:
     """Copy files into the workspace of a running runtime."""
     *paths, last = options.paths
-    # A shell has turned *.csv into several files, and the last of those is no destination.
+    # If the last path is a local file, a shell has expanded a glob, and there is no REMOTE.
     remote = last if paths and not os.path.isfile(last) else None
     paths += [last] * (remote is None)
     results = [

@@ -27,7 +27,7 @@ from colab_persist_ext.protocol.records import ACTIVE
 if TYPE_CHECKING:
     from colab_persist_ext.manager.session import SessionManager
 
-_EXIT_CODES = {"timed_out": 124, "cancelled": 130}  # As `timeout` and a shell have them.
+_EXIT_CODES = {"timed_out": 124, "cancelled": 130}  # The codes of `timeout` and of Ctrl-C.
 
 
 @command(
@@ -123,5 +123,5 @@ def _exit_code(job: Job) -> int:
 
 
 def _cleanup_code(job: Job) -> int:
-    """1 if the job has left its work unsaved, or a runtime that should be gone may still bill."""
+    """The exit code 1 if the job's work is unsaved or its runtime may still bill, else 0."""
     return int(job.runtime_cleanup == "unverified" or bool({*job.troubles} - {"reclaimed"}))

@@ -95,7 +95,7 @@ def kernel_install(options: Namespace, manager: SessionManager, terminal: Termin
 
 @command("kernel remove", Flag("name", metavar="NAME"))
 def kernel_remove(options: Namespace, manager: SessionManager, terminal: Terminal) -> Answer:
-    """Remove such a kernel. Its projects stay."""
+    """Remove a Jupyter kernel that `kernel install` added. Its projects stay."""
     from colab_persist_ext.kernel.spec import remove_spec
 
     remove_spec(options.name)

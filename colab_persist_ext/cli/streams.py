@@ -72,13 +72,14 @@ def shell(options: Namespace, manager: SessionManager, terminal: Terminal) -> An
 
 @contextmanager
 def _raw_terminal(resize: Callable[[int, int], None]) -> Iterator[None]:
-    """Every key, Ctrl-C too, goes to the runtime."""
+    """Put the terminal in raw mode, so that every key goes to the runtime, Ctrl-C too."""
     import termios
     import tty
 
     def on_resize(*_: object) -> None:
         size = os.get_terminal_size()
-        threading.Thread(target=resize, args=size).start()  # This one may hold the stream's lock.
+        # On another thread, since the interrupted one may hold the stream's lock.
+        threading.Thread(target=resize, args=size).start()
 
     modes, handler = termios.tcgetattr(sys.stdin), signal.signal(signal.SIGWINCH, on_resize)
     tty.setraw(sys.stdin, termios.TCSANOW)

@@ -1,4 +1,4 @@
-"""Shows events as they come. Results go to stdout, and all talk about them to stderr."""
+"""Shows events as they come. Results go to stdout, and progress and warnings to stderr."""
 
 import shutil
 import sys
@@ -53,7 +53,7 @@ class Terminal:
             self.listen(event)
 
     def show_progress(self, event: Event) -> None:
-        """The listener of a command that tells its own result."""
+        """A listener that shows only progress, for a command that prints its own result."""
         self.listen(event if isinstance(event, Progress | ConsentNeeded) else Receipt("verify", ""))
 
     def say(self, text: str) -> None:
@@ -79,7 +79,7 @@ class Terminal:
             if not (sys.stderr.isatty() and (text or self._progress_width)):
                 return
             text = text[: shutil.get_terminal_size().columns - 1]
-            # Spaces and no escape codes, which an older Windows console would print.
+            # Erase with spaces, since an older Windows console would print an escape code.
             blank = f"\r{' ' * self._progress_width}\r"
             sys.stderr.write("\n" * self._mid_line + blank + text)
             sys.stderr.flush()

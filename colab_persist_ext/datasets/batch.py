@@ -22,9 +22,9 @@ def run_batch(
     listener: Listener,
     threads: int,
 ) -> list[Result]:
-    """`work` passes `advance` each count of bytes that it gets through.
+    """Call `work` on each item, with a function to which it reports the bytes that it has done.
 
-    After a failure or an interrupt `advance` raises, so that no thread finishes a huge file first.
+    After a failure or an interrupt that function raises, so no thread first finishes a huge file.
     """
     pending = enumerate(items)
     results: dict[int, Result] = {}

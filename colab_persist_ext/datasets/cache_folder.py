@@ -70,7 +70,7 @@ class CacheFolder:
                 _mark_used(lease)
 
     def prefetch(self, shard: Shard, content: Iterable[bytes]) -> FileLock:
-        """Bring a shard in. While the lock is open, only a lease with no other room evicts it."""
+        """Fetch a shard early. While the returned lock is open, it is the last to be evicted."""
         name = _name(shard)
         with self._guard():
             on_its_way = self._has_intact(shard) or is_locked(self._incoming / name)
@@ -116,7 +116,7 @@ class CacheFolder:
         return draft
 
     def _fill(self, draft: FileLock, content: Iterable[bytes]) -> FileLock:
-        """`content` raises, at the latest after its last block, if it is not what it should be."""
+        """Write a shard and lease it. `content` raises by its end if the data is wrong."""
         with draft:
             try:
                 with open(draft.fd, "wb", closefd=False) as file:
@@ -160,7 +160,7 @@ class CacheFolder:
             raise NoRoomYetError
 
     def _check_room_is_possible(self, size: int, written: int) -> None:
-        """Neither evict nor wait for room that cannot come."""
+        """Raise if no eviction and no waiting could make room for `size` more bytes."""
         leases = [path for path in held_by_this_thread() if path.parent == self._shards]
         ours = sum(path.stat().st_size for path in leases if path.exists())
         if ours + size > self._budget:
@@ -195,6 +195,7 @@ class CacheFolder:
                 yield path
 
     def _survey(self) -> int:
+        """Read every cached shard's size and last use, and return the total size."""
         found = {path.name: path.stat() for path in _our_files(self._shards)}
         self._oldest = deque(sorted((status.st_atime_ns, name) for name, status in found.items()))
         total = sum(status.st_size for status in found.values())
@@ -202,7 +203,7 @@ class CacheFolder:
         return total
 
     def _copies_under_way(self) -> tuple[int, int]:
-        """Their total size, and how much of it is not on the disk yet. Dead ones are removed."""
+        """The total size of the copies in progress, and their unwritten part. Removes dead ones."""
         claimed = unwritten = 0
         for path in _our_files(self._incoming):
             with suppress(FileNotFoundError):
@@ -232,7 +233,7 @@ def _name(shard: Shard) -> str:
 
 
 def _our_files(folder: Path) -> list[Path]:
-    """A cache root may be a folder that holds other things, and those are never ours to delete."""
+    """The files that we named. A cache root may hold others, which we must never delete."""
     return [path for path in folder.iterdir() if _OUR_NAMES.match(path.name) and path.is_file()]
 
 

@@ -51,7 +51,7 @@ class DriveSource:
 
 @cache
 def _reading_folder(name: str, access_file: Path, process: int) -> Folder:
-    """One for each process, since a forked worker must not share its parent's connections."""
+    """The dataset's folder, cached by `process` so that a fork gets connections of its own."""
     return Folder(Client(partial(DriveAccess.read, access_file)), ("datasets", name))
 
 

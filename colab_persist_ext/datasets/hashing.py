@@ -97,7 +97,7 @@ def _shard_sizes(root: Path, skip: Path) -> dict[str, int]:
 
 
 def _files(folder: Path, ancestors: tuple[Path, ...]) -> Iterator[Path]:
-    """Links are followed, since download caches are made of them, but never in a circle."""
+    """Every file below `folder`. Links are followed, since download caches are made of them."""
     for child in folder.iterdir():
         if child.name.startswith(".") or child.name.lower() in _CLUTTER:
             continue
@@ -113,7 +113,7 @@ def _unreadable(path: Path, error: OSError) -> InvalidRequestError:
 
 
 def _save(manifest: Manifest, target: Path) -> None:
-    """One shard to a line, so that two versions compare well."""
+    """Write the manifest with one shard to a line, so that two versions diff well."""
     document = as_document(manifest)
     rows = ",\n".join(f"  {json.dumps(row)}" for row in document.pop("shards"))
     header = json.dumps(document).removesuffix("}")

@@ -33,7 +33,7 @@ def read_json(path: Path) -> Any:
 
 
 def check_depth(value: object) -> None:
-    """Python's own limit on nesting differs between versions, and a verdict must not."""
+    """Refuse deep nesting by a limit of our own, since Python's differs between versions."""
     level: list[Any] = [value]
     for _ in range(MAX_DEPTH + 1):
         level = [item for item in level if isinstance(item, (dict, list))]
@@ -66,7 +66,7 @@ def _read(path: Path) -> bytes:
 def _decode(content: bytes) -> str:
     encoding = json.detect_encoding(content)
     try:
-        # A tool that adds a byte-order mark does not always look for one first.
+        # Some tools add a byte-order mark to a file that already has one.
         return content.decode(encoding).lstrip("\ufeff")
     except UnicodeDecodeError as error:
         line = error.object[: error.start].decode(error.encoding, "replace").count("\n") + 1

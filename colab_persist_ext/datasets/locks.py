@@ -1,4 +1,4 @@
-"""Locks on files. The kernel ends them with their process, so no crash leaves one behind."""
+"""Locks on files. The operating system drops them with their process, so a crash leaves none."""
 
 import os
 import sys
@@ -54,7 +54,7 @@ def is_locked(path: Path) -> bool:
     try:
         with FileLock(path) as probe:
             fcntl.flock(probe.fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            # A program that is just being started holds a copy of the descriptor for a moment.
+            # Unlock explicitly: a child process that is starting may hold a copy of the descriptor.
             fcntl.flock(probe.fd, fcntl.LOCK_UN)
     except BlockingIOError:
         return True

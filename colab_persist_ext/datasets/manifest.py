@@ -68,7 +68,7 @@ def as_document(manifest: Manifest) -> dict[str, Any]:
 
 
 def fingerprint(manifest: Manifest) -> str:
-    """The same for every way of saving the same manifest."""
+    """A hash of the manifest's content, whatever the layout or encoding of its file."""
     canonical = json.dumps(as_document(manifest), sort_keys=True, separators=(",", ":"))
     return hashlib.sha256(canonical.encode("ascii")).hexdigest()
 

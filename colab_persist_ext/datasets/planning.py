@@ -22,7 +22,7 @@ _NOT_CHECKED = (
 
 @dataclass(frozen=True)
 class Plan:
-    """`unique_bytes` counts shards with the same hash once. Fields can be read by key too."""
+    """A dataset's sizes. `unique_bytes` counts equal shards once. Fields can be read by key."""
 
     name: str
     version: str

@@ -28,7 +28,7 @@ class SourceAwayError(Exception):
 
 class ShardSource(Protocol):
     def read(self, shard: Shard, offset: int) -> Iterator[bytes]:
-        """The shard from `offset` on. Raises `SourceAwayError` or, for good, `DatasetError`."""
+        """The shard from `offset` on. `SourceAwayError` may pass, and `DatasetError` is final."""
 
 
 def verified_content(
@@ -72,8 +72,11 @@ def mismatch(shard: Shard, how: str) -> DatasetError:
 
 
 class FolderSource:
-    """A folder, often on the Drive mount. It is only ever read: a folder made on the mount point
-    while Drive is away would block the next mount."""
+    """Shards in a folder, often on the Drive mount.
+
+    Nothing is ever created there: a folder made on the mount point while Drive is away would block
+    the next mount.
+    """
 
     def __init__(self, root: Path) -> None:
         self._root = root
@@ -106,7 +109,7 @@ class FolderSource:
             raise self._away(str(error.strerror)) from None
 
     def _locate(self, path: str) -> Path:
-        """An accented name may have been encoded another way on its trip from a Mac."""
+        """The shard's file. A Mac may have encoded the accents in its name in another way."""
         spellings = (path, normalize("NFC", path), normalize("NFD", path))
         return self._root / next((s for s in spellings if os.path.exists(self._root / s)), path)
 

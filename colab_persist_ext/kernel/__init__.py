@@ -1,1 +1,1 @@
-"""A Jupyter kernel whose cells run on Colab. It is a local one, so it outlives its runtimes."""
+"""A Jupyter kernel that runs on this computer and sends its cells to Colab."""

@@ -11,16 +11,22 @@ from colab_persist_ext.errors import ColabPersistError
 from colab_persist_ext.events import Listener
 from colab_persist_ext.notebook.context import NotebookContext
 
-_SHUTDOWN_SECONDS = 2  # Jupyter ends the process after 2.5 s. The idle limit covers a slow line.
+# Jupyter kills this process 2.5 s after a shutdown request. If the runtime has not heard from us by
+# then, its idle limit releases it.
+_SHUTDOWN_SECONDS = 2
 
 
 class KernelLifetime:
-    """A restart keeps the connection file, so a file beside it can speak to the next process."""
+    """Restart gives the project a fresh remote kernel, and Shut Down lets go of the runtimes.
+
+    A restart starts a new process with the same connection file, so a note beside that file tells
+    the new process what to do.
+    """
 
     def __init__(self, context: NotebookContext, connection_file: Path) -> None:
         self._context, self._manager = context, context.manager
         self._note = connection_file.with_suffix(".restarted")
-        self._used: set[str] = set()  # Runtimes.
+        self._used: set[str] = set()  # The names of the runtimes that cells have used.
         self._wants_fresh = False
         with logged(OSError, ValueError):
             note = json.loads(self._note.read_bytes())

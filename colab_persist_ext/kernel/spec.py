@@ -17,7 +17,10 @@ _MARK = "colab_persist"
 def install_spec(
     hardware: Hardware, qualifiers: Sequence[str], flags: Sequence[str]
 ) -> tuple[str, str]:
-    """Returns its name, and what menus show. `qualifiers` tell it from others on that hardware."""
+    """Install the kernel, and return its name and the title that menus show.
+
+    `qualifiers`, such as a project's name, tell it from other kernels for the same hardware.
+    """
     words = ["colab", *hardware.name.split(","), *["high-mem"] * hardware.high_mem, *qualifiers]
     name, title = "-".join(words).lower(), " · ".join([f"Colab {hardware}", *qualifiers])
     start = [sys.executable, "-P", "-m", str(__package__), "-f", "{connection_file}"]

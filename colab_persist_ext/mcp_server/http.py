@@ -72,7 +72,8 @@ def _keep_private(folder: Path, token: str) -> Path:
     try:
         folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         folder.mkdir(mode=0o700, exist_ok=True)
-        descriptor, name = tempfile.mkstemp(prefix="token-", dir=folder)  # For its owner alone.
+        # Only its owner can read it.
+        descriptor, name = tempfile.mkstemp(prefix="token-", dir=folder)
         with os.fdopen(descriptor, "w") as file:
             file.write(token)
     except OSError as error:

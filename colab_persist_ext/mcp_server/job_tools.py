@@ -45,7 +45,7 @@ _RENT_AGAIN = "The runtime was released. Next time, grace_seconds=600 keeps it f
 
 
 class _Unnamed(str):
-    """The default project, where the caller gave none. A notebook then gets its own."""
+    """Marks the default of `project`, so that a notebook can get a project named after it."""
 
 
 _UNNAMED = _Unnamed("default")
@@ -236,7 +236,7 @@ class JobTools(Toolbox):
         def cancel(operation: Operation[Any]) -> tuple[Job | None, tuple[Session, ...] | None]:
             job = self.manager.cancel(job_id, listener=operation.listen)
             if job and job.runtime_cleanup == "unverified":
-                with logged(ColabPersistError):  # Then there is no evidence to give.
+                with logged(ColabPersistError):  # The result then has no listing of runtimes.
                     evidence = self.manager.sessions()
                     return self.manager.known_job(job_id), evidence
             return job, None
@@ -267,7 +267,7 @@ class JobTools(Toolbox):
         self.operations.begin("reconcile", catch_up)
 
     def _read_on(self, id: str, cursor: int | None) -> LogPage:
-        """A page, and more of them for as long as they hold little but a progress bar."""
+        """Read a page of the log, and further ones while they hold little but a progress bar."""
         page = self.manager.job_log(id, cursor)
         for _ in range(_PAGES_AT_ONCE):
             if page.end >= page.size or len(readable(page.text)) > _SCRIPT_TAIL_CHARACTERS // 4:
@@ -287,7 +287,7 @@ class JobTools(Toolbox):
 
 
 def _version(script: Path) -> int | None:
-    """An edited script is other work, and does not join the job of the earlier text."""
+    """The script's modification time, so that an edited script does not join the earlier job."""
     with logged(OSError):
         return script.stat().st_mtime_ns
     return None

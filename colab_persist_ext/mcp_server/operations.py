@@ -58,7 +58,7 @@ class Operation(Generic[T]):
 
 
 class OperationState(Generic[T]):
-    """An operation as one tool call leaves it. `value` is `None` until it is `done`."""
+    """How an operation stands when a tool call returns. `value` is `None` until it is `done`."""
 
     def __init__(self, operation: Operation[T], done: bool, joined: bool) -> None:
         self.operation = operation
@@ -114,7 +114,8 @@ class Operations:
     ) -> OperationState[T]:
         """Begin or join `work`, and wait until it ends, needs a person, or outlasts `patience`.
 
-        A short patience is stretched until `not_before` holds. Cancelling ends only the waiting.
+        The wait goes on past `patience` until `not_before` is true, within the limit for a call.
+        Cancelling the call ends the wait, and not the work.
         """
         operation, joined = self.begin(key, work, once)
         began, known_link, told, reports = time.monotonic(), operation.consent_url, "", 0

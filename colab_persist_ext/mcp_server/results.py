@@ -187,7 +187,7 @@ def fields_of(record: Any) -> dict[str, Any]:
 
 
 def _encodable(value: Any) -> Any:
-    """A file name that is not UTF-8 holds lone surrogates, which JSON cannot carry."""
+    """Replace lone surrogates, which JSON cannot carry. A file name that is not UTF-8 has them."""
     if is_dataclass(value):
         return _encodable(fields_of(value))
     match value:

@@ -17,7 +17,7 @@ class Roots:
 
     @property
     def caller(self) -> Caller:
-        """Downloads land in the first root."""
+        """Who the manager's calls come from. It makes downloads land in the first root."""
         return Caller(self.folders[0])
 
     def resolve(self, path: str) -> Path:
@@ -38,7 +38,7 @@ class Roots:
         return real
 
     def resolve_tree(self, path: str) -> Path:
-        """Likewise, for a path under which everything is going to be read or written."""
+        """Like `resolve`, but also refuses a folder that has our own `home` somewhere inside it."""
         real = self.resolve(path)
         if self._home.is_relative_to(real):
             raise self._private(path)

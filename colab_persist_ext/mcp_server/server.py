@@ -1,4 +1,4 @@
-"""The fixed list of tools, and what each may do to the world."""
+"""The MCP server: its list of tools, and whether each reads, changes or destroys anything."""
 
 import inspect
 import logging
@@ -54,7 +54,7 @@ class Server(MCPServer[Any]):
             "colab-persist",
             version=version(),
             instructions=f"{INSTRUCTIONS}\n\nAllowed roots: {', '.join(map(str, allowed.folders))}",
-            log_level=None,  # Logging is the host's business, and the host may be a notebook.
+            log_level=None,  # The host process, which may be a notebook, sets up logging.
         )
         self._elicited: set[str] = set()
         self._arguments: dict[str, list[str]] = {}
@@ -122,7 +122,10 @@ class Server(MCPServer[Any]):
 
 
 def _compact(schema: dict[str, Any], is_result: bool) -> dict[str, Any]:
-    """The same fields and types. A result's records, which it shows anyway, are plain objects."""
+    """Shorten a schema, since a model reads every one in every conversation.
+
+    Fields and types stay. The records inside a result become plain objects.
+    """
 
     def shorten(part: dict[str, Any]) -> dict[str, Any]:
         if is_result and "$ref" in part:

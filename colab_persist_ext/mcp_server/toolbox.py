@@ -1,4 +1,4 @@
-"""What all tools share: their surroundings, and the arguments that several of them take."""
+"""What all tools share: the manager, the allowed folders, and the types of common arguments."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

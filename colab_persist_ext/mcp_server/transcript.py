@@ -18,7 +18,7 @@ _ESCAPES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 
 
 def readable(text: str) -> str:
-    """As a terminal ends up showing it: no colours, and a progress bar only in its last state."""
+    """Text as a terminal would end up showing it: no colours, and only a bar's last state."""
     lines = _ESCAPES.sub("", text).split("\n")
     return "\n".join(line.rstrip("\r").rpartition("\r")[2] for line in lines)
 
@@ -30,7 +30,7 @@ class Transcript:
         self._lock = threading.Lock()
         self._head = self._tail = ""
         self._omitted = 0
-        self._line = ""  # The last, which a carriage return may yet replace.
+        self._line = ""  # The unfinished last line, which a carriage return may yet replace.
         self._images: list[ImageContent] = []
 
     def add(self, output: Output) -> None:
@@ -58,7 +58,7 @@ class Transcript:
             self._tail = tail[-_TAIL_CHARACTERS:]
 
     def since(self, cursor: int) -> tuple[str, int]:
-        """The text from that character on, and the cursor that reads on after its whole lines."""
+        """The text from character `cursor` on, and a cursor to just after its last whole line."""
         with self._lock:
             tail_start = len(self._head) + self._omitted
             missed = min(self._omitted, tail_start - cursor)

@@ -1,4 +1,4 @@
-"""The magics that let others in: Google's sign-in, and agents over MCP."""
+"""The magics that sign in to Google, and that serve agents over MCP."""
 
 import getpass
 from argparse import Namespace

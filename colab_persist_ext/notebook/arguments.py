@@ -22,7 +22,7 @@ _WORD = re.compile(
 
 
 def split(line: str, namespace: Mapping[str, Any]) -> list[str]:
-    """`$name` and `{name}` are filled in from `namespace`, except between quotes."""
+    """Split a line into words. Outside quotes, `$name` and `{name}` come from `namespace`."""
     words = []
     for word in _WORD.finditer(line):
         if word["unclosed"]:

@@ -27,7 +27,10 @@ class ManagerMagics(Magics):
 def magic(
     parser: Parser, takes_defaults: bool = True
 ) -> Callable[[Callable[..., None]], Callable[..., None]]:
-    """Give a magic its parsed options and a view, and its usage under `?`."""
+    """Wrap a magic so that it gets parsed options and a view, and shows its usage under `?`.
+
+    With `takes_defaults`, options that the line leaves out come from %colab_use and its like.
+    """
 
     def decorate(method: Callable[..., None]) -> Callable[..., None]:
         @functools.wraps(method)

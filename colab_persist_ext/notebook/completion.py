@@ -22,7 +22,7 @@ _CHOICES = {"--gpu": GPUS, "--tpu": TPUS}
 
 
 class RemoteCompletion:
-    """With no kernel there, it offers what every Python has, and rents nothing."""
+    """Asks the remote kernel. If none is running, it offers Python's built-in names."""
 
     def __init__(
         self, shell: Any, manager: SessionManager, context: NotebookContext, router: CellRouter
@@ -46,7 +46,8 @@ class RemoteCompletion:
             return self._complete_here(code, cursor)
         with logged(ColabPersistError):
             if remote := self._manager.complete(_body(code), cursor, **self._where(code)):
-                return remote | {"metadata": {}}  # Without Jedi, it calls each type "<unknown>".
+                # The remote kernel has Jedi off, so its metadata calls every type "<unknown>".
+                return remote | {"metadata": {}}
         word = re.split(r"[^\w.]", line)[-1]
         return _reply([*dir(builtins), *keyword.kwlist], word, cursor)
 
@@ -75,7 +76,7 @@ class RemoteCompletion:
 
 
 def _body(code: str) -> str:
-    """The header becomes a comment of its own length, so positions hold."""
+    """Turn the magic's line into a comment of the same length, so the cursor stays in place."""
     return code.replace("%%colab_", "# colab_", 1)
 
 

@@ -16,20 +16,20 @@ from colab_persist_ext.presentation.flags import hardware_of, wait_of
 
 
 class NotebookContext:
-    """Each magic that sets defaults has a layer of its own, and the latest layer wins."""
+    """Keeps the defaults in layers, one for each magic that sets them. The latest layer wins."""
 
     def __init__(self, shell: Any, manager: SessionManager) -> None:
         self._shell, self.manager = shell, manager
         self._folder = Path.cwd()
         self._layers: dict[str, dict[str, Any]] = {}
         self.is_automatic = False  # Whether every cell is remote.
-        self.is_in_cell = False  # Whether it is following a remote one.
+        self.is_in_cell = False  # Whether a remote cell is running now.
         self.closing = threading.Event()
         self.before_cell: Callable[[Namespace, Listener], None] = lambda options, listener: None
 
     @property
     def caller(self) -> Caller:
-        """VS Code and Jupyter's server each say in their own way which notebook this is."""
+        """The notebook that is calling. VS Code and Jupyter each name it in their own way."""
         said = self._shell.user_ns.get("__vsc_ipynb_file__") or os.environ.get(
             "JPY_SESSION_NAME", ""
         )
@@ -49,6 +49,7 @@ class NotebookContext:
         return {"project": None} | chosen | {"secret": secrets}
 
     def choose(self, layer: str, options: Namespace) -> None:
+        """Check the options of a magic that sets defaults, and make them its layer."""
         for kind in ("project", "runtime"):
             if (name := getattr(options, kind)) is not None:
                 check_name(kind, name)
@@ -70,7 +71,11 @@ class NotebookContext:
         self._layers[layer] = values
 
     def fill(self, options: Namespace) -> None:
-        """A default holds only for the runtime and the project that it was chosen with."""
+        """Complete `options` with the defaults.
+
+        The default hardware applies only to the default runtime, and the default source and secrets
+        only to the default project.
+        """
         defaults, given = self.defaults, vars(options)
         is_same = {
             name: given.get(name) in (None, defaults[name]) for name in ("project", "runtime")
@@ -92,7 +97,7 @@ class NotebookContext:
         options.in_content = self.is_automatic and is_same["project"]
 
     def watch_for_shutdown(self) -> None:
-        """The request comes on a thread of its own, so a running cell can learn of it."""
+        """Set `closing` at a shutdown. Its request has its own thread, so a cell can notice."""
         if kernel := getattr(self._shell, "kernel", None):
             shut_down = kernel.do_shutdown
 

@@ -29,12 +29,12 @@ _CARD = {
 
 
 _POLL_SECONDS = 2
-_SETTLE_SECONDS = 0.5  # A click that waited behind a cell arrives just as that ends.
+_SETTLE_SECONDS = 0.5  # A click made during a cell arrives just after it, and must be ignored.
 _BUSY = "This notebook is running a cell, so its buttons are off. Interrupt the cell to use them."
 
 
 class Dashboard:
-    """A live widget, after a still copy. The copy is what a saved notebook shows."""
+    """A live widget, below a static copy that it hides. A saved notebook shows the copy."""
 
     def __init__(
         self, shell: Any, manager: SessionManager, project: str | None, status: Status
@@ -60,7 +60,7 @@ class Dashboard:
         threading.Thread(target=self._poll, daemon=True).start()
 
     def close(self) -> None:
-        """Leave the still copy."""
+        """Remove the live widget, which leaves the static copy on show."""
         self._shell.events.unregister("pre_run_cell", self._note_busy)
         self._shell.events.unregister("post_run_cell", self._note_free)
         self._is_closed = True
@@ -83,7 +83,7 @@ class Dashboard:
         self._wake.set()
 
     def _poll(self) -> None:
-        """With no runtime up, only a cell can bring anything to show."""
+        """Refresh every few seconds. With no runtime up, only a cell can change anything."""
         while True:
             if self._wake.wait(
                 _POLL_SECONDS if self._status.runtimes or not self._is_free else None
@@ -92,7 +92,7 @@ class Dashboard:
                 time.sleep(_SETTLE_SECONDS * 1.1)
             if self._is_closed:
                 return
-            with logged(ColabPersistError):  # The figures' time then shows that they are old.
+            with logged(ColabPersistError):  # The "As of" line then shows that the figures are old.
                 status = self._manager.glance(self._status, project=self._project)
                 self._status, self._seen_at = worded(status, for_notebook), time.time()
                 self._publish_static(update=True)
@@ -170,7 +170,7 @@ class Dashboard:
 
 
 class _Card:
-    """One runtime's. Its widgets last, so a redraw loses no click."""
+    """The card of one runtime. A redraw reuses its widgets, so that no click is lost."""
 
     def __init__(self, press: Callable[[str], None]) -> None:
         self._title, self._body = ipywidgets.HTML(layout={"flex": "1"}), ipywidgets.HTML()

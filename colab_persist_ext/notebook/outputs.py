@@ -54,17 +54,17 @@ class Replay:
             self._stream.flush()
 
     def _write(self, stream: TextIO, text: str) -> None:
-        # The two streams are buffered apart, and flushing every write would flood the notebook.
+        # stdout and stderr have separate buffers, so a flush between them keeps their order.
         if stream is not self._stream:
             self.flush()
         self._stream = stream
         stream.write(text)
-        if len(text) > _FLUSHED_CHARACTERS:  # Else a flood piles up into one huge message.
+        if len(text) > _FLUSHED_CHARACTERS:  # Or heavy output would pile up into one huge message.
             stream.flush()
 
 
 def framed(manager: SessionManager, runtime: str, data: dict[str, Any]) -> dict[str, Any]:
-    """What to display in place of the runtime's own note of its page."""
+    """The display of a page that the runtime serves, through a port that is forwarded here."""
     try:
         page = data[PORT_MIME]
         return page_bundle(

@@ -9,7 +9,7 @@ from colab_persist_ext.events import ConsentNeeded, Progress, format_bytes, form
 from colab_persist_ext.presentation import style
 
 _REDRAW_SECONDS = 0.1
-_RATE_SECONDS = 0.5  # Before this, a rate would be noise.
+_RATE_SECONDS = 0.5  # A rate over a shorter time would be noise.
 
 
 class StageBar:

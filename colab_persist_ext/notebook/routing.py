@@ -31,7 +31,10 @@ class CellRouter:
         return self._context.is_automatic
 
     def take_over_running_cell(self) -> None:
-        """IPython read this cell before it was to be remote. Its rest must not run here."""
+        """Send off the rest of the cell that has just run %colab_auto.
+
+        IPython has already parsed those lines as local code, so it is made to skip them.
+        """
         shell = self._shell
         raw = self._request().get("code") or shell.history_manager.input_hist_raw[-1]
         lines = raw.splitlines(keepends=True)
@@ -69,7 +72,7 @@ class CellRouter:
         return self._split(raw)
 
     def _split(self, raw: str) -> str:
-        """A program that runs our own magics here, and sends off each run of other lines."""
+        """Rewrite a cell so that our magics run here, and the lines between them remotely."""
         program, is_remote = [], True
         for number, text, is_ours in self._runs(raw):
             if is_remote and not is_ours and _has_code(text):
@@ -81,7 +84,7 @@ class CellRouter:
         return "".join(program)
 
     def _runs(self, raw: str) -> Iterator[tuple[int, str, bool]]:
-        """Each with the number of its first line, and whether it is a magic of ours."""
+        """A cell's parts, each as its first line's number, its text, and whether it is ours."""
         lines, start = raw.splitlines(keepends=True), 0
         for n, line in enumerate(lines):
             if _OUR_LINE.match(line) and not _is_inside_text(before := "".join(lines[start:n])):
@@ -106,5 +109,6 @@ def _has_code(text: str) -> bool:
 
 
 def _is_inside_text(before: str) -> bool:
+    """Whether the line after `before` lies in a string, or in the body of a cell magic."""
     is_a_magics_body = re.match(r"(?:\s*#.*\n)*\s*%%", before)
     return bool(is_a_magics_body or before.count('"""') % 2 or before.count("'''") % 2)

@@ -105,7 +105,8 @@ class RunMagics(ManagerMagics):
             self._show_help(*wanted, options, view)
             return
         self.context.before_cell(options, view)
-        cell = "\n" * (options.first_line - 1) + cell  # So that tracebacks count as the page does.
+        # Tracebacks then have the page's line numbers.
+        cell = "\n" * (options.first_line - 1) + cell
         if not options.detach:
             self._run_cell(cell, options, view, common)
         elif options.retries:
@@ -290,7 +291,7 @@ def _follow(view: CellView, wait: Callable[[], Job]) -> None:
 
 
 def _as_if_local(error: RemoteError, namespace: dict[str, Any]) -> RemoteError:
-    """A notebook stores an error's class name and text, which should be the remote ones."""
+    """Give the error the remote class name and text, since those are what a notebook stores."""
     traceback = error._render_traceback_()
     name = re.match(r"name '(\w+)' is not defined", error.evalue)
     if error.ename == "NameError" and name and name[1] in namespace:

@@ -23,7 +23,7 @@ from colab_persist_ext.presentation.remedies import for_notebook
 from colab_persist_ext.presentation.tables import Table
 from colab_persist_ext.protocol.records import PORT_MIME
 
-_QUIET_TRANSFER_SECONDS = 0.5  # A warm cell that sends a few small things shows nothing of it.
+_QUIET_TRANSFER_SECONDS = 0.5  # A transfer that is over this soon shows no progress bar.
 
 
 @dataclass
@@ -35,12 +35,13 @@ class _Stage:
 
 
 class CellView:
-    """A listener. Each stage is a widget while it runs, and then plain text that stays."""
+    """A listener that shows each stage as a progress bar, and then as its receipt."""
 
     def __init__(self, shell: Any, is_automatic: bool = False) -> None:
         self._shell = shell
         self._is_automatic = is_automatic
-        self.frame: Callable[[dict[str, Any]], dict[str, Any]] | None = None  # For a served page.
+        # Turns a runtime's note of a page that it serves into a display of that page.
+        self.frame: Callable[[dict[str, Any]], dict[str, Any]] | None = None
         self._replay = Replay(shell)
         self.has_widgets = getattr(shell, "kernel", None) is not None
         self._stages: dict[Stage, _Stage] = {}

@@ -62,7 +62,7 @@ class WidgetRelay:
         if "msg_id" in state:  # An Output widget starts or stops capturing a request's output.
             for stream in (sys.stdout, sys.stderr):
                 stream.flush()
-            # The page knows only the requests that it made, which are to this kernel.
+            # The page knows only the ids of its own requests, so name the one that runs here.
             state["msg_id"] = (
                 state["msg_id"] and self._shell.kernel.get_parent()["header"]["msg_id"]
             )

@@ -1,4 +1,4 @@
-"""A widget's state in the terms of ipywidgets 7, which Colab has, and of 8, which the page has."""
+"""Translates a widget's state between ipywidgets 7, which Colab has, and the page's version 8."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -17,9 +17,9 @@ _RENAMED = {"description_tooltip": "tooltip", "_playing": "playing", "_repeat": 
 
 
 class Translation:
-    """Rewrites one widget's messages. This one is for the models that did not change shape.
+    """Rewrites one widget's messages. Subclasses handle the models whose shape changed.
 
-    What it renames follows from the widget's first state, so one from ipywidgets 8 passes as it is.
+    What to rename is read from the widget's first state, so a widget of version 8 passes unchanged.
     """
 
     def __init__(self, first: State) -> None:
@@ -34,12 +34,13 @@ class Translation:
             if version := _PAGE_VERSIONS.get(state.get(f"{side}_module", "")):
                 state[f"{side}_module_version"] = version
         if "_model_name" in state and "description_tooltip" in data["state"]:
-            state["description_allow_html"] = True  # As all were in 7. The page sanitizes them.
+            # Version 7 always allowed HTML. The page sanitizes it.
+            state["description_allow_html"] = True
         self._upgrade(state)
         return data | {"state": state}, buffers
 
     def to_runtime(self, data: Data) -> Data:
-        """The buffers keep their order, so they need no change."""
+        """Translate a message from the page. Its buffers need no change."""
         old_names = {new: old for old, new in self._renamed.items()}
         state = {old_names.get(name, name): value for name, value in data["state"].items()}
         self._downgrade(state)
@@ -49,7 +50,7 @@ class Translation:
         """Change a whole or partial state from 7's shape to 8's."""
 
     def _downgrade(self, state: State) -> None:
-        """The reverse, for what the page can change."""
+        """Change the parts of a state that the page can set from 8's shape back to 7's."""
 
 
 class _Titled(Translation):
@@ -66,7 +67,7 @@ class _Titled(Translation):
 
 
 class _Layout(Translation):
-    """One border became four, and three kinds of overflow became one."""
+    """Layout: one border became four, and three kinds of overflow became one."""
 
     def __init__(self, first: State) -> None:
         super().__init__(first)
@@ -94,7 +95,7 @@ class _Link(Translation):
 
 
 class _Upload(Translation):
-    """8 has one list of files. 7 has contents, metadata, and a count that it watches."""
+    """FileUpload: 8 has one list of files, and 7 has contents, metadata and a counter."""
 
     def __init__(self, first: State) -> None:
         super().__init__(first)

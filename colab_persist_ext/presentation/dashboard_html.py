@@ -18,7 +18,7 @@ _STATE_COLOURS = {"running": style.GOOD, "unreachable": style.BAD}
 
 
 def static_copy(status: Status, moment: str, mark: str) -> str:
-    """The whole dashboard as a notebook stores it. It hides a widget after it that is dead."""
+    """The dashboard as plain HTML, for a saved notebook. It hides the dead widget below it."""
     cards = "".join(f'<div style="{_CARD}">{title(r)}{details(r)}</div>' for r in status.runtimes)
     dead = f".jp-OutputArea-child:has(.{mark}) + .jp-OutputArea-child:not(:has(.widget-vbox))"
     return (
@@ -28,7 +28,7 @@ def static_copy(status: Status, moment: str, mark: str) -> str:
 
 
 def hide_static_copy(mark: str) -> str:
-    """For the live widget, which stands in for the stored dashboard."""
+    """A style that the live widget carries, so that the page shows only one dashboard."""
     return f"<style>.{mark} {{display: none}}</style>"
 
 

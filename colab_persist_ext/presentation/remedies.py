@@ -1,4 +1,4 @@
-"""How each front end says a remedy: as a magic, a command or a tool."""
+"""Spells the call in a remedy as a magic, a command or an MCP tool."""
 
 import json
 from collections.abc import Callable, Iterator
@@ -10,7 +10,10 @@ from colab_persist_ext.providers.hardware import Hardware
 
 
 class _Names(NamedTuple):
-    """`None` where a front end has no such thing. `{}` marks where the arguments go."""
+    """One manager method's name in each front end, or `None` where it has none.
+
+    `{}` marks where the arguments go, if not at the end.
+    """
 
     magic: str | None
     command: str | None
@@ -61,7 +64,7 @@ _NOT_FOR_AGENTS = {"client_file", "discard", "replace", "secrets", "store", "to"
 
 
 def for_notebook(text: object, is_automatic: bool = False) -> str:
-    """A cell that is remote by itself has no line for flags, so they go with %colab_use."""
+    """Under %colab_auto a cell has no line for flags, so a remedy puts them on %colab_use."""
 
     def as_default(step: Remedy) -> str:
         is_one = not step.call and step.arguments.keys() <= _DEFAULTS

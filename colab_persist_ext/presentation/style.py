@@ -14,7 +14,7 @@ TEXT = (
 
 
 def line(text: str, colour: str) -> str:
-    """A receipt or a notice. The text may come from a runtime, so it is escaped."""
+    """A receipt or a notice as HTML. The text may come from a runtime, so it is escaped."""
     return (
         f'<div class="mathjax_ignore" style="{TEXT}; white-space: pre-wrap; padding-left: 8px; '
         f'border-left: 3px solid {colour}">{escape(text)}</div>'

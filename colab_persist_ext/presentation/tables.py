@@ -1,4 +1,4 @@
-"""Results that are tables. Each has a plain form, and an HTML one that reads at 520 px."""
+"""Results as tables, in plain text and in HTML that fits a page 520 px wide."""
 
 import shlex
 import time
@@ -234,5 +234,5 @@ def _job_row(job: Job) -> tuple[str, ...]:
 
 
 def _one_line(text: str) -> str:
-    """It may come from a runtime, and must not steer a terminal."""
+    """Flatten text and drop its control codes, so that a runtime cannot steer a terminal."""
     return "".join(c if c.isprintable() else "?" for c in " ".join(text.split()))

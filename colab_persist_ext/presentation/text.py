@@ -85,7 +85,7 @@ def job_text(job: Job) -> str:
 
 
 def sweep_notes(sweep: Sweep) -> Iterator[str]:
-    """What its table does not tell."""
+    """The warnings and next steps of a sweep, which its table of trials does not show."""
     for job in sweep.jobs:
         if job.status in ACTIVE:
             yield Advice(
@@ -106,7 +106,7 @@ def sweep_notes(sweep: Sweep) -> Iterator[str]:
 
 
 def log_text(job: Job) -> str:
-    """A script's last lines. A cell's page may have lost any of its own."""
+    """The end of a job's log: 20 lines of a script's, and all that is kept of a cell's."""
     lines = job.log_tail.splitlines()
     return "".join(f"{line}\n" for line in (lines if job.is_cell else lines[-_TAIL_LINES:]))
 

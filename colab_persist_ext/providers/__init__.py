@@ -18,7 +18,7 @@ _BUILT_IN = {
 
 
 def check_provider(name: str) -> None:
-    """Ours are not loaded for this, since that is slow and some commands need none."""
+    """Raise for an unknown name. Built-in providers are not imported, since that is slow."""
     if name not in _BUILT_IN:
         provider_type(name)
 

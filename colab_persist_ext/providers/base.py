@@ -42,7 +42,7 @@ class SignIn:
 
 
 def as_tried(sign_in: SignIn, failure: Exception | None) -> SignIn:
-    """What a call that needed these credentials has shown of them."""
+    """`sign_in`, updated with the outcome of a call that used its credentials."""
     if not sign_in.found:
         return sign_in
     return replace(sign_in, verified=not failure, detail=str(failure or "Google accepted it."))
@@ -60,16 +60,16 @@ class ProviderOptions:
 
 
 class Provider(ABC):
-    """Thread-safe. Every call has a timeout, and raises only our own errors.
+    """Rents out machines. It is thread-safe, and each call has a timeout and raises our errors.
 
-    The class says what it can do. Code elsewhere asks that, and never what it is called.
+    The class attributes say what a provider can do. Other code asks those, and never its name.
     """
 
     stores: ClassVar[tuple[str, ...]] = ("drive", "drive-api")  # The first is the default.
-    bills = True  # And so needs a sign-in.
+    bills = True  # Whether its runtimes cost units, and so need a sign-in.
     reports_units = True  # Whether `usage` can give a rate.
-    caveats: ClassVar[str] = ""  # What a person must hear before it rents.
-    runs_here = False  # On this computer and this Python, whatever hardware is asked for.
+    caveats: ClassVar[str] = ""  # A warning that is shown before a runtime is rented.
+    runs_here = False  # Whether runtimes use this computer and its Python, whatever is asked for.
 
     @classmethod
     @abstractmethod
@@ -100,7 +100,7 @@ class Provider(ABC):
         """Ask for a machine to go. Only `machines` can tell whether it went."""
 
     def keep_alive(self, endpoint: str) -> bool:
-        """Say that a machine is at work. False if the provider has no way to, or was not heard."""
+        """Tell the provider that a machine is in use. False if that failed or is not possible."""
         return False
 
     def authorize_drive(self, endpoint: str) -> str | None:
@@ -111,11 +111,11 @@ class Provider(ABC):
         return None
 
     def authorize_account(self, endpoint: str) -> str | None:
-        """Likewise, for the credentials of the person's whole Google account."""
+        """Like `authorize_drive`, for access to the person's whole Google account."""
         return None
 
     def owner(self) -> str | None:
-        """Tells the account that is signed in from others, without naming it. `None` if unknown."""
+        """An opaque id of the account that is signed in, or `None` if it is not known."""
         return None
 
     def usage(self) -> Usage:

@@ -23,7 +23,7 @@ class Hardware:
     def parse(
         cls, name: str, high_mem: bool = False, choices: Sequence[str] = ACCELERATORS
     ) -> "Hardware":
-        """Check a name typed by a user, in any letter case. Several, as in A100,L4, are a list."""
+        """Parse a name in any letter case. Several names, as in A100,L4, give a `HardwareList`."""
         if len(names := [part for part in name.split(",") if part.strip()]) > 1:
             listed = tuple(dict.fromkeys(Hardware.parse(part, high_mem, choices) for part in names))
             return HardwareList(listed[0].accelerator, listed[0].high_mem, listed)
@@ -34,11 +34,11 @@ class Hardware:
 
     @property
     def candidates(self) -> tuple["Hardware", ...]:
-        """What would do, best first."""
+        """The hardware that would satisfy this request, best first."""
         return (self,)
 
     def satisfies(self, request: "Hardware") -> bool:
-        """More memory than was asked for is no mismatch: some models come with no less."""
+        """Whether this meets `request`. Extra memory is fine, since some models always have it."""
         return any(
             self.accelerator == c.accelerator and self.high_mem >= c.high_mem
             for c in request.candidates

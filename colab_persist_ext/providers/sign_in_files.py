@@ -1,4 +1,4 @@
-"""Where Google sign-ins lie: a provider reads them there, and saves and transfers keep them out."""
+"""The paths of Google sign-ins, which providers read and which saves and transfers leave out."""
 
 import os
 from pathlib import Path

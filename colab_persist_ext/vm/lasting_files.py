@@ -21,7 +21,7 @@ class LastingFiles:
         self._rules = functools.cache(lambda root: Exclusions(root, exclude))
 
     def __call__(self, path: Path) -> bool:
-        """Whether it is in a checkpoint, on Drive, or part of the image and its packages."""
+        """Whether `path` is in a checkpoint, on Drive, or part of the image and its packages."""
         if path.is_relative_to(self._drive) or path.is_relative_to(self._drive.resolve()):
             return True
         if any(path.is_relative_to(self._content / cache) for cache in _CACHES):
@@ -34,7 +34,7 @@ class LastingFiles:
 
     def _is_excluded(self, root: Path, path: Path) -> bool:
         inner = path.relative_to(root)
-        with logged(ColabPersistError):  # A save tells of rules that cannot be read.
+        with logged(ColabPersistError):  # The save itself reports rules that cannot be read.
             excludes = self._rules(root).excludes
             folders = (folder.as_posix() for folder in inner.parents[:-1])
             is_in_excluded = any(excludes(folder, True) for folder in folders)

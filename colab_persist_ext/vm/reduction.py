@@ -1,4 +1,4 @@
-"""The terms in which objects are taken apart and put together again."""
+"""The types that all code which takes objects apart, or puts them together again, has in common."""
 
 import copyreg
 import functools
@@ -29,7 +29,7 @@ def unguarded(name: str) -> AbstractContextManager[object]:
 
 
 class UnfitError(pickle.PickleError):
-    """A value cannot make the journey. The message is a short reason, fit to show."""
+    """A value cannot be saved, sent or loaded. The message is a short reason, fit to show."""
 
 
 class UnreadableError(UnfitError):
@@ -37,7 +37,7 @@ class UnreadableError(UnfitError):
 
 
 class Routine(str):
-    """A reason or a caveat that is to be expected. A receipt has it, but no running cell."""
+    """A reason or a caveat that is expected. It shows in a receipt, and not as a cell's warning."""
 
 
 class Remark(NamedTuple):
@@ -48,7 +48,7 @@ class Remark(NamedTuple):
 
 
 Remarks = dict[int, Remark]
-"""By the id of their object."""
+"""Remarks by the id of the object that each is about."""
 
 
 @dataclass(frozen=True)
@@ -81,14 +81,14 @@ class Call:
 
 @dataclass
 class Sender:
-    """What holds for all the values that leave together, and what is found out about them."""
+    """The settings for pickling one set of values, and what that pickling finds out."""
 
     python: tuple[int, int] | None
     """The receiver's version, if it is known."""
     is_save: bool = False
     """A save goes on without a part that cannot be pickled. A transfer fails instead."""
     is_for_older_release: bool = False
-    """Such a receiver has none of the functions in `vm.libraries`."""
+    """Whether the receiver is a release that lacks the rebuild functions of `vm.libraries`."""
     variables: Collection[object] = ()
     secrets: Collection[str] = ()
     arrays: dict[int, list[Any]] = field(default_factory=dict)
@@ -105,7 +105,7 @@ class Sender:
     """The notebook's globals that the code among the values was found to use."""
     left_out: Remarks = field(default_factory=dict, init=False)
     caveats: Remarks = field(default_factory=dict, init=False)
-    """On values that will not come back quite as they are."""
+    """Remarks on the values that will not come back quite as they are."""
     notes: dict[Hashable, Any] = field(default_factory=dict, init=False)
     """What reducers have worked out so far, each under a key of its own."""
 
@@ -115,11 +115,11 @@ class Sender:
 
 @dataclass
 class Receiver:
-    """Where values arrive. Its class, used in a reduction, arrives as the current instance."""
+    """The state of one load. Put this class in a reduction, and the current instance arrives."""
 
     namespace: dict[str, Any]
     on_trial: bool = False
-    """The values are only being tried, in a fork of the sender that must not write."""
+    """Whether this is only a trial load, in a fork of the kernel, which must write nothing."""
     classes: list[type] = field(default_factory=list)
     unfilled: list[type] = field(default_factory=list)
     placeholders: Remarks = field(default_factory=dict)
@@ -148,7 +148,7 @@ def is_importable(definition: Any) -> bool:
 
 
 def short_name(cls: type) -> str | None:
-    """The name by which its module has it, where its full name leads nowhere, as `jax.Array`'s."""
+    """A class's name in its module, where its qualified name leads nowhere, as for `jax.Array`."""
     name = cls.__qualname__.rpartition(".")[2]
     exported = getattr(sys.modules.get(cls.__module__), "__dict__", {}).get(name)
     return name if exported is cls and name != cls.__qualname__ else None
@@ -161,7 +161,7 @@ def is_in_notebook(definition: Any) -> bool:
 
 
 def has_identity(found: Any) -> bool:
-    """False for what is the same wherever it is pickled, and would only tie records together."""
+    """Whether variables that share `found` must still share it when loaded. Not so for a module."""
     kind: Any = type(found)
     if issubclass(kind, _DEFINITIONS):
         return not is_importable(found)
@@ -179,7 +179,8 @@ def _instances_have_identity(kind: Any) -> bool:
 def explain(error: BaseException) -> str:
     """Why a value could not be pickled or unpickled, in one short line."""
     if isinstance(error, UnfitError):
-        reason: str = error.args[0]  # Its class may say more.
+        # Not `str(error)`, which would lose a subclass such as `Routine`.
+        reason: str = error.args[0]
         return reason
     if isinstance(error, MissingPartError):
         return error.why
@@ -194,5 +195,5 @@ def explain(error: BaseException) -> str:
 def message_of(error: BaseException) -> str:
     try:
         return str(error)
-    except BaseException:  # The error's class is the user's too.
+    except BaseException:  # A user's own exception class can fail in `__str__`.
         return "its message cannot be shown"

@@ -1,4 +1,4 @@
-"""Files that values lean on: found again where a checkpoint has them, or else carried along."""
+"""Files that values depend on. Each is found again on the next runtime, or saved with its value."""
 
 import functools
 import hashlib
@@ -18,7 +18,10 @@ _SMALL_BYTES = 32 << 20
 
 
 def path_on_arrival(file: str, owner: object, sender: Sender, *, in_place: bool = False) -> Call:
-    """Arrives as the path of this file. Only `in_place` is it put back at the path that it has."""
+    """A value that arrives as the path of `file`, whose content is carried along if need be.
+
+    A carried file is put back at its own path with `in_place`, and else in a temporary folder.
+    """
     key = "plan", file
     if key not in sender.notes:
         sender.notes[key] = _plan(Path(file), sender, in_place)
@@ -29,7 +32,10 @@ def path_on_arrival(file: str, owner: object, sender: Sender, *, in_place: bool 
 
 
 def follow_path(text: str, sender: Sender, warns: bool) -> tuple[object, bool]:
-    """What to save for what may be a path. If it `warns`, also whether that will lead nowhere."""
+    """What to save for a string that may be a path, and whether that path will lead nowhere.
+
+    The second is checked only with `warns`.
+    """
     if _HUB_FILE.search(text) and os.path.isfile(text) and os.path.getsize(text) < _SMALL_BYTES:
         return path_on_arrival(text, text, sender, in_place=True), False  # Such as a vocabulary.
     return _moved_with_content(text), warns and _is_left_behind(text, sender)
@@ -44,7 +50,7 @@ def _is_left_behind(text: str, sender: Sender) -> bool:
         return False
     if os.path.isfile(text):
         return True
-    with logged(OSError):  # Such a folder may be the way to one that lasts.
+    with logged(OSError):  # `text` may be a folder that lasts, although its parent does not.
         return (
             os.path.isdir(text)
             and not sender.will_be_there(Path(text))
@@ -108,7 +114,7 @@ def _put_down(receiver: Receiver, data: bytearray, place: tuple[str, str], in_pl
         return _find(place)
     if in_place:
         path = Path(_find(place))
-    else:  # Alone in a library's cache, it could be taken for a whole download.
+    else:  # In a library's cache, a lone file could be taken for a complete download.
         folder = f"colab-persist-{hashlib.sha256(data).hexdigest()[:24]}"
         path = Path(tempfile.gettempdir(), folder, Path(place[1]).name)
     if not (in_place and path.exists()):

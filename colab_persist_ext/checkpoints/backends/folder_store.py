@@ -131,7 +131,7 @@ class FolderStore:
 
 
 def _start_writeback(file: BinaryIO) -> None:
-    """Let the disk work while the next pack is made. Only a hint, which a mount may ignore."""
+    """Ask the disk to start writing now, while the next pack is made. A mount may ignore this."""
     if sys.platform == "linux":
         with logged(OSError):
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)

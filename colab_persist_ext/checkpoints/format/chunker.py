@@ -1,4 +1,4 @@
-"""Cuts a file where its content says so, so that an insertion changes only nearby chunks."""
+"""Cuts a file at points chosen by its content, so that an insertion changes only nearby chunks."""
 
 import hashlib
 from collections.abc import Callable, Iterator

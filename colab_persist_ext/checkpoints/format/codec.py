@@ -1,7 +1,7 @@
 """Turns a chunk into the bytes that a pack holds, and back.
 
-Floats barely compress as they lie, because a predictable exponent byte sits among random ones.
-Dealt into planes (every second or fourth byte), the exponents compress and the rest is copied.
+Arrays of floats barely compress, because each predictable exponent byte sits among random ones.
+Split into planes (every second or fourth byte), the exponents compress and the rest is copied.
 """
 
 import struct
@@ -74,7 +74,7 @@ def _deflate_entropy_only(data: Piece) -> bytes:
 
 
 class Decoder(threading.local):
-    """Never produces more than the size that it was told to expect."""
+    """Decodes chunks. It never produces more than the expected size, however bad the input."""
 
     def __init__(self) -> None:
         self._zstd = try_import("zstandard")

@@ -19,7 +19,7 @@ class DamageError(Exception):
 
 
 class ManifestName(NamedTuple):
-    """Sorts from the oldest checkpoint to the newest."""
+    """The parts of a manifest's file name. They sort from the oldest checkpoint to the newest."""
 
     sequence: int
     writer: str
@@ -35,7 +35,7 @@ def new_writer() -> str:
 
 
 def new_pack_name() -> str:
-    """Never used before, so that no delete that is still on its way can hit the new pack."""
+    """A name that was never used, so that no delete still on its way can hit the new pack."""
     return f"{os.urandom(8).hex()}-{int(time.time())}"
 
 
@@ -64,7 +64,7 @@ class Inventory:
 
     @classmethod
     def from_listing(cls, project: str, sizes: dict[str, int]) -> "Inventory":
-        """Foreign files, such as `desktop.ini` or a sync client's copies, are skipped."""
+        """Sort a listing into manifests and packs, and skip other files, such as `desktop.ini`."""
         manifests, packs = {}, {}
         for key, size in sizes.items():
             file = key.rpartition("/")[2]

@@ -110,6 +110,7 @@ def merge(*ancestries: Ancestry) -> Ancestry:
 
 
 def covers(ancestry: Ancestry, name: ManifestName) -> bool:
+    """Whether a checkpoint with this ancestry descends from the checkpoint `name`."""
     return name.sequence <= ancestry.get(name.writer, 0)
 
 

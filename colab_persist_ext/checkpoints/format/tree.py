@@ -45,7 +45,7 @@ class Entry(NamedTuple):
 
 
 Tree = dict[str, Entry]
-"""By path, relative and with forward slashes."""
+"""The entries by their path, which is relative and has forward slashes."""
 
 Row = tuple[str, Entry | None, tuple[Chunk, ...]]
 """A row without an entry holds further chunks of a very large file."""
@@ -62,7 +62,7 @@ def display_name(path: str, tree: str = FILES) -> str:
 
 
 def to_pages(tree: Tree) -> Iterator[bytes]:
-    """Paths decide where pages end, so an edit leaves every other page as it was."""
+    """Encode a tree. A hash of each path decides where pages end, so an edit changes few pages."""
     page: list[object] = []
     most_bytes = 0
     for path in sorted(tree):
@@ -81,7 +81,7 @@ def to_pages(tree: Tree) -> Iterator[bytes]:
 
 
 def from_pages(pages: Iterable[bytes], packs: Container[str]) -> Tree:
-    """Trusts nothing: each path of the result lies in a folder of the same tree."""
+    """Decode a tree, and check that each path lies in one of the tree's own folders."""
     tree: Tree = {}
     for page in pages:
         for path, entry, chunks in parse_page(page):

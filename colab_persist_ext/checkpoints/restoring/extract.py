@@ -16,7 +16,7 @@ _CREATE = os.O_CREAT | os.O_EXCL
 
 
 def extract(tree: Tree, folder: Path, reader: PackReader, meter: Meter) -> dict[str, Stamp]:
-    """Returns the stamp of each file.
+    """Write `tree` into `folder`, and return the stamp of each file.
 
     Nothing can land outside `folder`: each name is created exclusively, inside a folder that was
     made here, and links come after all content.
@@ -68,7 +68,7 @@ def refuse_names_invalid_on_windows(tree: Tree) -> None:
 
 
 def _write(location: str, flags: int, offset: int, data: Data) -> None:
-    # Three system calls where open() makes six, and threads trade the GIL at each.
+    # This takes three system calls where open() takes six, and each one gives up the GIL.
     descriptor = os.open(location, _WRITE | flags, 0o600)
     try:
         if offset:

@@ -23,7 +23,7 @@ _NOT_UNICODE = re.compile("[\ud800-\udfff]")
 
 @dataclass(frozen=True)
 class FileSystem:
-    """The defaults describe a runtime's disk, which holds anything."""
+    """What a file system can hold. The defaults describe a runtime's, which holds anything."""
 
     windows_names: bool = False
     unicode_names: bool = False
@@ -33,11 +33,11 @@ class FileSystem:
 
     @classmethod
     def at(cls, path: Path) -> Self:
-        """Found by trying, since one computer can have disks of every kind."""
+        """Probe the file system at `path`, since one computer can have disks of every kind."""
         folder = next((above for above in (path, *path.parents) if os.path.isdir(above)), path)
         trial = folder / f".{os.urandom(4).hex()}.partial"
         is_windows = os.name == "nt"
-        if not _works(trial.mkdir):  # The copy itself will say why.
+        if not _works(trial.mkdir):  # The restore or download will report why it cannot write.
             return cls(windows_names=is_windows)
         try:
             _works((trial / "a").touch)
@@ -85,7 +85,7 @@ class FileSystem:
         return dict(sorted(found.items()))
 
     def _existing_first(self, folder: Path, names: set[str]) -> list[str]:
-        """Of two names that are one here, the one that an earlier copy left keeps its place."""
+        """Sort `names` so that of two that collide on this disk, the one already there wins."""
         present: set[str] = set()
         if len(set(map(self._fold, names))) < len(names):
             with logged(OSError):

@@ -32,7 +32,7 @@ class FittedRepository(Repository):
         return {path: entry for path, entry in whole.items() if not is_within(path, misfits)}
 
     def warnings(self, snapshot: str) -> tuple[str, ...]:
-        """Names what the checkpoint with this full id is shown without."""
+        """A warning that names the files left out of the checkpoint with this full id, if any."""
         if snapshot not in self._misfits:
             self.first_usable(snapshot, self.inventory(), lambda found: self.tree(found, FILES))
         if not (misfits := self._misfits[snapshot]):

@@ -16,7 +16,7 @@ _BLOCK = 4096
 
 
 def is_vacant(target: Path) -> bool:
-    """Missing, or nothing but empty folders."""
+    """Whether `target` is missing, or holds nothing but empty folders."""
     if not os.path.lexists(target):
         return True
     folders = [str(target)]
@@ -53,7 +53,8 @@ class StagingFolder:
         self._private = Path(tempfile.mkdtemp(prefix=prefix, dir=self._target.parent))
         for leftover in leftovers:  # From restores that were killed.
             with logged(OSError):
-                # Renamed first, so that one which is in fact alive fails instead of publishing.
+                # Rename it first, so that a restore that is still running fails and publishes
+                # nothing.
                 _remove(leftover.rename(self._private / "leftover"))
         self.folder = self._private / "new"
         self.folder.mkdir()
@@ -68,7 +69,7 @@ class StagingFolder:
             )
 
     def publish(self) -> None:
-        """Take the place of a vacant target. Nothing here is able to delete a file."""
+        """Move the restored folder to the target, which must be vacant. No file can be deleted."""
         require_vacant(self._target)
         if self._target.exists():
             shutil.copymode(self._target, self.folder)
@@ -84,9 +85,10 @@ class StagingFolder:
         self.folder.rename(self._target)
 
     def replace(self, unsaved: Iterable[str] = ()) -> Path | None:
-        """Take the target's place, and carry over its `unsaved` paths, which no checkpoint holds.
+        """Replace the target, and carry over its `unsaved` paths, which no checkpoint holds.
 
-        If one of them has no place in the new tree, the old tree is kept, and returned.
+        If one of them is in the way of a restored path, the old folder is kept, and its path
+        returned.
         """
         if not self._target.exists():
             self.folder.rename(self._target)

@@ -1,4 +1,4 @@
-"""What a writer remembers on its own disk. Losing it never costs data."""
+"""What a workspace's saves remember on the local disk. Losing it costs time, and never data."""
 
 import json
 import os
@@ -23,7 +23,7 @@ _ROWS_PER_LINE = 1000
 
 @dataclass
 class View:
-    """One tree of the head, and how it relates to the files on disk."""
+    """One tree of the last checkpoint, and the stamps of the files on disk that match it."""
 
     entries: Tree = field(default_factory=dict)
     stamps: dict[str, Stamp] = field(default_factory=dict)
@@ -42,11 +42,12 @@ class Baseline:
 
     @classmethod
     def at(cls, head: CheckpointManifest, views: dict[str, View]) -> "Baseline":
-        """For a new writer that continues from `head`."""
+        """The baseline of a new writer that continues from `head`."""
         return cls(head, views, parent=head.checkpoint.snapshot, ancestry=head.lineage)
 
     @property
     def rolled_back(self) -> bool:
+        """Whether an older checkpoint was restored, and no save has recorded that yet."""
         return self.head is not None and self.parent != self.head.checkpoint.snapshot
 
 

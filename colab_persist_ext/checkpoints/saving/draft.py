@@ -17,7 +17,7 @@ from colab_persist_ext.checkpoints.saving.stability import starts_with
 
 
 class Draft:
-    """`lost` names packs that the head refers to and the store no longer has."""
+    """Compares a scan with the last checkpoint. `lost` names packs that the store has lost."""
 
     def __init__(
         self, found: Scan, base: View, lost: Container[str] = (), *, reread: bool = False
@@ -85,7 +85,7 @@ class Draft:
         return stale
 
     def differs(self, secrets: SecretSearch) -> bool:
-        """Whether a save would find a change. Reads only files that no stamp vouches for."""
+        """Whether a save would find a change. Reads only the files whose stamps do not match."""
         unread = set(self.unread)
         expected = {path: e for path, e in self._base.entries.items() if path not in unread}
         return (
@@ -117,7 +117,7 @@ class Draft:
         return False
 
     def _gain(self, path: str) -> int | None:
-        """The bytes that a file has beyond its saved version, or None if it does not begin so."""
+        """The bytes appended to a file since it was saved, or None if it is new or rewritten."""
         if (entry := self._base.entries.get(path)) and entry.kind == "file":
             with logged(OSError), open_file(self._location(path)) as file:
                 if starts_with(file, entry.chunks):

@@ -45,7 +45,7 @@ class Exclusions:
         self._rules = Rules([*_default_rules(), *own, *parse_patterns(patterns)])
 
     def excludes(self, path: str, is_folder: bool = False) -> bool:
-        """Judge `path` (relative, with slashes) alone: a walk must not enter excluded folders."""
+        """Whether `path` (relative, with slashes) is excluded. Its parents are not checked."""
         if (verdict := self._rules.verdict(path, is_folder)) is not None:
             return verdict
         if is_folder:

@@ -27,7 +27,7 @@ from colab_persist_ext.checkpoints.saving.stability import (
 )
 
 _REWRITE_PATIENCE = 15
-"""Replacing a good version with a growing one takes this many times the usual patience."""
+"""A saved file that is rewritten must grow this many times `patience` before it is saved again."""
 
 # The path may have become a link or a pipe since the scan.
 _OPEN_FLAGS = getattr(os, "O_NOFOLLOW", 0) | getattr(os, "O_NONBLOCK", 0)
@@ -56,7 +56,10 @@ class FileReader:
     def read(
         self, location: str, previous: Entry | None, *, last_try: bool
     ) -> tuple[Entry, Stamp | None] | None:
-        """The file's entry, and its stamp if that can vouch for the content. None if it is gone."""
+        """Store a file, and return its entry, or None if it is gone.
+
+        Its stamp is returned too, if an equal stamp will later prove that the content is the same.
+        """
         try:
             file = open_file(location)
         except FileNotFoundError:
@@ -91,7 +94,10 @@ class FileReader:
         previous: Entry | None,
         last_try: bool,
     ) -> None:
-        """A writer that pauses halfway leaves a file that reads the same twice, and is torn."""
+        """Raise unless a file that is open for writing has rested, or is only being appended to.
+
+        Reading it twice is not enough: a writer that pauses halfway leaves a steady but torn file.
+        """
         if not status.st_size and previous and previous.chunks and not last_try:
             raise UnstableError  # Truncation shows in the size before it shows in the times.
         if time.time() - changed_at(status) / 1e9 < self.patience:
@@ -99,7 +105,7 @@ class FileReader:
             file.seek(0)
 
     def _require_growth(self, file: FileIO, location: str, previous: Entry | None) -> None:
-        """Part of a file that is being written is a true version only if it is appended to."""
+        """Raise unless the file is being appended to, which makes any prefix a true version."""
         saved = previous.chunks if previous else ()
         if saved and starts_with(file, saved):
             return

@@ -1,6 +1,6 @@
 """Patterns as in `.gitignore`, and the one reader of the files that hold them.
 
-Not by pathspec: a runtime may lack it, and it takes many times as long for each file of a save.
+pathspec is not used: a runtime may lack it, and it is many times slower for each file.
 """
 
 import codecs
@@ -72,7 +72,7 @@ def parse_patterns(patterns: Iterable[str], where: str = "the exclude setting") 
 
 
 def read_ignore_file(path: Path) -> list[Rule]:
-    """No rules if there is no such file."""
+    """The rules in an ignore file, or none if the file does not exist."""
     try:
         text = _decode(path.read_bytes())
     except (FileNotFoundError, NotADirectoryError):
@@ -94,7 +94,7 @@ def read_ignore_file(path: Path) -> list[Rule]:
 
 
 def _decode(data: bytes) -> str:
-    """Windows PowerShell writes UTF-16, also when its `>>` appends to a file that is UTF-8."""
+    """Decode UTF-8, UTF-16 or a mix, which PowerShell's `>>` makes of a UTF-8 file."""
     is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     if is_wide and not _NARROW_LINE_END.search(data):
         return data.decode("utf-16", "replace")

@@ -6,9 +6,9 @@ from colab_persist_ext.errors import InvalidRequestError
 
 
 class Pacer:
-    """What a save rewrites is paid off at a rate, and the next save waits until it has been.
+    """Treats the bytes that a save rewrites as a debt, which delays the next save until it is paid.
 
-    The rate is `bytes_per_hour`, or the `allowance` that the store's room gives if that is less.
+    It is paid at `bytes_per_hour`, or at `allowance` if the store's free space allows less.
     """
 
     def __init__(self, interval: float, bytes_per_hour: int) -> None:
@@ -19,7 +19,7 @@ class Pacer:
         self.base = interval
         self.bytes_per_hour = bytes_per_hour
         self.allowance = math.inf
-        self._debt = 0.0  # Seconds of waiting times the rate, so a new rate changes the wait too.
+        self._debt = 0.0  # The unpaid bytes times 3600. Divided by the rate, it gives seconds.
         self._recorded_at = 0.0
         self._last_was_outsized = False
 
@@ -32,7 +32,8 @@ class Pacer:
         cost = bytes_rewritten
         outsized = cost > self.bytes_per_hour
         if outsized and not self._last_was_outsized:
-            cost = self.bytes_per_hour  # One large swap must not leave the rest of the day unsaved.
+            # One huge rewrite must not leave the rest of the day unsaved.
+            cost = self.bytes_per_hour
         paid = max(0.0, now - self._recorded_at) * self._rate
         self._debt, self._recorded_at = max(0.0, self._debt - paid) + 3600 * cost, now
         if bytes_rewritten:

@@ -35,7 +35,7 @@ from colab_persist_ext.errors import CheckpointError, StoreError
 _MAX_NAMED = 50
 _MIN_RESERVE = 256 << 20
 _PAUSES = (0, 0.05, 0.15, 0.35, 0.55)
-"""Before each try at a restless file, as shares of the patience. Together they exceed it."""
+"""The pause before each try at a changing file, in units of `patience`. The sum is over 1."""
 
 
 class PacksLostError(StoreError):
@@ -61,7 +61,7 @@ class SaveRun:
         inventory = self.repository.inventory()
         base = self.cache.load()
         if not base.head:
-            self.cache.store(base)  # Whatever happens next, this writer keeps its name.
+            self.cache.store(base)  # Record the writer's id now, so that it survives a failed save.
         nearest = base if base.head else self._newest(inventory) or base
         needed = nearest.head.packs if nearest.head else {}
         self._old_packs = self.repository.usable(needed, inventory)
@@ -116,7 +116,7 @@ class SaveRun:
         return Saved(manifest.checkpoint, True, size, objects, left_out, rewritten, kept)
 
     def _newest(self, inventory: Inventory) -> Baseline | None:
-        """A folder with no history of its own may still hold much of what the project does."""
+        """The project's newest checkpoint, whose chunks a folder's first save can reuse."""
 
         def load(manifest: CheckpointManifest) -> Baseline:
             views = {tree: View(self.repository.tree(manifest, tree)) for tree in manifest.pages}
@@ -128,7 +128,11 @@ class SaveRun:
         return None
 
     def _uploader(self, drafts: dict[str, Draft]) -> tuple[Uploader, int]:
-        """With the room that it keeps for files: those that are rewritten now will be again."""
+        """The uploader, and the bytes that it leaves free for the files of a final save.
+
+        Files that are being rewritten now will be rewritten again, so a timed save keeps their
+        size.
+        """
         room = self.headroom
         if self.kind != "timed":
             return Uploader(self.repository, self.cache, 0, room.make), 0
@@ -144,7 +148,7 @@ class SaveRun:
         unfinished = []
         for chunks in self.cache.uploads():
             pack, size = chunks[-1].pack, chunks[-1].offset + chunks[-1].length
-            # Well before a prune may take them for abandoned.
+            # Reuse only packs that are much too young for a prune to take them for abandoned.
             if time.time() - pack_created_at(pack) < ABANDONED_SECONDS / 2:
                 self._old_packs |= self.repository.usable({pack: size}, inventory)
                 unfinished += chunks
@@ -165,7 +169,7 @@ class SaveRun:
         return self._name({tree: draft.give_up() for tree, draft in drafts.items()})
 
     def _left_out(self, drafts: dict[str, Draft]) -> tuple[str, ...]:
-        """Files with secrets come first: nobody would guess that they are missing."""
+        """The paths that the save omits. Files with secrets come first, as the least expected."""
         withheld = self._name({tree: draft.withheld for tree, draft in drafts.items()})
         excluded = self._name({tree: draft.found.left_out for tree, draft in drafts.items()})
         return (withheld + excluded)[:_MAX_NAMED]
@@ -187,7 +191,10 @@ class SaveRun:
         )
 
     def _look_again(self, used: dict[str, int]) -> Inventory:
-        """Another writer may have pruned meanwhile. Our own new packs may be slow to be listed."""
+        """List the store again, and raise if another writer has pruned an old pack that we use.
+
+        Our own new packs are not checked, since they may be slow to show in a listing.
+        """
         inventory = self.repository.inventory()
         relied_on = {pack: size for pack, size in used.items() if pack in self._old_packs}
         if self.repository.usable(relied_on, inventory) != relied_on:
@@ -200,7 +207,7 @@ def _chunks(views: dict[str, View], pages: Mapping[str, Iterable[Chunk]]) -> Ite
 
 
 def _superseded_bytes(base: Baseline, used: Iterable[Chunk]) -> int:
-    """What only `base` needs from now on. It goes by content, so no file's name matters."""
+    """The bytes that `base` refers to and the new checkpoint does not, compared by content."""
     if not base.head:
         return 0
     kept = {chunk.digest for chunk in used}
@@ -211,8 +218,9 @@ def _superseded_bytes(base: Baseline, used: Iterable[Chunk]) -> int:
 
 
 def _place_in_history(base: Baseline, inventory: Inventory) -> tuple[int, Ancestry]:
+    """The sequence number and the ancestry of the new checkpoint."""
     sequence = max(inventory.next_sequence, 1 + max(base.ancestry.values(), default=0))
     present = {name.writer for name in inventory.manifests}
     ancestry = {writer: last for writer, last in base.ancestry.items() if writer in present}
-    # Claiming every earlier sequence also covers a manifest that a kill kept out of the cache.
+    # Claim all of this writer's earlier checkpoints, even one that a kill kept out of the cache.
     return sequence, ancestry | {base.writer: sequence - 1}

@@ -18,7 +18,7 @@ TICK_NS = 20_000_000
 _COARSE_TICK_NS = 2_000_000_000
 
 Stamp = tuple[int, int, int, int, int]
-"""Size first. While this stays the same, a file that had settled has the same content."""
+"""A file's size, mode, times and inode. If it `has_settled`, an equal stamp means equal content."""
 
 
 def stamp_of(status: os.stat_result) -> Stamp:
@@ -26,12 +26,12 @@ def stamp_of(status: os.stat_result) -> Stamp:
 
 
 def changed_at(status: os.stat_result) -> int:
-    """Programs can set the mtime back but not the ctime, which Windows lacks."""
+    """When the file last changed: its ctime, which programs cannot set, or on Windows its mtime."""
     return status.st_mtime_ns if os.name == "nt" else status.st_ctime_ns
 
 
 def has_settled(stamp: Stamp) -> bool:
-    """File clocks move in ticks, so a second write in the same tick leaves the same stamp."""
+    """Whether the file clock has ticked since the change, so that a new write would show."""
     changed = stamp[3]
     tick = TICK_NS if changed % 10_000_000 else _COARSE_TICK_NS
     return time.time_ns() - changed > tick
@@ -72,7 +72,7 @@ class Scan:
 
 
 def scan(root: Path | None, secrets: SecretSearch, excludes: Callable[[str, bool], bool]) -> Scan:
-    """`excludes` is asked about each path, and told whether it is a folder."""
+    """Walk `root`. `excludes` gets each path, and whether it is a folder."""
     found = Scan(root)
 
     def visit(path: str) -> None:

@@ -33,7 +33,7 @@ class SecretSearch:
         return text
 
     def screen(self, pieces: Iterable[Piece]) -> Iterator[Piece]:
-        """Pass each piece on only once the next has shown that no secret starts in it."""
+        """Yield the pieces, or raise at a secret. It reads one ahead, as a secret may span two."""
         if not self.values:
             yield from pieces
             return

@@ -18,11 +18,11 @@ _SAMPLE = 64 << 10
 
 
 def is_open_for_writing(file: FileIO) -> bool:
-    """Whether any process can write to it now, also through a memory map. Only Linux can tell."""
+    """Whether any process has the file open or mapped for writing. Only Linux can tell."""
     if sys.platform == "linux":
         try:
-            # A read lease is refused while there is a writer. One that arrives in the instant
-            # that we hold the lease sends us a signal, so choose one that is ignored by default.
+            # A read lease is refused while there is a writer. A writer that arrives while we hold
+            # the lease makes the kernel signal us, so choose a signal that is ignored by default.
             fcntl.fcntl(file, fcntl.F_SETSIG, signal.SIGURG)
             fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_RDLCK)
             fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_UNLCK)
@@ -44,9 +44,9 @@ class _Sighting(NamedTuple):
 
 
 class GrowthWatch:
-    """Follows restless files from attempt to attempt, and from save to save.
+    """Follows files that keep changing, from attempt to attempt and from save to save.
 
-    A log and a model that is being written from its start both just grow. Time tells them apart.
+    A log and a half-written model both just grow. Only the log goes on growing for long.
     """
 
     def __init__(self) -> None:

@@ -16,9 +16,10 @@ from colab_persist_ext.events import format_bytes
 
 
 class Uploader:
-    """Leaves `reserve` bytes of the store free, where its free space can be known.
+    """Uploads packs, and leaves `reserve` bytes of the store free if its free space is known.
 
-    It calls `make_room` first. With no reserve it then tries anyway, as the figure may be wrong.
+    When room is short it calls `make_room`. With no reserve it then uploads anyway, since the
+    store's figure may be wrong.
     """
 
     def __init__(
@@ -35,7 +36,7 @@ class Uploader:
         self.packs: dict[str, int] = {}
 
     def expect(self, size: int) -> None:
-        """See to it that `size` more bytes fit."""
+        """Make room for `size` more bytes. Raises if they would eat into the reserve."""
         if not size or self._free_at_first is None:
             return
         if (missing := self._claimed + size + self._reserve - self._free_at_first) > 0:

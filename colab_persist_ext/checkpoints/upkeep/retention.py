@@ -14,14 +14,15 @@ from colab_persist_ext.checkpoints.format.manifest import (
 KEEP_RECENT, KEEP_HOURLY, KEEP_DAILY = 10, 12, 7
 KEEP_UNDER_PRESSURE = 2
 GRACE_SECONDS = 3600
-"""A checkpoint stays this long after the next one was made. Uploads have taken half as long."""
+"""How long a checkpoint stays after its successor was made: twice the slowest known upload."""
 ABANDONED_SECONDS = 24 * 3600
 """A save that is still not whole after this long will never be."""
 _UPLOAD_BYTES_PER_SECOND = 3e9 / 1800
-"""The slowest that the mount is reported to have uploaded."""
+"""The slowest upload rate that has been reported for the Drive mount."""
 
 
 def heads(whole: Collection[CheckpointManifest]) -> list[CheckpointManifest]:
+    """The checkpoints that no other one continues."""
     continued = merge(*(manifest.ancestry for manifest in whole))
     return [manifest for manifest in whole if not covers(continued, manifest.name)]
 
@@ -29,7 +30,7 @@ def heads(whole: Collection[CheckpointManifest]) -> list[CheckpointManifest]:
 def expired_checkpoints(
     whole: list[CheckpointManifest], anchor: CheckpointManifest, keep: Collection[str], now: float
 ) -> list[CheckpointManifest]:
-    """`whole` is newest first. Only ancestors of `anchor` can expire, so every head stays."""
+    """The ancestors of `anchor` that are no longer worth keeping. `whole` is newest first."""
     line = _line(whole, anchor)
     superseded = _superseded(line, now - GRACE_SECONDS)
     return _dispensable(line, superseded, {*keep, *_kept_for_their_age(whole)})
@@ -42,11 +43,12 @@ def checkpoints_for_room(
     keep: Collection[str],
     now: float,
 ) -> list[CheckpointManifest]:
-    """Those that their age does not keep, and then the oldest until `needed` bytes come free.
+    """The checkpoints to delete when the store is short of `needed` bytes.
 
-    `pending` ones may not have reached the store, and a delete can overtake them. So one goes only
-    once a successor has had the time to arrive. In case even that has not, the newest confirmed
-    one stays, or else the oldest.
+    First come those that retention would not keep anyway, and then the oldest. A `pending`
+    checkpoint may not have reached the store, so its predecessor goes only once the upload has had
+    time to finish. In case it still has not, the newest confirmed checkpoint stays, or else the
+    oldest.
     """
     confirmed = [manifest for manifest in whole if manifest.checkpoint.snapshot not in pending]
     superseded = merge(*(manifest.ancestry for manifest in confirmed + _uploaded(whole, now)))
@@ -71,7 +73,7 @@ def abandoned_checkpoints(
     keep: Collection[str],
     now: float,
 ) -> list[ManifestName]:
-    """Those that are not whole, although a later one has been for a long time."""
+    """The broken checkpoints that are older than one which has been whole for a long time."""
     old = [m for m in _line(whole, anchor) if m.checkpoint.created_at <= now - ABANDONED_SECONDS]
     return [
         name
@@ -89,7 +91,7 @@ def unused_packs(
     removed: Iterable[CheckpointManifest],
     now: float,
 ) -> list[str]:
-    """A recent pack that no manifest has ever named may belong to a save that is under way."""
+    """The packs to delete. A recent one that no manifest names stays: a save may be under way."""
     needed = {pack for manifest in remaining for pack in manifest.packs}
     released = {pack for manifest in removed for pack in manifest.packs}
     return [
@@ -124,7 +126,7 @@ def _dispensable(
 
 
 def _uploaded(whole: list[CheckpointManifest], now: float) -> list[CheckpointManifest]:
-    """Those that are past their grace, and whose packs even a slow upload has got through."""
+    """The checkpoints that are old enough to have reached the store at the slowest upload rate."""
     sizes = {pack: size for manifest in whole for pack, size in manifest.packs.items()}
     arrivals, busy_until = {}, 0.0
     for pack in sorted(sizes, key=pack_created_at):
@@ -139,6 +141,7 @@ def _uploaded(whole: list[CheckpointManifest], now: float) -> list[CheckpointMan
 
 
 def _line(whole: list[CheckpointManifest], anchor: CheckpointManifest) -> list[CheckpointManifest]:
+    """`anchor` and its ancestors."""
     lineage = anchor.lineage
     return [manifest for manifest in whole if covers(lineage, manifest.name)]
 

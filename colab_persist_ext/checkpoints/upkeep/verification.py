@@ -42,7 +42,7 @@ class Verifier:
         return {m.name: why for m in manifests if (why := self._describe(m, hits))}
 
     def _read_pages(self, pages: Iterable[Chunk]) -> Iterator[tuple[Chunk, list[Row]]]:
-        # Parsed one by one, because a few stored bytes make a great many objects.
+        # One page at a time, since a small page can expand into a great many objects.
         for page, blob in self._reader.map(lambda page, blob: (page, blob), pages):
             try:
                 yield page, parse_page(bytes(self._reader.decode(page, blob)))

@@ -26,7 +26,7 @@ def copy_project(
     copy: Callable[[str, str], None],
     listener: Listener,
 ) -> Checkpoint:
-    """The manifest comes last, and a second try keeps the packs that the first one copied."""
+    """Start project `name` from a checkpoint. A retry keeps the packs that were already copied."""
     store, target = source.store, Repository(source.store, name)
     there = target.inventory()
     if there.manifests:
@@ -61,7 +61,7 @@ def copy_project(
 
 
 def remove_project(repository: Repository, listener: Listener) -> Pruned:
-    """Manifests go first, oldest first, so that whatever an interruption leaves is whole."""
+    """Delete a project. Manifests go first, so an interruption leaves no broken checkpoint."""
     inventory, project = repository.inventory(), repository.project
     doomed = {name.key(project): inventory.manifests[name] for name in sorted(inventory.manifests)}
     doomed |= {pack_key(project, pack): size for pack, size in inventory.packs.items()}

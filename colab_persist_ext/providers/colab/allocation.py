@@ -8,14 +8,15 @@ from colab_persist_ext.providers.colab.assignments import assign_query, refusal_
 from colab_persist_ext.providers.colab.tunnel import RETRY_PAUSES, Reply, Tunnel
 from colab_persist_ext.providers.hardware import Hardware
 
-# What two racing POSTs do is unknown, so an unanswered one gets this long to bear fruit.
+# Two racing POSTs might make two machines, so after an unanswered one we wait this many seconds for
+# its machine before we send another.
 PATIENCE = 120
 _MAX_POLL_PAUSE = 5
 _POST_TIMEOUT = 600  # A request for an A100 has been seen to take nine minutes.
 
 
 class AssignRequest:
-    """One attempt. Every POST follows a GET that has just found nothing under the key."""
+    """One attempt to get a machine. A POST is sent only after a GET has found none for the key."""
 
     def __init__(
         self,
@@ -42,7 +43,7 @@ class AssignRequest:
         except ColabPersistError as error:
             if not self._in_doubt:
                 raise
-            # A refusal would promise that no machine will come, which nobody knows any more.
+            # A refusal would promise that no machine comes, and the earlier POST may yet make one.
             raise ProviderError(error, "An earlier request got no clear answer.") from error
 
     def _obtain(self) -> Reply:
@@ -62,14 +63,14 @@ class AssignRequest:
 
     def _post(self, offer: Reply) -> Reply:
         if not offer.xsrf:
-            # An outage of the look-up says nothing about stock, or about the machine of this key.
+            # A 429 or 503 from the look-up is an outage, and does not mean "out of stock".
             refusal = offer.status not in (429, 503) and refusal_in(offer, self._hardware)
             raise refusal or offer.failure(f"ask for the {self._hardware} runtime")
         timeout = min(max(self._time_left(), 1), _POST_TIMEOUT)
         return self._tunnel.call_once("assign", self._query, xsrf=offer.xsrf, timeout=timeout)
 
     def _settle(self, posted: Reply) -> tuple[ColabPersistError, Reply]:
-        """Raise a final refusal. Else return what went wrong, and what the key now shows."""
+        """After a failed POST, raise a final refusal, or return the error and a fresh look-up."""
         if posted.status == 401:  # The token may merely have run out since the GET.
             return self._tunnel.rejection(), self.look()
         refusal = refusal_in(posted, self._hardware)
@@ -78,7 +79,7 @@ class AssignRequest:
         was_in_doubt, self._in_doubt = self._in_doubt, True
         if not refusal:
             return posted.failure(f"get the {self._hardware} runtime"), self._await_machine()
-        # A 503 is either "out of stock" or a hiccup on the way back. Only the key can tell.
+        # A 503 means "out of stock", or that the grant's reply was lost. A look-up tells which.
         found = self.look()
         self._in_doubt = was_in_doubt or not found.ok
         return refusal, found

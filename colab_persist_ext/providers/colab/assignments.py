@@ -1,4 +1,4 @@
-"""Colab's words for machines and refusals, and ours."""
+"""Translates between Colab's JSON and our machines, hardware and refusals."""
 
 import math
 import time
@@ -87,7 +87,7 @@ def refusal_in(reply: Reply, hardware: Hardware) -> AllocationRefusedError | Non
     elif status in _BY_STATUS:
         code, reason = reply.summary, _BY_STATUS[status]
     else:
-        return None  # Also for an outcome that we do not know: it may be a grant.
+        return None  # An outcome that we do not know may be a grant, so it is no refusal.
     refusal = AllocationRefusedError(f"Colab refused the {hardware} runtime ({code}):", reason)
     refusal.may_pass = status in (429, 503)
     return refusal

@@ -90,7 +90,7 @@ class SignInFile:
 
 
 class KeyringEntry(SignInFile):
-    """Newer versions of the Colab CLI move their file there."""
+    """The Colab CLI's sign-in in the system keyring, where its newer versions keep it."""
 
     def exists(self) -> bool:
         return bool(_keyring_token(time.monotonic() // _KEYRING_SECONDS))
@@ -108,7 +108,7 @@ class KeyringEntry(SignInFile):
 
 @functools.lru_cache(maxsize=1)
 def _keyring_token(period: float) -> str:
-    """Once in each `period`, since a look can take a while, or ask the person."""
+    """Read the keyring. It is cached for each `period`, since a read can be slow or prompt."""
     import keyring
 
     with logged(Exception):  # Each back end has errors of its own for a locked or absent keyring.
@@ -148,7 +148,7 @@ class AccessToken:
 
 
 class GoogleAccount:
-    """The first sign-in that exists. Looked up on each use, so a new one counts at once."""
+    """Gives tokens from the first sign-in found. Each use looks again, so a new one counts."""
 
     def __init__(self, home: Path, credentials: Path | None = None) -> None:
         self._home = home
@@ -157,7 +157,7 @@ class GoogleAccount:
         self._cache: dict[AuthorizedUser, Credentials] = {}
 
     def source(self) -> SignInFile:
-        """Say which file would be used. A broken one is never passed over for another account's."""
+        """The sign-in to use. A broken one is not skipped, as the next may be another account's."""
         if self._configured:
             step = remedy("Correct the `credentials` setting, or clear it and use {}.", "login")
             source = SignInFile("the `credentials` setting", self._configured.expanduser(), step)

@@ -94,7 +94,8 @@ def _colab_cli(program: list[str], folder: Path) -> _Tool:
     result = folder / CLI_TOKEN_FILE
     result.parent.mkdir(parents=True)
     result.with_name("settings.json").write_text(json.dumps({"enable_update_check": False}))
-    # The CLI knows no folder but its home. What launches it must still find the real one's files.
+    # The CLI keeps its token under HOME, so HOME is replaced. uvx and Python must still find their
+    # own files in the real one.
     homes = {
         "XDG_CACHE_HOME": ".cache",
         "XDG_CONFIG_HOME": ".config",
@@ -107,7 +108,7 @@ def _colab_cli(program: list[str], folder: Path) -> _Tool:
         "PYTHONUSERBASE": site.getuserbase(),
         "PYTHON_KEYRING_BACKEND": "keyring.backends.fail.Keyring",
     }
-    # It has no command for signing in, but does so before any other. This one changes nothing.
+    # The CLI has no sign-in command, but signs in before any other. `sessions` changes nothing.
     return _Tool("the Colab CLI", [*program, "--auth", "oauth2", "sessions"], variables, result)
 
 

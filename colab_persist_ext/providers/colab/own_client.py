@@ -87,7 +87,7 @@ def _landing_page() -> Iterator[tuple[str, list[str]]]:
             self.wfile.write(b"Go back to colab-persist and press Enter.")
 
         def log_message(self, format: str, *arguments: object) -> None:
-            """The request line holds the code."""
+            """Log nothing, since the request line holds the authorization code."""
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Page) as server:
         threading.Thread(target=server.serve_forever, args=[0.05], daemon=True).start()

@@ -1,3 +1,5 @@
+"""The provider for Colab: machines, consent and the account's units."""
+
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
@@ -36,7 +38,7 @@ _CONSENT_QUERY = {"version": "2", "propagate": "true", "record": "false"}
 
 @dataclass(frozen=True)
 class _ConsentRequest:
-    """Consent may count only for the XSRF token that got the link, so the two stay together."""
+    """A consent link with the XSRF token that got it, as consent may count only for that one."""
 
     xsrf: str = field(repr=False)
     link: str | None
@@ -69,7 +71,7 @@ class ColabProvider(Provider):
         reply = self._tunnel.call("ccu-info")
         if reply.status is None:
             raise reply.failure("check your account")
-        # Only a list that names others is evidence. Without one, the assign request decides.
+        # Refuse only if Colab lists what is eligible. With no list, the assign request decides.
         names = reply.body.get(_ELIGIBILITY_FIELDS.get(variant(hardware), ""))
         if reply.ok and names and isinstance(names, list):
             eligible = [hardware_named(str(name)).accelerator for name in names]
@@ -95,7 +97,8 @@ class ColabProvider(Provider):
         assignments = reply.body.get("assignments")
         if reply.ok and isinstance(assignments, list):
             machines = [machine for entry in assignments if (machine := machine_from(entry))]
-            if len(machines) == len(assignments):  # An unreadable entry could be anyone's.
+            # An unreadable entry may be a machine of ours that still bills.
+            if len(machines) == len(assignments):
                 return machines
         raise reply.failure("list your runtimes")
 
@@ -138,7 +141,8 @@ class ColabProvider(Provider):
         # Every field of a grant is optional, while the listing has them all.
         try:
             listed = {machine.endpoint: machine for machine in self.machines()}
-        except SignInError as error:  # From `allocate`, it would mean that there is no machine.
+        # To the caller of `allocate`, a SignInError would mean that no machine was made.
+        except SignInError as error:
             raise ProviderError(str(error)) from error
         machine = listed.get(machine.endpoint, machine)
         if not machine.url:

@@ -24,7 +24,7 @@ RETRY_PAUSES = (0.2, 0.8)
 _CONNECT_TIMEOUT = 10
 _READ_TIMEOUT = 30
 _PING_TIMEOUT = 3
-_LAST_CHANCE = 5  # For a request that starts at its deadline.
+_LAST_CHANCE = 5  # The shortest timeout, which a request still gets at its deadline.
 _TRANSIENT = (None, 429, 500, 502, 503, 504)
 _XSSI_PREFIX = b")]}'"
 
@@ -36,7 +36,7 @@ class Reply:
     status: int | None
     summary: str
     body: Mapping[str, Any] = field(default_factory=dict, repr=False)
-    is_overdue: bool = False  # The request went out, and the wait for an answer ran out.
+    is_overdue: bool = False  # The request was sent, and no answer came in time.
 
     @property
     def ok(self) -> bool:
@@ -90,7 +90,7 @@ class Tunnel:
                 return reply
 
     def ping(self, endpoint: str) -> bool:
-        """Whether it went through. Colab usually takes it without ever answering."""
+        """Send a keep-alive. Colab usually never answers one, so a timeout counts as success."""
         route, tunnel = f"{quote(endpoint, safe='')}/keep-alive/", {"X-Colab-Tunnel": "Google"}
         reply = self.call_once(route, extra_headers=tunnel, timeout=_PING_TIMEOUT)
         return reply.ok or reply.is_overdue

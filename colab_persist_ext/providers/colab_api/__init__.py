@@ -1,4 +1,4 @@
-"""Colab through Google's public v1beta API, so that we do not stand on the other one alone."""
+"""Colab through Google's public v1beta API, as an alternative to the API of its own clients."""
 
 from colab_persist_ext.providers.colab_api.provider import PublicApiProvider
 

@@ -1,4 +1,4 @@
-"""A machine's endpoint is the id that we give it, so one key can never make two."""
+"""The provider for Colab's public API. We choose each machine's id, so a key cannot make two."""
 
 import json
 import re
@@ -73,7 +73,8 @@ class PublicApiProvider(Provider):
             if time.monotonic() > deadline:
                 raise ProviderError(f"Colab did not start the {hardware} runtime in {timeout:g} s.")
             time.sleep(pause := min(pause * 1.5, _LONGEST_PAUSE_SECONDS))
-            # From here on, a SignInError would promise that no machine comes.
+            # The machine has been asked for, and a SignInError would tell the caller that none
+            # comes.
             with logged(ProviderError, SignInError):
                 if re.fullmatch(r"operations/[\w.-]+", name := operation.get("name", "")):
                     operation = self._api.call("GET", f"v1/{name}").body or operation
@@ -104,7 +105,7 @@ class PublicApiProvider(Provider):
         return self._account.fingerprint()
 
     def is_paid(self) -> bool | None:
-        """One who has bought only units is on the free tier too, so that tells nothing."""
+        """True for a Pro tier, else unknown, since one who only buys units is on the free tier."""
         tier = self._api.call("GET", "v1beta/subscription").body.get("tier", "")
         return "PRO" in tier or None
 
@@ -115,7 +116,7 @@ class PublicApiProvider(Provider):
         return _body(self._api.call("GET", f"v1beta/{path}"), action)
 
     def _create(self, key: str, hardware: Hardware) -> Mapping[str, Any]:
-        """Its operation, which is empty if the answer was unclear."""
+        """Ask for the machine, and return Google's operation, or nothing after an unclear reply."""
         kind = variant(hardware)
         spec = {
             "variant": f"VARIANT_{'CPU' if kind == 'DEFAULT' else kind}",
@@ -148,7 +149,7 @@ class _Api:
         self._http = Connections()
 
     def call(self, method: str, path: str, **options: Any) -> Reply:
-        """It is sent again only after a 401, since Google limits a repeated create."""
+        """Send a request. It is repeated only after a 401, since Google limits repeated creates."""
         for _ in range(2):
             if (reply := self._send(method, path, options)).status != 401:
                 return reply
@@ -204,7 +205,7 @@ def _hardware_in(spec: Mapping[str, Any]) -> Hardware:
 
 
 def _machine_in(runtime: Mapping[str, Any]) -> Machine:
-    """One that is still starting has no address, and bills all the same."""
+    """Read a runtime. One that is still starting has no address, and bills all the same."""
     try:
         endpoint, hardware = (
             runtime["name"].removeprefix("runtimes/"),

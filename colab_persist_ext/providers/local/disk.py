@@ -37,7 +37,8 @@ class Disk:
         self.path = path
         self.root = path / "root"
         self.log = path / "server.log"
-        # A link to its `tmp`. A DataLoader puts sockets there, whose paths have 104 bytes at most.
+        # A short link to the runtime's `tmp`. A DataLoader puts sockets there, and a socket's path
+        # has 104 bytes at most.
         self.short_tmp = Path("/tmp", f"colab-{zlib.crc32(bytes(path)):08x}-{path.name[-6:]}")
         self._record = path / "server.json"
 

@@ -1,4 +1,4 @@
-"""What a local runtime starts with: our packages to read, and a Python of its own to change."""
+"""Sets up a local runtime's folder, with a Python that sees our packages and installs its own."""
 
 import json
 import os
@@ -14,7 +14,8 @@ import platformdirs
 
 from colab_persist_ext.providers.local.disk import MARKER, Disk
 
-# As on Colab, the notebook's own variables stay behind, so a rehearsal shows what is missing.
+# Only these environment variables are passed on. Colab would not have the others, and a rehearsal
+# should show that.
 _INHERITED = (
     *("HOME", "USER", "LOGNAME", "SHELL", "LANG", "LC_", "TZ", "PATH", "PYTHONPATH", "PIP_"),
     *("LD_LIBRARY_PATH", "DYLD_", "CUDA_", "NVIDIA_", "OMP_", "OPENBLAS_", "MKL_"),
@@ -58,7 +59,7 @@ def install_image(disk: Disk) -> dict[str, str]:
 
 
 def _overlay_python(folder: Path) -> Path:
-    """A virtual environment that sees our packages. pip never writes outside of one."""
+    """A virtual environment that can import our packages. pip installs only inside it."""
     venv.create(folder, symlinks=True)
     ours = [*site.getsitepackages(), site.getusersitepackages()]
     lines = [f"import site; site.addsitedir({path!r})\n" for path in ours if path in sys.path]

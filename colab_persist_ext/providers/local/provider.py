@@ -19,7 +19,7 @@ from colab_persist_ext.providers.local.image import install_image
 
 
 class LocalProvider(Provider):
-    """It records the hardware that was asked for, and provisions none."""
+    """Runtimes as local processes. The hardware asked for is recorded, and not provided."""
 
     stores = ("folder",)
     bills = False

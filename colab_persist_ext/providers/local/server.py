@@ -43,7 +43,7 @@ class _FastWrites(AsyncFileContentsManager):
 
 
 class FastContents(AsyncLargeFileManager, _FastWrites):  # type: ignore[misc]
-    """In this order, since a first chunk is handed to the next class in line."""
+    """The order of the bases matters: the first passes an upload's first chunk to the next."""
 
 
 class UnassignHandler(RequestHandler):

@@ -1,8 +1,8 @@
 """Takes a capture on a thread of its own, while the cell's thread waits.
 
-Pickling runs the variables' own code. There, it cannot catch an exception that was meant for the
-cell, print into the cell's output, or be swayed by a mode that the cell has entered. If it hangs,
-it is left behind.
+Pickling runs the variables' own code. On another thread that code cannot catch an exception meant
+for the cell, print into the cell's output, or be affected by a mode that the cell has entered, such
+as `torch.no_grad`. If it hangs, its thread is abandoned.
 """
 
 import ctypes
@@ -85,7 +85,7 @@ class _Attempt(threading.Thread):
 
 @contextmanager
 def _collector_off() -> Iterator[None]:
-    """It would run the cell's finalizers on the wrong thread, and lengthen the pause."""
+    """Pause the garbage collector, which would run the cell's finalizers on the wrong thread."""
     was_collecting = gc.isenabled()
     gc.disable()
     try:
@@ -97,7 +97,7 @@ def _collector_off() -> Iterator[None]:
 
 @contextmanager
 def _muted(stream: Any) -> Iterator[None]:
-    """For captures alone. IPython swaps `write` too, around each cell, so ours cannot stay."""
+    """Drop what capture threads print. IPython also swaps `write`, so this cannot be permanent."""
     write = stream.write
     stream.write = lambda text: (
         len(text) if type(threading.current_thread()) is _Attempt else write(text)

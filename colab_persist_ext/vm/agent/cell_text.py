@@ -1,4 +1,4 @@
-"""A cell's text as its notebook has it: its number, its lines, and Colab's habits."""
+"""Makes a remote cell's number, line numbers and syntax match what its notebook shows."""
 
 import os
 import re
@@ -12,7 +12,7 @@ _CONTENT = re.compile(r"(?<![\w.~/)}\]-])/content(?![\w.-])")
 
 
 class CellText:
-    """IPython drops a cell's leading empty lines, and numbers cells by its own count."""
+    """Keeps a cell's leading empty lines and its number, both of which IPython would change."""
 
     def __init__(self, shell: Any, layout: Layout, project: str) -> None:
         self._shell, self._layout, self._project = shell, layout, project
@@ -46,14 +46,14 @@ class CellText:
             shell.magics_manager.register_alias("shell", "bash", "cell")
 
     def prepare(self, code: str, number: int | None = None) -> str:
-        """What to run. A form's `#@title` stands above a cell magic, where IPython allows none."""
+        """The code to run. IPython allows no comment, such as `#@title`, above a cell magic."""
         self._code, self._number = _COMMENTS_ABOVE_A_MAGIC.sub("", self._rehearsed(code)), number
         return self._code
 
     def _rehearsed(self, code: str) -> str:
-        """A runtime on the user's own computer has no /content, and gives a link in its place.
+        """On a local runtime, which has no /content, rewrite that path to a link.
 
-        The link has one name on every runtime, so the paths that variables hold stay good.
+        The link has the same name on every runtime, so the paths that variables hold stay valid.
         """
         links = os.environ.get("COLAB_CONTENT_LINKS")
         if not links or self._layout.tenant != self._project:

@@ -1,4 +1,4 @@
-"""The functions of `google.colab` that lean on Colab's page, served by our client instead."""
+"""Replaces the functions of `google.colab` that need Colab's page with ones that use our client."""
 
 import functools
 import importlib
@@ -58,7 +58,7 @@ class ColabCalls:
         return self.secrets[key]
 
     def download(self, filename: str) -> None:
-        """A copy, since the cell may go on to change the file."""
+        """Copy the file for the client to fetch, since the cell may go on to change it."""
         assert self._cell is not None
         if not (source := Path(filename)).is_file():
             raise FileNotFoundError(f"There is no file {filename}. Zip a folder to download it.")
@@ -86,7 +86,7 @@ class ColabCalls:
         return received
 
     def unassign(self) -> None:
-        """Colab's own would drop all that is not saved."""
+        """Ask for a save and then a release. Colab's own function would lose what is not saved."""
         assert self._cell is not None
         self._link.call(calls.Leave(self._cell.client))
         print(
@@ -95,7 +95,7 @@ class ColabCalls:
 
 
 def _replace(module: Any, method: Callable[..., object]) -> None:
-    """By a function under Colab's name for it, so that a variable that holds it can be saved."""
+    """Install `method` under Colab's name for it, so that a variable holding it can be saved."""
 
     @functools.wraps(getattr(module, method.__name__))
     def call(*args: object, **kwargs: object) -> object:

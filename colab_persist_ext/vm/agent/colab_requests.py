@@ -12,13 +12,13 @@ _DELIVERY_MILLISECONDS = 5000
 class ColabRequests:
     def __init__(self, kernel: Any) -> None:
         self._session = kernel.session
-        self._send = kernel.session.send  # The one that masks no secret.
+        self._send = kernel.session.send  # The original, from before `OutputTap` wraps it.
         self._context = kernel.stdin_socket.context
         self._address = kernel.stdin_socket.last_endpoint.decode()
         self.has_client = False
 
     def answer(self, message: dict[str, Any]) -> bool:
-        """False if the request must go to the client, which alone can get consent."""
+        """Answer a request, or return False if it needs consent, which only a client can get."""
         request = message["content"].get("request")
         asked = request if isinstance(request, dict) else {}
         reply = {"type": "colab_reply", "colab_msg_id": message["metadata"]["colab_msg_id"]}

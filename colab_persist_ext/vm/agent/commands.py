@@ -17,9 +17,9 @@ Surround = Callable[[], AbstractContextManager[object]]
 def surround_commands(
     shell: Any, shown: Surround, captured: Surround, notice: Callable[[str], None]
 ) -> None:
-    """Run each command inside one of these, and let an interrupt end its cell.
+    """Run `!command` inside `shown` and `%sx` inside `captured`, and let an interrupt end the cell.
 
-    `notice` is shown each command, with its variables filled in.
+    `notice` gets the text of each command, with its variables filled in.
     """
     expand = shell.var_expand
 

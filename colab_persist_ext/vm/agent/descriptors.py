@@ -19,7 +19,8 @@ _PIPE_BYTES = 1 << 20  # C code that holds the GIL can write this much before it
 class Descriptors:
     def __init__(self, stdout: TextIO, stderr: TextIO, kernel_log: logging.Logger) -> None:
         server_log = os.fdopen(os.dup(2), "w")
-        for handler in kernel_log.handlers:  # It is no output of the cell's.
+        # The kernel's own log must not show as the cell's output.
+        for handler in kernel_log.handlers:
             if type(handler) is logging.StreamHandler:
                 handler.setStream(server_log)
         self._pipes = [_Pipe(1, stdout), _Pipe(2, stderr)]

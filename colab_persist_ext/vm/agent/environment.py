@@ -49,11 +49,11 @@ class KernelEnvironment:
         self.given.update(variables)
 
     def note_directory(self) -> None:
-        with logged(OSError):  # It is on a mount that has gone.
+        with logged(OSError):  # The working directory may be on a mount that has gone.
             self._directory = Path.cwd()
 
     def return_to_drive(self) -> str | None:
-        """A working directory dies with its mount. Returns a warning if the new one lacks it."""
+        """Re-enter a working directory on Drive after a remount, or return a warning."""
         if not self._directory.is_relative_to(self._drive):
             return None
         importlib.invalidate_caches()

@@ -23,7 +23,7 @@ def keep_sockets_from_forks() -> None:
 
 
 def _let_go(addresses: set[str | int]) -> None:
-    """Each descriptor stays open, on nothing, since ZeroMQ may yet close it by its number."""
+    """Point the kernel's sockets at /dev/null. Closing them would free numbers that ZeroMQ uses."""
     with open(os.devnull, "rb") as nothing:
         for descriptor in map(int, os.listdir("/dev/fd")):
             if _local_address(descriptor) in addresses:

@@ -20,7 +20,7 @@ _CLOCK_SLACK_SECONDS = 2  # A process's start is known only roughly.
 
 
 def kernel_predates_an_install(layout: Layout) -> bool:
-    """One that matters: of a module that is loaded here, or of a file that Python starts with."""
+    """Whether pip has changed a loaded module or added a `.pth` file since this kernel started."""
     started_at = psutil.Process().create_time() - _CLOCK_SLACK_SECONDS
     since = max([started_at, *_times([layout.image_packages]).values()])
     recent = (path for path, time in _times(metadata_paths()).items() if time > since)
@@ -33,7 +33,7 @@ class InstallWatch:
 
     def __init__(self, layout: Layout, project: str) -> None:
         self._layout, self._project = layout, project
-        self._options: list[str] = []  # Those of the latest pip command.
+        self._options: list[str] = []  # The index options of the latest pip command.
         self._folders = [Path(folder) for folder in site_folders()]
         self._folder_times = _times(self._folders)
         self._packages = _times(metadata_paths())
@@ -42,7 +42,7 @@ class InstallWatch:
         self._replaced: set[str] = set()
 
     def notice(self, text: str) -> None:
-        """Be told of a cell or a command that is about to run."""
+        """Note the pip options in a cell or a command that is about to run."""
         if "pip" in text:
             self._options = sources.options_in(
                 text, self._layout.folder(self._project), self._layout.content
@@ -85,14 +85,15 @@ class InstallWatch:
             if file.suffix in (".py", ".so"):
                 name = ".".join([*file.parts[:-1], file.name.partition(".")[0]])
                 name = name.removesuffix(".__init__")
-                # Of a module that came since the last look, only its version tells which it is.
+                # A module imported since the last look may be the old or the new one. Its version
+                # tells which.
                 version = getattr(sys.modules.get(name), "__dict__", {}).get("__version__")
                 is_other = name == package.name and version not in (None, package.version)
                 if name in self._loaded or is_other:
                     yield name.partition(".")[0]
 
     def _follow_new_path_files(self) -> None:
-        """An editable install is one of these, which Python reads only as it starts."""
+        """Apply new `.pth` files, as of editable installs. Python reads them only as it starts."""
         known, self._path_files = self._path_files, self._find_path_files()
         for file in self._path_files - known:
             site.addpackage(str(file.parent), file.name, None)

@@ -14,7 +14,7 @@ _monitoring: Any = getattr(sys, "monitoring", None)
 
 
 class CodeLoop(NamedTuple):
-    """It holds no frame, since that would keep the locals of a function that has returned."""
+    """A loop, by its code and offset. Holding a frame would keep a function's locals alive."""
 
     code: CodeType
     start: int
@@ -24,17 +24,17 @@ OnTurn = Callable[[CodeLoop, FrameType], None]
 
 
 def stack_of(frame: FrameType) -> list[FrameType]:
-    """Outermost first."""
+    """`frame` and its callers, outermost first."""
     return [outer for outer, _ in traceback.walk_stack(frame)][::-1]
 
 
 def loops_in(frames: list[FrameType]) -> list[CodeLoop]:
-    """Those that these frames are inside, outermost first."""
+    """The loops that these frames are inside, outermost first."""
     return [CodeLoop(frame.f_code, start) for frame in frames for start in _starts_around(frame)]
 
 
 def new_watch(on_turn: OnTurn) -> "_MonitoredTurns | _TracedTurns":
-    """It follows the thread that makes it, and no worker that is forked from that."""
+    """A watch on loops in the calling thread only, and not in processes forked from it."""
     owner = os.getpid(), threading.get_ident()
 
     def on_own_turn(loop: CodeLoop, frame: FrameType) -> None:
@@ -45,10 +45,10 @@ def new_watch(on_turn: OnTurn) -> "_MonitoredTurns | _TracedTurns":
 
 
 class _MonitoredTurns:
-    """From Python 3.12 on.
+    """Watches loops with `sys.monitoring`, from Python 3.12 on.
 
-    It watches each loop's first instruction rather than the jump there. An interrupt that comes
-    during a jump's callback passes by every `except`, `finally` and `with` of the frame.
+    It watches each loop's first instruction and not the jump back to it, because an interrupt
+    during a jump's callback would skip every `except`, `finally` and `with` of the frame.
     """
 
     def __init__(self, on_turn: OnTurn) -> None:
@@ -87,7 +87,7 @@ class _MonitoredTurns:
 
 
 class _TracedTurns:
-    """On Python 3.11, unless a debugger has the one trace function that there is."""
+    """Watches loops with `sys.settrace`, on Python 3.11, unless a debugger is using that."""
 
     def __init__(self, on_turn: OnTurn) -> None:
         self._on_turn = on_turn
@@ -132,5 +132,5 @@ def _starts_around(frame: FrameType) -> list[int]:
 @functools.lru_cache(maxsize=256)
 def _backward_jumps(code: CodeType) -> list[tuple[int, int]]:
     steps = [step for step in dis.get_instructions(code) if "BACKWARD" in step.opname]
-    # Those that cannot be interrupted return from an exception's handler, or wait in an `await`.
+    # A NO_INTERRUPT jump is no loop: it returns from an exception handler or waits in an `await`.
     return [(step.argval, step.offset) for step in steps if "NO_INTERRUPT" not in step.opname]

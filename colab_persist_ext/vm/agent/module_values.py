@@ -22,7 +22,7 @@ def is_users_file(file: str, content: Path) -> bool:
 
 
 class ImportWatch:
-    """A finder that has each of the user's modules note its values, once it has run."""
+    """An import hook that records the plain values of each user module right after its import."""
 
     def __init__(self, content: Path) -> None:
         self._content = content
@@ -50,14 +50,14 @@ class _NotingLoader(SourceFileLoader):
 def assigned_values() -> Iterator[tuple[str, dict[str, object]]]:
     for name, before in list(_at_import.items()):
         now = _plain_values(sys.modules[name]) if name in sys.modules else {}
-        # By their text, for which 1 is not True, and NaN is NaN.
+        # Compare by repr, so that 1 differs from True and NaN equals NaN.
         changed = {k: v for k, v in now.items() if k not in before or repr(v) != repr(before[k])}
         if changed:
             yield name, changed
 
 
 def assign(module: str, values: dict[str, object]) -> None:
-    """A container is refilled, since other modules may have imported it by name."""
+    """Set a module's values. Containers are refilled in place, as others may have imported them."""
     scope = vars(importlib.import_module(module))
     for name, value in values.items():
         old = scope.get(name)

@@ -83,7 +83,7 @@ class Namespace:
     def capture(
         self, running_locals: Mapping[str, object] | None, stood_still: Callable[[], bool]
     ) -> Snapshot | BaseException:
-        """For a timed checkpoint. `stood_still` says whether the cell has waited throughout."""
+        """Take a capture. `stood_still` says whether the cell has stayed paused throughout."""
         work = functools.partial(self._snapshot, running_locals, stood_still, True)
         return self._runner.take(work, self.policy.variable_seconds)
 
@@ -142,7 +142,7 @@ class Namespace:
         guard: Guard,
     ) -> Snapshot:
         others_have_run, generators = self._threads.watch(), {}
-        with logged(RuntimeError):  # A GPU that has failed.
+        with logged(RuntimeError):  # A GPU that has failed has no random state to read.
             generators = in_place.take_random(None)
         snapshot = Snapshot(
             user_variables(self._shell),
@@ -160,7 +160,8 @@ class Namespace:
         # A variable's own pickling may have drawn numbers that the program was going to get.
         if stood_still() and not others_have_run():
             try:
-                with guard("the random generators"):  # It raises if the cell has gone on.
+                # The guard raises if this capture was abandoned and the cell has gone on.
+                with guard("the random generators"):
                     in_place.put_back_random(None, generators)
             except BaseException:
                 snapshot.discard()
@@ -180,6 +181,7 @@ class Namespace:
                 replace(parcel, parts=list(blobs.deflate(parcel.parts))),
             )
         with ThreadPoolExecutor(1) as pool, path.open("wb") as file:
-            sha256 = pool.submit(parcel.digest)  # It takes as long as the writing.
+            # Hashing takes as long as writing, so the two overlap.
+            sha256 = pool.submit(parcel.digest)
             file.writelines(parcel.parts)
         return Blob(path.name, parcel.size, sha256.result(), plain_size)

@@ -1,4 +1,4 @@
-"""Pages that a cell serves on a port. Their frames would point at the wrong computer."""
+"""Pages that a cell serves on a port. In a frame, their localhost would be the user's computer."""
 
 import re
 import sys
@@ -24,7 +24,7 @@ _MOST_CHARACTERS = 8192
 
 
 def with_port_named(content: dict[str, Any]) -> dict[str, Any]:
-    """A display that only frames such a page becomes one that names its port, for a client."""
+    """If a display is a frame around a local port, replace it with one that names the port."""
     for mime, patterns in _FRAMES.items():
         text = content["data"].get(mime)
         for pattern in patterns if isinstance(text, str) and len(text) < _MOST_CHARACTERS else ():
@@ -41,7 +41,7 @@ def with_port_named(content: dict[str, Any]) -> dict[str, Any]:
 
 
 class GradioWatch:
-    """On Colab, Gradio opens a public tunnel unasked. This finder tells it that it is not there."""
+    """Tells Gradio that it is not on Colab, where it would open a public tunnel unasked."""
 
     def install(self) -> None:
         sys.meta_path.insert(0, self)

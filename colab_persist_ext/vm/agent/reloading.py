@@ -19,9 +19,10 @@ def reload_modules(
 
     Names in `namespace` then mean the new functions and classes, and so do existing instances.
     """
-    successors: dict[int, tuple[object, Any]] = {}  # By id, which holding the old object reserves.
+    # Old and new definitions, by the old one's id. Holding the old one keeps that id from reuse.
+    successors: dict[int, tuple[object, Any]] = {}
     reloaded: dict[str, object] = {}
-    for module in list(sys.modules.values()):  # A module stands after those that it imports.
+    for module in list(sys.modules.values()):  # A module is listed after those that it imports.
         file = vars(module).get("__file__") if type(module) is ModuleType else None
         if not (isinstance(file, str) and is_users_file(file, workspace)):
             continue

@@ -10,7 +10,7 @@ _SEEING_LOCALS = frozenset({"locals", "vars", "exec", "eval"})
 
 
 def locals_of(frames: Iterable[FrameType]) -> dict[str, object]:
-    """As `function.name`."""
+    """The locals of these frames, each under the name `function.name`."""
     return {
         f"{frame.f_code.co_name}.{name}": value
         for frame in frames
@@ -23,10 +23,12 @@ def locals_of(frames: Iterable[FrameType]) -> dict[str, object]:
 def _read(frame: FrameType) -> dict[str, object]:
     if sys.version_info >= (3, 13):
         return dict(frame.f_locals)
-    # Earlier, a frame has one dictionary for this, and keeps it.
+    # Before 3.13, `f_locals` is one dictionary that the frame keeps and reuses.
     if _SEEING_LOCALS.intersection(frame.f_code.co_names):
         return {}  # The function may hold that dictionary, as in `config = locals()`.
     found = dict(kept := frame.f_locals)
-    ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), 0)  # Or a tracer would, later.
+    # Reading `f_locals` marks the frame for a write-back. Do it now, or a tracer would do it after
+    # the dictionary is cleared.
+    ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), 0)
     kept.clear()  # Or a tensor that the function deletes would stay on the GPU.
     return found

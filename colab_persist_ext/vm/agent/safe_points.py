@@ -19,11 +19,11 @@ from colab_persist_ext.vm.agent.loop_turns import CodeLoop, loops_in, new_watch,
 
 _WAITING = ("subprocess", "selectors", "threading")
 _MANY_TURNS = 16
-_LONG_SECONDS = 60  # By then, one turn is enough.
+_LONG_SECONDS = 60  # After a search this long, one turn of an inner loop is enough.
 
 
 class SafePoints:
-    """It runs on the cell's thread. `arrive` gets the frame that is at a safe point."""
+    """Searches for a safe point, on the cell's thread. `arrive` gets the frame that is at one."""
 
     def __init__(
         self, is_users: Callable[[FrameType], bool], arrive: Callable[[FrameType], None]
@@ -31,7 +31,8 @@ class SafePoints:
         self._is_users, self._arrive = is_users, arrive
         self._watch = new_watch(self._on_turn)
         self._unhook: list[Callable[[], None]] = []
-        self._slow: set[CodeLoop] = set()  # This cell's loops that have given way to an inner one.
+        # This cell's loops that turned too slowly, so that an inner loop was used instead.
+        self._slow: set[CodeLoop] = set()
         self.is_in_command = False
         self._begin_search()
 
@@ -45,9 +46,10 @@ class SafePoints:
         return len(users) == 1 and not loops_in(users) and (is_waiting or users[0] is frame)
 
     def seek(self, frame: FrameType, is_impatient: bool) -> None:
-        """Watch the loops around `frame`. `is_impatient` says that the last try found no moment."""
+        """Watch the loops around `frame`. `is_impatient` means that the last try found no point."""
         if any(outer.f_globals is globals() for outer in stack_of(frame)):
-            return  # It has cut into one of our own hooks, which may be changing the watch.
+            # This call has interrupted one of our own hooks, which may be changing the watch.
+            return
         if self.is_outside_loops(frame):
             self.give_up()
             self._arrive(frame)
@@ -61,7 +63,7 @@ class SafePoints:
             frames.pop()
         loops = loops_in(frames)
         self._unhook = self._unhook or libraries.after_each_step(self._after_step)
-        # The loops around a step stand until the cell is seen to be in another.
+        # Keep watching the loops around an optimizer's step, unless the cell has moved to another.
         if not (self._are_around_steps and (self._loops[:1] == loops[:1] or not loops)):
             self._aim(loops, are_around_steps=False)
 
@@ -73,14 +75,18 @@ class SafePoints:
 
     def _begin_search(self) -> None:
         self._began = time.monotonic()
-        self._loops: list[CodeLoop] = []  # Outermost first. A turn of the first few will do.
+        # The loops that the cell is in, outermost first. A turn of one of the first `_accepted` is
+        # a safe point.
+        self._loops: list[CodeLoop] = []
         self._accepted = 0
-        self._on_trial = 0  # How many more are watched, to count their turns.
-        self._turns: Counter[CodeLoop] = Counter()  # Each one's, since an outer loop last turned.
+        self._on_trial = 0  # How many further loops are watched, only to count their turns.
+        # The turns of each loop since a loop around it last turned.
+        self._turns: Counter[CodeLoop] = Counter()
         self._are_around_steps = False
         self._library_loops: set[CodeLoop] = set()
 
     def _lower_demands(self) -> None:
+        """No accepted loop has turned in time, so watch one more inner loop, or accept one."""
         is_late = time.monotonic() > self._began + _LONG_SECONDS
         loop = next((loop for loop in self._loops if self._turns[loop]), None)
         if loop is None:
@@ -89,10 +95,10 @@ class SafePoints:
         elif is_late or self._turns[loop] >= _MANY_TURNS or loop in self._library_loops:
             self._slow.update(self._loops[: self._loops.index(loop)])
             self._aim(self._loops, self._are_around_steps)
-            del self._turns[loop]  # If it has ended meanwhile, the next in line gets its chance.
+            del self._turns[loop]  # If this loop has ended meanwhile, the next try picks another.
 
     def _after_step(self) -> None:
-        """An optimizer has stepped. The scheduler and the counters follow within the same turn."""
+        """Watch the loops around an optimizer's step. By their next turn the step is complete."""
         if threading.current_thread() is threading.main_thread():
             frames = self._own_frames(sys._getframe(1))
             frames = [f for f in frames if not f.f_globals.get("__name__", "").startswith("torch.")]
@@ -119,6 +125,6 @@ class SafePoints:
             del self._turns[inner]
 
     def _own_frames(self, frame: FrameType) -> list[FrameType]:
-        """From the cell's inwards. Those before it are the kernel's."""
+        """The stack from the cell's own frame inwards, without the kernel's frames around it."""
         frames = stack_of(frame)
         return frames[next((n for n, f in enumerate(frames) if self._is_users(f)), len(frames)) :]

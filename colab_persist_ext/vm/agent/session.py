@@ -50,7 +50,7 @@ class KernelSession:
         self._path = set(sys.path)
         self._extensions = set(shell.extension_manager.loaded)
         self._handlers = set(logging.root.handlers)
-        # These differ between runtimes.
+        # These paths differ between runtimes, so entries hold the marks in their place.
         self._places = {"{content}": str(layout.content), "{tmp}": tempfile.gettempdir()}
         self._appliers: dict[str, Callable[[Any], object]] = {
             "working directory": lambda path: os.chdir(self._here(path)),
@@ -66,10 +66,10 @@ class KernelSession:
         self._per_thread = _library_settings(per_thread=True)
 
     def entries(self) -> dict[str, object]:
-        """In the order in which they must be applied."""
+        """The session's entries, in the order in which they must be applied."""
         found: dict[str, object] = {}
         workspace = self._layout.folder(self._project)
-        with logged(OSError):  # It is on a mount that has gone.
+        with logged(OSError):  # The working directory may be on a mount that has gone.
             if Path.cwd() != workspace:
                 found["working directory"] = self._portable(os.getcwd())
         for name in sorted({*os.environ, *self._environment} - {*self._ours()}):
@@ -128,7 +128,7 @@ class KernelSession:
         importlib.invalidate_caches()
 
     def _logging(self) -> dict[str, Any]:
-        """The root logger, and those that write to a file. Libraries set up the others anew."""
+        """The set-up of the root logger and of those with a file. Libraries set up the rest."""
         found = {}
         for logger in (logging.root, *logging.root.manager.loggerDict.copy().values()):
             if isinstance(logger, logging.Logger):

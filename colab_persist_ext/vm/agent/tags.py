@@ -23,7 +23,7 @@ class Tags:
 
     @contextmanager
     def hiding(self) -> Iterator[None]:
-        """For a command whose output is captured, which Colab shows only until it has ended."""
+        """Drop tagged output. Colab shows a captured command's output only while it runs."""
         self._hiding = True
         try:
             yield

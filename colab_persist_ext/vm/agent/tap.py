@@ -22,12 +22,13 @@ from colab_persist_ext.vm.agent.tags import Tags
 _HELD_MESSAGES = 1000
 _PIECE_CHARACTERS = 1 << 20
 _JOURNAL_LIMIT = 256 << 20
-# These are answered beside a cell. Their "idle" would tell Jupyter, and Colab, that it has ended.
+# These are answered while a cell runs. Their "idle" status would tell Jupyter and Colab that the
+# cell has ended.
 _QUESTIONS = ("complete_request", "inspect_request")
 
 
 class OutputTap:
-    """`answer` is shown each request for Colab's page, and returns whether it has dealt with it."""
+    """`answer` gets each request for Colab's page, and returns whether it has dealt with it."""
 
     def __init__(self, kernel: Any, secrets: Secrets, answer: Callable[[Any], bool]) -> None:
         self.tags = Tags()
@@ -40,7 +41,7 @@ class OutputTap:
         self._pid = os.getpid()
         self._lock = threading.RLock()
         self._journal: _Journal | None = None
-        self._callback: str | None = None  # The widget's message that is being handled.
+        self._callback: str | None = None  # The id of the widget message that is being handled.
         self._held: deque[dict[str, Any]] = deque(maxlen=_HELD_MESSAGES)  # Printed between cells.
 
     def install(self) -> None:
@@ -81,7 +82,8 @@ class OutputTap:
         is_forked = os.getpid() != self._pid
         if "colab_msg_id" in message["metadata"] and not is_forked and self._answer(message):
             return message
-        if envelopes.json_in(kind, message["content"], envelopes.ANSWER):  # It is no output.
+        # A call's answer is not cell output.
+        if envelopes.json_in(kind, message["content"], envelopes.ANSWER):
             return self._send(stream, message, None, None, *args, **options)
         cause = message["parent_header"].get("msg_type")
         if kind == "status" and cause in _QUESTIONS:
@@ -110,7 +112,7 @@ class OutputTap:
             return message
 
     def _in_pieces(self, body: dict[str, Any]) -> Iterator[dict[str, Any]]:
-        """Each process on the way to the page makes several copies of a message."""
+        """Mask a stream's text in pieces, since every process on the way copies each message."""
         mask, text = self._streams[body["name"]], body["text"]
         for start in range(0, len(text) or 1, _PIECE_CHARACTERS):
             yield body | {"text": mask.feed(text[start : start + _PIECE_CHARACTERS])}
@@ -120,7 +122,8 @@ class OutputTap:
         if message["header"]["msg_type"] == "stream" and parent != self._callback:
             if journal is None:
                 return self._held.append(message)
-            # A thread prints in the name of the cell that started it, which nobody follows now.
+            # A thread's output names the cell that started it, which may be over. Give it to this
+            # cell.
             message["parent_header"] = journal.parent
         if journal and message["parent_header"].get("msg_id") == journal.parent["msg_id"]:
             kind = json.dumps(message["header"]["msg_type"]).encode()

@@ -1,7 +1,7 @@
-"""Reaches the thread that runs the cell, with no signal.
+"""Runs code on the cell's thread, holds that thread still, and notices when others have run.
 
-A signal would cut a sleep or a read short in any C code that does not try again. Python's pending
-calls wait until the thread runs Python anyway.
+No signal is used, since one would cut a sleep or a read short in C code that does not retry.
+Python's pending calls wait until the thread runs Python anyway.
 """
 
 import ctypes
@@ -24,7 +24,8 @@ class MainThread:
 
     def __init__(self, callback: Callable[[FrameType], None]) -> None:
         self._callback, self._pid = callback, os.getpid()
-        self._hold = threading.Lock()  # Held by whoever needs the main thread to stand still.
+        # While another thread holds this, the main thread waits in its pending call.
+        self._hold = threading.Lock()
         self._cpu_seconds: float | None = None
         self.is_call_pending = False
         self.has_escaped = False
@@ -32,7 +33,7 @@ class MainThread:
 
     def request_call(self) -> None:
         self.is_call_pending, self._cpu_seconds = True, None
-        # A ctypes callback would swallow an exception, such as an interrupt. This passes it on.
+        # The pending call is `bool(self)`, since a ctypes callback would swallow an interrupt.
         truth_test = ctypes.cast(ctypes.pythonapi.PyObject_IsTrue, ctypes.c_void_p)
         if _add_pending_call(truth_test, self):
             self.is_call_pending = False
@@ -50,7 +51,10 @@ class MainThread:
 
     @contextmanager
     def held(self) -> Iterator[FrameType | None]:
-        """Its frame, if it has slept in one call since the last try. It cannot go on meanwhile."""
+        """Keep the main thread from running Python code, and yield its frame if it is asleep.
+
+        It is asleep if it has a pending call, and has used no CPU time since the last `held`.
+        """
         thread = threading.main_thread()
         before, self._cpu_seconds = self._cpu_seconds, _cpu_time(thread)
         with self._hold:
@@ -60,13 +64,13 @@ class MainThread:
 
 
 class OtherThreads:
-    """Those that exist when this is made are the kernel's own."""
+    """Watches the user's threads. Those that exist when this is made are the kernel's own."""
 
     def __init__(self) -> None:
         self._kernel_threads = set(threading.enumerate())
 
     def watch(self) -> Callable[[], bool]:
-        """The result says whether one has run since."""
+        """Returns a function that says whether a thread of the user's has run since this call."""
         before = self._clocks()
         return lambda: None in before.values() or self._clocks() != before
 
@@ -80,7 +84,7 @@ class OtherThreads:
 
 @contextmanager
 def alarm_paused() -> Iterator[None]:
-    """The cell's own time limit is not to count the time that we take from it."""
+    """Pause the cell's `signal.alarm`, so that its time limit does not count our pause."""
     remaining, interval = signal.setitimer(signal.ITIMER_REAL, 0)
     try:
         yield
@@ -90,10 +94,10 @@ def alarm_paused() -> Iterator[None]:
 
 
 def _cpu_time(thread: threading.Thread) -> float | None:
-    """`None` if it has ended, or if the system does not say."""
+    """A thread's CPU seconds, or `None` if it has ended or the system does not say."""
     try:
         if sys.platform == "linux":
-            # The number of its clock. `pthread_getcpuclockid` may crash on a thread that has ended.
+            # Linux's id for the thread's clock. `pthread_getcpuclockid` may crash if it has ended.
             return time.clock_gettime(~(thread.native_id or 0) << 3 | 6)
     except OSError:
         pass

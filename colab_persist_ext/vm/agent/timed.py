@@ -26,7 +26,8 @@ from colab_persist_ext.vm.reduction import Routine, explain
 from colab_persist_ext.vm.values import NamespaceReport, NotOnHubError, Snapshot
 
 _LOOK_SECONDS, _IDLE_LOOK_SECONDS = 0.05, 0.4
-_PRECIOUS_SECONDS = 1  # A cell that took longer is captured before the next one can endanger it.
+# The results of a longer cell are captured at once, before the next cell can put them at risk.
+_PRECIOUS_SECONDS = 1
 _PATIENCE_PER_INTERVAL = 4
 
 
@@ -53,7 +54,7 @@ class TimedCaptures:
 
     @contextmanager
     def during_cell(self, job: str | None) -> Iterator[None]:
-        self.after_cell()  # If this cell came too soon for that.
+        self.after_cell()  # In case this cell arrived before the last one was captured.
         self._namespace.session.note_thread()
         self._cell_began = time.monotonic()
         self.safe_points.begin_cell()
@@ -67,7 +68,7 @@ class TimedCaptures:
             trail.end_cell(job)
 
     def after_cell(self) -> None:
-        """The next cell may never come to a safe point, so costly results do not wait for one."""
+        """Capture costly results now, since the next cell may never come to a safe point."""
         seconds = self._unsaved_seconds
         if (
             self._cell_began is None
@@ -79,7 +80,7 @@ class TimedCaptures:
 
     @contextmanager
     def standing_aside(self) -> Iterator[None]:
-        """Around a save or a load that the supervisor has asked for."""
+        """Hold off timed captures, for a save or a load that the supervisor has asked for."""
         self._is_changed.clear()
         self._pace.wait()
         self._unsaved_seconds = 0
@@ -108,11 +109,12 @@ class TimedCaptures:
 
     def _capture_if_idle(self) -> None:
         if self._cell_began is None and self._is_changed.is_set() and self._pace.is_due:
-            with logged(KeyboardInterrupt):  # There is no cell that it could be meant for.
+            # No cell is running, so an interrupt has nothing to stop.
+            with logged(KeyboardInterrupt):
                 self._pause(None)
 
     def _capture_if_asleep(self) -> None:
-        """A cell that waits in one long call answers no request_call, and need not be woken."""
+        """Capture from this thread if the cell is blocked in one long call, such as a sleep."""
         with self._main.held() as frame:
             if frame and not self._is_capturing and self.safe_points.is_outside_loops(frame):
                 self._capture({}, stood_still=lambda: not self._main.has_escaped)
@@ -124,7 +126,7 @@ class TimedCaptures:
             self._pause(sys._getframe())
 
     def _pause(self, frame: FrameType | None) -> None:
-        """On the main thread. `frame` is where the running cell stands, if one runs."""
+        """Capture from the main thread. `frame` is where the cell is, or None between cells."""
         if frame is None:
             self._is_changed.clear()
         self._is_capturing = True
@@ -173,7 +175,7 @@ class TimedCaptures:
             self._report(_without_routine(snapshot.report), None)
 
     def _claim(self) -> bytes:
-        """It changes with a rollback or a restart, which a late write must not undo."""
+        """A token that a rollback or a restart changes, so that a late write cannot undo them."""
         own = self._layout.project(self._project)
         with suppress(FileNotFoundError):
             return (own / "generation").read_bytes() + (own / "kernel").read_bytes()
@@ -190,7 +192,7 @@ class TimedCaptures:
 
 
 def _without_routine(report: NamespaceReport) -> Variables:
-    """What is left is worth a warning in the running cell."""
+    """The report without its expected remarks. The rest are worth a warning in the running cell."""
     fields = vars(report).copy()
     for name in ("skipped", "missing_parts", "caveats"):
         fields[name] = {path: why for path, why in fields[name].items() if type(why) is not Routine}

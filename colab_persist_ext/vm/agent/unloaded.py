@@ -11,7 +11,7 @@ _KEY = "__unloaded_variables__"  # Among the shell's hidden names, which %reset 
 
 
 class Unloaded(ast.NodeTransformer):
-    """Also rewrites cells, since `del` would fail on a name that the kernel does not have."""
+    """Tracks the unloaded variables, and rewrites `del` in cells so that it works on them too."""
 
     def __init__(self, shell: Any) -> None:
         self._shell = shell
@@ -20,7 +20,7 @@ class Unloaded(ast.NodeTransformer):
         self._shell.user_ns_hidden[_KEY] = placeholders
 
     def current(self) -> dict[str, Placeholder | None]:
-        """Call it after each cell, so that a name that was reused and then deleted stays gone."""
+        """The variables that are still unloaded. Call it after each cell, to drop reused names."""
         unloaded: dict[str, Placeholder | None] = self._shell.user_ns_hidden.get(_KEY, {})
         for name in unloaded.keys() & self._shell.user_ns:
             del unloaded[name]

@@ -19,7 +19,7 @@ _PACKAGE = re.compile(r"([a-z0-9][a-z0-9+.-]*)(?::\w+)? \(([^)]*)\)")
 
 
 class SystemPackages:
-    """Reads apt's own history from where it ended when the runtime began. `mark` remembers that."""
+    """Reads what apt's history has gained since the runtime began. `mark` stores that offset."""
 
     def __init__(self, mark: Path) -> None:
         if not mark.exists():
@@ -44,6 +44,7 @@ class SystemPackages:
         return PackageReport(tuple(name for name in wanted if name not in failed), failed)
 
     def _applied_to(self, names: Iterable[str]) -> set[str]:
+        """`names`, after the installs and removals that were made on this runtime."""
         present, history = set(names), ""
         with suppress(FileNotFoundError), self._history.open(errors="replace") as file:
             file.seek(self._start)

@@ -117,7 +117,7 @@ def reinstall(
 
 
 def site_folders() -> list[str]:
-    """In the order of import. Other folders on the path are the supervisor's own."""
+    """The folders of installed packages, in the order of import."""
     user = [site.getusersitepackages()] if site.ENABLE_USER_SITE else []
     on_path = [path for path in sys.path if path.endswith(("site-packages", "dist-packages"))]
     return list(dict.fromkeys([*user, *on_path, *site.getsitepackages()]))
@@ -189,7 +189,7 @@ def install_what_can_be(
 
 
 def _run_uv(requirements: list[str]) -> bool:
-    """Whether it is there, and installed them all. What it refuses is left to pip."""
+    """Whether uv exists and has installed them all. If not, the caller falls back on pip."""
     if not (program := shutil.which("uv")):
         return False
     command = [program, "pip", "install", "--no-deps", "--quiet", "--python", sys.executable]
@@ -206,7 +206,7 @@ def _run_pip(requirements: list[str], options: Iterable[str], workspace: Path) -
 
 
 def run_installer(name: str, command: list[str], **options: Any) -> str | None:
-    """The cause, if it fails."""
+    """Run an installer. Returns why it failed, or None if it succeeded."""
     try:
         with _installing, timed(_log, name):
             done = subprocess.run(

@@ -21,7 +21,7 @@ _INSTALL = re.compile(r"\bpip[\d.]*\b.*?\binstall\b((?:\\\n|[^\n;&|])*)")
 
 
 def options_in(text: str, workspace: Path, content: Path) -> list[str]:
-    """Those of the pip commands in a cell or a command line, without credentials."""
+    """The index and link options of the pip commands in `text`, without credentials."""
     options: list[str] = []
     for arguments in _INSTALL.findall(text):
         with logged(ValueError, OSError):
@@ -46,7 +46,7 @@ def needs_files(options: Iterable[str]) -> bool:
 
 
 def without_credentials(url: str) -> str:
-    """The query goes too, since that is where a signed URL keeps its key."""
+    """A URL without its login and its query, which is where a signed URL keeps its key."""
     parts = urlsplit(url)
     user, _, host = parts.netloc.rpartition("@")
     return f"{parts.scheme}://{'git@' if user == 'git' else ''}{host}{parts.path}"

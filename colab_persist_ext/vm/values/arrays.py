@@ -20,7 +20,7 @@ def reduce_array(array: Any) -> Reduction | None:
 
 
 def viewable_arrays(values: Iterable[Any]) -> dict[int, list[Any]]:
-    """Those that others can be stored as views of, largest first, by the id of their owner."""
+    """The arrays that others can be saved as views of, largest first, by their owner's id."""
     arrays = [v for v in values if _is_raw(v) and v.flags.forc and v.flags.writeable]
     by_owner: dict[int, list[Any]] = {}
     for array in sorted(arrays, key=lambda array: -array.nbytes):
@@ -29,7 +29,7 @@ def viewable_arrays(values: Iterable[Any]) -> dict[int, list[Any]]:
 
 
 def reduce_view(view: Any, arrays: dict[int, list[Any]]) -> Reduction | None:
-    """A view of one of `arrays` as a view again. Any other is better off as a copy."""
+    """Reduce a view of one of `arrays` so that it stays a view. `None` for any other array."""
     if not arrays or not _is_raw(view) or not view.flags.writeable:
         return None
     start, end = _bounds(view)
@@ -49,7 +49,7 @@ def _is_raw(value: Any) -> bool:
 
 
 def _as_bytes(array: Any) -> Any:
-    """The buffer protocol has no word for dates, so memory is lent as bytes."""
+    """An array's memory as bytes, since the buffer protocol cannot describe dates."""
     return array.ravel("A").view("uint8")
 
 

@@ -46,7 +46,7 @@ def arrivals_in(namespace: Mapping[str, object]) -> dict[str, str]:
 
 
 def names_to_bind(offered: Mapping[str, str], namespace: Mapping[str, object]) -> list[str]:
-    """Those of the offered names, each given with its digest, that are to be bound."""
+    """Which of the offered globals to bind: new ones, and those that changed at the sender."""
     earlier = arrivals_in(namespace)
     return [
         name

@@ -1,4 +1,4 @@
-"""Classes that cannot be imported: rebuilt from an outline, unless the receiver has their like."""
+"""Classes that cannot be imported. The receiver reuses an equal class, or rebuilds one."""
 
 import abc
 import sys
@@ -10,8 +10,8 @@ from colab_persist_ext.vm.reduction import Receiver, Reduction, Sender
 from colab_persist_ext.vm.values.fingerprints import fingerprint
 from colab_persist_ext.vm.values.outlines import Step, outline
 
-# Classes that left or arrived, oldest first. An instance that comes back finds its class here
-# when no variable names it.
+# The classes that were sent or received, oldest first. An instance that comes back finds its class
+# here when no variable names it.
 _travelled: WeakValueDictionary[int, type] = WeakValueDictionary()
 
 
@@ -47,7 +47,7 @@ def _find(receiver: Receiver, qualname: str, digest: str) -> type | None:
             continue
         if "<locals>" in inner and candidate in receiver.classes:
             continue  # Two calls of a class factory make two classes, however alike.
-        with logged(Exception):  # What cannot be described is not what was sent.
+        with logged(Exception):  # A class that has no fingerprint cannot be the one that was sent.
             if fingerprint(candidate) == digest:
                 return candidate
     return None

@@ -19,26 +19,26 @@ _MAPPINGS = frozenset({dict, OrderedDict, defaultdict, Counter})
 _CONTAINERS = _MAPPINGS | {list, set, deque}
 _ATOMS = frozenset({str, bytes, int, float, bool, type(None), tuple, FunctionType})
 _DEPTH = 3
-_MOST_COPIES = 64  # For one object, beyond its own attributes.
-_LONG = 100  # A container with more items is copied, but they are not.
+_MOST_COPIES = 64  # The most nested copies for one object, besides its own attributes.
+_LONG = 100  # A longer container is copied shallowly.
 _MOST_REPEATS = 8  # Copying one long container for each of many objects would be quadratic.
 
 
 def pickling_modules(kind: type) -> list[str]:
-    """Those outside the standard library whose Python code runs when an instance is pickled."""
+    """The modules outside the standard library whose Python code pickles an instance of `kind`."""
     hooks = (getattr(kind, name, None) for name in _HOOKS)
     modules = (str(hook.__module__) for hook in hooks if isinstance(hook, FunctionType))
     return [name for name in modules if name.partition(".")[0] not in sys.stdlib_module_names]
 
 
 def attributes_of(value: object) -> dict[str, Any]:
-    """Those in its dictionary and its slots. None of the object's own code runs."""
+    """An object's attributes, from its dictionary and its slots. None of its own code runs."""
     state: Any = object.__getstate__(value)
     return {**(state[0] or {}), **state[1]} if isinstance(state, tuple) else dict(state or {})
 
 
 class PicklingCopies:
-    """`originals` leads from each copy that a reduction may mention back to the live object."""
+    """Reduces copies of objects. `originals` maps each unchanged copy back to the live object."""
 
     def __init__(self) -> None:
         self.originals: dict[int, tuple[object, object]] = {}
@@ -50,11 +50,13 @@ class PicklingCopies:
         self._as_copied: dict[int, list[object]] = {}
         if not attributes_of(value) or (duplicate := self._copy_object(value, _DEPTH)) is value:
             return value.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
-        self._as_copied.pop(id(duplicate))  # However it is changed, it stands for `value`.
+        # The top copy stands for `value` even if its pickling code changes it.
+        self._as_copied.pop(id(duplicate))
         try:
             reduction = duplicate.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
         finally:
-            if hasattr(type(value), "__del__"):  # It would release what the live object holds.
+            # The copy's `__del__` would release what the live object holds.
+            if hasattr(type(value), "__del__"):
                 object.__setattr__(duplicate, "__class__", _Blank)
         for copy, original in self._copies.values():
             if self._is_unchanged(copy, set()):
@@ -79,7 +81,7 @@ class PicklingCopies:
         return self._note(_KeptOpen(value), value) if is_handle else value
 
     def _comes_free(self, lock: Any) -> bool:
-        """The cell itself may hold it, and waits for us."""
+        """Whether a lock can be had soon. The paused cell may hold it, and would never let go."""
         if id(lock) in self._held or not lock.acquire(timeout=0.1):
             self._held.add(id(lock))
             return False
@@ -99,7 +101,7 @@ class PicklingCopies:
         return copy
 
     def _copy_object(self, value: Any, depth: int) -> Any:
-        """`value` itself if its class is written in C, or built on one that is."""
+        """A copy of an object, or the object itself if its class or a base is written in C."""
         if (copy := _empty(type(value))) is None:
             return value
         self._note(copy, value)
@@ -116,7 +118,7 @@ class PicklingCopies:
         return copy
 
     def _is_unchanged(self, copy: object, seen: set[int]) -> bool:
-        """What the pickling code has changed is saved as it left it."""
+        """Whether the pickling code left a copy alone. A changed copy is saved as it was left."""
         if id(copy) in seen or (before := self._as_copied.get(id(copy))) is None:
             return True
         seen.add(id(copy))
@@ -130,7 +132,7 @@ class _Blank:
 
 
 class _KeptOpen:
-    """A file or a connection that cannot be closed."""
+    """Wraps a file or a connection so that pickling code cannot close it."""
 
     def __init__(self, handle: object) -> None:
         self._handle = handle
@@ -155,7 +157,11 @@ class _KeptOpen:
 
 
 def _empty(kind: type) -> Any:
-    """An instance with no attributes. One with a `__del__` can be made a `_Blank` again."""
+    """An instance with no attributes, or None for a class written in C.
+
+    One with a `__del__` starts as a `_Blank`, so that it can be turned back into one and never be
+    finalized.
+    """
     makers = (vars(base).get("__new__") for base in kind.__mro__[:-1])
     if not all(maker is None or isinstance(maker, staticmethod) for maker in makers):
         return None

@@ -65,7 +65,7 @@ class _Work:
 
 
 class DataPickler(pickle.Pickler):
-    """Leaves classes, functions and blobs to its subclasses."""
+    """Pickles plain data. Its subclasses add classes, functions and blobs."""
 
     def __init__(self, file: Writable, sender: Sender) -> None:
         super().__init__(file, protocol=5)
@@ -105,7 +105,8 @@ class DataPickler(pickle.Pickler):
         return self._in_place_of_secret(text) if is_secret else text
 
     def reducer_override(self, value: Any) -> Any:
-        # Asked twice, it is on a cycle through its own arguments, which are only half written.
+        # An object that is seen twice lies on a cycle through its own half-written arguments, so it
+        # needs a fresh reduction.
         is_again = id(value) in self._reduced
         self._reduced.add(id(value))
         if is_again or (known := self._work.reductions.get(id(value))) is None:
@@ -155,7 +156,7 @@ class DataPickler(pickle.Pickler):
         return None
 
     def give_up(self, value: object, error: Exception) -> Reduction:
-        """Called while `error` is being handled."""
+        """In a save, put a placeholder in place of `value`. In a transfer, raise `error`."""
         if not self.sender.is_save:
             raise error
         why = HOLDS_SECRET if self.is_secret(message_of(error)) else explain(error)
@@ -163,13 +164,13 @@ class DataPickler(pickle.Pickler):
         return reduce_left_out(why)
 
     def refuse_secrets(self, reduction: Reduction) -> None:
-        """An object that is built from a secret, such as a path, is nothing without it."""
+        """Raise if an object, such as a path, is built from a secret: it is useless without it."""
         if any(type(part) in (str, bytes) and self.is_secret(part) for part in reduction[1]):
             raise UnfitError(HOLDS_SECRET)
 
     def _reduce_placeholder(self, placeholder: Placeholder) -> Reduction:
         if placeholder._recipe is None:
-            raise UnfitError(Routine(placeholder._why))  # The resume has told of it.
+            raise UnfitError(Routine(placeholder._why))  # The restore has already reported it.
         return placeholder._recipe.reduction()
 
     def is_secret(self, text: str | bytes) -> bool:
@@ -183,7 +184,7 @@ class DataPickler(pickle.Pickler):
 
 
 def _by_name(value: object) -> Any:
-    """For what a pickle only names. Raises now if the name does not lead to it."""
+    """Let pickle store `value` by its name. Raises now if that name does not lead to it."""
     pickle.dumps(value, 5)
     return NotImplemented
 
@@ -209,7 +210,7 @@ def _with_items_as(convert: Callable[[Any], Any], reduction: Any) -> Any:
 
 
 def _in_order(items: set[Any] | frozenset[Any]) -> Call | None:
-    """A set's own order depends on its history and on the process's hash seed."""
+    """A set with its items sorted, since its own order differs from process to process."""
     if set(map(type, items)) in ({str}, {int}):
         return Call(type(items), sorted(items))
     if all(map(_is_plain, items)):

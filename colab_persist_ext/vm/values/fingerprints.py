@@ -83,7 +83,7 @@ def _describe_function(function: FunctionType) -> object:
 
 
 def _state_names(cls: type) -> list[str]:
-    """Class attributes that the methods count up: state, such as a number of instances."""
+    """The class attributes that methods add to, such as counters, which a fingerprint ignores."""
     owner = rf"\b(?:{re.escape(cls.__name__)}|cls|type\(self\)|self\.__class__)"
     functions = [getattr(member, "__func__", member) for member in vars(cls).values()]
     sources = [find_source(f.__code__) for f in functions if isinstance(f, FunctionType)]

@@ -28,7 +28,7 @@ class StoredRecord(RecordLayout):
 
 
 class Section(TypedDict):
-    names: list[str]  # One for each of the first records, in the order of loading.
+    names: list[str]  # Name n is stored in record n. They are in the order of loading.
     records: list[StoredRecord]
 
 
@@ -53,7 +53,7 @@ def records_of(manifest: VariablesManifest) -> Iterator[StoredRecord]:
 
 
 def places_of(records: Iterable[StoredRecord]) -> Iterator[tuple[dict[str, Any], int]]:
-    """Where each file or tensor of the Hub is that these records need, and its size."""
+    """The place and size of each file, and of each tensor on the Hub, that these records need."""
     for record in records:
         yield {"file": record["file"]}, record_size(record)
         for position, place in record.get("apart", {}).items():
@@ -113,7 +113,7 @@ class VariablesFolder:
         return manifest
 
     def loader(self, section: Section, receiver: Receiver) -> Loader:
-        """A trial reads no large blob before it is used, and has zeros for the Hub's."""
+        """A loader for `section`. In a trial load, blobs are mapped and Hub tensors are zeros."""
         records, hub, on_trial = section["records"], HubReader(), receiver.on_trial
 
         def open_record(number: int) -> BufferedReader:

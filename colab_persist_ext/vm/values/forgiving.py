@@ -23,7 +23,10 @@ _LARGE_BYTES = 1 << 20
 
 
 def _adding(opcode: bytes, depth: int | None, where: str) -> _Step:
-    """A step that adds to the object at `depth`, or below the mark, or else to its recipe."""
+    """Wrap an opcode that adds items, so that a placeholder's items go into its recipe.
+
+    The target lies at `depth` on the stack, or below the mark if `depth` is None.
+    """
 
     def step(self: Any) -> None:
         stack, at = (self.stack, depth) if depth else (self.metastack[-1], -1)
@@ -37,7 +40,7 @@ def _adding(opcode: bytes, depth: int | None, where: str) -> _Step:
 
 
 class ForgivingUnpickler(_Stock):  # type: ignore[misc]
-    """`resolve` finds what the pickle keeps elsewhere. `lacking` says why some was not there."""
+    """`resolve` loads data that lies outside the pickle. `lacking` says why any was missing."""
 
     def __init__(self, file: IO[bytes], resolve: Callable[[Any], Any], receiver: Receiver) -> None:
         super().__init__(file)
@@ -79,7 +82,7 @@ class ForgivingUnpickler(_Stock):  # type: ignore[misc]
             self._give_up_top(explain(error), kept, None)
 
     def _pop(self) -> None:
-        """A pickle may set an object's state by calling a function, whose result it drops."""
+        """Notice a failed state setter. A pickle calls one as a function, and pops its result."""
         dropped = self.stack[-1] if self.stack else None
         _Stock.load_pop(self)
         if type(dropped) is Placeholder and (call := dropped._recipe) and len(call.arguments) == 2:
@@ -102,7 +105,7 @@ class ForgivingUnpickler(_Stock):  # type: ignore[misc]
         return made
 
     def _give_up_top(self, why: str, state: Any, set_state: Any) -> None:
-        """The object on top of the stack cannot be given this state."""
+        """Make the top of the stack a placeholder, since it cannot be given this state."""
         if type(broken := self.stack[-1]) is not Placeholder:
             recipe = self._recipes[id(broken)][1]
             if isinstance(broken, list):

@@ -71,7 +71,7 @@ def _reduce_dtype(dtype: Any, pandas: Any) -> Reduction | None:
 
 
 def _values(column: Any) -> Any:
-    """A new view of the data. Frames that share it until one writes must not arrive as one."""
+    """A new view of the data, so that copy-on-write frames do not arrive sharing one array."""
     is_numpy = isinstance(column.dtype, sys.modules["numpy"].dtype)
     return (column.to_numpy() if is_numpy else column.array)[:]
 
@@ -81,7 +81,7 @@ def _metadata(table: Any) -> tuple[dict[Any, Any], bool]:
 
 
 def _zone(zone: Any) -> object:
-    """A name where there is one, which pandas looks up in the library that it prefers."""
+    """A time zone by name if it has one, so that the receiver's pandas uses its own library."""
     if type(zone).__module__.startswith("pytz") and not zone.zone:
         return datetime.timezone(zone.utcoffset(None))
     return getattr(zone, "key", None) or getattr(zone, "zone", None) or zone

@@ -102,7 +102,7 @@ def _global_paths(code: CodeType) -> Iterator[list[str]]:
 
 
 def _submodules(paths: Iterable[list[str]], scope: dict[str, Any]) -> Iterator[str]:
-    """`import xml.dom` binds only `xml`, and importing that does not bring `xml.dom`."""
+    """The submodules that code uses, such as `xml.dom`, which importing `xml` does not bring."""
     for name, *attributes in paths:
         if isinstance(scope[name], ModuleType):
             module = scope[name].__name__
@@ -113,7 +113,7 @@ def _submodules(paths: Iterable[list[str]], scope: dict[str, Any]) -> Iterator[s
 
 
 def _dispensable(hint: object) -> object:
-    """A library's hint, such as `ArrayLike`, arrives as text where its parts are unknown."""
+    """Wrap a library's type hint so that it arrives as text if the receiver cannot load it."""
     if typing.get_args(hint):
         with logged(Exception):
             if b"__main__" not in (pickled := pickle.dumps(hint, 5)):

@@ -27,7 +27,7 @@ _SNAPSHOT = re.compile(r"models--([^/]+)/snapshots/([0-9a-f]{40})/(.+)")
 
 @dataclass(frozen=True)
 class HubTensor:
-    """`dtype` is the type that it had in memory. A loader may have cast it, and `via` another."""
+    """A tensor in a Hub file. A loader may have cast it to `via`, and then to `dtype`."""
 
     repository: str
     revision: str
@@ -103,7 +103,7 @@ class HubReader:
 
 
 def _download(tensor: HubTensor) -> Path | str:
-    """The file, or else why not."""
+    """The path of the downloaded file, or the reason why it did not download."""
     try:
         hub = importlib.import_module("huggingface_hub")
         return Path(hub.hf_hub_download(tensor.repository, tensor.file, revision=tensor.revision))
@@ -139,7 +139,7 @@ def _tensors_in(path: Path) -> list[tuple[tuple[int, bytes], HubTensor]]:
 
 
 def _casts(stored: str) -> list[tuple[str, str]]:
-    """The ways from a file's type to a tensor's. Going through float32 would change nothing."""
+    """The `(via, dtype)` casts that a loader may have made. One via float32 changes nothing."""
     if stored not in _FLOATS:
         return [("", stored)]
     ways = itertools.product(("", "F16", "BF16"), _FLOATS)

@@ -76,7 +76,8 @@ def load_namespace(
 
     report = report_on(manifest, list(loaded))
     variables = {name: loaded[name] for name in report.names}
-    # The save has named the parts that it left out, and a variable's own failure is told apart.
+    # Name only the parts that failed in this load. The save has named those that it left out, and
+    # whole variables are reported in `skipped`.
     parts = {
         path: remark
         for path, remark in by_path(receiver.placeholders, variables).items()
@@ -99,7 +100,7 @@ def load_namespace(
 
 
 def read_values(folder: Path, names: Iterable[str]) -> dict[str, Any]:
-    """Some values of a snapshot, which are bound nowhere. Raises if one cannot be loaded."""
+    """Load these saved values without binding them. Raises if one cannot be loaded."""
     store = VariablesFolder(folder)
     if (manifest := store.read_manifest()) is None:
         raise UnfitError("its data is missing")
@@ -109,12 +110,12 @@ def read_values(folder: Path, names: Iterable[str]) -> dict[str, Any]:
 
 
 def _numbers(section: Section) -> dict[str, int]:
-    """Earlier releases saved the globals that a library had put among the user's."""
+    """Each name's record number, without the library globals that earlier releases saved."""
     return {name: n for n, name in enumerate(section["names"]) if not libraries.is_injected(name)}
 
 
 def _gather(namespace: dict[str, Any], names: Iterable[str], salvage: dict[str, Any]) -> None:
-    """Take out what is no variable, and keep some of it in `colab_locals` and `colab_salvage`."""
+    """Move the loaded names that are not variables into `colab_locals` or `colab_salvage`."""
     for name in filterfalse(is_variable, names):
         value = namespace.pop(name)
         if is_local(name):

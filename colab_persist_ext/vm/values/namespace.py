@@ -14,7 +14,7 @@ LOCALS = "colab_locals"
 SALVAGE = "colab_salvage"
 
 restored_submodules: set[str] = set()
-"""The cells that imported these ran on an earlier runtime, and are not in this one's history."""
+"""Submodules that cells imported on an earlier runtime, so this kernel's history lacks them."""
 
 
 class Shell(Protocol):
@@ -33,15 +33,15 @@ class NamespaceReport:
     skipped: dict[str, str]
     saved_at: float | None
     unloaded: tuple[str, ...] = ()
-    """Those of `skipped` that the folder does hold."""
+    """The variables in `skipped` that are saved, and did not load."""
     size: int = 0
     from_hub: dict[str, int] = field(default_factory=dict)
-    """The bytes that each repository is relied on for."""
+    """The bytes that are saved only as references, by Hugging Face repository."""
     during_cell: bool = False
     running_locals: tuple[str, ...] = ()
-    """As `function.name`. They are loaded into the variable `colab_locals`."""
+    """Running functions' locals, as `function.name`. They are loaded into `colab_locals`."""
     missing_parts: dict[str, str] = field(default_factory=dict)
-    """Why each is a placeholder, by its path."""
+    """The parts that are placeholders, by path, each with the reason."""
     salvaged: tuple[str, ...] = ()
     """Lost variables and parts whose arrays are loaded into the variable `colab_salvage`."""
     caveats: dict[str, str] = field(default_factory=dict)
@@ -78,7 +78,7 @@ def is_salvage(name: str) -> bool:
 
 
 def user_variables(shell: Shell) -> dict[str, object]:
-    """Modules, then definitions, then data: the order in which they tend to need each other."""
+    """The user's variables: modules, then definitions, then data, which is the order to load in."""
     hidden = shell.user_ns_hidden
     variables = [
         (name, value)

@@ -43,7 +43,7 @@ def _fill_and_check(value: Any, filling: tuple[Any, Any, tuple[Receiver, str, li
 
 
 def _set_state(value: Any, state: Any) -> None:
-    """As a pickle does it."""
+    """Set an object's state in the way that pickle does."""
     if hasattr(type(value), "__setstate__"):
         value.__setstate__(state)
         return

@@ -93,7 +93,7 @@ def _outline_class(cls: type, members: dict[str, Any]) -> Outline:
 
 
 def _outline_transformed(cls: type, body: dict[str, Any], members: dict[str, Any]) -> Outline:
-    """A dataclass that a library's base class makes, as Flax's does. It will make it again."""
+    """Outline a dataclass that a library's base class makes, as Flax's does, and will remake."""
     own, (options, fields) = inspect.get_annotations(cls), _dataclass_arguments(cls)
     fields = [field for field in fields if field[0] in own]
     build = _build_transformed, (type(cls), cls.__name__, cls.__bases__, body, options, fields)
@@ -111,7 +111,7 @@ def _build_transformed(
     declared = {field: dataclasses.field(**settings) for field, _, _, settings in fields}
     hints = {field: _FIELD_MARKERS.get(kind, hint) for field, kind, hint, _ in fields}
     cls = _build_class(metaclass, name, bases, body | declared | {"__annotations__": hints})
-    # A base class from a cell has no say, since its hooks do not run again.
+    # A base class from a cell has not made it a dataclass, since its hooks do not run again.
     return cls if "__dataclass_params__" in vars(cls) else dataclasses.dataclass(**options)(cls)
 
 
@@ -132,7 +132,7 @@ def _build_class(
 
 @contextmanager
 def _borrowed(cls: type, *names: str) -> Iterator[None]:
-    """Afterwards these attributes are as they were, present or absent."""
+    """Put these attributes of `cls` back afterwards, or remove them if they were absent."""
     before = dict(vars(cls))
     try:
         yield

@@ -22,7 +22,7 @@ from colab_persist_ext.vm.values.sharing import Loader, Survey, cut, survey
 
 @dataclass(frozen=True)
 class Parcel:
-    """`parts` are views of the live value: send them before it changes."""
+    """A packed variable. `parts` are views of the live value, so send them before it changes."""
 
     name: str
     parts: Sequence[memoryview | bytes] = field(repr=False)
@@ -36,7 +36,7 @@ class Parcel:
 
 
 class _Header(TypedDict):
-    names: list[str]  # The variable, then its globals: one for each of the first records.
+    names: list[str]  # The variable, then its globals. Name n is stored in record n.
     digests: dict[str, str]
     records: list[RecordLayout]
 
@@ -49,7 +49,8 @@ def pack(
         sender = Sender(python, is_for_older_release=is_for_older_release, variables=[value])
         surveys = _survey_with_globals(name, value, sender)
         records = [record for _, record in cut(surveys, sender)]
-        # Data that was sent by name is the receiver's from then on, so it needs no digest.
+        # Digests let a later parcel update a global or a definition. Data that was sent by name
+        # belongs to the receiver from then on, so it gets none.
         tracked = list(surveys)[0 if isinstance(value, type | FunctionType) else 1 :]
         header = _Header(
             names=list(surveys),

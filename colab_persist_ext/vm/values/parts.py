@@ -34,7 +34,7 @@ class Part(NamedTuple):
 
 
 def walk(roots: Mapping[str, object], enter: Callable[[Any], bool]) -> Iterator[Part]:
-    """Each part once, by its shortest path. `enter` says whether to look inside one."""
+    """Yield each part once, by its shortest path. `enter` says whether to look inside one."""
     pending = deque(Part(value, name, None) for name, value in roots.items())
     seen: dict[int, object] = {id(scope := vars(sys.modules["__main__"])): scope}
     inlined = libraries.inlined_attributes()
@@ -50,7 +50,7 @@ def walk(roots: Mapping[str, object], enter: Callable[[Any], bool]) -> Iterator[
 
 
 def by_path(remarks: Remarks, variables: Mapping[str, object]) -> dict[str, Remark]:
-    """The remarks under the paths of their objects. Placeholders learn their paths from this."""
+    """Key the remarks by the paths of their objects, and tell each placeholder its path."""
     named, unnamed = dict[str, Remark](), dict(remarks)
     for part in walk(variables, lambda value: type(value) is not Placeholder) if remarks else ():
         if remark := unnamed.pop(id(part.value), None):
@@ -59,7 +59,7 @@ def by_path(remarks: Remarks, variables: Mapping[str, object]) -> dict[str, Rema
                 vars(part.value)["_path"] = part.path
             if not unnamed:
                 break
-    # The others lie inside what a class's own pickling made, or were on the way to a placeholder.
+    # The rest have no path: a class's own pickling made them, or they were dropped during a load.
     told = {remark.text for remark in named.values()}
     for remark in unnamed.values():
         if remark.text not in told:
@@ -69,7 +69,7 @@ def by_path(remarks: Remarks, variables: Mapping[str, object]) -> dict[str, Rema
 
 
 def texts_of(remarks: Mapping[str, Remark]) -> dict[str, str]:
-    """The first of them, which are those with the shortest paths."""
+    """The texts of the first remarks, which are those with the shortest paths."""
     return {path: remark.text for path, remark in islice(remarks.items(), _MOST_NAMED)}
 
 

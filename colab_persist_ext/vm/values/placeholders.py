@@ -59,7 +59,7 @@ class Placeholder:
 
 
 def stand_in(receiver: Receiver, why: str, recipe: Recipe | None, half_built: Any = None) -> Any:
-    """A new placeholder. If it can, `half_built` becomes it, since others may hold that already."""
+    """A new placeholder. If possible, `half_built` is turned into it, as others may refer to it."""
     placeholder = half_built
     try:
         object.__setattr__(placeholder, "__class__", Placeholder)

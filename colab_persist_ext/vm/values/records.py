@@ -35,9 +35,9 @@ from colab_persist_ext.vm.values.placeholders import find_global
 from colab_persist_ext.vm.values.tables import LONG, PlainTable, as_table
 
 APART_BYTES = 64 << 10
-"""A saved blob of this size is a file of its own, which a later save need not write again."""
+"""A blob of at least this size is saved as a file of its own, which later saves can reuse."""
 _SHORT = 4096
-"""Text and blobs below this size are not worth keeping apart."""
+"""Text and blobs below this size are written inline, and never shared between records."""
 
 _PATH = re.compile(r"/[^\0\n]{1,1024}")
 
@@ -46,7 +46,7 @@ Address = tuple[int, int]
 
 
 ReadApart = Callable[[dict[str, Any], int], Any]
-"""Reads a blob of some size from its place, as writable memory."""
+"""Reads a blob that is stored outside its record, given its place and size, as writable memory."""
 
 
 class RecordLayout(TypedDict):
@@ -56,7 +56,7 @@ class RecordLayout(TypedDict):
     pickle: int
     needs: list[int]
     apart: NotRequired[dict[str, dict[str, Any]]]
-    """Where those blobs are that the record itself does not hold, by their position."""
+    """The places of the blobs that are stored outside the record, by their position."""
 
 
 class TooLargeError(Exception):
@@ -67,12 +67,12 @@ class TooLargeError(Exception):
 class Record:
     limit: float = float("inf")
     size: int = 0
-    """What counts towards a limit."""
+    """The bytes that count towards `limit`."""
     blobs: list[RawBytes] = field(default_factory=list)
     chunks: list[memoryview] = field(default_factory=list)
     needs: list[int] = field(default_factory=list)
     unsaved_path: str | None = None
-    """The first path among its texts that leads to something which the receiver will lack."""
+    """The first string in it that is the path of something which the receiver will lack."""
 
     def write(self, chunk: bytes | bytearray | pickle.PickleBuffer) -> None:
         # The pickler hands over a large `bytes` or `bytearray` itself, so this copies nothing.
@@ -107,7 +107,7 @@ def write_record(
     locate: Callable[[object], Address | None],
     limit: float = float("inf"),
 ) -> Record:
-    """`locate` is shown each object whose identity matters, and may place it in another record."""
+    """Pickle `objects`. `locate` gives the address of any object that another record holds."""
     record = Record(limit)
     _Pickler(record, sender, locate).dump(objects)
     return record
@@ -139,7 +139,7 @@ class RecordReader:
         return objects
 
     def read_forgivingly(self) -> tuple[list[object], str | None]:
-        """With placeholders for what fails. Also says why, if some of its data was not there."""
+        """Read with placeholders for the parts that fail, and say why any data was missing."""
         unpickler = ForgivingUnpickler(self._pickle, self._resolve, self._receiver)
         return unpickler.load(), unpickler.lacking
 
@@ -220,7 +220,7 @@ class _Pickler(DataPickler):
         return super().persistent_id(value)
 
     def _table(self, container: Any) -> Call | None:
-        """Unless one of its texts needs our care."""
+        """A quick pickle of a plain container, unless it holds a secret or a path to rewrite."""
         if (key := (PlainTable, id(container))) not in self.sender.notes:
             self.sender.notes[key] = container, as_table(container)
         table: PlainTable | None = self.sender.notes[key][1]
@@ -239,7 +239,8 @@ class _Pickler(DataPickler):
 
     def give_up(self, value: object, error: Exception) -> Reduction:
         if isinstance(value, str | bytes):
-            self._locate(value)  # A survey is to know that it has reached this.
+            # Tell a survey that this variable holds the value, so that it can be named.
+            self._locate(value)
         return super().give_up(value, error)
 
     def reduce(self, value: Any) -> Any:
@@ -276,7 +277,7 @@ class _Unpickler(pickle.Unpickler):
 
 
 def name_of(parts: Iterable[memoryview | bytes | bytearray], like: str = "xxh128-") -> str:
-    """A name that follows from the content, by the same hash as `like` if that is at hand."""
+    """A hash of the content: xxh128 if it is installed and `like` is one, else SHA-256."""
     if not (like.startswith("xxh128-") and (xxhash := _xxhash())):
         return sha256_of(parts)
     digest = xxhash.xxh3_128()

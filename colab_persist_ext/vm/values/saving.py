@@ -44,7 +44,8 @@ from colab_persist_ext.vm.values.selection import (
 from colab_persist_ext.vm.values.sources import cell_history
 from colab_persist_ext.vm.values.staging import StagedSave
 
-_FILE_BYTES = 2 << 30  # Of the files that variables bring along, unless a limit is set.
+# The most that files carried along by variables may take, unless a limit is set.
+_FILE_BYTES = 2 << 30
 _MIXED = "another thread changed it while it was being saved, so it may be mixed"
 
 
@@ -54,13 +55,14 @@ class Limits:
     secrets: Collection[str] = ()
     refer_to_hub: bool = True
     will_be_there: Callable[[Path], bool] = lambda path: False
-    """Whether the next runtime will have a file, though no variable brings it along."""
+    """Whether the next runtime will have this file anyway, so that no variable must carry it."""
 
 
 class Snapshot:
-    """Values as they are now. With `is_brief`, they may change at once, before `write`.
+    """A copy of the variables as they are now, which `commit` makes the folder's save.
 
-    `unloaded` names the variables that did not load, each with its placeholder if it has one.
+    With `is_brief`, slow work is left to `write`, and the values may change before that. `unloaded`
+    names the variables that did not load, each with its placeholder if it has one.
     `others_have_run` says whether another thread may have changed values meanwhile.
 
     Raises `NewerFormatError`, or `CheckpointError` if the folder cannot be written. Either way the
@@ -100,7 +102,7 @@ class Snapshot:
             for name, why in chosen.skipped.items()
             if not (name in locals_ or is_salvage(name))
         }
-        # To lose what the last save held is never routine.
+        # Losing a variable that the last save held deserves a warning, so drop the `Routine` mark.
         skipped |= {n: str(skipped[n]) for n in earlier["names"] if type(skipped.get(n)) is Routine}
         older = [name for name in earlier["names"] if isinstance(skipped.get(name), Unreadable)]
         caveats = {name: f"it is from an earlier save, since {skipped.pop(name)}" for name in older}
@@ -131,7 +133,7 @@ class Snapshot:
         return report_on(self._manifest, self._names)
 
     def write(self) -> None:
-        """With `trusts_hub`, it may raise `NotOnHubError`."""
+        """Write what is still in memory. With `trusts_hub`, it may raise `NotOnHubError`."""
         with self._explained():
             self._staged.write()
 
@@ -150,7 +152,7 @@ class Snapshot:
         return Section(names=selection.names, records=records)
 
     def _changed(self, first: Selection, section: Section, again: Selection) -> list[str]:
-        """The variables that a second look finds other than they were taken."""
+        """The variables whose second pickling, `again`, differs from the first."""
         now, changed = dict(again.records), set[str]()
         for (owners, _), stored in zip(first.records, section["records"], strict=True):
             if owners not in now or not self._staged.is_unchanged(now[owners], stored):
@@ -199,7 +201,7 @@ def _sender(limits: Limits, hub: HubCache | None) -> Sender:
 def _with_unloaded(
     variables: Mapping[str, object], unloaded: Mapping[str, Placeholder | None]
 ) -> dict[str, object]:
-    """A placeholder is saved among the variables, so that what it shares with them stays shared."""
+    """Add the placeholders of unloaded variables, so that what they share stays shared."""
     values = {
         **variables,
         **{name: placeholder for name, placeholder in unloaded.items() if placeholder},
@@ -212,13 +214,13 @@ def _with_unloaded(
 
 
 def _without(secrets: Collection[str], remarks: dict[str, str]) -> dict[str, str]:
-    """A path holds the keys of dictionaries, and a key may be a secret."""
+    """Mask secrets in the paths of `remarks`, which can include a dictionary's keys."""
     pattern = "|".join(map(re.escape, filter(None, secrets)))
     return {re.sub(pattern, "…", k): why for k, why in remarks.items()} if pattern else remarks
 
 
 def _submodules() -> list[str]:
-    """Those named in `import a.b`, which binds only `a`."""
+    """The submodules that cells imported, since `import a.b` leaves only `a` as a variable."""
     statements = re.findall(r"(?m)(?:^|;)\s*import\s+([^#;\n]+)", "\n".join(cell_history()))
     named = re.findall(r"\w+(?:\.\w+)+", " ".join(statements))
     return sorted(restored_submodules.union(named) & sys.modules.keys())

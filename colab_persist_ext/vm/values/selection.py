@@ -32,7 +32,7 @@ class TooMuch(str):
 
 
 class Unreadable(str):
-    """A reason for leaving a variable out that makes its last saved state the best there is."""
+    """A reason for leaving a variable out that lets the save keep its previous version."""
 
 
 class _ResizedError(Exception):
@@ -45,7 +45,7 @@ class Selection:
     records: list[tuple[Owners, Record]]
     skipped: dict[str, str]
     template: Sender
-    """With which the same values would give the same records again."""
+    """The sender with which the same values would give the same records again."""
     missing_parts: dict[str, str]
     caveats: dict[str, str]
 
@@ -67,7 +67,8 @@ def select(
     salvage = {SALVAGE_PREFIX + k: found for k, v in lost.items() if (found := arrays_in(v))}
     surveys |= _survey_all(salvage, sender, limit, guard)[0]
     records = _fit(surveys, skipped, sender, limit, guard)
-    # A small view may have failed only for the array behind it. Without that, it is a copy.
+    # A view may have been skipped only because its base array was. Try again without that array, so
+    # that the view is saved as a copy.
     wholes = {id(arrays[0]) for arrays in sender.arrays.values()}
     gone = {name: why for name, why in skipped.items() if id(variables.get(name)) in wholes}
     if 0 < len(gone) < len(skipped):
@@ -85,14 +86,14 @@ def select(
 
 
 def _about(surveys: Mapping[str, Survey], remarks: Remarks) -> dict[str, Remark]:
-    """Those about parts of these variables, by path. A running function's own go unsaid."""
+    """The remarks about parts of these variables, by path. Running functions' locals get none."""
     named = {name: alone for name, alone in surveys.items() if is_variable(name)}
     reached = {k: remarks[k] for alone in named.values() for k in remarks.keys() & alone.reached}
     return by_path(reached, {name: alone.value for name, alone in named.items()})
 
 
 def is_variable(name: str) -> bool:
-    """Rather than a running function's local, a library's state, or salvage."""
+    """Whether a saved name is a variable, and not a local, a library's state or salvage."""
     return "." not in name and " " not in name
 
 

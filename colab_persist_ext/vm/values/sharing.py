@@ -39,7 +39,7 @@ Owners = frozenset[str]
 
 
 class UnsteadyError(UnfitError):
-    """What these variables hold could be pickled once but not twice, as when a thread is at it."""
+    """These variables pickled once and failed the second time, as when a thread changes them."""
 
     def __init__(self, owners: Owners, cause: BaseException) -> None:
         super().__init__(f"it changed while it was being copied ({type(cause).__name__})")
@@ -97,7 +97,7 @@ def cut(
         owner = frozenset({name})
         shares = not owners_of.keys().isdisjoint(alone.reached)
         records.append((owner, write([alone.value], owner) if shares else alone.record))
-    # Fewest owners first: by its turn, a group has been asked for all that others point to.
+    # Groups with fewer owners go first, since writing one adds members to those with more.
     return records + [(owners, write(members[owners], owners)) for owners in groups]
 
 
@@ -154,7 +154,7 @@ class Loader:
     def bind_forgivingly(
         self, variables: Mapping[str, int], into: dict[str, Any], guard: Guard = unguarded
     ) -> dict[str, str]:
-        """Likewise, but a part that fails becomes a placeholder rather than cost its variable."""
+        """Like `bind`, but a part that fails becomes a placeholder, and the rest still loads."""
         failed = {name: variables[name] for name in self.bind(variables, into, guard)}
         return _bind_each(failed, into, guard, self._load_forgivingly)
 
@@ -191,7 +191,7 @@ class Loader:
         except BaseException:
             self._failed.add(number)
             for remarks, count in counts:
-                while len(remarks) > count:  # They are about objects that nobody will get.
+                while len(remarks) > count:  # Drop the remarks about objects of the failed read.
                     remarks.popitem()
             raise
         self._loaded[number] = objects

@@ -19,7 +19,7 @@ _Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 _LAZY_ANNOTATIONS = __future__.annotations.compiler_flag
 _JUMPS = frozenset(dis.hasjrel)
 
-# Anyone may empty `linecache`, and code that arrived has no other file or cell.
+# The source of code that arrived, by file name. Anyone may empty `linecache`, so it is kept here.
 _arrived: dict[str, str] = {}
 
 

@@ -1,4 +1,4 @@
-"""Gathers what a folder lacks for a new save, with little memory and in a short pause."""
+"""Stages the files that a new save adds to a folder, with little memory and in a short pause."""
 
 import shutil
 from collections import deque
@@ -17,20 +17,21 @@ _MOST_MEMORY_BYTES = 512 << 20
 _SPARE_MEMORY_BYTES = 1 << 30
 _PIECE_BYTES = 16 << 20
 
-# The name of the data behind each stamp, for the last few saves. A blob whose stamp is here need
-# not be read, which for a frozen model is all that would cross from the GPU.
+# For each of the last few saves, the file name that belongs to each blob's stamp. A blob with a
+# known stamp need not be read, so a frozen model is not copied off the GPU again.
 _names_by_stamp: deque[dict[Hashable, str]] = deque(maxlen=8)
 
 
 class NotOnHubError(Exception):
-    """A tensor was taken for one of the Hub's, and is not. The next snapshot will store it."""
+    """A tensor that was assumed to be on the Hub is not. The next snapshot will store it."""
 
 
 class StagedSave:
-    """It waits in `staging`, on the folder's disk, until `commit`.
+    """New files wait in `staging`, on the folder's disk, until `commit`.
 
-    With `is_brief`, whatever can wait is left to `write`, and the values may change before that.
-    With `trusts_hub`, so is reading the Hub's files, and `write` may raise `NotOnHubError`.
+    With `is_brief`, data is copied to memory where it fits, and written later by `write`. With
+    `trusts_hub`, comparing tensors with the Hub's files is also left to `write`, which may then
+    raise `NotOnHubError`.
     """
 
     def __init__(
@@ -60,7 +61,7 @@ class StagedSave:
         return stored
 
     def is_unchanged(self, record: Record, stored: StoredRecord) -> bool:
-        """Whether `record`, pickled since, is what `add` has taken."""
+        """Whether `record`, a later pickling, equals what `add` stored as `stored`."""
         taken = [place.get("hash", place["file"]) for place in stored.get("apart", {}).values()]
         now = (self._known(b.stamp()) or name_of([b.read()]) for _, b in _large_blobs(record))
         return name_of(_held_parts(record)) == stored["file"] and list(now) == taken
@@ -115,7 +116,7 @@ class StagedSave:
         return name in self._names or self._folder.holds(name, size)
 
     def _keep(self, name: str, parts: Sequence[memoryview], are_copies: bool) -> str:
-        """Returns the name of what was kept, which another thread may have changed since `name`."""
+        """Keep the data, and return its name, which is not `name` if a thread has changed it."""
         size = sum(map(len, parts))
         if self._has(name, size):
             return name

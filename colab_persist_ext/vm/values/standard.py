@@ -25,7 +25,7 @@ from colab_persist_ext.vm.reduction import (
     loaded,
 )
 
-# A copy of one of these would be cut off from the module that goes on using the original.
+# These are saved by name, since a module would go on using its own object and not a copy.
 _SINGLETONS = (
     ("os", "environ"),
     *(("sys", "stdout"), ("sys", "stderr")),
@@ -33,7 +33,8 @@ _SINGLETONS = (
     *(("pandas", "NaT"), ("pandas", "NA"), ("matplotlib", "rcParams")),
     ("dataclasses", "MISSING"),
 )
-# What these stand for ends with the process. Their attributes alone would make a lifelike fake.
+# These stand for something that ends with the process. A copy of their attributes would look alive
+# and not work.
 _HANDLES = (
     ("threading", "Thread", "a thread"),
     ("subprocess", "Popen", "a process"),
@@ -56,7 +57,7 @@ _CachedFunction = type(functools.cache(os.getcwd))
 
 
 def singletons() -> dict[int, Reduction]:
-    """By id, the reductions of objects that stand for their like on the other side."""
+    """The reductions, by id, of the objects that arrive as the receiver's own of the same name."""
     in_types = [("types", name) for name in types.__all__ if name.endswith("Type")]
     return {
         id(vars(sys.modules[module])[name]): (
@@ -82,7 +83,7 @@ def _handle_of_kind(kind: type) -> str | None:
 
 
 def reduce_lock(value: Any) -> Reduction | None:
-    """A lock is made anew, since no thread that could hold it comes along. So are a queue's."""
+    """Locks, also a queue's, arrive new and free, since no thread that holds one comes along."""
     if type(value) in (queue.Queue, queue.LifoQueue, queue.PriorityQueue):
         return (
             type(value),
@@ -137,7 +138,7 @@ def _constant(kind: type[enum.Enum], name: str) -> enum.Enum:
 
 
 def _pytz_time(utc: datetime.datetime, zone: str) -> datetime.datetime:
-    """pandas 2 hands out times in pytz's zones, and pandas 3 no longer installs pytz."""
+    """Rebuild a time that had a pytz zone. pandas 3 does not install pytz, so zoneinfo will do."""
     try:
         return utc.astimezone(importlib.import_module("pytz").timezone(zone))
     except ModuleNotFoundError:

@@ -19,11 +19,11 @@ class PlainTable(NamedTuple):
     stand_in: Call
     data: bytes
     paths: list[str]
-    """Its texts that begin like a path."""
+    """The strings in it that start with a slash, and so may be paths."""
 
 
 def as_table(container: list[Any] | dict[Any, Any]) -> PlainTable | None:
-    """`None` if it holds anything but numbers, texts and flat tuples of those."""
+    """Pickle a container of numbers, strings or flat tuples of those. `None` for any other."""
     copy = container.copy()
     items: Iterable[Any] = [*copy, *copy.values()] if isinstance(copy, dict) else copy
     kinds = set(map(type, items))

@@ -55,7 +55,11 @@ def _set_grad(tensor: Any, grad: Any) -> None:
 
 
 def _with_device_object(reduction: Reduction) -> Reduction:
-    """Such a tensor is a copy on the CPU and its device's name. Only a device object falls back."""
+    """Put a device object in place of the device's name, in a tensor that has no storage.
+
+    Such a tensor pickles as a CPU copy and that name. Only a device object can fall back on another
+    device when it is loaded.
+    """
     torch = sys.modules["torch"]
     rebuild, arguments, *rest = reduction
     if rebuild is torch._tensor._rebuild_from_type_v2:  # A subclass, or one with attributes.
@@ -69,7 +73,7 @@ def _with_device_object(reduction: Reduction) -> Reduction:
 
 
 def _wait_for(device: Any) -> None:
-    """After a CUDA error nothing can be read. Fail now, while it costs only this variable."""
+    """Wait for the device, so that a CUDA error shows now and costs only this variable."""
     torch = sys.modules["torch"]
     try:
         # `torch.accelerator` came with PyTorch 2.6.
@@ -120,7 +124,7 @@ def _storage(memory: bytearray, device: Any) -> Any:
         return torch.frombuffer(memory, dtype=torch.uint8).untyped_storage()
     copy = torch.frombuffer(memory, dtype=torch.uint8).to(device, copy=True)
     if type(memory) is bytearray:
-        memory.clear()  # The unpickler holds on to it until the whole model has loaded.
+        memory.clear()  # Free it now: the unpickler would keep it until the whole model has loaded.
     return copy.untyped_storage()
 
 

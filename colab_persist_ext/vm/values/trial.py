@@ -18,7 +18,7 @@ from colab_persist_ext.vm.values.folder import VariablesFolder
 from colab_persist_ext.vm.values.parts import by_path, texts_of
 from colab_persist_ext.vm.values.sharing import Loader
 
-_SECONDS = 3  # For one variable. One that takes longer may be merely large, and is given up.
+_SECONDS = 3  # For one variable. A slower one may be merely large, so it gets no verdict.
 _TOTAL_SECONDS = 10
 _WITH_EFFECT = (
     "os.remove",
@@ -37,11 +37,11 @@ _WITH_EFFECT = (
     "socket.",
     "sqlite3.connect",
 )
-_sound: set[str] = set()  # The records that have loaded.
+_sound: set[str] = set()  # The file names of the records that have passed a trial.
 
 
 def doubtful_variables(folder: Path, namespace: dict[str, Any]) -> dict[str, str]:
-    """The variables and parts that are seen to fail, and how. Silence proves nothing."""
+    """The variables and parts that fail a trial load, and why. The others may still fail."""
     store, doubts = VariablesFolder(folder), dict[str, str]()
     if (manifest := store.read_manifest()) is None:
         return {}
@@ -63,7 +63,8 @@ def doubtful_variables(folder: Path, namespace: dict[str, Any]) -> dict[str, str
 def _try(loader: Loader, numbers: dict[str, int], deadline: float) -> Iterator[dict[str, str]]:
     """A verdict for each variable, up to the first that ends the process or takes too long."""
     outlet, inlet = os.pipe()
-    with warnings.catch_warnings(action="ignore"):  # Of other threads, for which there is a limit.
+    # Python warns of a fork with threads. If the child hangs for that, the timeout ends it.
+    with warnings.catch_warnings(action="ignore"):
         child = os.fork()
     if not child:
         _load_all(loader, numbers, inlet)

@@ -11,7 +11,7 @@ from colab_persist_ext.errors import StoreError
 
 
 class AccessLapsedError(StoreError):
-    """There is no good token now. There will be again once a client renews it."""
+    """The Drive token is missing or expired, until a client renews it."""
 
     def __init__(self, cause: str) -> None:
         renewal = remedy("Run {} on a computer that is signed in.", "status")
@@ -29,7 +29,7 @@ class DriveAccess:
     quota_project: str | None = None
 
     def write(self, path: str | os.PathLike[str]) -> None:
-        """Only this user can read the file, and no reader sees half of it."""
+        """Write the token atomically, to a file that only this user can read."""
         target = Path(path)
         target.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         write_atomically(target, json.dumps(asdict(self)))

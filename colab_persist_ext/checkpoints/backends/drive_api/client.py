@@ -22,7 +22,8 @@ T = TypeVar("T")
 
 FILES = "/drive/v3/files"
 _TIMEOUTS = (20, 120)
-# Outcomes, not failures: an upload goes on, our own id is already taken, a range is past the end.
+# These are not failures: 308 is an unfinished upload, 409 a repeat of our own create, and 416 a
+# range past the end.
 _EXPECTED = (308, 409, 416)
 
 
@@ -63,14 +64,14 @@ class Client:
         return condition()
 
     def request(self, method: str, path: str, **options: Any) -> requests.Response:
-        """Only for requests that are safe to repeat."""
+        """Send a request, with retries. It must be safe to repeat."""
         return self.retry(lambda: self.send(method, path, **options))
 
     def get(self, path: str, **params: str | int | None) -> dict[str, Any]:
         return self.retry(lambda: document(self.send("GET", path, params=params)))
 
     def send(self, method: str, path: str, **options: Any) -> requests.Response:
-        """One try, and a second if the token was renewed meanwhile."""
+        """Send a request once, and again after a 401 in case the token has just been renewed."""
         for _ in range(2):
             access = self._access()
             if access.expires_at <= time.time():

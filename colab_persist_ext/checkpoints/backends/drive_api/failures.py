@@ -26,7 +26,7 @@ def without_session_id(text: str) -> str:
 
 
 def explain(response: requests.Response, access: DriveAccess) -> StoreError:
-    """Drive's own message is left out, since it can repeat a session's secret address."""
+    """The error for a refusal. Drive's message is left out, as it can hold a secret address."""
     status, reason = response.status_code, _reason(response)
     answer = f"Drive answered {status} {reason}".strip()
     if status == 429 or reason in _RATE_LIMITS:

@@ -13,7 +13,7 @@ from colab_persist_ext.checkpoints.backends.drive_api.failures import NotFoundEr
 from colab_persist_ext.checkpoints.backends.drive_api.uploads import FIELDS, upload
 from colab_persist_ext.errors import StoreError
 
-# Not the mount's `colab-persist`: this API cannot see that folder, and would make a twin of it.
+# Not the mount's `colab-persist`: this API cannot see that folder, and would make a second one.
 TOP_FOLDER = "colab-persist-api"
 _FOLDER_TYPE = "application/vnd.google-apps.folder"
 
@@ -32,7 +32,7 @@ class File:
         return cls(resource["id"], resource["name"], int(resource.get("size", 0)), *hashes)
 
     def holds(self, source: BinaryIO) -> bool:
-        """By Drive's own size and hash. It does not always have a SHA-256."""
+        """Whether Drive's size and hash match `source`. Where Drive has no SHA-256, MD5 is used."""
         if source.seek(0, os.SEEK_END) != self.size:
             return False
         source.seek(0)
@@ -43,8 +43,11 @@ class File:
 
 
 class Folder:
-    """The folder at `path` below the top folder. Racing clients make twins of it, so reads cover
-    all twins. A write returns only once listings show it, so the next reader finds it too."""
+    """The folder at `path` below the top folder.
+
+    Racing clients can make several folders of one name, its twins, so reads cover them all. A write
+    returns only once listings show it, so that the next reader finds it too.
+    """
 
     def __init__(self, client: Client, path: Sequence[str]) -> None:
         self._client = client

@@ -28,12 +28,12 @@ class DriveApiStore:
         """Prove, without writing, that Drive accepts the token and has room."""
         if self.free_space() == 0:
             raise StoreError(FULL)
-        # Drive tells its quota to tokens that may not touch any file.
+        # Also list files, since even a token with no access to files can read the quota.
         Folder(self._client, ()).files()
 
     def list(self, folder: str) -> dict[str, int]:
         project = folder.partition("/")[0]
-        # Of twins, the largest comes last and wins: a write that fails can only fall short.
+        # Of files with one name, the largest wins, since a failed write can only be too short.
         files = sorted(self._folder(project).files(), key=_rank)
         found = {f"{project}/{file.name}": file for file in files}
         self._known.update(found)

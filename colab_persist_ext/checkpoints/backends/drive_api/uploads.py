@@ -1,4 +1,4 @@
-"""Sends one file's bytes. Its id is chosen beforehand, so that no repeat can make a twin."""
+"""Uploads one file. Its id is chosen beforehand, so that a retry cannot make a duplicate."""
 
 import json
 import os
@@ -25,7 +25,7 @@ def upload(
     size: int,
     advance: Callable[[int], None],
 ) -> dict[str, Any]:
-    """Drive's description of the new file."""
+    """Upload `source`, and return Drive's description of the new file."""
     if size > _MULTIPART_BYTES:
         response = _Resumable(client, metadata, source, size, advance).run()
     else:
@@ -64,14 +64,14 @@ class _Resumable:
     _furthest: int = 0
 
     def run(self) -> requests.Response:
-        # Only new ground renews the attempts, so sessions that keep expiring end in an error.
+        # Retries start afresh only after progress, so sessions that keep expiring end in an error.
         while (response := self.client.retry(self._send_more)) is None:
             pass
         self.advance(self.size - self._furthest)
         return response
 
     def _send_more(self) -> requests.Response | None:
-        """Drive's last reply, or None as soon as it holds more of the file than ever before."""
+        """Drive's final reply, or None as soon as Drive holds more of the file than ever before."""
         if self._session is None:
             if (response := self._open_session()).status_code == 409:
                 return response

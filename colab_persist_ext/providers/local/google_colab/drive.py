@@ -8,7 +8,7 @@ from pathlib import Path
 _DISK = Path(sys.prefix).parent
 _DRIVE = _DISK / "root" / "content" / "drive"
 
-# On Colab, a project's kernel always finds it mounted.
+# On Colab a project's kernel always finds Drive mounted, so link it on import.
 with suppress(FileExistsError):
     _DRIVE.symlink_to(_DISK.parents[1] / "drive")
 

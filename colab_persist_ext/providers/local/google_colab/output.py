@@ -8,7 +8,7 @@ def clear(wait: bool = False) -> None:
 
 
 def enable_custom_widget_manager() -> None:
-    """Jupyter needs none."""
+    """Does nothing, since Jupyter shows custom widgets by itself."""
 
 
 def eval_js(script: str, ignore_result: bool = False, timeout_sec: float | None = None) -> None:
