@@ -28,10 +28,10 @@ from colab_persist_ext.checkpoints.restoring.staging import StagingFolder, requi
 from colab_persist_ext.checkpoints.saving.cache import Baseline, Cache, View
 from colab_persist_ext.checkpoints.saving.draft import Draft
 from colab_persist_ext.checkpoints.saving.exclusions import Exclusions
+from colab_persist_ext.checkpoints.saving.file_reader import GrowthWatch
 from colab_persist_ext.checkpoints.saving.save import PacksLostError, SaveRun
 from colab_persist_ext.checkpoints.saving.scan import TICK_NS, Scan, has_settled, scan
 from colab_persist_ext.checkpoints.saving.secrecy import SecretSearch
-from colab_persist_ext.checkpoints.saving.stability import GrowthWatch
 from colab_persist_ext.errors import InvalidRequestError
 from colab_persist_ext.events import Listener, Notice, ignore
 

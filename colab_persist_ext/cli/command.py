@@ -1,11 +1,9 @@
 """What a command is: a function, with its name and its flags."""
 
-from __future__ import annotations
-
 from argparse import Namespace
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeAlias
 
 from colab_persist_ext.cli.terminal import Answer, Terminal
 from colab_persist_ext.presentation.flags import Flags
@@ -13,7 +11,8 @@ from colab_persist_ext.presentation.flags import Flags
 if TYPE_CHECKING:
     from colab_persist_ext.manager.session import SessionManager
 
-Function = Callable[[Namespace, "SessionManager", Terminal], Answer]
+Manager: TypeAlias = "SessionManager"  # Only named, since it is slow to import.
+Function = Callable[[Namespace, Manager, Terminal], Answer]
 
 
 @dataclass(frozen=True)

@@ -1,12 +1,9 @@
 """The commands for datasets that are larger than a runtime's disk."""
 
-from __future__ import annotations
-
 from argparse import Namespace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from colab_persist_ext.cli.command import command
+from colab_persist_ext.cli.command import Manager, command
 from colab_persist_ext.cli.terminal import Answer, Terminal
 from colab_persist_ext.datasets import load_manifest, plan, write_manifest
 from colab_persist_ext.errors import ColabPersistError, InvalidRequestError
@@ -15,12 +12,9 @@ from colab_persist_ext.presentation import flags
 from colab_persist_ext.presentation.flags import Flag
 from colab_persist_ext.presentation.text import plan_text
 
-if TYPE_CHECKING:
-    from colab_persist_ext.manager.session import SessionManager
-
 
 @command("dataset-plan", flags.PLAN)
-def dataset_plan(options: Namespace, manager: SessionManager, terminal: Terminal) -> Answer:
+def dataset_plan(options: Namespace, manager: Manager, terminal: Terminal) -> Answer:
     """Size up a dataset from its manifest alone."""
     found = plan(options.manifest, options.cache_gib, options.reserve_gib)
     return Answer(found, plan_text(found))
@@ -33,7 +27,7 @@ def dataset_plan(options: Namespace, manager: SessionManager, terminal: Terminal
     Flag("--name", help="default: the folder's"),
     Flag("--version", default="1"),
 )
-def dataset_manifest(options: Namespace, manager: SessionManager, terminal: Terminal) -> Answer:
+def dataset_manifest(options: Namespace, manager: Manager, terminal: Terminal) -> Answer:
     """Hash the files in a folder into a manifest."""
     name = options.folder.expanduser().resolve().name if options.name is None else options.name
     output = options.output or Path(f"{name}.json")
@@ -55,7 +49,7 @@ def dataset_manifest(options: Namespace, manager: SessionManager, terminal: Term
     Flag("folder", metavar="DIR", type=Path),
     Flag("--name", help="default: the manifest's"),
 )
-def dataset_upload(options: Namespace, manager: SessionManager, terminal: Terminal) -> Answer:
+def dataset_upload(options: Namespace, manager: Manager, terminal: Terminal) -> Answer:
     """Upload a dataset's shards to Drive, for the drive-api store."""
     root = manager.upload_dataset(
         options.manifest, options.folder, options.name, listener=terminal.listen

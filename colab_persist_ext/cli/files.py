@@ -1,24 +1,19 @@
 """The commands that list and copy a project's files."""
 
-from __future__ import annotations
-
 import os
 from argparse import Namespace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from colab_persist_ext.cli.command import command
+from colab_persist_ext.cli.command import Manager, command
 from colab_persist_ext.cli.terminal import Answer, Terminal
 from colab_persist_ext.presentation import flags
 from colab_persist_ext.presentation.flags import Flag
 from colab_persist_ext.presentation.tables import files_table
 
-if TYPE_CHECKING:
-    from colab_persist_ext.manager.session import SessionManager
-
 
 @command("ls", flags.LS)
-def ls(options: Namespace, manager: SessionManager, terminal: Terminal) -> Answer:
+def ls(options: Namespace, manager: Manager, terminal: Terminal) -> Answer:
     """List a project's files: on its runtime, or else in its newest checkpoint."""
     listing = manager.files(
         options.path, at=options.at, listener=terminal.listen, **_where(options)
@@ -27,7 +22,7 @@ def ls(options: Namespace, manager: SessionManager, terminal: Terminal) -> Answe
 
 
 @command("get", flags.GET)
-def get(options: Namespace, manager: SessionManager, terminal: Terminal) -> Answer:
+def get(options: Namespace, manager: Manager, terminal: Terminal) -> Answer:
     """Copy files out of the workspace, or out of its newest checkpoint."""
     copied = manager.get(
         options.remote,
@@ -43,7 +38,7 @@ def get(options: Namespace, manager: SessionManager, terminal: Terminal) -> Answ
 @command(
     "put", flags.PUT, Flag("paths", metavar="PATH", nargs="+"), usage="[options] LOCAL... [REMOTE]"
 )
-def put(options: Namespace, manager: SessionManager, terminal: Terminal) -> Answer:
+def put(options: Namespace, manager: Manager, terminal: Terminal) -> Answer:
     """Copy files into the workspace of a running runtime."""
     *paths, last = options.paths
     # If the last path is a local file, a shell has expanded a glob, and there is no REMOTE.

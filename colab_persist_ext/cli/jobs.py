@@ -1,12 +1,9 @@
 """The commands that run scripts and look after jobs."""
 
-from __future__ import annotations
-
 from argparse import Namespace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from colab_persist_ext.cli.command import command
+from colab_persist_ext.cli.command import Manager, command
 from colab_persist_ext.cli.terminal import Answer, Terminal
 from colab_persist_ext.errors import InvalidRequestError
 from colab_persist_ext.manager.results import Caller, Job
@@ -24,9 +21,6 @@ from colab_persist_ext.presentation.tables import jobs_table, trials_table
 from colab_persist_ext.presentation.text import job_text, log_text, sweep_notes
 from colab_persist_ext.protocol.records import ACTIVE
 
-if TYPE_CHECKING:
-    from colab_persist_ext.manager.session import SessionManager
-
 _EXIT_CODES = {"timed_out": 124, "cancelled": 130}  # The codes of `timeout` and of Ctrl-C.
 
 
@@ -40,7 +34,7 @@ _EXIT_CODES = {"timed_out": 124, "cancelled": 130}  # The codes of `timeout` and
     usage="[options] SCRIPT [-- ARGS]",
     takes_arguments=True,
 )
-def run(options: Namespace, manager: SessionManager, terminal: Terminal) -> Answer:
+def run(options: Namespace, manager: Manager, terminal: Terminal) -> Answer:
     """Run a script or a notebook as a job, then save and release the runtime."""
     started = manager.run_script(
         options.script,
@@ -71,7 +65,7 @@ def run(options: Namespace, manager: SessionManager, terminal: Terminal) -> Answ
 @command(
     "sweep", flags.SWEEP, usage="--grid K=V1,V2 [options] SCRIPT [-- ARGS]", takes_arguments=True
 )
-def sweep(options: Namespace, manager: SessionManager, terminal: Terminal) -> Answer:
+def sweep(options: Namespace, manager: Manager, terminal: Terminal) -> Answer:
     """Run a script or a notebook once for each combination, then save and release."""
     done = manager.sweep(
         options.script,
@@ -90,7 +84,7 @@ def sweep(options: Namespace, manager: SessionManager, terminal: Terminal) -> An
 
 
 @command("job", flags.JOB, OneOf(flags.FOLLOW, flags.CANCEL))
-def job(options: Namespace, manager: SessionManager, terminal: Terminal) -> Answer:
+def job(options: Namespace, manager: Manager, terminal: Terminal) -> Answer:
     """List jobs, or show, follow or cancel one."""
     if options.id is None:
         if options.follow or options.cancel:

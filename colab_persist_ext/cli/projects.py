@@ -1,13 +1,10 @@
 """The commands for whole projects, and for what they have cost."""
 
-from __future__ import annotations
-
 import sys
 from argparse import Namespace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from colab_persist_ext.cli.command import command
+from colab_persist_ext.cli.command import Manager, command
 from colab_persist_ext.cli.terminal import Answer, Terminal
 from colab_persist_ext.errors import InvalidRequestError
 from colab_persist_ext.manager.arguments import parse_duration
@@ -15,12 +12,9 @@ from colab_persist_ext.presentation import flags
 from colab_persist_ext.presentation.flags import Flag, switch
 from colab_persist_ext.presentation.tables import projects_table, spending_table
 
-if TYPE_CHECKING:
-    from colab_persist_ext.manager.session import SessionManager
-
 
 @command("projects")
-def projects(options: Namespace, manager: SessionManager, terminal: Terminal) -> Answer:
+def projects(options: Namespace, manager: Manager, terminal: Terminal) -> Answer:
     """List projects, or copy, remove or import one."""
     found = manager.projects(listener=terminal.listen)
     return Answer(found, projects_table(found).text)
@@ -32,7 +26,7 @@ def projects(options: Namespace, manager: SessionManager, terminal: Terminal) ->
     Flag("name", metavar="B"),
     Flag("--at", metavar="ID", default="latest", help="default: the newest"),
 )
-def projects_copy(options: Namespace, manager: SessionManager, terminal: Terminal) -> Answer:
+def projects_copy(options: Namespace, manager: Manager, terminal: Terminal) -> Answer:
     """Start project B from a checkpoint of project A, with its variables."""
     return Answer(
         manager.copy_project(options.source, options.name, at=options.at, listener=terminal.report)
@@ -40,7 +34,7 @@ def projects_copy(options: Namespace, manager: SessionManager, terminal: Termina
 
 
 @command("projects remove", Flag("name", metavar="A"), switch("--yes", "do not ask"))
-def projects_remove(options: Namespace, manager: SessionManager, terminal: Terminal) -> Answer:
+def projects_remove(options: Namespace, manager: Manager, terminal: Terminal) -> Answer:
     """Delete every checkpoint of a project."""
     if not options.yes:
         if not sys.stdin.isatty():
@@ -52,7 +46,7 @@ def projects_remove(options: Namespace, manager: SessionManager, terminal: Termi
 
 
 @command("projects import", flags.PROJECT, Flag("folder", metavar="DIR", type=Path))
-def projects_import(options: Namespace, manager: SessionManager, terminal: Terminal) -> Answer:
+def projects_import(options: Namespace, manager: Manager, terminal: Terminal) -> Answer:
     """Make checkpoints of the archives of the older colab-persist."""
     done = manager.import_projects(
         options.folder, project=options.project, listener=terminal.report
@@ -61,7 +55,7 @@ def projects_import(options: Namespace, manager: SessionManager, terminal: Termi
 
 
 @command("usage", flags.USAGE)
-def usage(options: Namespace, manager: SessionManager, terminal: Terminal) -> Answer:
+def usage(options: Namespace, manager: Manager, terminal: Terminal) -> Answer:
     """Show time and units by day, project and hardware."""
     spending = manager.spending(parse_duration(options.since))
     return Answer(spending, spending_table(spending).text)

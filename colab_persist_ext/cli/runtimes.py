@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from colab_persist_ext.cli.command import command
+from colab_persist_ext.cli.command import Manager, command
 from colab_persist_ext.cli.terminal import Answer, Terminal
 from colab_persist_ext.errors import InvalidRequestError
 from colab_persist_ext.manager.results import Checkpoint
@@ -25,13 +25,12 @@ from colab_persist_ext.stores import storage_type
 
 if TYPE_CHECKING:
     from colab_persist_ext.manager.folder_manager import FolderManager
-    from colab_persist_ext.manager.session import SessionManager
 
 _STORE = Flag("--store", metavar="FOLDER", help="use this store, and no runtime")
 
 
 @command("start", flags.START)
-def start(options: Namespace, manager: SessionManager, terminal: Terminal) -> Answer:
+def start(options: Namespace, manager: Manager, terminal: Terminal) -> Answer:
     """Start a runtime, or reuse the running one."""
     wanted = hardware_of(options, manager.accelerator)
     hardware = manager.start(
@@ -42,14 +41,14 @@ def start(options: Namespace, manager: SessionManager, terminal: Terminal) -> An
 
 
 @command("status", flags.PROJECT)
-def status(options: Namespace, manager: SessionManager, terminal: Terminal) -> Answer:
+def status(options: Namespace, manager: Manager, terminal: Terminal) -> Answer:
     """Show runtimes, jobs and the last checkpoint."""
     found = manager.status(project=options.project, listener=terminal.listen)
     return Answer(found, status_text(worded(found, for_terminal)))
 
 
 @command("mount", flags.RUNTIME)
-def mount(options: Namespace, manager: SessionManager, terminal: Terminal) -> Answer:
+def mount(options: Namespace, manager: Manager, terminal: Terminal) -> Answer:
     """Give a running runtime consent for Drive, and mount it."""
     store = manager.mount(runtime=options.runtime, listener=terminal.listen)
     mounted = storage_type(store).needs_mount
@@ -58,7 +57,7 @@ def mount(options: Namespace, manager: SessionManager, terminal: Terminal) -> An
 
 
 @command("restart", flags.RESTART)
-def restart(options: Namespace, manager: SessionManager, terminal: Terminal) -> Answer:
+def restart(options: Namespace, manager: Manager, terminal: Terminal) -> Answer:
     """Give a project a new kernel, with its variables."""
     manager.restart(
         project=options.project,
@@ -70,7 +69,7 @@ def restart(options: Namespace, manager: SessionManager, terminal: Terminal) -> 
 
 
 @command("stop", flags.STOP)
-def stop(options: Namespace, manager: SessionManager, terminal: Terminal) -> Answer:
+def stop(options: Namespace, manager: Manager, terminal: Terminal) -> Answer:
     """Save, release the runtime, and verify that it is gone."""
     done = manager.stop(runtime=options.runtime, discard=options.discard, listener=terminal.report)
     return Answer(done, exit_code=int(done.has_failed))
@@ -83,7 +82,7 @@ def stop(options: Namespace, manager: SessionManager, terminal: Terminal) -> Ans
     Flag("--from", dest="folder", metavar="DIR", type=Path, help="a local folder"),
     _STORE,
 )
-def save(options: Namespace, manager: SessionManager, terminal: Terminal) -> Answer:
+def save(options: Namespace, manager: Manager, terminal: Terminal) -> Answer:
     """Make a durable checkpoint of a runtime's projects, or of a local folder."""
     if options.folder is not None or options.store is not None:
         raise InvalidRequestError("To save a local folder, give both --from and --store.")
@@ -91,7 +90,7 @@ def save(options: Namespace, manager: SessionManager, terminal: Terminal) -> Ans
 
 
 @command("checkpoints", flags.CHECKPOINTS, _STORE)
-def checkpoints(options: Namespace, manager: SessionManager, terminal: Terminal) -> Answer:
+def checkpoints(options: Namespace, manager: Manager, terminal: Terminal) -> Answer:
     """List a project's checkpoints, newest first."""
     history = manager.checkpoints(
         project=options.project,
@@ -106,7 +105,7 @@ def checkpoints(options: Namespace, manager: SessionManager, terminal: Terminal)
 
 
 @command("restore", flags.RESTORE, OneOf(flags.TO, flags.REPLACE), _STORE)
-def restore(options: Namespace, manager: SessionManager, terminal: Terminal) -> Answer:
+def restore(options: Namespace, manager: Manager, terminal: Terminal) -> Answer:
     """Restore a checkpoint into a running runtime's workspace, or into a local folder."""
     restored = manager.restore(
         options.snapshot,

@@ -1,13 +1,10 @@
 """The commands that sign in, check the set-up, install the Jupyter kernel, and serve agents."""
 
-from __future__ import annotations
-
 import getpass
 import sys
 from argparse import Namespace
-from typing import TYPE_CHECKING
 
-from colab_persist_ext.cli.command import command
+from colab_persist_ext.cli.command import Manager, command
 from colab_persist_ext.cli.terminal import Answer, Terminal
 from colab_persist_ext.errors import InvalidRequestError, SignInError
 from colab_persist_ext.manager.arguments import check_name
@@ -21,12 +18,9 @@ from colab_persist_ext.presentation.flags import (
 from colab_persist_ext.presentation.remedies import for_terminal
 from colab_persist_ext.providers.hardware import Hardware
 
-if TYPE_CHECKING:
-    from colab_persist_ext.manager.session import SessionManager
-
 
 @command("login", flags.LOGIN, has_json=False)
-def login(options: Namespace, manager: SessionManager, terminal: Terminal) -> Answer:
+def login(options: Namespace, manager: Manager, terminal: Terminal) -> Answer:
     """Sign in to Google."""
 
     def ask(prompt: str) -> str:
@@ -55,7 +49,7 @@ def login(options: Namespace, manager: SessionManager, terminal: Terminal) -> An
         help="with --live, see if a job keeps its runtime this long with no client (default: 45)",
     ),
 )
-def doctor(options: Namespace, manager: SessionManager, terminal: Terminal) -> Answer:
+def doctor(options: Namespace, manager: Manager, terminal: Terminal) -> Answer:
     """Check the set-up. Only --live spends anything."""
     checks = manager.doctor(
         live=options.live,
@@ -73,7 +67,7 @@ def doctor(options: Namespace, manager: SessionManager, terminal: Terminal) -> A
 
 
 @command("kernel install", flags.WORK)
-def kernel_install(options: Namespace, manager: SessionManager, terminal: Terminal) -> Answer:
+def kernel_install(options: Namespace, manager: Manager, terminal: Terminal) -> Answer:
     """Add a Jupyter kernel whose cells run on Colab."""
     from colab_persist_ext.kernel.spec import install_spec
 
@@ -94,7 +88,7 @@ def kernel_install(options: Namespace, manager: SessionManager, terminal: Termin
 
 
 @command("kernel remove", Flag("name", metavar="NAME"))
-def kernel_remove(options: Namespace, manager: SessionManager, terminal: Terminal) -> Answer:
+def kernel_remove(options: Namespace, manager: Manager, terminal: Terminal) -> Answer:
     """Remove a Jupyter kernel that `kernel install` added. Its projects stay."""
     from colab_persist_ext.kernel.spec import remove_spec
 
@@ -103,7 +97,7 @@ def kernel_remove(options: Namespace, manager: SessionManager, terminal: Termina
 
 
 @command("mcp", flags.MCP, has_json=False)
-def mcp(options: Namespace, manager: SessionManager, terminal: Terminal) -> Answer:
+def mcp(options: Namespace, manager: Manager, terminal: Terminal) -> Answer:
     """Serve agents over MCP, on stdin and stdout."""
     from colab_persist_ext.mcp_server.server import serve_stdio  # It takes a second to import.
 

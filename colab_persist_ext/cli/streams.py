@@ -1,7 +1,5 @@
 """The commands that reach into a running runtime: a shell, and a port."""
 
-from __future__ import annotations
-
 import os
 import signal
 import sys
@@ -10,19 +8,15 @@ import time
 from argparse import Namespace
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from typing import TYPE_CHECKING
 
 from colab_persist_ext.base.logs import logged
-from colab_persist_ext.cli.command import command
+from colab_persist_ext.cli.command import Manager, command
 from colab_persist_ext.cli.terminal import Answer, Terminal
 from colab_persist_ext.presentation import flags
 
-if TYPE_CHECKING:
-    from colab_persist_ext.manager.session import SessionManager
-
 
 @command("forward", flags.FORWARD, has_json=False)
-def forward(options: Namespace, manager: SessionManager, terminal: Terminal) -> Answer:
+def forward(options: Namespace, manager: Manager, terminal: Terminal) -> Answer:
     """Serve a runtime's port on this computer, until Ctrl-C."""
     served = manager.forward(options.port, runtime=options.runtime)
     with logged(KeyboardInterrupt):
@@ -41,7 +35,7 @@ def forward(options: Namespace, manager: SessionManager, terminal: Terminal) -> 
     has_json=False,
     takes_arguments=True,
 )
-def shell(options: Namespace, manager: SessionManager, terminal: Terminal) -> Answer:
+def shell(options: Namespace, manager: Manager, terminal: Terminal) -> Answer:
     """Open a terminal in the workspace, or run the command that follows --."""
     is_terminal = sys.platform != "win32" and sys.stdin.isatty() and sys.stdout.isatty()
     columns, rows = os.get_terminal_size() if is_terminal else (0, 0)

@@ -10,9 +10,16 @@ from functools import cached_property
 from pathlib import Path
 from typing import SupportsIndex, TypeAlias
 
+from colab_persist_ext.advice import remedy
 from colab_persist_ext.datasets import locks
 from colab_persist_ext.datasets.cache_folder import CacheFolder, NoRoomYetError
-from colab_persist_ext.datasets.manifest import ManifestLike, Shard, load_manifest
+from colab_persist_ext.datasets.manifest import (
+    Manifest,
+    ManifestLike,
+    Shard,
+    check_label,
+    load_manifest,
+)
 from colab_persist_ext.datasets.planning import (
     CACHE_GIB,
     GIB,
@@ -21,11 +28,16 @@ from colab_persist_ext.datasets.planning import (
     check_shards_fit,
 )
 from colab_persist_ext.datasets.prefetch import Prefetcher
-from colab_persist_ext.datasets.roots import Root, open_roots
-from colab_persist_ext.datasets.sources import verified_content
+from colab_persist_ext.datasets.sources import (
+    DRIVE_API_PREFIX,
+    FolderSource,
+    ShardSource,
+    verified_content,
+)
 from colab_persist_ext.errors import DatasetError, InvalidRequestError
 from colab_persist_ext.events import format_bytes, format_duration
 
+Root: TypeAlias = str | os.PathLike[str]
 ShardLike: TypeAlias = Shard | str | os.PathLike[str] | SupportsIndex
 
 _POLL_SECONDS = 0.05
@@ -60,7 +72,7 @@ class ShardCache:
         self._wait_seconds = check_amount("wait_seconds", wait_seconds)
         self.manifest = load_manifest(manifest)
         check_shards_fit(self.manifest, self.cache_bytes)
-        self._source, self._folder = open_roots(self.manifest, dataset_root, cache_root)
+        self._source, self._folder = _open_roots(self.manifest, dataset_root, cache_root)
         with self._explaining_disk_errors():
             self._files = CacheFolder(self._folder, self.cache_bytes, self.reserve_bytes)
 
@@ -172,3 +184,49 @@ class ShardCache:
                 f"Cannot use the cache folder {self._folder}: {error.strerror}. "
                 "Make a new ShardCache, with a cache_root on a local disk that has room."
             ) from error
+
+
+def _open_roots(
+    manifest: Manifest, dataset_root: Root | None, cache_root: Root | None
+) -> tuple[ShardSource, Path]:
+    """The source of the shards and the cache's folder, as given or from the environment."""
+    dataset = _given("dataset_root", dataset_root, "COLAB_DATASET_ROOT")
+    cache = _folder(_given("cache_root", cache_root, "COLAB_DATASET_CACHE"))
+    if dataset.startswith(DRIVE_API_PREFIX):
+        # Imported here so that only those who use the API pay for importing requests.
+        from colab_persist_ext.datasets.drive import DriveSource
+
+        name = check_label("name", dataset.removeprefix(DRIVE_API_PREFIX) or manifest.name)
+        access_file = os.environ.get("COLAB_DRIVE_ACCESS")
+        if not access_file:
+            raise InvalidRequestError(
+                f"The dataset root {dataset} needs COLAB_DRIVE_ACCESS, which is not set. "
+                "Run this on a runtime whose store is drive-api."
+            )
+        return DriveSource(name, Path(access_file)), cache
+    if "://" in dataset:
+        raise InvalidRequestError(
+            f"The dataset root {dataset} is an address.",
+            remedy("Give a folder, or drive-api:NAME for shards sent with {}.", "upload_dataset"),
+        )
+    source = _folder(dataset)
+    if cache.is_relative_to(source) or source.is_relative_to(cache):
+        raise InvalidRequestError(
+            f"The cache {cache} and the dataset root {source} overlap. "
+            "Give a cache_root outside the dataset root."
+        )
+    return FolderSource(source), cache
+
+
+def _given(parameter: str, value: Root | None, variable: str) -> str:
+    root = os.fspath(os.environ.get(variable, "") if value is None else value)
+    if not root:
+        raise InvalidRequestError(
+            f"There is no {parameter}. Pass one, or run this on a runtime, which sets {variable}."
+        )
+    return root
+
+
+def _folder(root: str) -> Path:
+    # Unlike Path.resolve, this never fails on a mount that is coming or going.
+    return Path(os.path.realpath(os.path.expanduser(root)))

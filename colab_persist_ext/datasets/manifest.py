@@ -1,19 +1,23 @@
-"""The list of a dataset's shards, and the rules that it must keep."""
+"""Reads and checks the list of a dataset's shards, however an editor or a shell saved its JSON."""
 
 import hashlib
 import json
 import os
 import re
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from colab_persist_ext.datasets.json_file import check_depth, read_json
+from colab_persist_ext.advice import remedy
 from colab_persist_ext.errors import InvalidRequestError
 
 SCHEMA = 1
 MAX_SHARDS = 1_000_000
+MAX_BYTES = 256 * 1024**2
+MAX_DEPTH = 32
+_TOO_DEEP = f"it is nested more than {MAX_DEPTH} levels deep. Remove the nested extra keys."
 _UNPRINTABLE = r"\x00-\x1f\x7f\ud800-\udfff"
 _LABEL = re.compile(f"[^{_UNPRINTABLE}]{{1,128}}")
 _SHA256 = re.compile(r"[0-9a-fA-F]{64}")
@@ -56,7 +60,7 @@ def load_manifest(source: ManifestLike) -> Manifest:
         source = as_document(source)
     path = Path(source).expanduser() if isinstance(source, str | os.PathLike) else None
     try:
-        return _parse(read_json(path) if path else source)
+        return _parse(_read_json(path) if path else source)
     except InvalidRequestError as error:
         subject = f"Manifest {path}" if path else "Manifest"
         raise InvalidRequestError(f"{subject}:", error) from None
@@ -109,7 +113,7 @@ def _parse(document: object) -> Manifest:
     if not isinstance(rows, list | tuple) or not rows:
         raise InvalidRequestError('"shards" must be a list, in [ ], of at least one shard.')
     check_shard_count(len(rows))
-    check_depth(document)
+    _check_depth(document)
     return Manifest(check_label("name", name), check_label("version", version), _shards(rows))
 
 
@@ -158,3 +162,75 @@ def _members(value: object, *keys: str) -> list[Any]:
     else:
         fault = "it is not a JSON object"
     raise InvalidRequestError(f"{fault}. It needs the keys {', '.join(keys)}.")
+
+
+def _read_json(path: Path) -> Any:
+    text = _decode(_read(path))
+    if not text.strip():
+        raise InvalidRequestError("it is empty.", remedy("Write one with {}.", "write_manifest"))
+    try:
+        return json.loads(text, object_pairs_hook=_without_duplicate_keys)
+    except json.JSONDecodeError as error:
+        raise InvalidRequestError(
+            f"broken JSON at line {error.lineno}, column {error.colno}: "
+            f"{error.msg.removesuffix(' at')}. Correct the file there."
+        ) from None
+    except RecursionError:
+        raise InvalidRequestError(_TOO_DEEP) from None
+    except InvalidRequestError:
+        raise
+    except ValueError:
+        raise InvalidRequestError("it holds a number thousands of digits long.") from None
+
+
+def _check_depth(value: object) -> None:
+    """Refuse deep nesting by a limit of our own, since Python's differs between versions."""
+    level: list[Any] = [value]
+    for _ in range(MAX_DEPTH + 1):
+        level = [item for item in level if isinstance(item, (dict, list))]
+        if not level:
+            return
+        level = [c for item in level for c in (item.values() if isinstance(item, dict) else item)]
+    raise InvalidRequestError(_TOO_DEEP)
+
+
+def _read(path: Path) -> bytes:
+    content = bytearray()
+    try:
+        with path.open("rb") as file:
+            # A pipe does not know its size, so count as well.
+            too_large = path.stat().st_size > MAX_BYTES
+            while not too_large and (block := file.read(1024**2)):
+                content += block
+                too_large = len(content) > MAX_BYTES
+    except OSError as error:
+        cause = "it is a folder" if path.is_dir() else error.strerror
+        raise InvalidRequestError(
+            f"cannot read it ({cause}).",
+            remedy("Give the path of a manifest file, or write one with {}.", "write_manifest"),
+        ) from None
+    if too_large:
+        raise InvalidRequestError("it is larger than 256 MiB. Split it into several manifests.")
+    return bytes(content)
+
+
+def _decode(content: bytes) -> str:
+    encoding = json.detect_encoding(content)
+    try:
+        # Some tools add a byte-order mark to a file that already has one.
+        return content.decode(encoding).lstrip("\ufeff")
+    except UnicodeDecodeError as error:
+        line = error.object[: error.start].decode(error.encoding, "replace").count("\n") + 1
+        raise InvalidRequestError(
+            f"line {line} is not {encoding.upper().removesuffix('-SIG')} text. "
+            "Save the file as UTF-8."
+        ) from None
+
+
+def _without_duplicate_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    members = dict(pairs)
+    if len(members) < len(pairs):
+        [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
+        owner = f"shard {members['path']!r:.200}" if "path" in members else "it"
+        raise InvalidRequestError(f"{owner} has the duplicate key {key!r:.80}. Keep one of them.")
+    return members

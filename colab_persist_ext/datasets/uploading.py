@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from colab_persist_ext.datasets.hashing import existing_folder
 from colab_persist_ext.datasets.manifest import ManifestLike, check_label, load_manifest
-from colab_persist_ext.datasets.roots import DRIVE_API_PREFIX
+from colab_persist_ext.datasets.sources import DRIVE_API_PREFIX
 from colab_persist_ext.events import Listener, ignore
 
 if TYPE_CHECKING:

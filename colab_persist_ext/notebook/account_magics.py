@@ -5,10 +5,9 @@ from argparse import Namespace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from IPython.core.magic import line_magic, magics_class
+from IPython.core.magic import magics_class
 
 from colab_persist_ext.errors import InvalidRequestError, SignInError
-from colab_persist_ext.notebook.arguments import Parser
 from colab_persist_ext.notebook.base import ManagerMagics, magic
 from colab_persist_ext.notebook.view import CellView
 from colab_persist_ext.presentation import flags, style
@@ -22,8 +21,7 @@ if TYPE_CHECKING:
 class AccountMagics(ManagerMagics):
     _server: "HttpServer | None" = None
 
-    @line_magic
-    @magic(Parser("%colab_login", flags.LOGIN))
+    @magic(flags.LOGIN)
     def colab_login(self, options: Namespace, view: CellView) -> None:
         """Sign in to Google: open the link that appears, and paste back the code."""
         self.manager.login(
@@ -36,8 +34,7 @@ class AccountMagics(ManagerMagics):
                 raise SignInError(sign_in.detail)
             view.say(f"Using {sign_in.source}. {sign_in.detail}", style.GOOD)
 
-    @line_magic
-    @magic(Parser("%colab_mcp", flags.MCP, switch("--stop", "stop serving")))
+    @magic(flags.MCP, switch("--stop", "stop serving"))
     def colab_mcp(self, options: Namespace, view: CellView) -> None:
         """Serve this notebook's manager to agents, over HTTP on loopback."""
         from colab_persist_ext.mcp_server.http import serve

@@ -6,13 +6,14 @@ from collections.abc import Callable
 from typing import Any
 
 from IPython.core.error import UsageError
-from IPython.core.magic import Magics, no_var_expand
+from IPython.core.magic import Magics, line_cell_magic, line_magic, no_var_expand
 
 from colab_persist_ext.errors import ColabPersistError, InvalidRequestError, RemoteError
 from colab_persist_ext.manager.session import SessionManager
 from colab_persist_ext.notebook.arguments import Parser, split
 from colab_persist_ext.notebook.context import NotebookContext
 from colab_persist_ext.notebook.view import CellView
+from colab_persist_ext.presentation.flags import Flags
 from colab_persist_ext.presentation.remedies import for_notebook
 
 
@@ -25,14 +26,21 @@ class ManagerMagics(Magics):
 
 
 def magic(
-    parser: Parser, takes_defaults: bool = True
+    *flags: Flags,
+    has_cell: bool = False,
+    takes_defaults: bool = True,
+    takes_arguments: bool = False,
 ) -> Callable[[Callable[..., None]], Callable[..., None]]:
-    """Wrap a magic so that it gets parsed options and a view, and shows its usage under `?`.
+    """Make a method a magic, which gets parsed options and a view, and shows its usage under `?`.
 
-    With `takes_defaults`, options that the line leaves out come from %colab_use and its like.
+    With `takes_defaults`, options that the line leaves out come from %colab_use and its like. With
+    `takes_arguments`, whatever follows `--` arrives unparsed, as `options.arguments`.
     """
 
     def decorate(method: Callable[..., None]) -> Callable[..., None]:
+        name = ("%%" if has_cell else "%") + method.__name__
+        parser = Parser(name, *flags, takes_arguments=takes_arguments)
+
         @functools.wraps(method)
         def run(self: ManagerMagics, line: str, *cell: str | None) -> None:
             is_automatic = False
@@ -60,6 +68,6 @@ def magic(
         run.__doc__ = f"{inspect.getdoc(method)}\n\n{parser.format_help()}"
         del run.__wrapped__
         run.parser = parser  # type: ignore[attr-defined]
-        return no_var_expand(run)
+        return (line_cell_magic if has_cell else line_magic)(no_var_expand(run))
 
     return decorate

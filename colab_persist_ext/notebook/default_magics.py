@@ -3,10 +3,9 @@
 from argparse import Namespace
 from typing import Any
 
-from IPython.core.magic import line_magic, magics_class
+from IPython.core.magic import magics_class
 
 from colab_persist_ext.manager.session import SessionManager
-from colab_persist_ext.notebook.arguments import Parser
 from colab_persist_ext.notebook.base import ManagerMagics, magic
 from colab_persist_ext.notebook.context import NotebookContext
 from colab_persist_ext.notebook.routing import CellRouter
@@ -26,8 +25,7 @@ class DefaultMagics(ManagerMagics):
         super().__init__(shell, manager, context)
         self._router = router
 
-    @line_magic
-    @magic(Parser("%colab_use", DEFAULTS), takes_defaults=False)
+    @magic(DEFAULTS, takes_defaults=False)
     def colab_use(self, options: Namespace, view: CellView) -> None:
         """Set the defaults of this notebook's later magics, in place of those that it set before.
 
@@ -36,8 +34,7 @@ class DefaultMagics(ManagerMagics):
         self.context.choose("use", options)
         view.say(f"Later magics use {self._describe()}.")
 
-    @line_magic
-    @magic(Parser("%colab_auto", DEFAULTS, _OFF), takes_defaults=False)
+    @magic(DEFAULTS, _OFF, takes_defaults=False)
     def colab_auto(self, options: Namespace, view: CellView) -> None:
         """Run every later cell on the runtime, in /content, but for those that start with %%local.
 

@@ -2,10 +2,9 @@
 
 from argparse import Namespace
 
-from IPython.core.magic import line_magic, magics_class
+from IPython.core.magic import magics_class
 
 from colab_persist_ext.manager.arguments import is_notebook, parse_duration
-from colab_persist_ext.notebook.arguments import Parser
 from colab_persist_ext.notebook.base import ManagerMagics, magic
 from colab_persist_ext.notebook.view import CellView
 from colab_persist_ext.presentation import flags, style
@@ -23,21 +22,18 @@ _ROWS = Flag("-o", dest="rows", metavar="NAME", help="a variable for rows that m
 
 @magics_class
 class ProjectMagics(ManagerMagics):
-    @line_magic
-    @magic(Parser("%colab_projects"))
+    @magic()
     def colab_projects(self, options: Namespace, view: CellView) -> None:
         """List your projects. colab-persist projects copies, removes and imports them."""
         view.show(projects_table(self.manager.projects(listener=view)))
 
-    @line_magic
-    @magic(Parser("%colab_usage", flags.USAGE))
+    @magic(flags.USAGE)
     def colab_usage(self, options: Namespace, view: CellView) -> None:
         """Show time and units by day, project and hardware."""
         spending = self.manager.spending(parse_duration(options.since))
         view.show(spending_table(spending), above=spending_chart(spending))
 
-    @line_magic
-    @magic(Parser("%colab_sweep", flags.SWEEP, _ROWS, takes_arguments=True))
+    @magic(flags.SWEEP, _ROWS, takes_arguments=True)
     def colab_sweep(self, options: Namespace, view: CellView) -> None:
         """Run a script or a notebook once for each combination, then save and release.
 

@@ -11,7 +11,6 @@ from typing import Any
 
 from IPython.core.magic import (
     line_cell_magic,
-    line_magic,
     magics_class,
     needs_local_scope,
     no_var_expand,
@@ -22,7 +21,6 @@ from colab_persist_ext.events import Output
 from colab_persist_ext.manager.arguments import is_notebook
 from colab_persist_ext.manager.results import Job
 from colab_persist_ext.manager.session import SessionManager
-from colab_persist_ext.notebook.arguments import Parser
 from colab_persist_ext.notebook.base import ManagerMagics, magic
 from colab_persist_ext.notebook.context import NotebookContext
 from colab_persist_ext.notebook.outputs import framed
@@ -35,8 +33,7 @@ from colab_persist_ext.presentation.remedies import for_notebook, worded
 from colab_persist_ext.presentation.tables import jobs_table
 from colab_persist_ext.presentation.text import job_text, log_text, setup_text
 
-_RUN = Parser(
-    "%%colab_run",
+_RUN = (
     flags.RUN,
     name_list("-i", dest="inputs", help="variables to send"),
     name_list("-o", dest="outputs", help="variables to fetch, or a notebook's executed copy"),
@@ -44,10 +41,6 @@ _RUN = Parser(
     Flag("script", nargs="?", metavar="SCRIPT", help="with %%colab_run; its arguments follow --"),
     Flag("--first-line", type=int, default=2, help=SUPPRESS),  # `CellRouter` adds these two.
     switch("--automatic", SUPPRESS),
-    takes_arguments=True,
-)
-_SETUP = Parser(
-    "%%colab_setup", flags.WORK, switch("--remove", "take this cell out of the project's setup")
 )
 
 
@@ -59,8 +52,7 @@ class RunMagics(ManagerMagics):
         self._failed: Namespace | None = None  # The options of the last cell that raised.
         self._relays: dict[tuple[str, str], WidgetRelay] = {}
 
-    @line_cell_magic
-    @magic(_RUN)
+    @magic(_RUN, has_cell=True, takes_arguments=True)
     def colab_run(self, options: Namespace, view: CellView, cell: str | None = None) -> None:
         """Run a cell in the project's remote kernel, or a script or a notebook as a job.
 
@@ -118,8 +110,9 @@ class RunMagics(ManagerMagics):
         else:
             _announce(self.manager.detach_cell(cell, **common), view)
 
-    @line_cell_magic
-    @magic(_SETUP)
+    @magic(
+        flags.WORK, switch("--remove", "take this cell out of the project's setup"), has_cell=True
+    )
     def colab_setup(self, options: Namespace, view: CellView, cell: str | None = None) -> None:
         """Run a cell now, and in each new kernel of the project before its variables come back.
 
@@ -149,8 +142,7 @@ class RunMagics(ManagerMagics):
         except RemoteError as error:
             raise _as_if_local(error, {}) from None
 
-    @line_magic
-    @magic(Parser("%colab_job", flags.JOB, flags.FOLLOW, flags.CANCEL))
+    @magic(flags.JOB, flags.FOLLOW, flags.CANCEL)
     def colab_job(self, options: Namespace, view: CellView) -> None:
         """List jobs and recent cells, or show, follow or cancel one. `last` is the newest.
 

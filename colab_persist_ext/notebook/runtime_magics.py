@@ -2,11 +2,10 @@
 
 from argparse import Namespace
 
-from IPython.core.magic import line_magic, magics_class
+from IPython.core.magic import magics_class
 
 from colab_persist_ext.errors import InvalidRequestError
 from colab_persist_ext.events import Event, Output, Receipt
-from colab_persist_ext.notebook.arguments import Parser
 from colab_persist_ext.notebook.base import ManagerMagics, magic
 from colab_persist_ext.notebook.dashboard import Dashboard
 from colab_persist_ext.notebook.outputs import page_bundle
@@ -21,8 +20,7 @@ from colab_persist_ext.presentation.text import status_text
 class RuntimeMagics(ManagerMagics):
     _dashboard: Dashboard | None = None  # Only the newest keeps itself up to date.
 
-    @line_magic
-    @magic(Parser("%colab_start", flags.START, flags.PROJECT))
+    @magic(flags.START, flags.PROJECT)
     def colab_start(self, options: Namespace, view: CellView) -> None:
         """Start a runtime, or reuse the running one. With -p, also restore that project.
 
@@ -46,8 +44,7 @@ class RuntimeMagics(ManagerMagics):
         if options.project is not None:
             self.manager.prepare(project=options.project, runtime=options.runtime, listener=view)
 
-    @line_magic
-    @magic(Parser("%colab_switch", flags.HARDWARE, flags.RUNTIME))
+    @magic(flags.HARDWARE, flags.RUNTIME)
     def colab_switch(self, options: Namespace, view: CellView) -> None:
         """Move to other hardware, with files, packages and variables.
 
@@ -63,16 +60,14 @@ class RuntimeMagics(ManagerMagics):
         ):
             self.context.set_layer("switch", {"hardware": hardware})
 
-    @line_magic
-    @magic(Parser("%colab_restart", flags.RESTART))
+    @magic(flags.RESTART)
     def colab_restart(self, options: Namespace, view: CellView) -> None:
         """Give the project a new kernel, with its variables. It loads newly installed versions."""
         self.manager.restart(
             project=options.project, runtime=options.runtime, fresh=options.fresh, listener=view
         )
 
-    @line_magic
-    @magic(Parser("%colab_stop", flags.STOP))
+    @magic(flags.STOP)
     def colab_stop(self, options: Namespace, view: CellView) -> None:
         """Save every project, release the runtime, and prove that it is gone.
 
@@ -81,8 +76,7 @@ class RuntimeMagics(ManagerMagics):
         result = self.manager.stop(runtime=options.runtime, discard=options.discard, listener=view)
         result.check_release()
 
-    @line_magic
-    @magic(Parser("%colab_status", flags.PROJECT))
+    @magic(flags.PROJECT)
     def colab_status(self, options: Namespace, view: CellView) -> None:
         """Show every runtime, its costs, jobs and checkpoints. Looking keeps none awake."""
         status = worded(self.manager.status(project=options.project, listener=view), for_notebook)
@@ -93,8 +87,7 @@ class RuntimeMagics(ManagerMagics):
             self._dashboard.close()
         self._dashboard = Dashboard(self.shell, self.manager, options.project, status)
 
-    @line_magic
-    @magic(Parser("%colab_forward", flags.FORWARD, switch("--stop", "stop serving it")))
+    @magic(flags.FORWARD, switch("--stop", "stop serving it"))
     def colab_forward(self, options: Namespace, view: CellView) -> None:
         """Serve a port of the running runtime on this computer, and print its address.
 

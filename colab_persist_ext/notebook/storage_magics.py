@@ -4,12 +4,11 @@ from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
-from IPython.core.magic import line_magic, magics_class
+from IPython.core.magic import magics_class
 
 from colab_persist_ext.datasets import plan
 from colab_persist_ext.errors import CheckpointError
 from colab_persist_ext.events import format_count
-from colab_persist_ext.notebook.arguments import Parser
 from colab_persist_ext.notebook.base import ManagerMagics, magic
 from colab_persist_ext.notebook.view import CellView
 from colab_persist_ext.presentation import flags
@@ -20,8 +19,7 @@ from colab_persist_ext.presentation.text import plan_text
 
 @magics_class
 class StorageMagics(ManagerMagics):
-    @line_magic
-    @magic(Parser("%colab_save", flags.SAVE))
+    @magic(flags.SAVE)
     def colab_save(self, options: Namespace, view: CellView) -> None:
         """Make a durable checkpoint of every project on the runtime, which stays usable.
 
@@ -29,8 +27,7 @@ class StorageMagics(ManagerMagics):
         """
         self.manager.save(options.message, runtime=options.runtime, listener=view)
 
-    @line_magic
-    @magic(Parser("%colab_checkpoints", flags.CHECKPOINTS))
+    @magic(flags.CHECKPOINTS)
     def colab_checkpoints(self, options: Namespace, view: CellView) -> None:
         """List a project's checkpoints, newest first."""
         history = self.manager.checkpoints(
@@ -47,8 +44,7 @@ class StorageMagics(ManagerMagics):
                 "run %colab_save to store the workspace afresh."
             )
 
-    @line_magic
-    @magic(Parser("%colab_restore", flags.RESTORE, flags.TO, flags.REPLACE))
+    @magic(flags.RESTORE, flags.TO, flags.REPLACE)
     def colab_restore(self, options: Namespace, view: CellView) -> None:
         """Restore a checkpoint into an empty workspace, or into a local folder.
 
@@ -64,15 +60,7 @@ class StorageMagics(ManagerMagics):
             listener=view,
         )
 
-    @line_magic
-    @magic(
-        Parser(
-            "%colab_put",
-            flags.PUT,
-            Flag("local", metavar="LOCAL"),
-            Flag("remote", nargs="?", metavar="REMOTE"),
-        )
-    )
+    @magic(flags.PUT, Flag("local", metavar="LOCAL"), Flag("remote", nargs="?", metavar="REMOTE"))
     def colab_put(self, options: Namespace, view: CellView) -> None:
         """Copy a file or a folder into the workspace.
 
@@ -80,8 +68,7 @@ class StorageMagics(ManagerMagics):
         """
         self.manager.put(options.local, options.remote, listener=view, **_copying(options))
 
-    @line_magic
-    @magic(Parser("%colab_get", flags.GET))
+    @magic(flags.GET)
     def colab_get(self, options: Namespace, view: CellView) -> None:
         """Copy a file, a folder or a glob out of the workspace, or of its newest checkpoint.
 
@@ -91,8 +78,7 @@ class StorageMagics(ManagerMagics):
             options.remote, options.local, at=options.at, listener=view, **_copying(options)
         )
 
-    @line_magic
-    @magic(Parser("%colab_ls", flags.LS))
+    @magic(flags.LS)
     def colab_ls(self, options: Namespace, view: CellView) -> None:
         """List files of the workspace, or with no runtime up, of its newest checkpoint.
 
@@ -101,8 +87,7 @@ class StorageMagics(ManagerMagics):
         where = {"project": options.project, "runtime": options.runtime, "at": options.at}
         view.show(files_table(self.manager.files(options.path, listener=view, **where)))
 
-    @line_magic
-    @magic(Parser("%colab_plan", flags.PLAN))
+    @magic(flags.PLAN)
     def colab_plan(self, options: Namespace, view: CellView) -> None:
         """Check a dataset's manifest and size it up, with no sign-in, runtime or Drive."""
         found = plan(Path(options.manifest).expanduser(), options.cache_gib, options.reserve_gib)

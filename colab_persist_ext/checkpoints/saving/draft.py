@@ -10,10 +10,14 @@ from colab_persist_ext.checkpoints.format.tree import Entry
 from colab_persist_ext.checkpoints.progress import Meter
 from colab_persist_ext.checkpoints.records import Unsaved
 from colab_persist_ext.checkpoints.saving.cache import View
-from colab_persist_ext.checkpoints.saving.file_reader import FileReader, UnstableError, open_file
+from colab_persist_ext.checkpoints.saving.file_reader import (
+    FileReader,
+    UnstableError,
+    open_file,
+    starts_with,
+)
 from colab_persist_ext.checkpoints.saving.scan import Scan, has_settled
 from colab_persist_ext.checkpoints.saving.secrecy import SecretFoundError, SecretSearch
-from colab_persist_ext.checkpoints.saving.stability import starts_with
 
 
 class Draft:

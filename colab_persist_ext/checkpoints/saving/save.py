@@ -23,10 +23,9 @@ from colab_persist_ext.checkpoints.records import Headroom, Kind, Saved
 from colab_persist_ext.checkpoints.repository import Repository
 from colab_persist_ext.checkpoints.saving.cache import Baseline, Cache, View
 from colab_persist_ext.checkpoints.saving.draft import Draft
-from colab_persist_ext.checkpoints.saving.file_reader import FileReader
+from colab_persist_ext.checkpoints.saving.file_reader import FileReader, GrowthWatch
 from colab_persist_ext.checkpoints.saving.scan import Scan
 from colab_persist_ext.checkpoints.saving.secrecy import SecretSearch
-from colab_persist_ext.checkpoints.saving.stability import GrowthWatch
 from colab_persist_ext.checkpoints.saving.uploader import Uploader
 from colab_persist_ext.checkpoints.upkeep.compaction import compact
 from colab_persist_ext.checkpoints.upkeep.retention import ABANDONED_SECONDS

@@ -53,9 +53,8 @@ class InstallWatch:
             self._folder_times, before = times, self._packages
             self._packages = _times(metadata_paths())
             for path, _ in self._packages.items() - before.items():
-                with logged(
-                    OSError, ValueError, TypeError, KeyError
-                ):  # pip may be halfway through it.
+                # pip may be halfway through this package.
+                with logged(OSError, ValueError, TypeError, KeyError):
                     package = PathDistribution(path)
                     self._replaced.update(self._outdated_by(package))
                     file = self._layout.state(self._project) / sources.FILE

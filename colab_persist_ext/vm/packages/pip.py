@@ -229,9 +229,8 @@ def _cause(output: str) -> str:
     errors = re.findall(r"(?im)^\s*(?:error|E): (.+)", output) or output.strip().splitlines()
     if not errors:
         return "it failed without a message"
-    return re.sub(r"\w+://[^\s'\"]+", lambda url: sources.without_credentials(url[0]), errors[-1])[
-        :200
-    ]
+    cause = re.sub(r"\w+://[^\s'\"]+", lambda url: sources.without_credentials(url[0]), errors[-1])
+    return cause[:200]
 
 
 def _read(file: Path) -> dict[str, _Entry]:
