@@ -3,12 +3,11 @@
 import os
 from argparse import Namespace
 from pathlib import Path
-from typing import Any
 
 from colab_persist_ext.cli.command import Manager, command
 from colab_persist_ext.cli.terminal import Answer, Terminal
 from colab_persist_ext.presentation import flags
-from colab_persist_ext.presentation.flags import Flag
+from colab_persist_ext.presentation.flags import Flag, where_of
 from colab_persist_ext.presentation.tables import files_table
 
 
@@ -16,7 +15,7 @@ from colab_persist_ext.presentation.tables import files_table
 def ls(options: Namespace, manager: Manager, terminal: Terminal) -> Answer:
     """List a project's files: on its runtime, or else in its newest checkpoint."""
     listing = manager.files(
-        options.path, at=options.at, listener=terminal.listen, **_where(options)
+        options.path, at=options.at, listener=terminal.listen, **where_of(options)
     )
     return Answer(listing, files_table(listing).text)
 
@@ -30,7 +29,7 @@ def get(options: Namespace, manager: Manager, terminal: Terminal) -> Answer:
         at=options.at,
         overwrite=options.overwrite,
         listener=terminal.report,
-        **_where(options),
+        **where_of(options),
     )
     return Answer(copied)
 
@@ -50,12 +49,8 @@ def put(options: Namespace, manager: Manager, terminal: Terminal) -> Answer:
             f"{remote}/{Path(path).name}" if remote and len(paths) > 1 else remote,
             overwrite=options.overwrite,
             listener=terminal.report,
-            **_where(options),
+            **where_of(options),
         )
         for path in paths
     ]
     return Answer({"transfers": results})
-
-
-def _where(options: Namespace) -> dict[str, Any]:
-    return {"project": options.project, "runtime": options.runtime}

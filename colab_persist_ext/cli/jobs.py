@@ -13,6 +13,7 @@ from colab_persist_ext.presentation.flags import (
     OneOf,
     hardware_of,
     parameters_of,
+    run_of,
     sweep_of,
     wait_of,
 )
@@ -39,22 +40,17 @@ def run(options: Namespace, manager: Manager, terminal: Terminal) -> Answer:
     started = manager.run_script(
         options.script,
         options.arguments,
-        project=options.project,
-        runtime=options.runtime,
         hardware=hardware_of(options, manager.accelerator),
-        source=options.source,
-        secrets=options.secret,
-        timeout=options.timeout,
         stop=not options.keep,
         checkpoint_seconds=options.checkpoint_seconds,
         follow=not options.detach,
         retries=options.retries,
         parameters=parameters_of(options),
         output=options.output,
-        fetch=options.fetch,
         wait=wait_of(options),
         caller=Caller(Path.cwd()),
         listener=terminal.listen,
+        **run_of(options),
     )
     if options.detach:
         terminal.say(f"Follow it with colab-persist job {started.id} --follow.")

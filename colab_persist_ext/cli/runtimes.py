@@ -12,12 +12,7 @@ from colab_persist_ext.cli.terminal import Answer, Terminal
 from colab_persist_ext.errors import InvalidRequestError
 from colab_persist_ext.manager.results import Checkpoint
 from colab_persist_ext.presentation import flags
-from colab_persist_ext.presentation.flags import (
-    Flag,
-    OneOf,
-    hardware_of,
-    wait_of,
-)
+from colab_persist_ext.presentation.flags import Flag, OneOf, hardware_of, wait_of, where_of
 from colab_persist_ext.presentation.remedies import for_terminal, worded
 from colab_persist_ext.presentation.tables import history_table
 from colab_persist_ext.presentation.text import status_text
@@ -59,12 +54,7 @@ def mount(options: Namespace, manager: Manager, terminal: Terminal) -> Answer:
 @command("restart", flags.RESTART)
 def restart(options: Namespace, manager: Manager, terminal: Terminal) -> Answer:
     """Give a project a new kernel, with its variables."""
-    manager.restart(
-        project=options.project,
-        runtime=options.runtime,
-        fresh=options.fresh,
-        listener=terminal.listen,
-    )
+    manager.restart(fresh=options.fresh, listener=terminal.listen, **where_of(options))
     return Answer({"runtime": options.runtime, "project": options.project or manager.project})
 
 
@@ -93,12 +83,11 @@ def save(options: Namespace, manager: Manager, terminal: Terminal) -> Answer:
 def checkpoints(options: Namespace, manager: Manager, terminal: Terminal) -> Answer:
     """List a project's checkpoints, newest first."""
     history = manager.checkpoints(
-        project=options.project,
-        runtime=options.runtime,
         verify=options.verify,
         prune=options.prune,
         store=options.store,
         listener=terminal.listen,
+        **where_of(options),
     )
     damaged = history.verification and history.verification.damaged
     return Answer(history, history_table(history).text, int(bool(damaged)))
@@ -109,13 +98,12 @@ def restore(options: Namespace, manager: Manager, terminal: Terminal) -> Answer:
     """Restore a checkpoint into a running runtime's workspace, or into a local folder."""
     restored = manager.restore(
         options.snapshot,
-        project=options.project,
-        runtime=options.runtime,
         to=options.to,
         replace=options.replace,
         start=False,
         store=options.store,
         listener=terminal.report,
+        **where_of(options),
     )
     return Answer(restored)
 

@@ -9,12 +9,7 @@ from colab_persist_ext.cli.terminal import Answer, Terminal
 from colab_persist_ext.errors import InvalidRequestError, SignInError
 from colab_persist_ext.manager.arguments import check_name
 from colab_persist_ext.presentation import flags
-from colab_persist_ext.presentation.flags import (
-    Flag,
-    hardware_of,
-    switch,
-    wait_of,
-)
+from colab_persist_ext.presentation.flags import Flag, hardware_of, switch, wait_of
 from colab_persist_ext.presentation.remedies import for_terminal
 from colab_persist_ext.providers.hardware import Hardware
 

@@ -13,6 +13,7 @@ from colab_persist_ext.base.logs import logged
 from colab_persist_ext.cli.command import Manager, command
 from colab_persist_ext.cli.terminal import Answer, Terminal
 from colab_persist_ext.presentation import flags
+from colab_persist_ext.presentation.flags import where_of
 
 
 @command("forward", flags.FORWARD, has_json=False)
@@ -41,11 +42,10 @@ def shell(options: Namespace, manager: Manager, terminal: Terminal) -> Answer:
     columns, rows = os.get_terminal_size() if is_terminal else (0, 0)
     stream = manager.shell(
         options.arguments,
-        terminal=(os.environ.get("TERM") or "xterm") if is_terminal else "",
+        terminal=os.environ.get("TERM") or "xterm" if is_terminal else "",
         size=(columns, rows),
-        project=options.project,
-        runtime=options.runtime,
         listener=terminal.listen,
+        **where_of(options),
     )
 
     def send_keys() -> None:

@@ -103,7 +103,7 @@ class ShardCache:
         workers: int = 1,
         prefetch: int = 2,
     ) -> Generator[tuple[Shard, Path], None, None]:
-        """Each shard with its local file, which is leased until the next is asked for.
+        """Yield each shard with its local file, which is leased until the next is asked for.
 
         `order` defaults to the manifest's, and the shards before `start` are skipped. Of `workers`
         readers, number `worker` takes every `workers`-th shard, the same ones whatever `start` is.

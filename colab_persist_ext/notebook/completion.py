@@ -15,6 +15,7 @@ from colab_persist_ext.manager.session import SessionManager
 from colab_persist_ext.notebook.arguments import Parser, split
 from colab_persist_ext.notebook.context import NotebookContext
 from colab_persist_ext.notebook.routing import CellRouter
+from colab_persist_ext.presentation.flags import where_of
 from colab_persist_ext.providers.hardware import GPUS, TPUS
 
 _HEADER = re.compile(r"(?m)^[ \t]*%%?(colab_\w+)[ \t].*")
@@ -69,7 +70,7 @@ class RemoteCompletion:
             words = split(header[0], self._shell.user_ns)[1:]
             options = parser.parse_known_args(words)[0]
         self._context.fill(options)
-        return {"project": options.project, "runtime": options.runtime}
+        return where_of(options)
 
     def _parser(self, magic: str) -> Parser | None:
         return getattr(self._shell.find_line_magic(magic), "parser", None)

@@ -44,7 +44,7 @@ class Replay:
                 hook.finish_displayhook()
             case "clear_output":
                 self._shell.display_pub.clear_output(content.get("wait", False))
-            case "error":  # One that did not end the cell, such as that of a widget's callback.
+            case "error":  # An error that did not end the cell, such as a widget callback's.
                 self._write(sys.stderr, "\n".join(content["traceback"]) + "\n")
             case "page":
                 page(content)

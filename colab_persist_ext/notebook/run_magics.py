@@ -9,12 +9,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from IPython.core.magic import (
-    line_cell_magic,
-    magics_class,
-    needs_local_scope,
-    no_var_expand,
-)
+from IPython.core.magic import line_cell_magic, magics_class, needs_local_scope, no_var_expand
 
 from colab_persist_ext.errors import CellError, InvalidRequestError, RemoteError
 from colab_persist_ext.events import Output
@@ -28,7 +23,14 @@ from colab_persist_ext.notebook.routing import help_wanted
 from colab_persist_ext.notebook.view import CellView
 from colab_persist_ext.notebook.widget_relay import WidgetRelay
 from colab_persist_ext.presentation import flags, style
-from colab_persist_ext.presentation.flags import Flag, name_list, parameters_of, switch
+from colab_persist_ext.presentation.flags import (
+    Flag,
+    name_list,
+    parameters_of,
+    run_of,
+    switch,
+    where_of,
+)
 from colab_persist_ext.presentation.remedies import for_notebook, worded
 from colab_persist_ext.presentation.tables import jobs_table
 from colab_persist_ext.presentation.text import job_text, log_text, setup_text
@@ -63,15 +65,9 @@ class RunMagics(ManagerMagics):
 
             %colab_run --gpu A100 --source . --stop train.py -- --epochs 10
         """
-        common = {
-            "project": options.project,
-            "runtime": options.runtime,
+        common: dict[str, Any] = run_of(options) | {
             "hardware": options.hardware,
-            "source": options.source,
-            "secrets": options.secret,
-            "timeout": options.timeout,
             "stop": options.stop,
-            "fetch": options.fetch,
             "wait": options.wait,
             "in_content": options.in_content,
             "caller": self.context.caller,
@@ -122,7 +118,7 @@ class RunMagics(ManagerMagics):
             %%colab_setup
             !bash install_tools.sh
         """
-        where = {"project": options.project, "runtime": options.runtime, "listener": view}
+        where: dict[str, Any] = where_of(options) | {"listener": view}
         if cell is None and options.remove:
             raise InvalidRequestError("Put %%colab_setup --remove above the cell to remove.")
         if cell is None:
@@ -181,13 +177,13 @@ class RunMagics(ManagerMagics):
         ):
             return self._debug_here(line, cell, local_ns=local_ns)
         with CellView(self.shell) as view:
-            where = {"project": failed.project, "runtime": failed.runtime}
-            self.manager.run_cell("%debug", start=False, ask=_ask, listener=view, **where)
+            self.manager.run_cell(
+                "%debug", start=False, ask=_ask, listener=view, **where_of(failed)
+            )
         return None
 
     def _show_help(self, name: str, detail: int, options: Namespace, view: CellView) -> None:
-        where = {"project": options.project, "runtime": options.runtime}
-        reply = self.manager.inspect(name, len(name), detail, **where)
+        reply = self.manager.inspect(name, len(name), detail, **where_of(options))
         if reply and reply.get("found"):
             view(Output("page", reply["data"]))
         elif reply or name in vars(builtins):

@@ -11,14 +11,14 @@ from colab_persist_ext.notebook.dashboard import Dashboard
 from colab_persist_ext.notebook.outputs import page_bundle
 from colab_persist_ext.notebook.view import CellView
 from colab_persist_ext.presentation import flags
-from colab_persist_ext.presentation.flags import switch
+from colab_persist_ext.presentation.flags import switch, where_of
 from colab_persist_ext.presentation.remedies import for_notebook, worded
 from colab_persist_ext.presentation.text import status_text
 
 
 @magics_class
 class RuntimeMagics(ManagerMagics):
-    _dashboard: Dashboard | None = None  # Only the newest keeps itself up to date.
+    _dashboard: Dashboard | None = None  # The newest, which is the only one that is refreshed.
 
     @magic(flags.START, flags.PROJECT)
     def colab_start(self, options: Namespace, view: CellView) -> None:
@@ -33,16 +33,12 @@ class RuntimeMagics(ManagerMagics):
             view(event)
 
         hardware = self.manager.start(
-            options.hardware,
-            project=options.project,
-            runtime=options.runtime,
-            wait=options.wait,
-            listener=listen,
+            options.hardware, wait=options.wait, listener=listen, **where_of(options)
         )
         if not any(isinstance(event, Receipt) and event.text for event in heard):
             view.say(f"Runtime {options.runtime!r} ({hardware}) is already running.")
         if options.project is not None:
-            self.manager.prepare(project=options.project, runtime=options.runtime, listener=view)
+            self.manager.prepare(listener=view, **where_of(options))
 
     @magic(flags.HARDWARE, flags.RUNTIME)
     def colab_switch(self, options: Namespace, view: CellView) -> None:
@@ -63,9 +59,7 @@ class RuntimeMagics(ManagerMagics):
     @magic(flags.RESTART)
     def colab_restart(self, options: Namespace, view: CellView) -> None:
         """Give the project a new kernel, with its variables. It loads newly installed versions."""
-        self.manager.restart(
-            project=options.project, runtime=options.runtime, fresh=options.fresh, listener=view
-        )
+        self.manager.restart(fresh=options.fresh, listener=view, **where_of(options))
 
     @magic(flags.STOP)
     def colab_stop(self, options: Namespace, view: CellView) -> None:

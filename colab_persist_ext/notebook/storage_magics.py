@@ -2,7 +2,6 @@
 
 from argparse import Namespace
 from pathlib import Path
-from typing import Any
 
 from IPython.core.magic import magics_class
 
@@ -12,7 +11,7 @@ from colab_persist_ext.events import format_count
 from colab_persist_ext.notebook.base import ManagerMagics, magic
 from colab_persist_ext.notebook.view import CellView
 from colab_persist_ext.presentation import flags
-from colab_persist_ext.presentation.flags import Flag
+from colab_persist_ext.presentation.flags import Flag, where_of
 from colab_persist_ext.presentation.tables import files_table, history_table
 from colab_persist_ext.presentation.text import plan_text
 
@@ -31,11 +30,7 @@ class StorageMagics(ManagerMagics):
     def colab_checkpoints(self, options: Namespace, view: CellView) -> None:
         """List a project's checkpoints, newest first."""
         history = self.manager.checkpoints(
-            project=options.project,
-            runtime=options.runtime,
-            verify=options.verify,
-            prune=options.prune,
-            listener=view,
+            verify=options.verify, prune=options.prune, listener=view, **where_of(options)
         )
         view.show(history_table(history))
         if history.verification and (damaged := history.verification.damaged):
@@ -53,11 +48,10 @@ class StorageMagics(ManagerMagics):
         """
         self.manager.restore(
             options.snapshot,
-            project=options.project,
-            runtime=options.runtime,
             to=options.to,
             replace=options.replace,
             listener=view,
+            **where_of(options),
         )
 
     @magic(flags.PUT, Flag("local", metavar="LOCAL"), Flag("remote", nargs="?", metavar="REMOTE"))
@@ -66,7 +60,13 @@ class StorageMagics(ManagerMagics):
 
         %colab_put "my data.csv" data/train.csv
         """
-        self.manager.put(options.local, options.remote, listener=view, **_copying(options))
+        self.manager.put(
+            options.local,
+            options.remote,
+            listener=view,
+            overwrite=options.overwrite,
+            **where_of(options),
+        )
 
     @magic(flags.GET)
     def colab_get(self, options: Namespace, view: CellView) -> None:
@@ -75,7 +75,12 @@ class StorageMagics(ManagerMagics):
         %colab_get outputs results
         """
         self.manager.get(
-            options.remote, options.local, at=options.at, listener=view, **_copying(options)
+            options.remote,
+            options.local,
+            at=options.at,
+            listener=view,
+            overwrite=options.overwrite,
+            **where_of(options),
         )
 
     @magic(flags.LS)
@@ -84,15 +89,13 @@ class StorageMagics(ManagerMagics):
 
         %colab_ls outputs/*.png
         """
-        where = {"project": options.project, "runtime": options.runtime, "at": options.at}
-        view.show(files_table(self.manager.files(options.path, listener=view, **where)))
+        listing = self.manager.files(
+            options.path, at=options.at, listener=view, **where_of(options)
+        )
+        view.show(files_table(listing))
 
     @magic(flags.PLAN)
     def colab_plan(self, options: Namespace, view: CellView) -> None:
         """Check a dataset's manifest and size it up, with no sign-in, runtime or Drive."""
         found = plan(Path(options.manifest).expanduser(), options.cache_gib, options.reserve_gib)
         print(plan_text(found))
-
-
-def _copying(options: Namespace) -> dict[str, Any]:
-    return {"project": options.project, "runtime": options.runtime, "overwrite": options.overwrite}

@@ -7,15 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
-from colab_persist_ext.events import (
-    ConsentNeeded,
-    Event,
-    Notice,
-    Output,
-    Progress,
-    Receipt,
-    Stage,
-)
+from colab_persist_ext.events import ConsentNeeded, Event, Notice, Output, Progress, Receipt, Stage
 from colab_persist_ext.notebook.outputs import Replay
 from colab_persist_ext.notebook.progress import StageBar
 from colab_persist_ext.presentation import style

@@ -163,6 +163,11 @@ PLAN = (
 )
 
 
+def where_of(options: Namespace) -> dict[str, Any]:
+    """The project and the runtime, as arguments for a call of the manager."""
+    return {"project": options.project, "runtime": options.runtime}
+
+
 def hardware_of(options: Namespace, configured: str) -> Hardware | None:
     """The hardware asked for, if any. `--high-mem` alone applies to the `configured` one."""
     if options.gpu is not None:
@@ -184,6 +189,12 @@ def parameters_of(options: Namespace) -> dict[str, str]:
             f"--param {bare[0]} has no value. Write it as in --param lr=1e-4."
         )
     return {name.strip(): value for name, value in (text.split("=", 1) for text in options.param)}
+
+
+def run_of(options: Namespace) -> dict[str, Any]:
+    """The arguments that cells and scripts take from `RUN` in the same way in both front ends."""
+    same = ("project", "runtime", "source", "timeout", "fetch")
+    return {name: getattr(options, name) for name in same} | {"secrets": options.secret}
 
 
 def sweep_of(options: Namespace) -> dict[str, Any]:

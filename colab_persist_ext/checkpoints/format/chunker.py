@@ -21,7 +21,7 @@ Cutter = Callable[[memoryview], int]
 
 def best_cutter() -> Cutter:
     """A function that gives the length of the first chunk in a buffer: about 1 MiB."""
-    compiled = try_import("pyfastcdc.cy")  # Its pure-Python twin is far slower than ours.
+    compiled = try_import("pyfastcdc.cy")  # Its pure-Python version is slower than ours.
     if not compiled:
         return cut_at_word
     cdc = compiled.FastCDC(MIN_CHUNK, min_size=MIN_CHUNK, max_size=MAX_CHUNK, normalized_chunking=0)

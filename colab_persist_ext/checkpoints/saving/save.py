@@ -143,7 +143,7 @@ class SaveRun:
         return uploader, kept
 
     def _known_chunks(self, base: Baseline, inventory: Inventory) -> dict[str, Chunk]:
-        """What need not be stored again: the head's chunks, and those of an unfinished save."""
+        """The chunks that are already stored: the last checkpoint's, and an unfinished save's."""
         unfinished = []
         for chunks in self.cache.uploads():
             pack, size = chunks[-1].pack, chunks[-1].offset + chunks[-1].length

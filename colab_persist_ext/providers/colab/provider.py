@@ -12,13 +12,7 @@ from colab_persist_ext.errors import (
     SignInError,
 )
 from colab_persist_ext.protocol.records import CONSENTS, FOR_ACCOUNT, FOR_DRIVE
-from colab_persist_ext.providers.base import (
-    Machine,
-    Provider,
-    ProviderOptions,
-    SignIn,
-    Usage,
-)
+from colab_persist_ext.providers.base import Machine, Provider, ProviderOptions, SignIn, Usage
 from colab_persist_ext.providers.colab.allocation import AssignRequest
 from colab_persist_ext.providers.colab.assignments import (
     hardware_named,

@@ -60,5 +60,5 @@ def _adopt_instances(successors: dict[int, tuple[object, Any]]) -> None:
     classes = [old for old, _ in successors.values() if isinstance(old, type)]
     for holder in gc.get_referrers(*classes) if classes else ():
         if id(type(holder)) in successors:
-            with logged(TypeError):  # Its layout has changed, so it keeps its old class.
+            with logged(TypeError):  # If the class's slots have changed, it keeps the old class.
                 object.__setattr__(holder, "__class__", successors[id(type(holder))][1])

@@ -99,7 +99,7 @@ class ForgivingUnpickler(_Stock):  # type: ignore[misc]
             made = recipe.build(*recipe.arguments)
         except Exception as error:
             if any(type(part) is bytearray and len(part) > _LARGE_BYTES for part in needs):
-                raise  # Such as a GPU that is full. Recipes would keep all the data in memory.
+                raise  # Probably the GPU is full, and a recipe would keep all this data in memory.
             return stand_in(self._receiver, explain(error), recipe)
         self._recipes.setdefault(id(made), (made, recipe))
         return made

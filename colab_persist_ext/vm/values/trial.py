@@ -98,7 +98,7 @@ def _load_all(loader: Loader, numbers: dict[str, int], verdicts: int) -> NoRetur
     try:
         sys.stdout = sys.stderr = io.StringIO()
         if torch := sys.modules.get("torch"):
-            torch.set_num_threads(1)  # Its pool of threads did not come along.
+            torch.set_num_threads(1)  # PyTorch's pool of threads does not survive a fork.
             vars(tensors)["_nearest_device"] = lambda kind, index: torch.device("cpu")
         sys.addaudithook(forbid_effects)
         for name, number in numbers.items():
