@@ -7,7 +7,7 @@ import random
 import time
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from colab_persist_ext.base import waits
@@ -26,6 +26,10 @@ class Backoff:
     longest: float
     seconds: float = math.inf
     tries: float = math.inf
+    deadline: float = math.inf  # On `time.monotonic`.
+
+    def until(self, deadline: float) -> "Backoff":
+        return replace(self, deadline=deadline)
 
     def attempts(self, sleep: Sleep | None = None) -> Iterator[float]:
         """Yields at once, and again after each pause. What it yields is the deadline.
@@ -33,7 +37,8 @@ class Backoff:
         The seconds count from the end of the first attempt, since a sound one may take any time.
         """
         yield _outer_deadline.get()
-        deadline, pause = min(time.monotonic() + self.seconds, _outer_deadline.get()), self.first
+        deadline = min(time.monotonic() + self.seconds, self.deadline, _outer_deadline.get())
+        pause = self.first
         for made in itertools.count(1):
             if made >= self.tries or (left := deadline - time.monotonic()) <= 0:
                 return

@@ -6,6 +6,7 @@ import re
 import pytest
 
 from colab_persist_ext import AllocationRefusedError, Hardware
+from colab_persist_ext.base.backoff import Backoff
 from colab_persist_ext.events import Progress
 from colab_persist_ext.manager.lifecycle import stock
 from tests.standin import Refusal
@@ -14,7 +15,9 @@ from tests.support.sites import interrupted
 
 @pytest.fixture(autouse=True)
 def _quick(monkeypatch):
-    monkeypatch.setattr("colab_persist_ext.providers.colab.allocation.RETRY_PAUSES", ())
+    monkeypatch.setattr(
+        "colab_persist_ext.providers.colab.allocation.RETRIES", Backoff(0, 0, tries=1)
+    )
     monkeypatch.setattr(stock, "_FIRST_PAUSE_SECONDS", 0.01)
 
 

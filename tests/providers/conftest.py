@@ -1,5 +1,6 @@
 import pytest
 
+from colab_persist_ext.base.backoff import Backoff
 from colab_persist_ext.providers.colab import ColabProvider
 from tests.providers.rental import Rental
 from tests.standin import ColabStandIn
@@ -13,8 +14,10 @@ def provider(control_plane, tmp_path):
 
 @pytest.fixture
 def quick_retries(monkeypatch):
-    monkeypatch.setattr("colab_persist_ext.providers.colab.tunnel.RETRY_PAUSES", (0, 0))
-    monkeypatch.setattr("colab_persist_ext.providers.colab.allocation.RETRY_PAUSES", (0, 0))
+    monkeypatch.setattr("colab_persist_ext.providers.colab.tunnel.RETRIES", Backoff(0, 0, tries=3))
+    monkeypatch.setattr(
+        "colab_persist_ext.providers.colab.allocation.RETRIES", Backoff(0, 0, tries=3)
+    )
 
 
 @pytest.fixture

@@ -3,9 +3,10 @@
 import math
 import time
 
+from colab_persist_ext.base.backoff import Backoff
 from colab_persist_ext.errors import ColabPersistError, ProviderError
 from colab_persist_ext.providers.colab.assignments import assign_query, refusal_in
-from colab_persist_ext.providers.colab.tunnel import RETRY_PAUSES, Reply, Tunnel
+from colab_persist_ext.providers.colab.tunnel import RETRIES, Reply, Tunnel
 from colab_persist_ext.providers.hardware import Hardware
 
 # Two racing POSTs might make two machines, so after an unanswered one we wait this many seconds for
@@ -47,26 +48,20 @@ class AssignRequest:
             raise ProviderError(error, "An earlier request got no clear answer.") from error
 
     def _obtain(self) -> Reply:
-        pauses = list(RETRY_PAUSES)
-        found = self.look()
-        while not _grants(found):
-            posted = self._post(found)
-            if _grants(posted):
-                return posted
-            failure, found = self._settle(posted)
-            if not _grants(found):
-                if not pauses or self._time_left() <= 0:
-                    raise failure
-                time.sleep(pauses.pop(0))
-                found = self.look()
-        return found
+        for _ in RETRIES.until(self._deadline).attempts():
+            if _grants(found := self.look()) or _grants(found := self._post(found)):
+                return found
+            failure, found = self._settle(found)
+            if _grants(found):
+                return found
+        raise failure
 
     def _post(self, offer: Reply) -> Reply:
         if not offer.xsrf:
             # A 429 or 503 from the look-up is an outage, and does not mean "out of stock".
             refusal = offer.status not in (429, 503) and refusal_in(offer, self._hardware)
             raise refusal or offer.failure(f"ask for the {self._hardware} runtime")
-        timeout = min(max(self._time_left(), 1), _POST_TIMEOUT)
+        timeout = min(max(self._deadline - time.monotonic(), 1), _POST_TIMEOUT)
         return self._tunnel.call_once("assign", self._query, xsrf=offer.xsrf, timeout=timeout)
 
     def _settle(self, posted: Reply) -> tuple[ColabPersistError, Reply]:
@@ -85,17 +80,10 @@ class AssignRequest:
         return refusal, found
 
     def _await_machine(self) -> Reply:
-        start, pause = time.monotonic(), 0.1
-        while not _grants(found := self.look()):
-            left = min(start + PATIENCE, self._deadline) - time.monotonic()
-            if left <= 0:
+        for _ in Backoff(0.1, _MAX_POLL_PAUSE, PATIENCE).until(self._deadline).attempts():
+            if _grants(found := self.look()):
                 break
-            time.sleep(min(pause, left))
-            pause = min(pause * 2, _MAX_POLL_PAUSE)
         return found
-
-    def _time_left(self) -> float:
-        return self._deadline - time.monotonic()
 
 
 def _grants(reply: Reply) -> bool:

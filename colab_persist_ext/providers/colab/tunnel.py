@@ -14,13 +14,14 @@ from urllib.parse import quote
 
 import requests
 
+from colab_persist_ext.base.backoff import Backoff
 from colab_persist_ext.base.connections import Connections
 from colab_persist_ext.errors import ProviderError, SignInError
 from colab_persist_ext.providers.colab.credentials import GoogleAccount
 
 _log = logging.getLogger(__name__)
 
-RETRY_PAUSES = (0.2, 0.8)
+RETRIES = Backoff(0.3, 0.6, tries=3)
 _CONNECT_TIMEOUT = 10
 _READ_TIMEOUT = 30
 _PING_TIMEOUT = 3
@@ -70,24 +71,24 @@ class Tunnel:
         deadline: float = math.inf,
     ) -> Reply:
         """Make a request that is safe to repeat: a GET, or with `xsrf` a POST."""
-        pauses, renewed = list(RETRY_PAUSES), False
-        while True:
+
+        def send() -> Reply:
             timeout = min(_READ_TIMEOUT, max(deadline - time.monotonic(), _LAST_CHANCE))
+            return self.call_once(route, query, xsrf=xsrf, form=form, timeout=timeout)
+
+        outcome: Reply | ProviderError
+        for _ in RETRIES.until(deadline).attempts():
             try:
-                reply = self.call_once(route, query, xsrf=xsrf, form=form, timeout=timeout)
-            except ProviderError:  # From the token service, so nothing has been sent.
-                if not pauses or time.monotonic() > deadline:
-                    raise
-                time.sleep(pauses.pop(0))
-                continue
-            if reply.status == 401:
-                if renewed:
+                # A 401 drops the token, so the second request has a fresh one.
+                if (outcome := send()).status == 401 and (outcome := send()).status == 401:
                     raise self.rejection()
-                renewed = True
-            elif reply.status in _TRANSIENT and pauses and time.monotonic() < deadline:
-                time.sleep(pauses.pop(0))
-            else:
-                return reply
+                if outcome.status not in _TRANSIENT:
+                    break
+            except ProviderError as error:  # From the token service, so nothing has been sent.
+                outcome = error
+        if isinstance(outcome, ProviderError):
+            raise outcome
+        return outcome
 
     def ping(self, endpoint: str) -> bool:
         """Send a keep-alive. Colab usually never answers one, so a timeout counts as success."""

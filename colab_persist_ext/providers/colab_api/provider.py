@@ -9,6 +9,7 @@ from datetime import datetime
 from typing import Any, Self
 from urllib.parse import quote
 
+from colab_persist_ext.base.backoff import Backoff
 from colab_persist_ext.base.connections import Connections
 from colab_persist_ext.base.logs import logged
 from colab_persist_ext.errors import (
@@ -65,21 +66,19 @@ class PublicApiProvider(Provider):
             )
 
     def allocate(self, key: str, hardware: Hardware, timeout: float) -> Machine:
-        deadline, pause = time.monotonic() + timeout, 0.1
+        backoff = Backoff(0.15, _LONGEST_PAUSE_SECONDS).until(time.monotonic() + timeout)
         machine = self.find(key, hardware)
         operation = {} if machine else self._create(key, hardware)
-        while not (machine and machine.url):
-            _raise_refusal(operation.get("error", {}), hardware)
-            if time.monotonic() > deadline:
-                raise ProviderError(f"Colab did not start the {hardware} runtime in {timeout:g} s.")
-            time.sleep(pause := min(pause * 1.5, _LONGEST_PAUSE_SECONDS))
-            # The machine has been asked for, and a SignInError would tell the caller that none
-            # comes.
+        for _ in backoff.attempts():
+            # From here on, a SignInError would promise that no machine comes.
             with logged(ProviderError, SignInError):
                 if re.fullmatch(r"operations/[\w.-]+", name := operation.get("name", "")):
                     operation = self._api.call("GET", f"v1/{name}").body or operation
                 machine = self.find(key, hardware)
-        return machine
+            if machine and machine.url:
+                return machine
+            _raise_refusal(operation.get("error", {}), hardware)
+        raise ProviderError(f"Colab did not start the {hardware} runtime in {timeout:g} s.")
 
     def find(self, key: str, hardware: Hardware) -> Machine | None:
         reply = self._api.call("GET", f"v1beta/runtimes/{_id_of(key)}")

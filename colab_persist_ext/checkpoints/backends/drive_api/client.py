@@ -1,14 +1,13 @@
 """Authorized requests to Drive, tried again while that can help."""
 
 import logging
-import random
 import time
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import requests
 
+from colab_persist_ext.base.backoff import Backoff
 from colab_persist_ext.base.connections import Connections
 from colab_persist_ext.checkpoints.backends.drive_api.access import AccessLapsedError, DriveAccess
 from colab_persist_ext.checkpoints.backends.drive_api.failures import (
@@ -26,42 +25,22 @@ _TIMEOUTS = (20, 120)
 # range past the end.
 _EXPECTED = (308, 409, 416)
 
-
-@dataclass(frozen=True)
-class Backoff:
-    """Google's advice: wait 1, 2, 4... seconds, each with some jitter."""
-
-    attempts: int = 8
-    first_seconds: float = 1
-    max_seconds: float = 32
-
-    def pauses(self) -> Iterator[float]:
-        for attempt in range(self.attempts - 1):
-            yield min(self.first_seconds * (2**attempt + random.random()), self.max_seconds)
+_BACKOFF = Backoff(1, 32, tries=8)  # As Google advises.
 
 
 class Client:
     def __init__(self, access: Callable[[], DriveAccess], backoff: Backoff | None = None) -> None:
         self._access = access
-        self._backoff = backoff or Backoff()
+        self._backoff = backoff or _BACKOFF
         self._session = Connections()
         for name in ("urllib3.connectionpool", "urllib3.connection"):
             logging.getLogger(name).addFilter(_hide_session_ids)
 
     def retry(self, attempt: Callable[[], T]) -> T:
-        for pause in self._backoff.pauses():
-            try:
-                return attempt()
-            except TransientError:
-                time.sleep(pause)
-        return attempt()
+        return self._backoff.retry(attempt, TransientError, "Drive")
 
     def poll(self, condition: Callable[[], bool]) -> bool:
-        for pause in self._backoff.pauses():
-            if condition():
-                return True
-            time.sleep(pause)
-        return condition()
+        return any(condition() for _ in self._backoff.attempts())
 
     def request(self, method: str, path: str, **options: Any) -> requests.Response:
         """Send a request, with retries. It must be safe to repeat."""

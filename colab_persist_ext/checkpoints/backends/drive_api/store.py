@@ -4,8 +4,9 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import BinaryIO
 
+from colab_persist_ext.base.backoff import Backoff
 from colab_persist_ext.checkpoints.backends.drive_api.access import DriveAccess
-from colab_persist_ext.checkpoints.backends.drive_api.client import Backoff, Client
+from colab_persist_ext.checkpoints.backends.drive_api.client import Client
 from colab_persist_ext.checkpoints.backends.drive_api.failures import FULL, NotFoundError
 from colab_persist_ext.checkpoints.backends.drive_api.folder import TOP_FOLDER, File, Folder
 from colab_persist_ext.checkpoints.backends.store import MissingObjectError
