@@ -7,7 +7,15 @@ from dataclasses import dataclass
 from typing import TextIO
 
 from colab_persist_ext.advice import Advice
-from colab_persist_ext.events import ConsentNeeded, Event, Notice, Output, Progress, Receipt
+from colab_persist_ext.events import (
+    ConsentNeeded,
+    Event,
+    Notice,
+    Output,
+    Progress,
+    Receipt,
+    StageEnded,
+)
 from colab_persist_ext.presentation.remedies import for_terminal
 from colab_persist_ext.presentation.text import progress_text
 
@@ -30,9 +38,11 @@ class Terminal:
 
     def listen(self, event: Event) -> None:
         match event:
+            case Progress("wait", text) if not sys.stderr.isatty():  # Else it would be silent.
+                self.say(f"{text}.")
             case Progress():
                 self._draw(progress_text(event))
-            case Receipt(text=""):
+            case StageEnded():
                 self.clear()
             case Receipt(ok=False, text=text) | Notice(warning=True, text=text):
                 self.say(Advice("Warning:", text))
@@ -47,14 +57,14 @@ class Terminal:
 
     def report(self, event: Event) -> None:
         """The listener of a command whose receipts are its result."""
-        if isinstance(event, Receipt) and event.text and event.ok:
+        if type(event) is Receipt and event.ok:
             self.write(self._results, f"{for_terminal(event.text)}\n")
         else:
             self.listen(event)
 
     def show_progress(self, event: Event) -> None:
         """A listener that shows only progress, for a command that prints its own result."""
-        self.listen(event if isinstance(event, Progress | ConsentNeeded) else Receipt("verify", ""))
+        self.listen(event if isinstance(event, Progress | ConsentNeeded) else StageEnded("verify"))
 
     def say(self, text: str) -> None:
         self.write(sys.stderr, "\n" * self._mid_line + f"{for_terminal(text)}\n")

@@ -10,7 +10,15 @@ from typing import Any, Generic, TypeVar
 import anyio
 from mcp.server.mcpserver import Context
 
-from colab_persist_ext.events import ConsentNeeded, Event, Notice, Output, Progress, Receipt
+from colab_persist_ext.events import (
+    ConsentNeeded,
+    Event,
+    Notice,
+    Output,
+    Progress,
+    Receipt,
+    StageEnded,
+)
 from colab_persist_ext.mcp_server.transcript import Transcript
 from colab_persist_ext.presentation.remedies import for_agents
 from colab_persist_ext.presentation.text import progress_text
@@ -47,7 +55,9 @@ class Operation(Generic[T]):
                 self.consent_url, self.activity = url, f"Waiting for consent to use {resource}"
             case Progress():
                 self.consent_url, self.activity = None, progress_text(event)
-            case Receipt(text=text) | Notice(text=text) if text:
+            case StageEnded():
+                self.activity = "Working"
+            case Receipt(text=text) | Notice(text=text):
                 self.notes.append(for_agents(text))
 
     def _run(self, work: Callable[["Operation[T]"], T]) -> None:

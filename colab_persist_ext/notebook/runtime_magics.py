@@ -35,7 +35,7 @@ class RuntimeMagics(ManagerMagics):
         hardware = self.manager.start(
             options.hardware, wait=options.wait, listener=listen, **where_of(options)
         )
-        if not any(isinstance(event, Receipt) and event.text for event in heard):
+        if not any(type(event) is Receipt for event in heard):
             view.say(f"Runtime {options.runtime!r} ({hardware}) is already running.")
         if options.project is not None:
             self.manager.prepare(listener=view, **where_of(options))

@@ -103,7 +103,7 @@ def test_a_retry_does_not_run_a_job_that_ended_just_before_the_reclaim(
 
 @pytest.mark.parametrize("kind", ["cell", "script"])
 def test_work_is_run_once_more_for_each_retry(world, manager, kind):
-    code = COUNT + "machine.end('reclaimed')"
+    code = COUNT + "clock.sleep(5); machine.end('reclaimed')"
     if kind == "cell":
         with pytest.raises(RuntimeLostError):
             manager.run_cell(code, retries=2)

@@ -109,7 +109,7 @@ class CellRunner:
             self._workspaces.note_cell(runtime, work.project, replace(mark, ended_at=time.time()))
             return outcome
 
-        def attempt(is_last: bool) -> CellOutcome:
+        def attempt(lost: str, is_last: bool) -> CellOutcome:
             return self._runtimes.with_runtime(work.target, run_on, listener)
 
         def already_ended(record: JobRecord, runtime: Runtime) -> CellOutcome:

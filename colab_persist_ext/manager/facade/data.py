@@ -83,6 +83,11 @@ class DataCalls(Wiring):
         listener: Listener = ignore,
     ) -> WorkspaceResult:
         """Restore into an empty workspace, or a local folder. `replace` saves, then rolls back."""
+        if replace and to is not None:
+            raise InvalidRequestError(
+                remedy("{} rolls back a workspace.", replace=True),
+                remedy("Give {} an empty folder.", to=None),
+            )
         if store is not None:
             if to is None:
                 step = remedy("Name a folder with {}.", to=None)
@@ -95,11 +100,6 @@ class DataCalls(Wiring):
             deed = f"restored project {name!r} to checkpoint {snapshot}"
             with parts.visitors.affected_by(deed, runtime, name, listener):
                 return restoring.restore(target, name, snapshot, replace, listener)
-        if replace:
-            raise InvalidRequestError(
-                remedy("{} rolls back a workspace.", replace=True),
-                remedy("Give {} an empty folder.", to=None),
-            )
         return restoring.export(runtime, name, snapshot, local_path(to), listener)
 
     def projects(self, *, listener: Listener = ignore) -> ProjectList:

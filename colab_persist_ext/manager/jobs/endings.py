@@ -56,18 +56,19 @@ class Endings:
     def with_retries(
         self,
         work: Work,
-        attempt: Callable[[bool], T],
+        attempt: Callable[[str, bool], T],
         already_ended: Callable[[JobRecord, Runtime], T],
         listener: Listener,
     ) -> T:
         """Make `attempt` again each time it raises `CutOffError`, `work.retries` times at most.
 
-        It is told whether it is the last. Before each retry, the new runtime reads the checkpoint.
-        If that shows that the work had ended after all, `already_ended` gives the result instead.
+        It gets the id of the try before, if any, and whether it is the last. Before each retry, the
+        new runtime reads the checkpoint. If the work had ended, `already_ended` gives the result.
         """
+        lost = ""
         for _ in range(work.retries):
             try:
-                return attempt(False)
+                return attempt(lost, False)
             except CutOffError as error:
                 lost = error.work
             text = "The runtime went away. Getting a new one, to go on from the last checkpoint."
@@ -76,7 +77,7 @@ class Endings:
             if record and "reclaimed" not in record.troubles:
                 listener(notice("already_ended", "The work had ended by then, so it is not rerun."))
                 return already_ended(record, runtime)
-        return attempt(True)
+        return attempt(lost, True)
 
     def _read_on_new_runtime(
         self, work: Work, id: str, listener: Listener

@@ -152,13 +152,12 @@ class JobStarts:
 
     def run(self, task: Task, work: Work, request_id: str | None, listener: Listener) -> JobRow:
         """Start a job and follow it to its end, with the retries that `work` asks for."""
-        tries: list[JobRow] = []
 
-        def attempt(is_last: bool) -> JobRow:
-            for earlier in tries[-1:]:  # Its successor brings the files.
-                self._ledger.change(earlier, JobChange.CLOSE_FILES)
-            row = self.start(task, work, None if tries else request_id, listener)
-            tries.append(row := self._jobs.follow(row, listener))
+        def attempt(lost: str, is_last: bool) -> JobRow:
+            if lost:  # Its successor brings the files.
+                self._ledger.change(self._jobs.find(lost), JobChange.CLOSE_FILES)
+            row = self.start(task, work, None if lost else request_id, listener)
+            row = self._jobs.follow(row, listener)
             if is_last or not (row.state == JobState.UNKNOWN or "reclaimed" in row.troubles):
                 return row
             raise CutOffError(work=row.id)

@@ -176,9 +176,9 @@ class TimedCaptures:
 
     def _claim(self) -> bytes:
         """A token that a rollback or a restart changes, so that a late write cannot undo them."""
-        own = self._layout.project(self._project)
+        files = self._layout.generation(self._project), self._layout.kernel_record(self._project)
         with suppress(FileNotFoundError):
-            return (own / "generation").read_bytes() + (own / "kernel").read_bytes()
+            return b"".join(file.read_bytes() for file in files)
         return b""
 
     def _report(self, variables: Variables | None, failure: str | None) -> None:
