@@ -82,7 +82,7 @@ class Session:
 
     def capture(self):
         from colab_persist_ext.vm import values
-        from colab_persist_ext.vm.agent.capture_thread import CaptureRunner
+        from colab_persist_ext.vm.capture_thread import CaptureRunner
 
         def take(guard):
             options, before = (

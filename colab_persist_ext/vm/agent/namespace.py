@@ -19,12 +19,12 @@ from colab_persist_ext.protocol import blobs
 from colab_persist_ext.protocol.layout import Layout
 from colab_persist_ext.protocol.records import Blob, CellRequest, Policy, Variables, output_lease
 from colab_persist_ext.protocol.terms import Terms
-from colab_persist_ext.vm.agent.capture_thread import CaptureRunner
-from colab_persist_ext.vm.agent.guards import SupervisedGuard
 from colab_persist_ext.vm.agent.session import KernelSession
 from colab_persist_ext.vm.agent.threads import OtherThreads
 from colab_persist_ext.vm.agent.unloaded import Unloaded
+from colab_persist_ext.vm.capture_thread import CaptureRunner
 from colab_persist_ext.vm.captures import CaptureDesk
+from colab_persist_ext.vm.guards import SupervisedGuard
 from colab_persist_ext.vm.loops import in_place
 from colab_persist_ext.vm.reduction import Guard
 from colab_persist_ext.vm.values import (

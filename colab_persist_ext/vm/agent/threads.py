@@ -6,13 +6,14 @@ Python's pending calls wait until the thread runs Python anyway.
 
 import ctypes
 import os
-import signal
 import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import FrameType
+
+from colab_persist_ext.vm.capture_thread import alarm_paused
 
 _add_pending_call = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.py_object)(
     ("Py_AddPendingCall", ctypes.pythonapi)
@@ -80,17 +81,6 @@ class OtherThreads:
             for thread in threading.enumerate()
             if thread not in self._kernel_threads and not thread.name.startswith("colab-persist-")
         }
-
-
-@contextmanager
-def alarm_paused() -> Iterator[None]:
-    """Pause the cell's `signal.alarm`, so that its time limit does not count our pause."""
-    remaining, interval = signal.setitimer(signal.ITIMER_REAL, 0)
-    try:
-        yield
-    finally:
-        if remaining and not signal.getitimer(signal.ITIMER_REAL)[0]:
-            signal.setitimer(signal.ITIMER_REAL, remaining, interval)
 
 
 def _cpu_time(thread: threading.Thread) -> float | None:

@@ -18,7 +18,8 @@ from colab_persist_ext.vm.agent.module_values import is_users_file
 from colab_persist_ext.vm.agent.namespace import Namespace
 from colab_persist_ext.vm.agent.running_locals import locals_of
 from colab_persist_ext.vm.agent.safe_points import SafePoints
-from colab_persist_ext.vm.agent.threads import MainThread, alarm_paused
+from colab_persist_ext.vm.agent.threads import MainThread
+from colab_persist_ext.vm.capture_thread import alarm_paused
 from colab_persist_ext.vm.captures import CaptureDesk, CapturePace
 from colab_persist_ext.vm.link import Link
 from colab_persist_ext.vm.loops import trail

@@ -7,16 +7,18 @@ as `torch.no_grad`. If it hangs, its thread is abandoned.
 
 import ctypes
 import gc
+import signal
 import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Generic, TypeVar
 
-from colab_persist_ext.vm.agent.guards import VariableGuard
+from colab_persist_ext.vm.guards import VariableGuard
 from colab_persist_ext.vm.reduction import Guard
 from colab_persist_ext.vm.values import Snapshot
 
+T = TypeVar("T")
 _LOOK_SECONDS = 0.1
 
 
@@ -26,7 +28,7 @@ class CaptureRunner:
         self.hung: dict[str, str] = {}
         """The variables that are not to be waited for a second time, each with the reason."""
 
-    def take(self, work: Callable[[Guard], Snapshot], seconds: float) -> Snapshot | BaseException:
+    def take(self, work: Callable[[Guard], T], seconds: float) -> T | BaseException:
         """Run `work`, and start again without any variable that takes over `seconds`.
 
         An error of `work` is returned, so whatever this raises comes from the cell's own signals.
@@ -47,17 +49,17 @@ class CaptureRunner:
                     variables.refuse_as_hung(attempt.stuck_at)
 
 
-class _Attempt(threading.Thread):
-    def __init__(self, work: Callable[[Guard], Snapshot], variables: VariableGuard) -> None:
+class _Attempt(threading.Thread, Generic[T]):
+    def __init__(self, work: Callable[[Guard], T], variables: VariableGuard) -> None:
         super().__init__(name="colab-persist-capture", daemon=True)
         self._work, self._variables = work, variables
         self._lock = threading.Lock()  # Owns `_outcome` and `variables.is_cancelled`.
-        self._outcome: Snapshot | BaseException | None = None
+        self._outcome: T | BaseException | None = None
         self.stuck_at: str | None = None
         self.ended = threading.Event()
 
     def run(self) -> None:
-        outcome: Snapshot | BaseException
+        outcome: T | BaseException
         try:
             outcome = self._work(self._variables.guard)
         except BaseException as error:
@@ -73,7 +75,7 @@ class _Attempt(threading.Thread):
         self.stuck_at = self._variables.overdue()
         return bool(self.stuck_at)
 
-    def collect(self) -> Snapshot | BaseException | None:
+    def collect(self) -> T | BaseException | None:
         """The attempt's outcome. If it has none yet, the attempt is abandoned."""
         with self._lock:
             self._variables.is_cancelled = self._outcome is None
@@ -81,6 +83,17 @@ class _Attempt(threading.Thread):
                 thread, error = ctypes.c_ulong(self.ident or 0), ctypes.py_object(KeyboardInterrupt)
                 ctypes.pythonapi.PyThreadState_SetAsyncExc(thread, error)
             return self._outcome
+
+
+@contextmanager
+def alarm_paused() -> Iterator[None]:
+    """Pause the cell's `signal.alarm`, so that its time limit does not count our pause."""
+    remaining, interval = signal.setitimer(signal.ITIMER_REAL, 0)
+    try:
+        yield
+    finally:
+        if remaining and not signal.getitimer(signal.ITIMER_REAL)[0]:
+            signal.setitimer(signal.ITIMER_REAL, remaining, interval)
 
 
 @contextmanager
