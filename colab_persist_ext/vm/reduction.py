@@ -98,6 +98,8 @@ class Sender:
     will_be_there: Callable[[Path], bool] = lambda path: False
     """Whether the receiver gets this file in some other way."""
     room_for_files: float = float("inf")
+    stand_in: Callable[[object], Call | None] | None = None
+    """Returns what to send in place of an object, such as one that the receiver has already."""
     copies_containers: bool = False
     """Set once another thread has resized a container while it was being pickled."""
 

@@ -202,6 +202,8 @@ class _Pickler(DataPickler):
             return known
         if (kind is str or kind is bytes) and len(value) < _SHORT:
             return super().persistent_id(value)
+        if self.sender.stand_in and (call := self.sender.stand_in(value)):
+            return call
         if kind is RawBytes:
             if value.size < _SHORT:
                 return bytearray(value.read() if value.size else b"")

@@ -12,7 +12,7 @@ from pathlib import Path
 from colab_persist_ext.base.logs import logged
 from colab_persist_ext.errors import CheckpointError
 from colab_persist_ext.vm import libraries
-from colab_persist_ext.vm.reduction import Guard, Routine, Sender, unguarded
+from colab_persist_ext.vm.reduction import Call, Guard, Routine, Sender, unguarded
 from colab_persist_ext.vm.values.arrivals import arrivals_in
 from colab_persist_ext.vm.values.folder import (
     VERSION,
@@ -56,6 +56,8 @@ class Limits:
     refer_to_hub: bool = True
     will_be_there: Callable[[Path], bool] = lambda path: False
     """Whether the next runtime will have this file anyway, so that no variable must carry it."""
+    stand_in: Callable[[object], Call | None] | None = None
+    """Returns what to save in place of an object, if anything."""
 
 
 class Snapshot:
@@ -194,6 +196,7 @@ def _sender(limits: Limits, hub: HubCache | None) -> Sender:
         secrets=[secret for secret in limits.secrets if secret],
         is_free=hub.may_hold if hub and limits.max_bytes else Sender.is_free,
         will_be_there=limits.will_be_there,
+        stand_in=limits.stand_in,
         room_for_files=limits.max_bytes or _FILE_BYTES,
     )
 
