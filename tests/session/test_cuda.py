@@ -62,7 +62,7 @@ def test_a_resumable_loop_ends_bit_for_bit_after_a_reclaim(local, events):
     code = f"{MODEL}for _ in resumable(range(900), model, optimizer, losses): step()\n"
     with ThreadPoolExecutor() as pool:
         running = pool.submit(manager.run_cell, code, retries=1, listener=events)
-        (kept,) = until(lambda: list(local.home.glob("runtimes/**/running-*/*/run.json"))[:1])
+        (kept,) = until(lambda: list(local.home.glob("**/running-*/*/*/position.json"))[:1])
         made = kept.stat().st_mtime
         until(lambda: any(c.created_at > made for c in manager.checkpoints().checkpoints))
         local.reclaim()

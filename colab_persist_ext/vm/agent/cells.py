@@ -43,6 +43,7 @@ from colab_persist_ext.vm.agent.tap import OutputTap
 from colab_persist_ext.vm.agent.timed import TimedCaptures
 from colab_persist_ext.vm.kernels import WAKE_SIGNAL, own_address
 from colab_persist_ext.vm.link import Link
+from colab_persist_ext.vm.loops.imports import HAS_RETRIES, hook_libraries
 from colab_persist_ext.vm.reduction import explain
 
 
@@ -167,6 +168,7 @@ class Agent:
         # ipykernel cancels an `await` on SIGINT, but does not wake the event loop to do so. Once
         # the loop handles any one signal, every signal wakes it.
         asyncio.get_running_loop().add_signal_handler(WAKE_SIGNAL, lambda: None)
+        hook_libraries()
         self._timed.install()
 
     async def _supervise(self, cell: CellRequest, execute: Any) -> dict[str, Any]:
@@ -187,7 +189,8 @@ class Agent:
                 print(warning, file=sys.stderr)
             self._environment.enter(ticket.view, cell.starts_over)
             self.take_secrets(cell.secrets)
-            os.environ["COLAB_RUN_ID"] = cell.job or cell.id
+            retries = "1" if cell.has_retries else ""
+            self._environment.give({"COLAB_RUN_ID": cell.job or cell.id, HAS_RETRIES: retries})
             self._installs.notice(cell.code)
             outcome = await self._run(cell, execute)
         except KeyboardInterrupt:
@@ -249,7 +252,8 @@ class Agent:
 
     def _share_environment(self) -> None:
         """A shell gets what the cells have set."""
-        now = {name: value for name, value in os.environ.items() if name != "COLAB_RUN_ID"}
+        own = "COLAB_RUN_ID", HAS_RETRIES
+        now = {name: value for name, value in os.environ.items() if name not in own}
         if now != self._shared_environment:
             self._link.call(calls.NoteEnvironment(self._project, now))
             self._shared_environment = now

@@ -11,8 +11,6 @@ from pathlib import Path, PurePath
 from types import ModuleType, NoneType
 from typing import Any
 
-from colab_persist_ext.vm.loops.in_place import put_back
-
 _MOST_ITEMS = 10_000
 _at_import: dict[str, dict[str, object]] = {}
 
@@ -60,9 +58,10 @@ def assign(module: str, values: dict[str, object]) -> None:
     """Set a module's values. Containers are refilled in place, as others may have imported them."""
     scope = vars(importlib.import_module(module))
     for name, value in values.items():
-        old = scope.get(name)
+        old: Any = scope.get(name)
         if isinstance(value, list | dict | set) and type(old) is type(value):
-            put_back(old, ("value", value))
+            old.clear()
+            (old.extend if isinstance(value, list) else old.update)(value)
         else:
             scope[name] = value
 

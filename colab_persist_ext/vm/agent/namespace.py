@@ -25,7 +25,7 @@ from colab_persist_ext.vm.agent.unloaded import Unloaded
 from colab_persist_ext.vm.capture_thread import CaptureRunner
 from colab_persist_ext.vm.captures import CaptureDesk
 from colab_persist_ext.vm.guards import SupervisedGuard
-from colab_persist_ext.vm.loops import in_place
+from colab_persist_ext.vm.loops.generators import put_back_random, take_random
 from colab_persist_ext.vm.reduction import Guard
 from colab_persist_ext.vm.values import (
     Snapshot,
@@ -143,7 +143,7 @@ class Namespace:
     ) -> Snapshot:
         others_have_run, generators = self._threads.watch(), {}
         with logged(RuntimeError):  # A GPU that has failed has no random state to read.
-            generators = in_place.take_random(None)
+            generators = take_random()
         snapshot = Snapshot(
             user_variables(self._shell),
             self._folder,
@@ -162,7 +162,7 @@ class Namespace:
             try:
                 # The guard raises if this capture was abandoned and the cell has gone on.
                 with guard("the random generators"):
-                    in_place.put_back_random(None, generators)
+                    put_back_random(generators)
             except BaseException:
                 snapshot.discard()
                 raise

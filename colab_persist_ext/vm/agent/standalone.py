@@ -14,6 +14,7 @@ from traitlets.config import Config
 from colab_persist_ext.protocol import layout
 from colab_persist_ext.protocol.files import claim_name
 from colab_persist_ext.vm.agent.cell_text import CellText
+from colab_persist_ext.vm.loops import runs
 
 
 def main(project: str, codes: list[str], secrets: list[str]) -> bool:
@@ -21,6 +22,7 @@ def main(project: str, codes: list[str], secrets: list[str]) -> bool:
     shell.enable_gui = lambda gui=None: None  # type: ignore[method-assign]
     text = CellText(shell, layout.current(), project)
     text.install()
+    runs.trial.append(os.path.basename(os.environ["COLAB_OUTPUT_DIR"]))
     with suppress(ImportError):
         _replace_colabs_functions({name: os.environ[name] for name in secrets})
     cells = enumerate(filter(None, codes), 1)

@@ -22,7 +22,7 @@ from colab_persist_ext.vm.agent.threads import MainThread
 from colab_persist_ext.vm.capture_thread import alarm_paused
 from colab_persist_ext.vm.captures import CaptureDesk, CapturePace
 from colab_persist_ext.vm.link import Link
-from colab_persist_ext.vm.loops import trail
+from colab_persist_ext.vm.loops import runs
 from colab_persist_ext.vm.reduction import Routine, explain
 from colab_persist_ext.vm.values import NamespaceReport, NotOnHubError, Snapshot
 
@@ -50,7 +50,7 @@ class TimedCaptures:
         self._sought_at: float | None = None
 
     def install(self) -> None:
-        trail.followers.append(self._follow_loop)
+        runs.followers.append(self._follow_loop)
         threading.Thread(target=self._watch, name="colab-persist-watcher", daemon=True).start()
 
     @contextmanager
@@ -66,7 +66,7 @@ class TimedCaptures:
             self._unsaved_seconds += time.monotonic() - self._cell_began
             self._cell_began = self._sought_at = None
             self.safe_points.give_up()
-            trail.end_cell(job)
+            runs.end_cell(job)
 
     def after_cell(self) -> None:
         """Capture costly results now, since the next cell may never come to a safe point."""

@@ -9,8 +9,10 @@ import importlib
 import re
 import sys
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager
+from typing import Any
 
-from colab_persist_ext.vm.libraries.library import Library, Options, Reducer
+from colab_persist_ext.vm.libraries.library import Contents, Library, Options, Reducer
 from colab_persist_ext.vm.reduction import loaded
 
 # The file for each package. One that builds on another comes before it.
@@ -24,6 +26,7 @@ _FILES = {
     "keras": "keras",
     "lightning": "lightning",
     "pytorch_lightning": "lightning",
+    "tqdm": "tqdm",
     "transformers": "transformers",
     "xgboost": "xgboost",
     "jax": "jax",
@@ -44,6 +47,37 @@ def reducers_for(modules: Iterable[object]) -> list[Reducer]:
         for package, library in _in_use()
         if library.reduce and not packages.isdisjoint((package, *library.also_sees))
     ]
+
+
+def contents_of(value: object) -> Contents | None:
+    kind: Any = type(value)
+    return next(filter(None, (describe(value) for describe in _describers_of(kind))), None)
+
+
+@functools.lru_cache(maxsize=1024)
+def _describers_of(kind: type) -> list[Callable[[Any], Contents | None]]:
+    packages = {str(base.__module__).partition(".")[0] for base in kind.__mro__}
+    return [
+        library.contents
+        for package, library in _in_use()
+        if library.contents and not packages.isdisjoint((package, *library.also_sees))
+    ]
+
+
+def plain_classes() -> tuple[type, ...]:
+    kinds = (loaded(*name) for _, library in _in_use() for name in library.plain_classes)
+    return tuple(filter(None, kinds))
+
+
+def skipping(source: object) -> AbstractContextManager[None] | None:
+    ways = (library.skipping(source) for _, library in _in_use() if library.skipping)
+    return next(filter(None, ways), None)
+
+
+def training_of(package: str) -> Callable[..., Any]:
+    train = _library(package).train
+    assert train
+    return train
 
 
 def is_known(module: str) -> bool:

@@ -20,4 +20,7 @@ def _register(registrations: list[tuple[type, Any, Any]]) -> None:
         register(*registration, override=True)
 
 
-LIBRARY = Library(state=_registrations)
+LIBRARY = Library(
+    state=_registrations,
+    plain_classes=(("flax.nnx", "Object"), ("flax.nnx", "Pytree"), ("flax.nnx", "Variable")),
+)

@@ -3,7 +3,7 @@
 import sys
 from typing import Any
 
-from colab_persist_ext.vm.libraries.library import Library
+from colab_persist_ext.vm.libraries.library import Contents, Library
 from colab_persist_ext.vm.reduction import Reduction, Routine, Sender, UnfitError, loaded
 
 
@@ -16,4 +16,9 @@ def _reduce(value: Any, sender: Sender) -> Reduction | None:
     return None
 
 
-LIBRARY = Library(reduce=_reduce, also_sees=("ipykernel", "jupyter_client"))
+def _contents(value: Any) -> Contents | None:
+    """A magic in a loop reads and assigns variables that the loop's code does not show."""
+    return Contents(is_outside=True) if value is sys.modules["IPython"].get_ipython() else None
+
+
+LIBRARY = Library(reduce=_reduce, contents=_contents, also_sees=("ipykernel", "jupyter_client"))

@@ -4,7 +4,7 @@ import importlib
 import sys
 from typing import Any
 
-from colab_persist_ext.vm.libraries.library import Library, Options
+from colab_persist_ext.vm.libraries.library import Contents, Library, Options
 from colab_persist_ext.vm.reduction import Call, Reduction, Sender, is_in_notebook, loaded
 
 _DEFAULTS = {
@@ -26,6 +26,20 @@ def _reduce(array: Any, sender: Sender) -> Reduction | None:
         sender.warn(array, "it comes back on one device, and no longer sharded")
     # JAX keeps the host's copy of an array for as long as the array lives, so read a copy.
     return _array, (sys.modules["numpy"].asarray(array.copy() if _is_apart(array) else array),)
+
+
+def _contents(array: Any) -> Contents | None:
+    """An array never changes, so a loop restores it by putting it where the old one was."""
+    jax, numpy = sys.modules["jax"], sys.modules["numpy"]
+    if not isinstance(array, jax.Array):
+        return None
+    if array.is_deleted():  # It was donated to a compiled function.
+        return Contents()
+    form = f"{array.dtype} {array.shape}"
+    if jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key):
+        array = jax.random.key_data(array)
+    on_host = numpy.asarray(array.copy() if _is_apart(array) else array)
+    return Contents(data=form, memory=on_host.tobytes())
 
 
 def _is_apart(array: Any) -> bool:
@@ -68,6 +82,7 @@ def _apply_settings(changed: dict[str, Any]) -> None:
 LIBRARY = Library(
     reduce=_reduce,
     settings=Options(_read_settings, _apply_settings),
+    contents=_contents,
     state=_registrations,
     array_types=(("jax._src.array", "ArrayImpl"),),
     also_sees=("jaxlib",),

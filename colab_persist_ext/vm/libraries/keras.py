@@ -5,17 +5,20 @@ history nor the state of dropout's generators, and makes `optimizer` a stranger 
 """
 
 import importlib
+import inspect
+import math
 import operator
 import sys
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from types import FunctionType
 from typing import Any
 
-from colab_persist_ext.vm.libraries.library import Library, Options
+from colab_persist_ext.vm.libraries.library import Contents, Library, Options, Training
 from colab_persist_ext.vm.reduction import Call, Reduction, Sender, is_in_notebook, with_state
 
 _PLAIN = (bool, int, float, str)
 _MADE_ANEW = ("_jax_", "_eval_", "_torch_params", "_compiled_", "_initial_")
+_REPORTERS = ("CSVLogger", "ProgbarLogger", "RemoteMonitor", "TensorBoard")
 _TRACKED = (
     *("_variables", "_trainable_variables", "_non_trainable_variables"),
     *("_layers", "_metrics", "_seed_generators"),
@@ -245,6 +248,111 @@ def _register(definitions: dict[str, Any]) -> None:
             saving.get_custom_objects()[name] = definition
 
 
+def _contents(value: Any) -> Contents | None:
+    """Its objects are restored through their variables, which may have to be built first."""
+    keras = sys.modules["keras"]
+    if isinstance(value, keras.Variable):
+        (held,) = _values([value], keras).values()
+        part = value.value if keras.backend.backend() == "torch" else held
+        return Contents({"": part}, None, lambda: held, value.assign)
+    reporters = (getattr(keras.callbacks, name) for name in _REPORTERS)
+    if isinstance(value, tuple(reporters)):
+        return Contents(is_disposable=True)
+    if not isinstance(value, keras.Layer | keras.Optimizer | keras.Metric):
+        return None
+    if getattr(value, "_jax_state_synced", True) is False:
+        value.jax_state_sync()
+    is_layer, is_optimizer = isinstance(value, keras.Layer), isinstance(value, keras.Optimizer)
+    optimizer = getattr(value, "optimizer", None)
+    own = {
+        k: v for k, v in vars(value).items() if type(v) in _PLAIN and k[0] != "_" and k != "name"
+    }
+
+    def state() -> tuple[object, ...]:
+        shape = value.get_build_config() if is_layer else None
+        weights = list(value._trainable_variables) if is_optimizer else None
+        has_stepped = getattr(optimizer, "built", False)
+        return shape, weights, has_stepped, _values(value.variables, keras), own
+
+    def refill(saved: tuple[Any, ...]) -> None:
+        shape, weights, has_stepped, values, attributes = saved
+        if shape and not value.built:
+            value.build_from_config(shape)
+        if weights and not value.built:
+            value.build(weights)
+        if optimizer and has_stepped and not optimizer.built:
+            optimizer.build(value.trainable_variables)
+        _assign(value.variables, values)
+        vars(value).update(attributes)
+
+    layers = tuple(value._flatten_layers(include_self=False, recursive=False)) if is_layer else ()
+    parts = {"variables": tuple(value.variables), "optimizer": optimizer, "layers": layers}
+    return Contents(
+        {**parts, **dict(sorted(own.items())), "class": type(value)}, None, state, refill
+    )
+
+
+def _fit(training: Training, fit: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
+    """Keras's own backup lacks the state of dropout and of callbacks, so all is refilled."""
+    keras, call = sys.modules["keras"], inspect.signature(fit).bind(model, *args, **kwargs)
+    given = call.arguments
+    if isinstance(given.get("callbacks"), keras.callbacks.CallbackList):
+        return fit(*call.args, **call.kwargs)
+    callbacks = keras.tree.flatten(given.get("callbacks") or [])
+    if not any(isinstance(each, keras.callbacks.History) for each in callbacks):
+        callbacks.append(keras.callbacks.History())
+    data = [given.get(name) for name in ("x", "y", "sample_weight", "validation_data")]
+    saved = training.begin(
+        (type(model).__name__, [(k, v) for k, v in given.items() if type(v) in _PLAIN]),
+        model,
+        4 * sum(math.prod(weight.shape) for weight in model.weights),
+        {"its data": data},
+    )
+    if saved:
+        given["initial_epoch"] = saved.done
+
+    class GoingOn(keras.callbacks.Callback):  # type: ignore[misc,name-defined]
+        async_safe = True  # Or Keras would wait for the device after each batch.
+        adapter: Any = None
+
+        def on_train_begin(self, logs: object = None) -> None:
+            self.adapter = _data_adapter()
+            if saved and "shuffles" in saved.notes:
+                self.adapter._epoch = int(saved.notes["shuffles"])
+
+        def on_epoch_begin(self, done: int, logs: object = None) -> None:
+            self.first_loss = ""
+            training.reach(
+                done,
+                f"the start of epoch {done + 1:,} of {self.params['epochs']:,}",
+                lambda: ({"its model": model, "its callbacks": callbacks, "its data": data}, ()),
+                notes=lambda: {"shuffles": self.adapter._epoch} if self.adapter else {},
+            )
+
+        def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+            """No callback sees a batch, but its loss tells as much. This runs on any thread."""
+            if batch == model.steps_per_execution - 1:
+                self.first_loss = f"{float(logs.get('loss', 0)):.5g}"
+
+        def on_train_batch_begin(self, *_: object, **__: object) -> None:
+            if self.first_loss:
+                training.observe(self.first_loss, with_generators=False)
+
+        on_epoch_end = on_train_batch_begin
+
+    given["callbacks"] = [GoingOn(), *callbacks]
+    return fit(*call.args, **call.kwargs)
+
+
+def _data_adapter() -> Any:
+    """That of the running `fit`, if it shuffles by a count that `initial_epoch` leaves at 0."""
+    frame = inspect.currentframe()
+    while frame and "epoch_iterator" not in frame.f_code.co_varnames:
+        frame = frame.f_back
+    adapter = frame and getattr(frame.f_locals.get("epoch_iterator"), "data_adapter", None)
+    return adapter if hasattr(adapter, "_epoch") else None
+
+
 def _read_settings(keras: Any) -> dict[str, Any]:
     state = sys.modules["keras.src.backend.common.global_state"]
     policy = state.get_global_attribute("dtype_policy")
@@ -264,5 +372,7 @@ LIBRARY = Library(
     reduce=_reduce,
     settings=Options(_read_settings, _apply_settings, are_per_thread=True),
     state=_registrations,
+    contents=_contents,
+    train=_fit,
     array_types=(("tensorflow", "Variable"),),
 )

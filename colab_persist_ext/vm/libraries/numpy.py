@@ -1,15 +1,16 @@
-"""NumPy: its options, and arrays that are mapped from a file.
+"""NumPy: its options, arrays that are mapped from a file, and what a loop restores in place.
 
 Plain arrays are part of the stored format, in `vm.values.arrays`.
 """
 
 import importlib
+import json
 import mmap
 import os
 import sys
 from typing import Any
 
-from colab_persist_ext.vm.libraries.library import Library, Options
+from colab_persist_ext.vm.libraries.library import Contents, Library, Options
 from colab_persist_ext.vm.reduction import Reduction, Sender
 from colab_persist_ext.vm.value_files import path_on_arrival
 
@@ -57,6 +58,53 @@ def _map(kind: type, path: str, mode: str, shape: Any, dtype: Any, start: int, s
     return array
 
 
+def _contents(value: Any) -> Contents | None:
+    numpy = sys.modules["numpy"]
+    if isinstance(value, numpy.number | numpy.bool_):
+        return Contents(data=value.tobytes(), is_value=True)
+    if type(value) in (numpy.ndarray, numpy.memmap):
+        return _contents_of_array(value, numpy)
+    if type(value).__module__.startswith("numpy.random"):
+        source = getattr(value, "bit_generator", value)
+        if hasattr(source, "get_state"):
+            read, write = lambda: source.get_state(legacy=False), source.set_state
+        elif isinstance(source, numpy.random.BitGenerator):
+            read, write = lambda: source.state, lambda state: setattr(source, "state", state)
+        else:
+            return None
+        # Each call of `spawn` is counted there, and decides the next one's children.
+        seeds = getattr(getattr(source, "seed_seq", None), "n_children_spawned", 0)
+        return _contents_of_generator(read, write, source, seeds)
+    return None
+
+
+def _contents_of_generator(read: Any, write: Any, source: Any, spawned: int) -> Contents:
+    def refill(saved: tuple[object, int]) -> None:
+        write(saved[0])
+        if saved[1] > spawned:
+            source.seed_seq.spawn(saved[1] - source.seed_seq.n_children_spawned)
+
+    data = json.dumps(read(), default=lambda array: array.tobytes().hex()), spawned
+    return Contents({}, data, lambda: (read(), spawned), refill, is_generator=True)
+
+
+def _contents_of_array(array: Any, numpy: Any) -> Contents:
+    whole, form = array, f"{array.dtype} {array.shape}"
+    while isinstance(whole.base, numpy.ndarray):
+        whole = whole.base
+    if isinstance(whole, numpy.memmap):  # It is a file, and may be far too large to read.
+        return Contents(data=form)
+
+    def refill(saved: Any) -> None:
+        if array.flags.writeable:
+            array[...] = saved
+
+    if array.dtype.hasobject:
+        return Contents({"": tuple(array.ravel().tolist())}, form, array.copy, refill)
+    memory = numpy.ascontiguousarray(array).reshape(-1).view("uint8") if array.size else b""
+    return Contents({}, form, array.view, refill, array.nbytes, memory)
+
+
 def _read_settings(numpy: Any) -> dict[str, Any]:
     printing = numpy.get_printoptions()
     changed = {
@@ -74,5 +122,6 @@ def _apply_settings(changed: dict[str, Any]) -> None:
 LIBRARY = Library(
     reduce=_reduce,
     settings=Options(_read_settings, _apply_settings, are_per_thread=True),
+    contents=_contents,
     array_types=(("numpy", "ndarray"),),
 )

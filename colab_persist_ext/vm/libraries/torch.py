@@ -1,4 +1,4 @@
-"""PyTorch: what its own pickling drops or refuses, and its settings.
+"""PyTorch: what its own pickling drops or refuses, what a loop restores in place, and its settings.
 
 Storages and devices are part of the stored format, in `vm.values.tensors`.
 """
@@ -7,12 +7,15 @@ import functools
 import importlib
 import inspect
 import sys
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from types import FunctionType
 from typing import Any, cast
 
 from colab_persist_ext.base.logs import logged
-from colab_persist_ext.vm.libraries.library import Library, Options
+from colab_persist_ext.errors import CheckpointError
+from colab_persist_ext.vm.libraries.library import Contents, Library, Options, by_attributes
 from colab_persist_ext.vm.reduction import (
     Call,
     Reduction,
@@ -180,6 +183,123 @@ def _after_each_step(action: Callable[[], None]) -> Callable[[], None]:
     return lambda: setattr(optimizer, "_optimizer_step_code", own)
 
 
+def _contents(value: Any) -> Contents | None:
+    torch = sys.modules["torch"]
+    if isinstance(value, torch.Tensor):
+        with torch._C.DisableTorchFunctionSubclass():
+            return _contents_of_tensor(value, torch)
+    if isinstance(value, torch.dtype | torch.device):
+        return Contents(data=str(value), is_value=True)
+    if isinstance(value, torch.Generator):
+        data = bytes(value.get_state().tolist())
+        return Contents({}, data, value.get_state, value.set_state, is_generator=True)
+    if isinstance(value, torch.optim.Optimizer):  # A scheduler wraps `step` for a warning's sake.
+        return by_attributes(value, but=("step", "_zero_grad_profile_name"))
+    if isinstance(value, loaded("torch._dynamo.eval_frame", "OptimizedModule")):
+        return Contents({"": value._orig_mod})
+    if isinstance(value, torch.utils.data.DataLoader):
+        return _contents_of_loader(value)
+    if isinstance(value, torch.utils.data.dataloader._BaseDataLoaderIter):
+        names = "_dataset", "_sampler_iter", "_num_yielded"
+        seed = value._base_seed if value._num_workers else None
+        return Contents({name: getattr(value, name, None) for name in names}, seed)
+    if isinstance(value, loaded("torch.utils.tensorboard.writer", "SummaryWriter")):
+        return Contents(is_disposable=True)
+    return None
+
+
+def _contents_of_tensor(tensor: Any, torch: Any) -> Contents | None:
+    """A tensor is a view of a storage, which is an object of its own."""
+    if tensor.layout != torch.strided or not torch._C._has_storage(tensor):
+        return None
+    own, is_leaf = by_attributes(tensor), tensor.is_leaf
+    grad, requires_grad = tensor.grad if is_leaf else None, tensor.requires_grad
+
+    def plain() -> Any:
+        return tensor.detach().as_subclass(torch.Tensor)
+
+    def refill(saved: tuple[Any, Any, bool, bool, dict[str, object]]) -> None:
+        data, saved_grad, needs_grad, was_leaf, attributes = saved
+        assert own.refill
+        own.refill(attributes)
+        if (_layout(data), data.data_ptr()) != (_layout(tensor), tensor.data_ptr()):
+            tensor.data = data
+        if tensor.is_leaf and was_leaf:
+            tensor.requires_grad, tensor.grad = needs_grad, saved_grad
+        elif not was_leaf:
+            _without_history(tensor)
+
+    return Contents(
+        {"storage": tensor.untyped_storage(), "grad": grad, **own.parts},
+        repr((_layout(tensor), requires_grad)),
+        lambda: (plain(), grad, requires_grad, is_leaf, own.state()),
+        refill,
+        rebuild=None if is_leaf else lambda: Call(_without_history, plain()),
+    )
+
+
+def _layout(tensor: Any) -> tuple[object, ...]:
+    return tensor.dtype, tuple(tensor.shape), tensor.stride(), tensor.storage_offset()
+
+
+def _without_history(tensor: Any) -> Any:
+    """The graph behind a tensor cannot be saved, so a gradient through it must fail, not vanish."""
+
+    def refuse(gradient: object) -> None:
+        raise CheckpointError(
+            "This gradient leads into a turn from before the loop was cut off, whose graph could "
+            "not be saved. Call backward() in the turn that computes the loss."
+        )
+
+    torch = importlib.import_module("torch")
+    one = torch.ones((), dtype=tensor.dtype, requires_grad=True)
+    one.register_hook(refuse)
+    with torch.enable_grad():
+        return tensor * one if 0 in tensor.stride() else tensor.mul_(one)
+
+
+def _contents_of_loader(loader: Any) -> Contents:
+    own, workers = by_attributes(loader, but=("_iterator",)), vars(loader).get("_iterator")
+
+    def refill(saved: tuple[dict[str, object], int | None]) -> str | None:
+        assert own.refill
+        own.refill(saved[0])
+        if saved[1] is None or vars(loader).get("_iterator"):
+            return None
+        vars(loader)["_iterator"] = _EndedWorkers(saved[1])
+        return f"a DataLoader has persistent workers, and {_NEW_WORKERS}"
+
+    seed = workers._base_seed + loader.num_workers if workers else None
+    return Contents(
+        own.parts, seed is None, lambda: (own.state(), seed), refill, is_outside=bool(workers)
+    )
+
+
+def _skipping(source: Any) -> AbstractContextManager[None] | None:
+    """A DataLoader with no workers can pass over batches without loading them."""
+    data = sys.modules["torch"].utils.data
+    if type(source) is data.DataLoader:
+        is_cheap = not (source.num_workers or isinstance(source.dataset, data.IterableDataset))
+    else:
+        kind = data.dataloader._SingleProcessDataLoaderIter
+        is_cheap = type(source) is kind and not source._dataset_kind
+    return _only_indices(data.dataloader._SingleProcessDataLoaderIter) if is_cheap else None
+
+
+@contextmanager
+def _only_indices(kind: Any) -> Iterator[None]:
+    load, thread = kind._next_data, threading.get_ident()
+    kind._next_data = lambda it: it._next_index() if threading.get_ident() == thread else load(it)
+    try:
+        yield
+    finally:
+        kind._next_data = load
+
+
+def weight_bytes(weights: Any) -> int:
+    return sum(weight.numel() * weight.element_size() for weight in weights)
+
+
 def _read_settings(torch: Any) -> dict[str, Any]:
     determinism = (
         torch.are_deterministic_algorithms_enabled(),
@@ -215,6 +335,9 @@ LIBRARY = Library(
     settings=Options(_read_settings, _apply_settings),
     state=_next_hook_id,
     after_each_step=_after_each_step,
+    contents=_contents,
+    plain_classes=(("torch.nn", "Module"), ("torch.amp", "GradScaler")),
+    skipping=_skipping,
     array_types=(("torch", "Tensor"),),
     inlined_attributes=("_modules", "_parameters", "_buffers"),
     injected_globals=r"__(compiled_fn|resume_at|builtins_dict|import|_unnamed_scope|gen_rand_values)_",

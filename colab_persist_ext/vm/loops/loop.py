@@ -1,35 +1,29 @@
-"""One resumable loop: its turns, and its way back to the turn at which it was cut off."""
+"""What `resumable` returns for an iterable: its turns, and the way back to a saved one."""
 
-import ast
-import linecache
+import hashlib
+import marshal
+import sys
 import time
-from collections.abc import Iterable, Iterator, Sized
-from contextlib import suppress
-from types import FrameType
-from typing import Any, NamedTuple, NoReturn, cast
+from collections.abc import Iterable, Iterator, Sequence, Sized
+from contextlib import nullcontext
+from itertools import islice
+from types import FrameType, GeneratorType
+from typing import Any, NoReturn, cast
 
-from colab_persist_ext.base.logs import logged
-from colab_persist_ext.errors import CheckpointError
-from colab_persist_ext.vm.loops import in_place, trail
-from colab_persist_ext.vm.reduction import UnfitError, explain
-from colab_persist_ext.vm.values.records import sha256_of
-from colab_persist_ext.vm.values.sources import parse
+from colab_persist_ext.vm import libraries
+from colab_persist_ext.vm.loops import released, runs, sites
+from colab_persist_ext.vm.loops.bindings import bindings_in
+from colab_persist_ext.vm.loops.progress import ITERABLE, ITERATOR, Progress
+from colab_persist_ext.vm.loops.survey import Survey, sample_of
+from colab_persist_ext.vm.reduction import UnfitError, loaded
 
 _LOOK_SECONDS = 0.02
 
 
-class LoopSite(NamedTuple):
-    """Where a loop is written. `code` changes with its statements, but not with its comments."""
-
-    header: str
-    code: str
-
-
 class Loop:
-    def __init__(
-        self, iterable: Iterable[Any], objects: tuple[object, ...], site: LoopSite
-    ) -> None:
-        self._iterable, self._objects, self._site = iterable, objects, site
+    def __init__(self, iterable: Iterable[Any], state: Sequence[object], caller: FrameType) -> None:
+        self._iterable, self._state = iterable, state
+        self._made_at = caller.f_code, caller.f_lineno
 
     def __len__(self) -> int:
         return len(cast(Sized, self._iterable))
@@ -38,95 +32,140 @@ class Loop:
         raise UnfitError("a running loop cannot be copied")
 
     def __iter__(self) -> Iterator[Any]:
-        iterable, run = self._iterable, trail.current()
-        length = None
-        with logged(TypeError):
-            length = len(self)
-        stop = trail.Stop(*self._site, length, objects=self._objects)
-        saved = run.enter(stop)
         try:
-            if saved and saved.is_finished:
-                stop.turn, stop.is_finished = saved.turn, True
-                stop.random_at_turn = saved.random_at_turn
-                _restore(run, saved, iterable)
-                return
-            yield from self._turns(run, stop, saved)
-            stop.random_at_turn = in_place.take_random(iterable)
-            run.finish(stop)
-        except GeneratorExit:  # A break, or an error. Only a later save shows that it was a break.
-            stop.is_finished, stop.random_at_turn = True, in_place.take_random(iterable)
+            site, frame = sites.loop_at(caller := sys._getframe(1), self)
+        except sites.UnresumableError as why:
+            line = sites.line_at(caller)
+            runs.current().say(f"`{line}` would start over after a reclaim: {why}.")
+            return iter(self._iterable)
+        return self._run(site, frame)
 
-    def _turns(self, run: trail.Trail, stop: trail.Stop, saved: trail.Stop | None) -> Iterator[Any]:
-        iterable = self._iterable
-        if saved and saved.random_at_start:
-            if saved.had_workers and not _has_workers(iterable):
-                iter(iterable)  # Starting them draws a random number, as it did in the first epoch.
-            in_place.put_back_random(iterable, saved.random_at_start)
-        stop.random_at_start, stop.had_workers = (
-            in_place.take_random(iterable),
-            _has_workers(iterable),
-        )
-        items = iter(iterable)
-        if saved:
-            _skip(items, saved.turn)
-            stop.turn = saved.turn
-            _restore(run, saved, iterable)
-        stop.random_at_turn = in_place.take_random(iterable)
+    def _run(self, site: sites.Site, frame: FrameType) -> Iterator[Any]:
+        turns = _Turns(self._iterable, site)
+        progress = turns.progress
+        for given in self._state:
+            if not any(given is other for other in progress.named.values()):
+                progress.named[f"its argument {len(progress.named) + 1}"] = given
+        progress.roots = {**bindings_in(frame, site.names), **progress.named}
+        progress.roots[ITERABLE] = (self._iterable,)
+        progress.enter()
+        try:
+            survey = progress.begin(lambda: sites.lead_in(frame, site.last_line))
+            old = (
+                None
+                if progress.saved
+                else released.find(progress, *self._made_at, f"-{turns.length}")
+            )
+            items = turns.start(survey, old, self._state)
+            del survey  # It holds all that the loop can reach.
+            if items is not None:
+                yield from turns.go_through(items)
+        finally:
+            progress.leave()
+
+
+class _Turns:
+    def __init__(self, iterable: Iterable[Any], site: sites.Site) -> None:
+        self._iterable, self._source = iterable, _source_of(iterable)
+        try:
+            self.length: int | None = len(cast(Sized, iterable))
+        except TypeError:
+            self.length = None
+        self.progress = Progress(site, self.length)
+        # A survey sees all that decides the items of these. Others are checked as they come.
+        is_seen = type(self._source) in (range, list, tuple, str)
+        self._items = None if is_seen or libraries.skipping(self._source) else hashlib.sha256()
+
+    def start(
+        self, survey: Survey | None, old: released.OldLoop | None, state: Sequence[object]
+    ) -> Iterator[Any] | None:
+        """An iterator over the items that are left, or `None` if the loop had finished."""
+        progress, saved = self.progress, self.progress.saved
+        needed = progress.watch(survey) if survey else []
+        if old:
+            progress.turn, progress.is_turn_saved = old.turn, False
+            return old.go_on(self._iterable, state, self._replay)
+        progress.standing = self._standing()
+        if not (survey and saved and saved.state):
+            if saved:  # Only a loop inside its first turn was saved.
+                progress.has_saved_inside = True
+                progress.announce("")
+            return iter(self._iterable)
+        items = None
+        extra: dict[str, object] = {}
+        if type(self._source) is list:  # The loop may have changed the list, so that comes first.
+            progress.restore(needed)
+        if not saved.is_finished or isinstance(self._source, Iterator):
+            progress.rewind_generators(survey, needed)
+            items = self._replay(saved.turn)
+            if self._items and self._items.hexdigest() != saved.items:
+                progress.doubt(f"`{progress.site.header}` has given other items than before")
+            if saved.is_finished:
+                next(items, None)
+            else:
+                extra = {ITERATOR: items}
+        progress.restore(needed)
+        progress.check(extra)
+        progress.has_saved_inside = progress.turn_folder.exists()
+        around = [loop.standing for loop in progress.run.active]
+        if saved.is_finished:
+            progress.announce(f"`{progress.site.header}` had finished, and its results are back.")
+            return None
+        is_innermost = not progress.has_saved_inside
+        progress.announce(f"going on at {', '.join(around)}, as saved." if is_innermost else "")
+        return items
+
+    def go_through(self, items: Iterator[Any]) -> Iterator[Any]:
+        """After a `break`, the last saved turn stands, and a retry comes to that `break` again."""
+        progress = self.progress
         look_at = time.monotonic() + _LOOK_SECONDS
         for item in items:
+            if progress.can_save:
+                self._note(item)
             yield item
-            stop.turn += 1
-            # A loop inside this one is resumed by running the turn again, from these generators.
-            if run.begin_turn(stop) or time.monotonic() > look_at:
-                stop.random_at_turn = in_place.take_random(iterable)
-                if run.pace.is_due:
-                    run.save()
+            # If a loop inside this turn has saved, one inside the next is likely to want to.
+            is_needed = progress.has_saved_inside
+            progress.next_turn()
+            if is_needed or time.monotonic() > look_at:
+                if progress.can_save and (is_needed or progress.run.pace.is_due):
+                    self._save({ITERATOR: items}, is_finished=False)
                 look_at = time.monotonic() + _LOOK_SECONDS
-            else:
-                stop.random_at_turn = None
+        if progress.is_end_worth_saving:
+            with progress.run.counting_overhead(progress.is_repeat):
+                self._save({}, is_finished=True)
+
+    def _save(self, extra: dict[str, object], is_finished: bool) -> None:
+        self.progress.standing = "the end of a loop" if is_finished else self._standing()
+        digest = self._items.hexdigest() if self._items else ""
+        if copy := self.progress.take(extra):
+            self.progress.keep(copy, is_finished=is_finished, items=digest)
+
+    def _replay(self, count: int) -> Iterator[Any]:
+        """A new iterator that has given `count` items."""
+        items, done = iter(self._iterable), 0
+        with libraries.skipping(self._source) or nullcontext():
+            for item in islice(items, count):
+                self._note(item)
+                done += 1
+        if done < count:
+            raise self.progress.failure(f"it had done {count:,} turns, and now has {done:,} items")
+        return items
+
+    def _note(self, item: object) -> None:
+        if self._items:
+            self._items.update(marshal.dumps(sample_of(item), 2))
+
+    def _standing(self) -> str:
+        return f"turn {self.progress.turn + 1:,}" + (f" of {self.length:,}" if self.length else "")
 
 
-def site_of(frame: FrameType) -> LoopSite:
-    """The `for` statement that the caller is at, or else the function or cell around the call."""
-    code, line = frame.f_code, frame.f_lineno
-    text = "".join(linecache.getlines(code.co_filename))
-    header, body = code.co_name, repr((code.co_code, code.co_names))
-    with suppress(SyntaxError):
-        for node in ast.walk(parse(text)) if text else ():  # Outermost first.
-            if isinstance(node, ast.For) and line in _lines(node.iter, node.lineno):
-                header = f"for {ast.unparse(node.target)} in {ast.unparse(node.iter)}"
-                body = ast.unparse(node)
-                break
-            if isinstance(node, ast.Module) or (
-                isinstance(node, ast.FunctionDef) and line in _lines(node, node.lineno)
-            ):
-                header, body = linecache.getline(code.co_filename, line).strip(), ast.unparse(node)
-    return LoopSite(header, sha256_of([body.encode()])[:16])
-
-
-def _lines(node: ast.expr | ast.stmt, first: int) -> range:
-    return range(first, (node.end_lineno or first) + 1)
-
-
-def _restore(run: trail.Trail, saved: trail.Stop, iterable: object) -> None:
-    try:
-        run.restore(saved, iterable)
-    except Exception as error:
-        raise CheckpointError(
-            f"resumable could not restore the state of `{saved.header}`: {explain(error)}. Its "
-            "objects may be half restored: make them anew, and the loop starts afresh."
-        ) from error
-
-
-def _has_workers(loader: object) -> bool:
-    return getattr(loader, "_iterator", None) is not None
-
-
-def _skip(items: Any, count: int) -> None:
-    """A DataLoader with no workers can pass over batches without loading them."""
-    is_cheap = type(items).__name__ == "_SingleProcessDataLoaderIter" and not items._dataset_kind
-    for _ in range(count):
-        if is_cheap:
-            items._next_index()
-        else:
-            next(items, None)
+def _source_of(iterable: Any) -> object:
+    """What is inside `enumerate` and progress bars, which pass items on and never look at them."""
+    if type(iterable) is enumerate:
+        return _source_of(iterable.__reduce__()[1][0])
+    frame = iterable.gi_frame if type(iterable) is GeneratorType else None
+    if frame and frame.f_globals.get("__name__", "").startswith("tqdm."):
+        return _source_of(frame.f_locals.get("self"))
+    return (
+        _source_of(iterable.iterable) if isinstance(iterable, loaded("tqdm", "tqdm")) else iterable
+    )

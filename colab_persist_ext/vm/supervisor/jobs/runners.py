@@ -25,6 +25,7 @@ from colab_persist_ext.protocol.records import (
     StopCause,
     TrialRecord,
 )
+from colab_persist_ext.vm.loops.imports import HAS_RETRIES
 from colab_persist_ext.vm.supervisor.cells import Cells
 from colab_persist_ext.vm.supervisor.projects.project import Project
 
@@ -61,7 +62,8 @@ class Run:
 def run_script(run: Run, program: Sequence[str] = ()) -> tuple[int | None, str]:
     """Returns the exit code, and anything else to say. `program` stands in for the script."""
     request, root = run.request, run.project.folder
-    paths = [root, root / "src", archive(), os.environ.get("PYTHONPATH", "")]
+    startup = archive() / "colab_persist_ext/vm/loops/startup"
+    paths = [startup, root, root / "src", archive(), os.environ.get("PYTHONPATH", "")]
     environment = {
         **os.environ,
         **run.project.environment(),
@@ -69,6 +71,7 @@ def run_script(run: Run, program: Sequence[str] = ()) -> tuple[int | None, str]:
         **request.secrets,
         JOB_MARKER: request.id,
         "COLAB_RUN_ID": request.id,
+        HAS_RETRIES: "1" if request.has_retries else "",
         "PYTHONPATH": os.pathsep.join(dict.fromkeys(str(path) for path in paths if path)),
         "PYTHONUNBUFFERED": "1",
         "MPLBACKEND": "agg",  # The kernel's inline backend has nowhere to draw.
