@@ -46,7 +46,7 @@ arguments = transformers.TrainingArguments(
 )
 data = [{{"input_ids": row, "labels": row}} for row in rows]
 trainer = transformers.Trainer(model, arguments, train_dataset=data, callbacks=[Counting()])
-resumable(trainer).train()
+trainer.train()
 """
 
 
@@ -72,8 +72,8 @@ def test_a_fine_tune_that_is_reclaimed_three_times_ends_bit_for_bit(local, hub, 
         since = len(steps_in(events.printed))
         until(lambda: len(steps_in(events.printed)) > since or running.done(), 300)
         state = local.content() / "colab-persist/projects/default/state"
-        until(lambda: list(state.glob("loops/running-*/*/run.json")) or running.done(), 300)
-        made = max(file.stat().st_mtime for file in state.glob("loops/*/*/run.json"))
+        until(lambda: list(state.glob("loops/running-*/*/*/position.json")) or running.done(), 300)
+        made = max(file.stat().st_mtime for file in state.glob("loops/*/*/*/position.json"))
         until(lambda: any(c.created_at > made for c in manager.checkpoints().checkpoints))
 
     with ThreadPoolExecutor() as pool:

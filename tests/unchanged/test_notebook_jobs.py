@@ -7,7 +7,7 @@ import pytest
 
 from colab_persist_ext import InvalidRequestError
 from colab_persist_ext.manager.jobs.notebook_file import NotebookJob
-from tests.session import saved
+from tests.loops.test_reclaims import wait_for_a_stored_position
 from tests.support.waiting import until
 from tests.unchanged import published
 from tests.unchanged.published import FORMS, outputs_of, text_of, write
@@ -141,7 +141,7 @@ def test_a_retry_skips_the_loops_that_earlier_cells_had_finished(local, here, ev
             manager.run_script, path, output=here / "out.ipynb", retries=1, listener=events
         )
         until(lambda: "waiting" in events.printed)
-        until(lambda: saved.state(local, "completed-loops.json", "a"))
+        wait_for_a_stored_position(local, manager, running, count=2, project="a")
         local.reclaim()
         (here / "go").touch()
         assert running.result().status == "completed"

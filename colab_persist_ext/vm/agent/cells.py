@@ -43,6 +43,8 @@ from colab_persist_ext.vm.agent.tap import OutputTap
 from colab_persist_ext.vm.agent.timed import TimedCaptures
 from colab_persist_ext.vm.kernels import WAKE_SIGNAL, own_address
 from colab_persist_ext.vm.link import Link
+from colab_persist_ext.vm.loops import runs
+from colab_persist_ext.vm.loops.before import VariablesBefore
 from colab_persist_ext.vm.loops.imports import HAS_RETRIES, hook_libraries
 from colab_persist_ext.vm.reduction import explain
 
@@ -68,7 +70,8 @@ class Agent:
         self._colab = ColabCalls(self._layout, project, Link(self._layout))
         session = KernelSession(shell, self._layout, project, lambda: self._environment.given)
         self._namespace = Namespace(shell, self._layout, project, session)
-        self._timed = TimedCaptures(self._layout, project, self._namespace)
+        self._before = VariablesBefore(shell, self._layout, project)
+        self._timed = TimedCaptures(self._layout, project, self._namespace, self._before.are_held)
         self._shared_environment: dict[str, str] = {}
         self.has_run_setup = False
         self.awaits_variables = True
@@ -169,6 +172,7 @@ class Agent:
         # the loop handles any one signal, every signal wakes it.
         asyncio.get_running_loop().add_signal_handler(WAKE_SIGNAL, lambda: None)
         hook_libraries()
+        runs.followers.append(self._before.note_position)
         self._timed.install()
 
     async def _supervise(self, cell: CellRequest, execute: Any) -> dict[str, Any]:
@@ -220,6 +224,7 @@ class Agent:
     async def _run(self, cell: CellRequest, execute: Any) -> CellOutcome:
         try:
             self._interrupts.allow()
+            self._before.begin(cell, self._timed.catch_up)
             self._namespace.receive(cell)
             began = time.monotonic()
             with self._timed.during_cell(cell.job):

@@ -35,7 +35,10 @@ _PATIENCE_PER_INTERVAL = 4
 class TimedCaptures:
     """A thread notices that a capture is due, and takes it while the cell stands still."""
 
-    def __init__(self, layout: Layout, project: str, namespace: Namespace) -> None:
+    def __init__(
+        self, layout: Layout, project: str, namespace: Namespace, are_held: Callable[[], bool]
+    ) -> None:
+        self._are_held = are_held  # Whether the saved variables must stay, for a retry.
         self._layout, self._project, self._namespace = layout, project, namespace
         self._desk = CaptureDesk(layout, project)
         self._pace = CapturePace(self._desk)
@@ -78,6 +81,12 @@ class TimedCaptures:
         ):
             with logged(KeyboardInterrupt):
                 self._pause(None)
+
+    def catch_up(self, have_changed: bool) -> None:
+        """Bring the saved variables up to date, between cells."""
+        if have_changed or self._is_changed.is_set():
+            self._pause(None)
+        self._pace.wait()
 
     @contextmanager
     def standing_aside(self) -> Iterator[None]:
@@ -146,6 +155,12 @@ class TimedCaptures:
         running_locals: dict[str, object] | None,
         stood_still: Callable[[], bool] = lambda: True,
     ) -> None:
+        if self._are_held():
+            self._is_changed.set()
+            self._sought_at = None
+            with self._pace.pausing():  # The supervisor would warn that they are old.
+                self._pace.write(lambda: self._report(Variables(saved_at=time.time()), None))
+            return
         self._unsaved_seconds, self._sought_at = 0, None
         if not self._namespace.policy.save_variables:
             return
@@ -164,7 +179,7 @@ class TimedCaptures:
         try:
             snapshot.write()
             with self._desk.answering():
-                if not ticket or ticket != self._claim():
+                if not ticket or ticket != self._claim() or self._are_held():
                     return snapshot.discard()
                 snapshot.commit()
         except NotOnHubError:
