@@ -6,7 +6,7 @@ from pathlib import Path
 from colab_persist_ext.cli.command import Manager, command
 from colab_persist_ext.cli.terminal import Answer, Terminal
 from colab_persist_ext.errors import InvalidRequestError
-from colab_persist_ext.manager.results import Caller, Job
+from colab_persist_ext.manager.results import Caller, Job, Sweep
 from colab_persist_ext.presentation import flags
 from colab_persist_ext.presentation.flags import (
     Flag,
@@ -44,7 +44,7 @@ def run(options: Namespace, manager: Manager, terminal: Terminal) -> Answer:
         stop=not options.keep,
         checkpoint_seconds=options.checkpoint_seconds,
         follow=not options.detach,
-        retries=options.retries,
+        retries=options.retries or 0,
         parameters=parameters_of(options),
         output=options.output,
         wait=wait_of(options),
@@ -72,11 +72,19 @@ def sweep(options: Namespace, manager: Manager, terminal: Terminal) -> Answer:
         listener=terminal.listen,
         **sweep_of(options),
     )
-    for text in sweep_notes(done):
-        terminal.say(text)
-    is_sound = all(trial.status in ("completed", *ACTIVE) for trial in done.trials)
-    code = int(not is_sound or any(map(_cleanup_code, done.jobs)))
-    return Answer(done, trials_table(done.trials).text, code)
+    return _sweeps_ending(done, terminal)
+
+
+@command("resume", flags.RESUME)
+def resume(options: Namespace, manager: Manager, terminal: Terminal) -> Answer:
+    """Go on with the newest cell, job or sweep that was cut off, from its last save."""
+    done = manager.resume(options.id, retries=options.retries, listener=terminal.listen)
+    if isinstance(done, Job):
+        return _ending(done, terminal)
+    if isinstance(done, Sweep):
+        return _sweeps_ending(done, terminal)
+    terminal.say("The cell has completed.")
+    return Answer({"status": "completed"}, exit_code=int(bool(done.stop and done.stop.has_failed)))
 
 
 @command("job", flags.JOB, OneOf(flags.FOLLOW, flags.CANCEL))
@@ -97,6 +105,14 @@ def job(options: Namespace, manager: Manager, terminal: Terminal) -> Answer:
             cancelled, job_text(worded(cancelled, for_terminal)), _cleanup_code(cancelled)
         )
     return Answer({"id": options.id, "status": "cancelled"}, f"Cell {options.id} was ended.")
+
+
+def _sweeps_ending(done: Sweep, terminal: Terminal) -> Answer:
+    for text in sweep_notes(done):
+        terminal.say(text)
+    is_sound = all(trial.status in ("completed", *ACTIVE) for trial in done.trials)
+    code = int(not is_sound or any(map(_cleanup_code, done.jobs)))
+    return Answer(done, trials_table(done.trials).text, code)
 
 
 def _ending(job: Job, terminal: Terminal) -> Answer:

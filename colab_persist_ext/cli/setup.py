@@ -61,7 +61,7 @@ def doctor(options: Namespace, manager: Manager, terminal: Terminal) -> Answer:
     return Answer(data, "\n".join(lines), int(not healthy))
 
 
-@command("kernel install", flags.WORK)
+@command("kernel install", flags.WORK, flags.RETRIES)
 def kernel_install(options: Namespace, manager: Manager, terminal: Terminal) -> Answer:
     """Add a Jupyter kernel whose cells run on Colab."""
     from colab_persist_ext.kernel.spec import install_spec
@@ -77,6 +77,9 @@ def kernel_install(options: Namespace, manager: Manager, terminal: Terminal) -> 
         raise InvalidRequestError("Give --secret the name of an environment variable.")
     flags += [f"--secret={name}" for name in options.secret]
     flags += [f"--wait={wait_of(options):.0f}"] * bool(options.wait)
+    if (options.retries or 0) < 0:
+        raise InvalidRequestError("--retries must be 0 or more.")
+    flags += [f"--retries={options.retries}"] * bool(options.retries)
     name, title = install_spec(hardware, list(filter(None, chosen.values())), flags)
     text = f'Installed the kernel {name}. Choose "{title}" in JupyterLab or VS Code.'
     return Answer({"name": name, "display_name": title}, text)

@@ -1,6 +1,7 @@
 """The manager's parts, wired together."""
 
 from colab_persist_ext.base import logs
+from colab_persist_ext.manager.cells.replay import Replay
 from colab_persist_ext.manager.cells.runner import CellRunner
 from colab_persist_ext.manager.connection.stores import Stores
 from colab_persist_ext.manager.history.catalogue import Catalogue
@@ -18,6 +19,7 @@ from colab_persist_ext.manager.lifecycle.stopping import Stopping
 from colab_persist_ext.manager.lifecycle.switching import Switching
 from colab_persist_ext.manager.lifecycle.workspaces import Workspaces
 from colab_persist_ext.manager.overview import Overview
+from colab_persist_ext.manager.resuming import Resuming
 from colab_persist_ext.manager.settings import Settings
 from colab_persist_ext.manager.streams.opening import Streams
 from colab_persist_ext.manager.transfers.reading import Reading
@@ -44,13 +46,25 @@ class Parts:
         self.visitors = Visitors(settings, ledger)
         endings = Endings(settings, ledger, stores, runtimes, workspaces, stopping)
         self.jobs = jobs = JobFollower(ledger, machines, runtimes, stopping, reading, endings)
-        self.cells = CellRunner(settings, ledger, runtimes, workspaces, stopping, jobs, endings)
+        self.replay = Replay(ledger)
+        self.cells = CellRunner(
+            settings, ledger, runtimes, workspaces, stopping, jobs, endings, self.replay
+        )
         self.restoring = Restoring(ledger, stores, runtimes, workspaces, reading)
         self.job_starts = starts = JobStarts(ledger, runtimes, workspaces, stopping, jobs, endings)
         self.compute = Compute(settings, ledger, machines, starts, jobs)
         self.sweeps = Sweeps(
-            ledger, machines, runtimes, workspaces, stopping, starts, jobs, self.catalogue.copy
+            ledger,
+            machines,
+            runtimes,
+            workspaces,
+            stopping,
+            starts,
+            jobs,
+            endings,
+            self.catalogue.copy,
         )
+        self.resuming = Resuming(settings, ledger, jobs, starts, self.sweeps, self.cells)
         self.overview = Overview(settings, ledger, machines, runtimes, jobs)
 
     def close(self) -> None:

@@ -40,7 +40,8 @@ class NotebookContext:
 
     @property
     def defaults(self) -> dict[str, Any]:
-        chosen: dict[str, Any] = {"runtime": "default", "hardware": None, "source": None, "wait": 0}
+        chosen: dict[str, Any] = {"runtime": "default", "hardware": None, "source": None}
+        chosen |= {"wait": 0, "retries": 0}
         for layer in self._layers.values():
             chosen |= layer
         if "project" not in chosen and self.is_automatic:
@@ -59,12 +60,17 @@ class NotebookContext:
                 f"{source} is not a folder. Give --source a project's folder."
             )
         chosen = {name: getattr(options, name) for name in ("project", "runtime", "secret")}
+        if (options.retries or 0) < 0:
+            raise InvalidRequestError("--retries must be 0 or more.")
         chosen |= {
             "source": source,
             "wait": wait_of(options),
             "hardware": hardware_of(options, self.manager.accelerator),
         }
-        self.set_layer(layer, {name: value for name, value in chosen.items() if value})
+        chosen = {name: value for name, value in chosen.items() if value}
+        self.set_layer(
+            layer, chosen | ({} if options.retries is None else {"retries": options.retries})
+        )
 
     def set_layer(self, layer: str, values: dict[str, Any]) -> None:
         self._layers.pop(layer, None)
@@ -91,6 +97,8 @@ class NotebookContext:
             options.hardware = options.asked_hardware or (
                 defaults["hardware"] if is_same["runtime"] else None
             )
+        if "detach" in given and options.retries is None:  # Nobody is there to retry detached work.
+            options.retries = 0 if options.detach else defaults["retries"]
         if is_same["project"]:
             options.source = given.get("source") or defaults["source"]
             options.secret = [*given.get("secret", ()), *defaults["secret"]]

@@ -13,7 +13,7 @@ from colab_persist_ext.notebook.view import CellView
 from colab_persist_ext.presentation import flags
 from colab_persist_ext.presentation.flags import switch
 
-DEFAULTS = (flags.WORK, flags.SOURCE)
+DEFAULTS = (flags.WORK, flags.SOURCE, flags.RETRIES)
 _OFF = switch("--off", "run cells here again")
 
 
@@ -56,6 +56,7 @@ class DefaultMagics(ManagerMagics):
         parts += [f"runtime {chosen['runtime']!r}"] * (chosen["runtime"] != "default")
         parts += [str(chosen["hardware"])] * bool(chosen["hardware"])
         parts += [f"the code in {chosen['source']}"] * bool(chosen["source"])
+        parts += [f"up to {chosen['retries']} retries"] * bool(chosen["retries"])
         return ", ".join(
             [*parts, *(f"the secret {name}" for name in chosen["secret"] if name.isupper())]
         )

@@ -5,6 +5,7 @@ from argparse import Namespace
 from IPython.core.magic import magics_class
 
 from colab_persist_ext.manager.arguments import is_notebook, parse_duration
+from colab_persist_ext.manager.results import Sweep
 from colab_persist_ext.notebook.base import ManagerMagics, magic
 from colab_persist_ext.notebook.view import CellView
 from colab_persist_ext.presentation import flags, style
@@ -49,8 +50,12 @@ class ProjectMagics(ManagerMagics):
             listener=view,
             **sweep_of(options),
         )
-        view.show(trials_table(done.trials))
-        for text in sweep_notes(done):
-            view.say(text, style.WARN)
+        show_sweep(done, view)
         if options.rows:
             self.shell.user_ns[options.rows] = done.rows
+
+
+def show_sweep(sweep: Sweep, view: CellView) -> None:
+    view.show(trials_table(sweep.trials))
+    for text in sweep_notes(sweep):
+        view.say(text, style.WARN)

@@ -14,11 +14,12 @@ from IPython.core.magic import line_cell_magic, magics_class, needs_local_scope,
 from colab_persist_ext.errors import CellError, InvalidRequestError, RemoteError
 from colab_persist_ext.events import Output
 from colab_persist_ext.manager.arguments import is_notebook
-from colab_persist_ext.manager.results import Job
+from colab_persist_ext.manager.results import Job, Sweep
 from colab_persist_ext.manager.session import SessionManager
 from colab_persist_ext.notebook.base import ManagerMagics, magic
 from colab_persist_ext.notebook.context import NotebookContext
 from colab_persist_ext.notebook.outputs import framed
+from colab_persist_ext.notebook.project_magics import show_sweep
 from colab_persist_ext.notebook.routing import help_wanted
 from colab_persist_ext.notebook.view import CellView
 from colab_persist_ext.notebook.widget_relay import WidgetRelay
@@ -137,6 +138,35 @@ class RunMagics(ManagerMagics):
             )
         except RemoteError as error:
             raise _as_if_local(error, {}) from None
+
+    @magic(flags.RESUME)
+    def colab_resume(self, options: Namespace, view: CellView) -> None:
+        """Go on with the newest cell, job or sweep that was cut off, or with the one that you name.
+
+        It runs again with the options and the hardware that it had, from its last save.
+
+            %colab_resume --retries 3
+        """
+        scope, caller = self.shell.user_ns, self.context.caller
+        try:
+            done = self.manager.resume(
+                options.id,
+                retries=options.retries,
+                namespace=scope,
+                ask=_ask,
+                caller=caller,
+                listener=view,
+            )
+        except RemoteError as error:
+            raise _as_if_local(error, {}) from None
+        if isinstance(done, Job):
+            _follow(view, lambda: done)
+        elif isinstance(done, Sweep):
+            show_sweep(done, view)
+        else:
+            scope.update(done.variables)
+            if done.stop:
+                done.stop.check_release()
 
     @magic(flags.JOB, flags.FOLLOW, flags.CANCEL)
     def colab_job(self, options: Namespace, view: CellView) -> None:

@@ -76,9 +76,7 @@ HARDWARE = (
 )
 SECRETS = name_list("--secret", "NAME", help="environment variables to pass on, masked")
 SOURCE = Flag("--source", metavar="DIR", help="a local folder to mirror into the workspace first")
-RETRIES = Flag(
-    "--retries", type=int, default=0, metavar="N", help="run again after a reclaim, this often"
-)
+RETRIES = Flag("--retries", type=int, metavar="N", help="go on after a reclaim, this often")
 DETACH = switch("--detach", "return once the job has begun")
 KEEP = switch("--keep", "leave the runtime up afterwards")
 AT = Flag("--at", metavar="ID", help="read this checkpoint")
@@ -117,11 +115,13 @@ SWEEP = (
     Flag("--runtimes", type=int, default=1, metavar="N", help="runtimes to spread them over"),
     switch("--again", "also run the trials that have finished"),
     Flag("--timeout", type=float, metavar="S", help="end a trial after this long"),
+    RETRIES,
     KEEP,
     DETACH,
     SCRIPT,
 )
 JOB = Flag("id", nargs="?", metavar="ID")
+RESUME = (JOB, RETRIES)
 START = (HARDWARE, RUNTIME)
 RESTART = (PROJECT, RUNTIME, switch("--fresh", "without its variables"))
 STOP = (RUNTIME, switch("--discard", "lose whatever is not yet saved"))
@@ -208,6 +208,7 @@ def sweep_of(options: Namespace) -> dict[str, Any]:
         "grid": grid,
         "stop": not options.keep,
         "follow": not options.detach,
+        "retries": options.retries or 0,
         "secrets": options.secret,
     }
 

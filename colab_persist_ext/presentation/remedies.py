@@ -38,6 +38,7 @@ _CALLS = {
     "spending": _Names("%colab_usage", "usage", "colab_compute_usage"),
     "restart": _Names("%colab_restart", "restart", "restart_kernel"),
     "restore": _Names("%colab_restore", "restore", "restore_workspace"),
+    "resume": _Names("%colab_resume", "resume", None),
     "save": _Names("%colab_save", "save", "save_workspaces"),
     "start": _Names("%colab_start", "start", "start_runtime"),
     "status": _Names("%colab_status", "status", "runtime_status"),
@@ -48,7 +49,7 @@ _CALLS = {
     "write_manifest": _Names(None, "dataset-manifest", None),
 }
 T = TypeVar("T")
-_DEFAULTS = {"hardware", "project", "runtime", "secrets", "source"}
+_DEFAULTS = {"hardware", "project", "retries", "runtime", "secrets", "source"}
 _SETTING = "SessionManager"
 _POSITIONAL = ("id", "name", "snapshot")
 _FLAGS = {

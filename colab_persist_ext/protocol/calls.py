@@ -187,6 +187,17 @@ class RunSetup(Request[tuple[str, ...]], since=2):
     client: str
 
 
+class SaveBeforeWork(Request[tuple[str, ...] | None], since=3):
+    """Save one project, and with `is_durable` wait until the store is sure to keep that.
+
+    Answers with the latest cells with retries whose work the project's kernel has.
+    """
+
+    project: str
+    client: str
+    is_durable: bool
+
+
 class InterruptVariables(Request[tuple[str, ...]], since=2): ...
 
 

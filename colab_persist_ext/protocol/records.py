@@ -30,6 +30,7 @@ StopCause = Literal["timed_out", "cancelled", "interrupted"]
 PENDING = "pending_drive_flush"
 Trouble = Literal["reclaimed", "not_saved", "not_stopped", "not_fetched"]
 FOLLOWER_SECONDS = 8  # A job's follower that has not asked for this long is gone.
+REPLAYABLE_CELLS = 30  # How many cells with retries may follow each other without a flush.
 STALE_SECONDS = 30  # An older report was left by a supervisor that has died or hangs.
 FINISHED: tuple[JobStatus, ...] = ("completed", "failed", "timed_out")  # A trial is not run again.
 ACTIVE: tuple[JobStatus, ...] = ("queued", "running")
@@ -262,6 +263,7 @@ class TrialRecord:
     units: float | None = None
     metrics: dict[str, float] = field(default_factory=dict)  # The numbers in its result.json.
     detail: str = ""
+    job: str = ""  # The job that ran it.
 
 
 @dataclass(frozen=True)
@@ -377,6 +379,7 @@ class Preparation:
     is_in_content: bool = False
     files_elsewhere: tuple[str, ...] = ()  # What came back under /content.
     jobs: tuple[JobRecord, ...] = ()
+    standings: dict[str, str] = field(default_factory=dict)  # How far each cut-off run had come.
     warnings: tuple[str, ...] = ()
 
 

@@ -48,6 +48,7 @@ class WatchedCell:
         listener: Listener,
     ) -> None:
         self._ledger, self._listener = ledger, listener
+        self._recipe = work.recipe
         self._is_kept = work.caller is not None
         self._texts: deque[str] = deque()
         self._size = 0
@@ -87,18 +88,21 @@ class WatchedCell:
                 self._ledger.put(replace(self._spell, ended_at=None if is_left else time.time()))
 
     def note_running(self) -> None:
-        if self._is_kept and not self._ledger.get(JobRow, self.row.id):
-            self._ledger.add(self.row)
+        if self._is_kept:
+            self.become_job()
 
     def become_job(self, *changes: JobChange, **fields: Any) -> None:
-        with self._ledger.transaction():
-            row = self._ledger.get(JobRow, self.row.id) or self._ledger.add(self.row)
-            for change in changes:
-                self._ledger.change(row, change, **fields)
+        """Put the cell on record, with what it takes to resume it."""
+        if not self._ledger.get(JobRow, self.row.id):
+            self._recipe.write(self._ledger, self._ledger.add(self.row).id)
+        for change in changes:
+            self._ledger.change(self.row, change, **fields)
 
     def note_end(self, outcome: CellOutcome | None) -> None:
         """`outcome` is `None` if the cell's runtime went away."""
-        if not self._is_kept:
+        if outcome is None or outcome.stopped == "interrupted":
+            self.become_job()
+        elif not self._is_kept:
             return
         id, project = self.row.id, self.row.project
         record = (
@@ -117,7 +121,8 @@ class WatchedCell:
             has_downloads=False,  # They are fetched at once.
         )
         with self._ledger.transaction():
-            self.note_running()
+            if not self._ledger.get(JobRow, id):
+                self._ledger.add(self.row)
             job_logs.settle(self._ledger, self.row, record)
             for old in self._ledger.select_everywhere(
                 JobRow, _KEPT_CELLS, provider=self.row.provider, role="watched"

@@ -97,6 +97,7 @@ class CellRun:
             raise CutOffError(
                 f"Runtime {self._runtime.allocation.name!r} went away during this cell, which was "
                 "not run again. The next cell resumes from the newest checkpoint.",
+                remedy("{} goes on with this one.", "resume"),
                 work=self._request.id,
             ) from None
         except (RuntimeUnreachableError, SignInError) as error:

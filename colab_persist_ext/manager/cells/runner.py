@@ -23,6 +23,7 @@ from colab_persist_ext.events import Listener, Output, notice, warning
 from colab_persist_ext.jupyter.channel import Break
 from colab_persist_ext.jupyter.messages import Message
 from colab_persist_ext.manager.cells.recent import CellLeft, WatchedCell, announce_left_cells
+from colab_persist_ext.manager.cells.replay import Replay
 from colab_persist_ext.manager.cells.run import Ask, CellRun
 from colab_persist_ext.manager.cells.uploads import ask_for_upload
 from colab_persist_ext.manager.connection.runtime import Runtime, as_output
@@ -64,6 +65,7 @@ class CellRunner:
     _stopping: Stopping
     _jobs: JobFollower
     _endings: Endings
+    _replay: Replay
     _greeted: set[str] = field(default_factory=set)  # The projects that it has run a cell in.
 
     def run(
@@ -77,16 +79,15 @@ class CellRunner:
     ) -> CellResult:
         used: list[Runtime] = []
         cells: list[WatchedCell] = []
+        ended: list[tuple[JobRow, CellOutcome]] = []
         if work.caller and work.project not in self._greeted:
             self._greeted.add(work.project)
             announce_left_cells(self._ledger, self._jobs, work.project, listener)
 
-        def run_on(runtime: Runtime) -> CellOutcome:
-            used.append(runtime)
+        def send(runtime: Runtime, code: str, work: Work, listener: Listener) -> str:
             work.lend_secrets(runtime)
-            runtime.drive.reopen_after_flush(listener)
-            ready = self._workspaces.prepare(runtime, work.project, listener, True, work.in_content)
             work.send_source(runtime, listener)
+            ready = self._workspaces.prepare(runtime, work.project, listener, True, work.in_content)
             request = work.cell(runtime, new_id(), code, ready.generation, listener)
             if comms:
                 runtime.comms[runtime.kernel(work.project)] = comms
@@ -107,21 +108,33 @@ class CellRunner:
                 outcome = self._look_up(runtime, cell, run, error, listener)
             cell.note_end(outcome)
             self._workspaces.note_cell(runtime, work.project, replace(mark, ended_at=time.time()))
-            return outcome
+            ended.append((cell.row, outcome))
+            return request.id
 
-        def attempt(lost: str, is_last: bool) -> CellOutcome:
+        def run_on(runtime: Runtime) -> tuple[JobRow, CellOutcome]:
+            used.append(runtime)
+            work.lend_secrets(runtime)
+            runtime.drive.reopen_after_flush(listener)
+            self._workspaces.prepare(runtime, work.project, listener, True, work.in_content)
+            if work.retries:
+                self._replay.secure(runtime, work, send, listener)
+            send(runtime, code, work, listener)
+            return ended[-1]
+
+        def attempt(lost: str, is_last: bool) -> tuple[JobRow, CellOutcome]:
             return self._runtimes.with_runtime(work.target, run_on, listener)
 
-        def already_ended(record: JobRecord, runtime: Runtime) -> CellOutcome:
+        def already_ended(record: JobRecord, runtime: Runtime) -> tuple[JobRow, CellOutcome]:
             assert record.outcome is not None
             used.append(runtime)
             listener(Output("stream", {"name": "stdout", "text": record.log_tail}))
-            return record.outcome
+            return self._jobs.find(record.id), record.outcome
 
         try:
-            outcome = self._endings.with_retries(work, attempt, already_ended, listener)
+            row, outcome = self._endings.with_retries(work, attempt, already_ended, listener)
+            self._replay.note(row.id, used[-1], code, work, outcome)
             used[-1].warn(outcome.warnings, listener)
-            files = self._deliver(cells[-1].row, outcome, listener)
+            files = self._deliver(row, outcome, listener)
             _raise_failure(outcome, work, listener)
             values = _fetch_outputs(used[-1], outcome, namespace) if outcome.outputs else {}
         except CellLeft:
@@ -130,6 +143,8 @@ class CellRunner:
                 self._stopping.leave(work.target.runtime)
             raise
         except BaseException as error:
+            if isinstance(error, KeyboardInterrupt):
+                self._replay.forget(work.project)
             if work.stop and used and not isinstance(error, CutOffError):
                 self._stopping.stop_after_failure(used[-1].allocation, listener)
             raise

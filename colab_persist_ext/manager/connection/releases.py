@@ -98,6 +98,11 @@ class SecondRelease(Release):
     lacks_library_support = announces_places = True
     _KEY = "colab_persist"  # Our part of a message's metadata, and of a cell's reply.
 
+    def call(self, request: Request[R], send: Send) -> R:
+        if isinstance(request, calls.SaveBeforeWork):  # A retry there has only the timed saves.
+            return cast(R, None)
+        return super().call(request, send)
+
     def cell_message(self, cell: CellRequest, allow_stdin: bool) -> Message:
         unattached = "raise RuntimeError('this kernel is not attached to a project')"
         return execute_request(unattached, {self._KEY: wire.encode(cell)}, allow_stdin=allow_stdin)

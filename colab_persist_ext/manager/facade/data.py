@@ -97,6 +97,7 @@ class DataCalls(Wiring):
         restoring, name = parts.restoring, self._project(project)
         target = self._target(runtime, name, start=start)
         if to is None:
+            parts.replay.forget(name)
             deed = f"restored project {name!r} to checkpoint {snapshot}"
             with parts.visitors.affected_by(deed, runtime, name, listener):
                 return restoring.restore(target, name, snapshot, replace, listener)

@@ -101,6 +101,7 @@ class RuntimeCalls(Wiring):
     ) -> None:
         """Give a project a new kernel, with its variables unless `fresh`. Its files stay."""
         parts, name = self._for_work(listener), self._project(project)
+        parts.replay.forget(name)
         deed = f"restarted the kernel of {name!r}{' without its variables' * fresh}"
         with parts.visitors.affected_by(deed, runtime, name, listener):
             parts.runtimes.with_runtime(

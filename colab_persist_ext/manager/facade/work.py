@@ -1,5 +1,6 @@
 """The manager's calls that run code: cells, jobs and sweeps."""
 
+import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -16,7 +17,7 @@ from colab_persist_ext.manager.cells.introspection import introspect, list_varia
 from colab_persist_ext.manager.cells.run import Ask
 from colab_persist_ext.manager.connection.runtime import Runtime
 from colab_persist_ext.manager.facade.wiring import Wiring, narrated
-from colab_persist_ext.manager.jobs.grid import Grid
+from colab_persist_ext.manager.jobs.grid import Grid, texts_of
 from colab_persist_ext.manager.jobs.starting import task_in
 from colab_persist_ext.manager.ledger import job_logs
 from colab_persist_ext.manager.lifecycle.runtimes import Target
@@ -28,7 +29,7 @@ from colab_persist_ext.manager.results import (
     SetupCell,
     Sweep,
 )
-from colab_persist_ext.manager.transfers.work import Work
+from colab_persist_ext.manager.transfers.work import Order, Work
 from colab_persist_ext.protocol import calls
 from colab_persist_ext.protocol.records import VariableInfo
 from colab_persist_ext.providers.hardware import Hardware
@@ -74,6 +75,7 @@ class WorkCalls(Wiring):
             self,
             parts.ledger,
             target,
+            Order(code),
             source=source,
             secrets=secrets,
             timeout=timeout,
@@ -110,7 +112,7 @@ class WorkCalls(Wiring):
         cell = SetupCell(key or code.strip().partition("\n")[0], code)
         parts, name = self._for_work(listener), self._project(project)
         target = self._target(runtime, name, hardware, start=not remove, wait=wait)
-        work = Work(self, parts.ledger, target, secrets=secrets)
+        work = Work(self, parts.ledger, target, Order(code), secrets=secrets)
         before = self._edit_setup(target, None, False, listener)
         if not remove:
             parts.cells.run(code, work, {}, None, None, listener)
@@ -203,6 +205,7 @@ class WorkCalls(Wiring):
             self,
             parts.ledger,
             target,
+            Order(code, is_detached=True),
             source=source,
             secrets=secrets,
             timeout=timeout,
@@ -247,11 +250,16 @@ class WorkCalls(Wiring):
         A notebook takes `parameters`, works in /content, and is written to `output` at its end.
         After a failure, `stop` waits `grace` seconds for another try.
         """
-        if retries > 0 and not follow:
-            raise InvalidRequestError(remedy("{} needs a job that is followed.", retries=None))
+        _require_follower(retries, follow)
         parts, path = self._for_work(listener), self._public_path(script)
-        copy = local_path(output) if output else None
-        task = task_in(path, arguments, checkpoint_seconds, parameters, copy, listener)
+        order = Order(
+            script=str(path),
+            arguments=arguments,
+            parameters=dict(parameters or {}),
+            output=str(local_path(output)) if output else None,
+            checkpoint_seconds=checkpoint_seconds,
+        )
+        task = task_in(order, listener)
         if is_notebook(path):
             project, caller = project or self.project_for(path), Caller(path.parent, path.name)
         target = self._target(runtime, project, hardware, start, wait=wait)
@@ -259,6 +267,7 @@ class WorkCalls(Wiring):
             self,
             parts.ledger,
             target,
+            order,
             source=source,
             secrets=secrets,
             timeout=timeout,
@@ -292,31 +301,62 @@ class WorkCalls(Wiring):
         timeout: float | None = None,
         stop: bool = True,
         follow: bool = True,
+        retries: int = 0,
         caller: Caller | None = None,
         listener: Listener = ignore,
     ) -> Sweep:
         """Run a script or a notebook for each combination in `grid`, each within `timeout`.
 
-        Trials of the same code that have finished are not run again, unless `again`.
+        Trials of the same code that have finished are not run again, unless `again`. After
+        a reclaim, those that are left go on on a new runtime, `retries` times at most.
         """
+        _require_follower(retries, follow)
         parts, path = self._for_work(listener), self._public_path(script)
         if is_notebook(path):
             project = project or self.project_for(path)
         target = self._target(runtime, project, hardware, start, wait=wait)
+        order = Order(
+            script=str(path),
+            arguments=arguments,
+            grid=texts_of(grid),
+            parallel=parallel,
+            runtimes=runtimes,
+            since=time.time() * again,
+        )
         work = Work(
             self,
             parts.ledger,
             target,
+            order,
             source=source,
             secrets=secrets,
             timeout=timeout,
             stop=stop,
             caller=caller,
             in_content=is_notebook(path),
+            retries=retries,
         )
-        trials = Grid(path, grid, arguments, work.source)
+        trials = Grid(order, work.source)
         parts.visitors.arrive(work, listener)
-        return parts.sweeps.run(trials, work, parallel, runtimes, again, follow, listener)
+        return parts.sweeps.run(trials, work, follow, listener)
+
+    def resume(
+        self,
+        id: str | None = None,
+        *,
+        retries: int | None = None,
+        namespace: dict[str, Any] | None = None,
+        ask: Ask | None = None,
+        caller: Caller | None = None,
+        listener: Listener = ignore,
+    ) -> CellResult | Job | Sweep:
+        """Run the newest cell, job or sweep that was cut off again, or the one with this `id`.
+
+        It gets the options and the hardware that it had, goes on from its last save, and is
+        followed to its end. A cell's inputs are taken from `namespace`.
+        """
+        scope = {"__name__": "__main__"} if namespace is None else namespace
+        return self._for_work(listener).resuming.resume(id, retries, scope, ask, caller, listener)
 
     def start_compute(
         self,
@@ -378,3 +418,8 @@ class WorkCalls(Wiring):
             return running.control.call(calls.EditSetup(target.project, cell, remove))
 
         return parts.runtimes.with_runtime(target, edit, listener)
+
+
+def _require_follower(retries: int, follow: bool) -> None:
+    if retries > 0 and not follow:
+        raise InvalidRequestError(remedy("{} needs a job that is followed.", retries=None))

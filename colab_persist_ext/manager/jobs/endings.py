@@ -12,7 +12,7 @@ from typing import TypeVar
 from colab_persist_ext.base.logs import logged
 from colab_persist_ext.checkpoints import Repository
 from colab_persist_ext.errors import ColabPersistError
-from colab_persist_ext.events import Listener, notice
+from colab_persist_ext.events import Event, Listener, Notice, notice
 from colab_persist_ext.manager.connection.runtime import Runtime
 from colab_persist_ext.manager.connection.stores import Stores
 from colab_persist_ext.manager.ledger.database import Ledger
@@ -29,6 +29,10 @@ from colab_persist_ext.protocol.records import FOLLOWER_SECONDS, JobRecord
 
 T = TypeVar("T")
 _JUST_SEEN_SECONDS = 30
+_STARTING_OVER = (
+    "It runs again from its first line, on the files and variables that were last saved, so a loop "
+    "repeats the turns that it has made. With resumable() around it, a loop goes on where it was."
+)
 
 
 @dataclass
@@ -57,7 +61,7 @@ class Endings:
         self,
         work: Work,
         attempt: Callable[[str, bool], T],
-        already_ended: Callable[[JobRecord, Runtime], T],
+        already_ended: Callable[[JobRecord, Runtime], T] | None,
         listener: Listener,
     ) -> T:
         """Make `attempt` again each time it raises `CutOffError`, `work.retries` times at most.
@@ -65,30 +69,38 @@ class Endings:
         It gets the id of the try before, if any, and whether it is the last. Before each retry, the
         new runtime reads the checkpoint. If the work had ended, `already_ended` gives the result.
         """
-        lost = ""
-        for _ in range(work.retries):
+        lost, left = work.resumes, work.retries
+        while True:
+            if lost and already_ended:
+                record, runtime = self._read_on_new_runtime(work, lost, listener)
+                if record and _is_final(record, was_asked_for=lost == work.resumes):
+                    listener(notice("already_ended", "The work had ended, so it is not run again."))
+                    return already_ended(record, runtime)
+                if not any(id.startswith(lost) for id in runtime.prepared[work.project].standings):
+                    listener(notice("starting_over", _STARTING_OVER))
             try:
-                return attempt(lost, False)
+                return attempt(lost, not left)
             except CutOffError as error:
-                lost = error.work
+                if not left:
+                    raise
+                lost, left = error.work, left - 1
             text = "The runtime went away. Getting a new one, to go on from the last checkpoint."
             listener(notice("retrying", text))
-            record, runtime = self._read_on_new_runtime(work, lost, listener)
-            if record and "reclaimed" not in record.troubles:
-                listener(notice("already_ended", "The work had ended by then, so it is not rerun."))
-                return already_ended(record, runtime)
-        return attempt(lost, True)
 
     def _read_on_new_runtime(
         self, work: Work, id: str, listener: Listener
     ) -> tuple[JobRecord | None, Runtime]:
         used: list[Runtime] = []
 
+        def without_advice_to_resume(event: Event) -> None:
+            if not (isinstance(event, Notice) and event.kind == "cut_off"):
+                listener(event)
+
         def read(runtime: Runtime) -> tuple[JobRecord | None, Runtime]:
             used.append(runtime)
             work.lend_secrets(runtime)
             self._workspaces.prepare(
-                runtime, work.project, listener, work.target.kernel, work.in_content
+                runtime, work.project, without_advice_to_resume, work.target.kernel, work.in_content
             )
             return runtime.control.call(calls.StoredJob(work.project, id)), runtime
 
@@ -113,3 +125,8 @@ class Endings:
                     calls.StoredJob(row.project, row.id)
                 )
         return None
+
+
+def _is_final(record: JobRecord, was_asked_for: bool) -> bool:
+    """A retry repeats only what a reclaim cut off, and a resume all that did not complete."""
+    return record.status == "completed" or not (was_asked_for or "reclaimed" in record.troubles)

@@ -18,7 +18,7 @@ from colab_persist_ext.manager.ledger.rows import JobRow
 from colab_persist_ext.manager.lifecycle.machines import Machines
 from colab_persist_ext.manager.lifecycle.runtimes import Target
 from colab_persist_ext.manager.settings import Settings
-from colab_persist_ext.manager.transfers.work import Work, new_id
+from colab_persist_ext.manager.transfers.work import Order, Work, new_id
 from colab_persist_ext.protocol.records import ACTIVE
 from colab_persist_ext.providers.hardware import Hardware
 
@@ -42,7 +42,7 @@ class Compute:
         _check(code, timeout)
         id = new_id()
         target = Target(f"job-{id}", "default", hardware, start=True, ephemeral=True)
-        work = Work(self._settings, self._ledger, target, timeout=timeout, stop=True)
+        work = Work(self._settings, self._ledger, target, Order(), timeout=timeout, stop=True)
         for row in self._active():
             if not row.owner.is_alive():
                 self._jobs.refresh(row)

@@ -12,6 +12,7 @@ from colab_persist_ext.manager.arguments import is_notebook
 from colab_persist_ext.manager.jobs.notebook_file import NotebookJob
 from colab_persist_ext.manager.jobs.starting import Script
 from colab_persist_ext.manager.transfers.source import SourceFolder
+from colab_persist_ext.manager.transfers.work import Order
 from colab_persist_ext.protocol.records import TrialPlan
 
 MAX_TRIALS = 256
@@ -21,14 +22,9 @@ _MAX_SENT_BYTES = 16 << 20
 class Grid:
     """`key` stays the same for as long as the script, its arguments and `source`'s modules do."""
 
-    def __init__(
-        self,
-        path: Path,
-        grid: Mapping[str, Sequence[object]],
-        arguments: Sequence[str],
-        source: SourceFolder | None,
-    ) -> None:
-        combinations = _combinations(grid)
+    def __init__(self, order: Order, source: SourceFolder | None) -> None:
+        path, arguments, grid = Path(order.script), order.arguments, order.grid
+        combinations = [dict(zip(grid, v, strict=True)) for v in itertools.product(*grid.values())]
         self.script = Script(path, arguments)
         if is_notebook(path):
             if arguments:
@@ -61,7 +57,8 @@ class Grid:
         self.key = digest.hexdigest()[:8]
 
 
-def _combinations(grid: Mapping[str, Sequence[object]]) -> list[dict[str, str]]:
+def texts_of(grid: Mapping[str, Sequence[object]]) -> dict[str, list[str]]:
+    """The grid, checked, with each parameter's values as distinct strings."""
     for name, values in grid.items():
         if not re.fullmatch(r"[A-Za-z_][\w.-]*", name):
             raise InvalidRequestError(
@@ -77,7 +74,7 @@ def _combinations(grid: Mapping[str, Sequence[object]]) -> list[dict[str, str]]:
     texts = [list(dict.fromkeys(map(str, values))) for values in grid.values()]
     if any("\0" in text for values in texts for text in values):
         raise InvalidRequestError("A value in the grid holds a NUL. Take it out.")
-    return [dict(zip(grid, values, strict=True)) for values in itertools.product(*texts)]
+    return dict(zip(grid, texts, strict=True))
 
 
 def _name(parameters: dict[str, str]) -> str:

@@ -1,7 +1,7 @@
 """Hands jobs to a runtime. Each is in the ledger before it can begin."""
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -26,10 +26,10 @@ from colab_persist_ext.manager.lifecycle.stopping import Stopping
 from colab_persist_ext.manager.lifecycle.workspaces import Workspaces
 from colab_persist_ext.manager.transfers import files
 from colab_persist_ext.manager.transfers.transfer import FileTransfer
-from colab_persist_ext.manager.transfers.work import Work, new_id
+from colab_persist_ext.manager.transfers.work import Order, Work, new_id
 from colab_persist_ext.protocol import calls
 from colab_persist_ext.protocol.files import scan
-from colab_persist_ext.protocol.records import JobRecord, JobRequest, SweepPlan
+from colab_persist_ext.protocol.records import JobRecord, JobRequest, SweepPlan, label_of
 
 _TOKEN_SECONDS = 40 * 60
 
@@ -58,21 +58,14 @@ class Script:
 Task = Script | NotebookJob | str  # A string is a cell's code.
 
 
-def task_in(
-    path: Path,
-    arguments: Sequence[str],
-    checkpoint_seconds: float | None,
-    parameters: Mapping[str, object] | None,
-    output: Path | None,
-    listener: Listener,
-) -> Script | NotebookJob:
-    if not is_notebook(path):
-        if parameters or output:
+def task_in(order: Order, listener: Listener) -> Script | NotebookJob:
+    if not is_notebook(path := Path(order.script)):
+        if order.parameters or order.output:
             raise InvalidRequestError("Only a notebook has parameters and an executed copy.")
-        return Script(path, arguments, checkpoint_seconds)
-    if arguments:
+        return Script(path, order.arguments, order.checkpoint_seconds)
+    if order.arguments:
         raise InvalidRequestError(remedy("A notebook takes {} instead.", parameters=None))
-    task = NotebookJob(path, parameters or {}, output)
+    task = NotebookJob(path, order.parameters, Path(order.output) if order.output else None)
     if task.local_cells:
         text = f"A job leaves out its {format_count(task.local_cells, 'local cell')}."
         listener(warning("local_cells", text))
@@ -95,6 +88,7 @@ class JobStarts:
             if earlier := self.repeated(request_id):
                 return earlier
             row = ledger.add(self.describe(task, work, request_id))
+        work.recipe.write(ledger, row.id)
         return self.submit(row, task, work, listener)
 
     def repeated(self, request_id: str | None) -> JobRow | None:
@@ -115,7 +109,7 @@ class JobStarts:
             runtime=work.target.runtime,
             project=work.project,
             kind="cell" if isinstance(task, str) else "script",
-            label="cell" if isinstance(task, str) else task.path.name,
+            label=logs.hidden.mask(label_of(task)) if isinstance(task, str) else task.path.name,
             arguments=() if isinstance(task, str) else logs.hidden.mask(tuple(task.arguments)),
             sweep=task.sweep.key if isinstance(task, Script) and task.sweep else None,
             delivery=delivery,
@@ -154,7 +148,7 @@ class JobStarts:
         """Start a job and follow it to its end, with the retries that `work` asks for."""
 
         def attempt(lost: str, is_last: bool) -> JobRow:
-            if lost:  # Its successor brings the files.
+            if lost and self._jobs.find(lost).owes_files:  # Its successor brings the files.
                 self._ledger.change(self._jobs.find(lost), JobChange.CLOSE_FILES)
             row = self.start(task, work, None if lost else request_id, listener)
             row = self._jobs.follow(row, listener)
@@ -189,6 +183,8 @@ class JobStarts:
             runtime, work.project, listener, not isinstance(task, Script), work.in_content
         )
         self._workspaces.run_setup(runtime, work.project, listener)
+        if work.retries:
+            work.save_first(runtime, True, listener)
         work.send_source(runtime, listener)
         request = JobRequest(
             row.id,
@@ -199,7 +195,7 @@ class JobStarts:
             is_shared=self._ledger.has_other_users(runtime.allocation),
             secrets=work.secrets,
             grace=work.grace,
-            has_retries=work.retries > 0,
+            has_retries=work.goes_on,
         )
         if not isinstance(task, Script):
             code, plan = (task, None) if isinstance(task, str) else ("", task.plan)

@@ -21,6 +21,7 @@ from colab_persist_ext.errors import (
 )
 from colab_persist_ext.events import Listener, format_count, notice, warning
 from colab_persist_ext.manager.connection.runtime import Runtime
+from colab_persist_ext.manager.jobs.endings import Endings
 from colab_persist_ext.manager.jobs.following import JobFollower
 from colab_persist_ext.manager.jobs.grid import Grid
 from colab_persist_ext.manager.jobs.starting import JobStarts
@@ -28,7 +29,7 @@ from colab_persist_ext.manager.ledger import job_logs
 from colab_persist_ext.manager.ledger.database import Ledger
 from colab_persist_ext.manager.ledger.rows import JobRow
 from colab_persist_ext.manager.lifecycle.machines import Machines
-from colab_persist_ext.manager.lifecycle.runtimes import Runtimes
+from colab_persist_ext.manager.lifecycle.runtimes import CutOffError, Runtimes
 from colab_persist_ext.manager.lifecycle.stopping import Stopping
 from colab_persist_ext.manager.lifecycle.workspaces import Workspaces
 from colab_persist_ext.manager.results import Sweep
@@ -49,22 +50,30 @@ class Sweeps:
     _stopping: Stopping
     _starts: JobStarts
     _jobs: JobFollower
+    _endings: Endings
     _copy_project: Callable[[str, str, str, Listener], Checkpoint]
 
-    def run(
-        self,
-        grid: Grid,
-        work: Work,
-        parallel: int,
-        runtimes: int,
-        again: bool,
-        follow: bool,
-        listener: Listener,
-    ) -> Sweep:
-        if not (1 <= parallel <= MAX_PARALLEL and 1 <= runtimes <= MAX_RUNTIMES):
+    def run(self, grid: Grid, work: Work, follow: bool, listener: Listener) -> Sweep:
+        order = work.order
+        if not (1 <= order.parallel <= MAX_PARALLEL and 1 <= order.runtimes <= MAX_RUNTIMES):
             raise InvalidRequestError(
                 f"A sweep runs 1 to {MAX_PARALLEL} trials at once, on 1 to {MAX_RUNTIMES} runtimes."
             )
+
+        def attempt(lost: str, is_last: bool) -> Sweep:
+            sweep = self._run_what_is_left(grid, work, follow, not lost, listener)
+            for job in sweep.jobs if not is_last else ():
+                if job.status == "unknown" or "reclaimed" in job.troubles:
+                    raise CutOffError(work=job.id)
+            return sweep
+
+        # Each try asks the checkpoints which trials have finished, so it needs no other look.
+        return self._endings.with_retries(work, attempt, None, listener)
+
+    def _run_what_is_left(
+        self, grid: Grid, work: Work, follow: bool, is_first: bool, listener: Listener
+    ) -> Sweep:
+        runtimes = work.order.runtimes
         earlier = [
             self._jobs.peek(row)
             for row in self._ledger.select(JobRow, sweep=grid.key)
@@ -75,36 +84,36 @@ class Sweeps:
                 "This sweep is running.",
                 remedy("Follow it with {}.", "job", id=active[0].id, follow=True),
             )
+        earlier = [row for row in earlier if row.created_at >= work.order.since]
         saved = (
             trial
             for row in reversed(earlier)
             if row.checkpoint and "reclaimed" not in row.troubles
             for trial in row.trials
         )
-        done = {} if again else {trial.id: trial for trial in saved if trial.status in FINISHED}
+        done = {trial.id: trial for trial in saved if trial.status in FINISHED}
         rows: list[JobRow] = []
         if waiting := sum(trial.id not in done for trial in grid.trials):
             if runtimes > 1:
                 self._machines.require_paid_balance("several runtimes for one sweep")
-            rows = self._deal(
-                grid, work, parallel, min(runtimes, waiting), None if again else done, listener
-            )
-        if skipped := sum(trial.id in done for trial in grid.trials):
+            jobs = {row.id for row in earlier}
+            rows = self._deal(grid, work, min(runtimes, waiting), done, jobs, listener)
+        if is_first and (skipped := sum(trial.id in done for trial in grid.trials)):
             text = f"{format_count(skipped, 'trial')} of this code had finished already."
             listener(notice("trials_finished", text, remedy("{} runs them all.", again=True)))
         if follow:
             rows = self._follow(rows, listener)
         known = done | {trial.id: _as_it_stands(trial, row) for row in rows for trial in row.trials}
-        jobs = tuple(job_logs.describe(self._ledger, row) for row in rows)
-        return Sweep(tuple(known[trial.id] for trial in grid.trials), jobs)
+        described = tuple(job_logs.describe(self._ledger, row) for row in rows)
+        return Sweep(tuple(known[trial.id] for trial in grid.trials), described)
 
     def _deal(
         self,
         grid: Grid,
         work: Work,
-        parallel: int,
         count: int,
-        done: dict[str, TrialRecord] | None,
+        done: dict[str, TrialRecord],
+        earlier_jobs: set[str],
         listener: Listener,
     ) -> list[JobRow]:
         """`done` gains the trials that the projects' checkpoints know to have finished."""
@@ -112,16 +121,14 @@ class Sweeps:
         rows = []
         try:
             self._gather(grid, work, count, ready, listener)
-            for share, runtime in ready.values() if done is not None else ():
-                assert done is not None
-                finished = runtime.control.call(calls.FinishedTrials(share.project, grid.key))
-                done |= {trial.id: trial for trial in finished}
-            waiting, shares = (
-                [trial for trial in grid.trials if trial.id not in (done or ())],
-                list(ready.values()),
-            )
+            for share, runtime in ready.values():
+                for trial in runtime.control.call(calls.FinishedTrials(share.project, grid.key)):
+                    if not work.order.since or trial.job in earlier_jobs:
+                        done[trial.id] = trial
+            waiting = [trial for trial in grid.trials if trial.id not in done]
+            shares = list(ready.values())
             for n, (share, _) in enumerate(shares[: len(waiting)]):
-                plan = SweepPlan(grid.key, tuple(waiting[n :: len(shares)]), parallel)
+                plan = SweepPlan(grid.key, tuple(waiting[n :: len(shares)]), work.order.parallel)
                 row = self._starts.start(replace(grid.script, sweep=plan), share, None, listener)
                 del ready[share.target.runtime]
                 rows.append(self._ledger.update(row, trials=plan.queued(share.project)))

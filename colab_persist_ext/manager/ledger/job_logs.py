@@ -30,6 +30,11 @@ def log_file(ledger: Ledger, id: str) -> Path:
     return path
 
 
+def recipe_file(ledger: Ledger, id: str) -> Path:
+    """Says how the work was asked for. It is there for as long as the work can be resumed."""
+    return ledger.home / "jobs" / id / "recipe.json"
+
+
 def write_at(path: Path, offset: int, text: str) -> None:
     """Two followers may write one page at once, and then they write the same bytes."""
     with path.open("r+b") as file:
@@ -65,6 +70,8 @@ def settle(ledger: Ledger, row: JobRow, record: JobRecord) -> JobRow:
         and record.seconds is not None
     ):
         ledger.update(spell, ended_at=spell.began_at + record.seconds)
+    if record.status == "completed":
+        recipe_file(ledger, row.id).unlink(missing_ok=True)
     return ledger.change(
         row,
         JobChange.END,

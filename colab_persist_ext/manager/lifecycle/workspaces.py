@@ -21,7 +21,7 @@ from colab_persist_ext.manager import receipts
 from colab_persist_ext.manager.connection.runtime import Runtime
 from colab_persist_ext.manager.connection.stores import Stores
 from colab_persist_ext.manager.ledger.database import Ledger
-from colab_persist_ext.manager.ledger.job_logs import settle
+from colab_persist_ext.manager.ledger.job_logs import recipe_file, settle
 from colab_persist_ext.manager.ledger.job_states import (
     JobState,
 )
@@ -186,6 +186,11 @@ class Workspaces:
             events = receipts.reloaded(fresh.variables or Variables(), project)
         for event in events:
             listener(event)
+        for run, standing in list(fresh.standings.items())[: bool(fresh.restored)]:
+            id = run.partition("-")[0]  # A sweep's trial has its job's id before its own.
+            if (row := self._ledger.get(JobRow, id)) and recipe_file(self._ledger, id).exists():
+                step = remedy("{} continues it.", "resume", id=id)
+                listener(warning("cut_off", f"`{row.label}` was cut off after {standing}.", step))
 
     def _settle_jobs(
         self,

@@ -1,18 +1,25 @@
 """What a cell or a job needs on the runtime, checked here before anything is allocated."""
 
+import hashlib
+import json
 import keyword
 import os
 import sys
 import uuid
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 from colab_persist_ext.advice import remedy
 from colab_persist_ext.base import logs
+from colab_persist_ext.base.drafts import write_atomically
+from colab_persist_ext.base.logs import logged
 from colab_persist_ext.errors import InvalidRequestError
 from colab_persist_ext.events import Listener
 from colab_persist_ext.manager.arguments import check_positive, workspace_path
 from colab_persist_ext.manager.connection.runtime import Runtime
+from colab_persist_ext.manager.ledger import job_logs
 from colab_persist_ext.manager.ledger.database import Ledger
 from colab_persist_ext.manager.ledger.rows import Delivery
 from colab_persist_ext.manager.lifecycle.runtimes import Target
@@ -21,6 +28,7 @@ from colab_persist_ext.manager.settings import Settings
 from colab_persist_ext.manager.transfers import variables
 from colab_persist_ext.manager.transfers.private_files import PrivateFiles
 from colab_persist_ext.manager.transfers.source import SourceFolder
+from colab_persist_ext.protocol import calls, wire
 from colab_persist_ext.protocol.records import CellRequest
 
 
@@ -28,12 +36,63 @@ def new_id() -> str:
     return uuid.uuid4().hex[:10]
 
 
+def checksum_of(file: Path) -> str:
+    return hashlib.sha256(file.read_bytes()).hexdigest()
+
+
+@dataclass(frozen=True)
+class Order:
+    """What is to be run: a cell's `code`, or a `script`, or with a `grid` a sweep of that."""
+
+    code: str = ""
+    is_detached: bool = False
+    script: str = ""  # The full path of a script or a notebook.
+    arguments: Sequence[str] = ()
+    parameters: dict[str, Any] = field(default_factory=dict)
+    output: str | None = None
+    checkpoint_seconds: float | None = None
+    grid: dict[str, Any] = field(default_factory=dict)
+    parallel: int = 1
+    runtimes: int = 1
+    since: float = 0  # A sweep runs again the trials that had finished before this moment.
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How work was asked for. It is stored for `resume`, so fields may only be added."""
+
+    target: Target
+    order: Order
+    options: dict[str, Any]  # Keyword arguments of `Work`.
+    inputs: tuple[str, ...]  # Only their names.
+    folder: str
+    notebook: str | None
+    checksum: str = ""  # Of the script.
+
+    def write(self, ledger: Ledger, id: str) -> None:
+        """Code that holds a secret is not written down, and so cannot be resumed."""
+        with logged(OSError):
+            checksum = self.order.script and checksum_of(Path(self.order.script))
+            fields = wire.encode(replace(self, checksum=checksum))
+            if logs.hidden.mask(fields) == fields:
+                job_logs.folder(ledger, id)
+                write_atomically(job_logs.recipe_file(ledger, id), json.dumps(fields, default=str))
+
+    @staticmethod
+    def read(ledger: Ledger, id: str) -> "Recipe | None":
+        file = job_logs.recipe_file(ledger, id)
+        return wire.decode(Recipe, json.loads(file.read_bytes())) if file.exists() else None
+
+
 class Work:
+    """`resumes` is the id of the cut-off work that this goes on with, if any."""
+
     def __init__(
         self,
         settings: Settings,
         ledger: Ledger,
         target: Target,
+        order: Order,
         *,
         timeout: float | None = None,
         stop: bool = False,
@@ -46,6 +105,7 @@ class Work:
         caller: Caller | None = None,
         in_content: bool = False,
         fetch: Sequence[str] = (),
+        resumes: str = "",
     ) -> None:
         assert target.project is not None
         check_positive("The timeout", timeout)
@@ -53,7 +113,8 @@ class Work:
         if retries < 0:
             raise InvalidRequestError(remedy("{} must be 0 or more.", retries=None))
         self.target, self.project, self.timeout, self.stop = target, target.project, timeout, stop
-        self.grace, self.retries = grace, retries
+        self.order, self.grace, self.retries, self.resumes = order, grace, retries, resumes
+        self.goes_on = bool(retries or resumes)  # Whether training continues from its last save.
         self.caller, self.in_content = caller, in_content
         patterns = tuple(map(workspace_path, [fetch] if isinstance(fetch, str) else fetch))
         self.delivery = Delivery(str(caller.folder if caller else Path.cwd()), patterns)
@@ -72,10 +133,31 @@ class Work:
         if self._inputs and ledger.running(target.runtime) is None:
             same_python = settings._provider_type.runs_here
             variables.pack_all(self._inputs, sys.version_info[:2] if same_python else None)
+        options: dict[str, Any] = {
+            "timeout": timeout,
+            "stop": stop,
+            "grace": grace,
+            "retries": retries,
+        }
+        options |= {"source": self.source and str(self.source.root), "secrets": tuple(secrets)}
+        options |= {"outputs": self._outputs, "in_content": in_content, "fetch": patterns}
+        notebook = caller.notebook if caller else None
+        self.recipe = Recipe(
+            target, order, options, tuple(self._inputs), self.delivery.folder, notebook
+        )
 
     def lend_secrets(self, runtime: Runtime) -> None:
         """Call before the project is prepared: its setup cells and downloads may need them."""
         runtime.secrets.setdefault(self.project, {}).update(self.secrets)
+
+    def save_first(
+        self, runtime: Runtime, is_durable: bool, listener: Listener
+    ) -> tuple[str, ...] | None:
+        """So that a retry starts from what this work started from. Returns the call's answer."""
+        with runtime.control.interrupting_variables(listener):
+            return runtime.control.call(
+                calls.SaveBeforeWork(self.project, self._client, is_durable)
+            )
 
     def send_source(self, runtime: Runtime, listener: Listener) -> None:
         if self.source:
@@ -102,7 +184,7 @@ class Work:
             outputs=self._outputs,
             client_python=sys.version_info[:2],
             number=self.caller.cell_number if self.caller else None,
-            has_retries=self.retries > 0,
+            has_retries=self.goes_on,
             secrets=self.secrets,
         )
 

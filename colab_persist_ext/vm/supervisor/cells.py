@@ -99,7 +99,8 @@ class Cells:
             with logged(OSError):  # It takes a cell to clear a full disk.
                 (self._running / request.id).write_text(wire.dumps(cell))
         self._secrets.add(request.secrets.values())
-        project.kernel.note_cell_began(request.id, self._secrets.mask(request.label))
+        label = self._secrets.mask(request.label)
+        project.kernel.note_cell_began(request.id, label, request.has_retries and not is_job)
         return CellTicket(project.view(), self._secrets.values, is_job)
 
     def require_inputs(self, request: CellRequest) -> None:

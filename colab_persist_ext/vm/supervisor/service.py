@@ -121,6 +121,7 @@ class Supervisor:
         router.add(calls.WaitForSave, gate.wait_until_open)
         router.add_long(calls.Save, saver.save)
         router.add_long(calls.Seal, saver.seal)
+        router.add_long(calls.SaveBeforeWork, saver.save_before_work)
         router.add(calls.Flush, saver.flush)
         router.add(calls.Leave, stop_after.leave)
         router.add(calls.JudgeStop, stop_after.judge)

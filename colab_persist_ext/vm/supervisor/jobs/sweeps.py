@@ -63,7 +63,8 @@ class SweepRun:
             record = replace(record, status="failed", detail=f"It could not be run: {error}")
         seconds, rate = time.monotonic() - began, project.hourly_rate
         sharing = min(self._plan.parallel, len(self._plan.trials))
-        record = replace(record, seconds=seconds, units=rate and rate * seconds / 3600 / sharing)
+        units = rate and rate * seconds / 3600 / sharing
+        record = replace(record, seconds=seconds, units=units, job=self._run.request.id)
         if record.status in FINISHED:
             with logged(OSError):
                 folder = project.state / "sweeps" / self._plan.key

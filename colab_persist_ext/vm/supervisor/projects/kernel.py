@@ -11,7 +11,7 @@ from colab_persist_ext.base.drafts import write_atomically
 from colab_persist_ext.base.locks import Lock
 from colab_persist_ext.protocol import wire
 from colab_persist_ext.protocol.layout import Layout
-from colab_persist_ext.protocol.records import CellMark, CellOutcome
+from colab_persist_ext.protocol.records import REPLAYABLE_CELLS, CellMark, CellOutcome
 from colab_persist_ext.vm.kernels import Kernel
 
 _KEPT_CELLS = 30
@@ -23,10 +23,14 @@ class ProjectKernel:
     def __init__(self, layout: Layout, project: str) -> None:
         self._record = layout.kernel_record(project)
         self._log_file = layout.state(project) / "latest-cells.json"
+        self._retried_file = layout.state(project) / "cells-with-retries.txt"
         self._lock = Lock()  # Owns all that follows.
         self._kernel = Kernel.recorded_in(self._record)
         self._newcomer: Kernel | None = None
-        self._unsaved_cells = self._logged_cells = self._read_log()
+        self._unsaved_cells: list[CellMark] = []
+        self.cells_with_retries: tuple[str, ...] = ()  # The latest whose work the kernel has.
+        self._logged = self._unsaved_cells, self.cells_with_retries
+        self._read_log()
         self._last_cells: dict[str, tuple[str, CellOutcome]] = {}  # By client, with the cell's id.
         self._changed_modules: set[str] = set()
         self.last_upload = ""  # A token that changes with each upload.
@@ -66,8 +70,10 @@ class ProjectKernel:
             self._kernel, self.has_changed = None, False
             self._record.unlink(missing_ok=True)
 
-    def note_cell_began(self, id: str, label: str) -> None:
+    def note_cell_began(self, id: str, label: str, has_retries: bool) -> None:
         with self._lock:
+            if has_retries:
+                self.cells_with_retries = (*self.cells_with_retries[-REPLAYABLE_CELLS:], id)
             mark = CellMark(id, label, time.time())
             self._unsaved_cells = [*self._unsaved_cells[1 - _KEPT_CELLS :], mark]
             self.has_changed, self.current_at = True, time.monotonic()
@@ -85,9 +91,10 @@ class ProjectKernel:
             self.captured_at, self.current_at = moment, time.monotonic()
             self._unsaved_cells = self._cells_after(moment)
 
-    def note_saved(self) -> None:
+    def note_saved(self, is_whole: bool) -> None:
+        """It is not whole if the kernel had died, with the work of the unsaved cells."""
         with self._lock:
-            self.has_changed = False
+            self.has_changed, self._unsaved_cells = False, [] if is_whole else self._unsaved_cells
 
     def note_environment(self, variables: dict[str, str]) -> None:
         with self._lock:
@@ -113,29 +120,37 @@ class ProjectKernel:
             taken, self._changed_modules = self._changed_modules, set()
             return tuple(taken)
 
-    def take_unsaved_cells(self, saved_at: float | None = None) -> tuple[CellMark, ...]:
+    def take_unsaved_cells(self, saved_at: float | None) -> tuple[CellMark, ...]:
         """Those whose work the variables of `saved_at` lack. The user hears of each only once."""
         with self._lock:
             taken, self._unsaved_cells = self._cells_after(saved_at or 0), []
+            lost = {mark.id for mark in taken}
+            self.cells_with_retries = tuple(id for id in self.cells_with_retries if id not in lost)
             return tuple(taken)
 
     def write_log(self) -> None:
-        """Put the unsaved cells into the next checkpoint, so that a resume can name them."""
+        """Put the latest cells into the next checkpoint, so that a resume knows what it lacks."""
         with self._lock:
-            if self._unsaved_cells != self._logged_cells:
-                write_atomically(self._log_file, wire.dumps(self._unsaved_cells))
-                self._logged_cells = self._unsaved_cells
+            unsaved, with_retries = now = self._unsaved_cells, self.cells_with_retries
+            if unsaved != self._logged[0]:
+                write_atomically(self._log_file, wire.dumps(unsaved))
+            if with_retries != self._logged[1]:
+                write_atomically(self._retried_file, " ".join(with_retries))
+            self._logged = now
 
     def reload_log(self) -> None:
         with self._lock:
-            self._unsaved_cells = self._logged_cells = self._read_log()
+            self._read_log()
 
     def _cells_after(self, moment: float) -> list[CellMark]:
         return [mark for mark in self._unsaved_cells if (mark.ended_at or math.inf) > moment]
 
-    def _read_log(self) -> list[CellMark]:
+    def _read_log(self) -> None:
         stored = json.loads(self._log_file.read_bytes()) if self._log_file.exists() else []
-        return [wire.decode(CellMark, mark) for mark in stored]
+        ids = self._retried_file.read_text() if self._retried_file.exists() else ""
+        self._unsaved_cells = [wire.decode(CellMark, mark) for mark in stored]
+        self.cells_with_retries = tuple(ids.split())
+        self._logged = self._unsaved_cells, self.cells_with_retries
 
 
 def _if_alive(kernel: Kernel | None) -> Kernel | None:

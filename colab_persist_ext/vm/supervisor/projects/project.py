@@ -294,11 +294,10 @@ class Project:
         if kernel := self.kernel.running:
             self.last_variables = self.variables.save(kernel, listener)
             self.drop_note("variables")
-            self.kernel.take_unsaved_cells()
         else:
             self.last_variables = Variables(skipped={"all": _KERNEL_DIED})
             self.leave_note("variables", f"Some variables were lost: {_KERNEL_DIED}.")
-        self.kernel.note_saved()
+        self.kernel.note_saved(is_whole=kernel is not None)
 
     def _configured(self, low_priority: bool = False) -> Workspace:
         """The workspace, under the settings and secrets as they now stand."""

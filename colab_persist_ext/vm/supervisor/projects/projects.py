@@ -173,7 +173,7 @@ class Projects:
                 kernel.kill()
             if fresh:
                 target.variables.discard()
-                target.kernel.take_unsaved_cells()
+                target.kernel.take_unsaved_cells(None)
             return target.last_variables
 
     def interrupt_variables(self, id: str | None = None) -> tuple[str, ...]:
@@ -385,6 +385,7 @@ class Projects:
             bool(project.kernel.running),
             has_setup=bool(project.setup.edit(None, False)),
             is_in_content=project.folder != project.root,
+            standings=folders.standings(self._layout.loops(project.name)),
         )
 
 

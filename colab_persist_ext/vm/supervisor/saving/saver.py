@@ -11,7 +11,7 @@ from colab_persist_ext.base.logs import logged, timed
 from colab_persist_ext.base.masking import Secrets
 from colab_persist_ext.base.processes import open_for_writing
 from colab_persist_ext.checkpoints import Kind, Unsaved
-from colab_persist_ext.errors import CheckpointError, RuntimeBusyError
+from colab_persist_ext.errors import CheckpointError, RuntimeBusyError, StoreError
 from colab_persist_ext.events import Listener, Progress, format_names, ignore
 from colab_persist_ext.protocol.job_files import store_job
 from colab_persist_ext.protocol.records import (
@@ -74,6 +74,28 @@ class Saver:
             if self._storage.keeps:
                 self.save_one(project, "final", message, ignore)
         return None
+
+    def save_before_work(
+        self, listener: Listener, project: str, client: str, is_durable: bool
+    ) -> tuple[str, ...]:
+        """A failure is a warning, as that of a timed save is. The work can run all the same."""
+        target, step = self._projects.ready(project), f"a save of project {project!r}"
+        try:
+            with self._gate.closed_to(project, "save", step, client), target.lock.held_for(step):
+                self._installs.record(target)
+                target.save_variables(listener)
+                target.gather()
+                if target.has_changes():
+                    self.save_one(target, "timed", "", listener)
+            if is_durable and target.unflushed:
+                listener(Progress("checkpoint", "Waiting for Drive to take the upload"))
+                self.flush()
+        except (CheckpointError, RuntimeBusyError, StoreError, StoreOfflineError) as error:
+            text = f"A retry may lack the earlier work of {project!r}, which is not yet safe:"
+            self._warnings.set("not_saved_first", text, error, project=project)
+        else:
+            self._warnings.clear("not_saved_first", project)
+        return target.kernel.cells_with_retries
 
     def flush(self) -> None:
         """Make durable what a client has written to the store through us."""
@@ -151,6 +173,7 @@ class Saver:
                     image.record(project.state)
             save = project.save(kind, message, listener, self._room.for_save(project))
         self._warnings.clear("save_failed", project.name)
+        self._warnings.clear("not_saved_first", project.name)
         return save
 
     @contextmanager

@@ -1,0 +1,186 @@
+"""`--retries` and `resume`: what work finds when it runs again, on a Drive that uploads late."""
+
+import json
+
+import pytest
+
+from colab_persist_ext import CellResult, InvalidRequestError, RemoteError, RuntimeLostError
+from colab_persist_ext.events import Notice
+from tests.simulation.drive import simulated_with_drive
+
+# The first time that it runs, its runtime is taken 3 s in.
+LOSE_ONCE = """
+if not (flag := machine.root.parent / "lost-{0}").exists():
+    flag.touch()
+    clock.sleep(3)
+    machine.reclaim()
+    clock.sleep(1)
+"""
+
+
+@pytest.fixture
+def world(tmp_path):
+    with simulated_with_drive(tmp_path) as world, pytest.MonkeyPatch.context() as patches:
+        world.runs_scripts_here = True
+        reclaim = staticmethod(world.drive.reclaim)
+        patches.setattr("tests.simulation.machine.SimulatedMachine.reclaim", reclaim, raising=False)
+        yield world
+
+
+def lose_once(name="it"):
+    return LOSE_ONCE.format(name) + "del flag\n"
+
+
+def note(text):
+    """Code that notes each of its runs outside the runtime."""
+    return f"open(machine.root.parent / 'runs', 'a').write({text!r} + ' ')\n"
+
+
+def runs(world):
+    return (world.folder / "runs").read_text().split()
+
+
+def kinds(events):
+    return [told.kind for told in events.of(Notice)]
+
+
+def flushes(world):
+    return (world.folder / "home" / "client.log").read_text().count("The flush of Drive")
+
+
+def test_a_retry_finds_the_variables_of_before_its_cell(world, events):
+    manager = world.manager()
+    manager.run_cell(note("first") + "steps = [1]")
+    manager.run_cell(lose_once() + "assert steps == [1]", retries=1, listener=events)
+    assert runs(world) == ["first"]
+    assert kinds(events).count("starting_over") == 1
+
+
+@pytest.mark.parametrize("uploaded", range(5))
+def test_a_row_of_cells_with_retries_ends_as_an_unbroken_one(world, events, uploaded):
+    """Only the first waits for a flush. Drive has taken the saves before `uploaded` of the rest."""
+    manager = world.manager()
+    manager.run_cell("steps = []")
+    for step in range(4):
+        manager.run_cell(note(str(step)) + f"steps.append({step})", retries=1)
+        if step < uploaded:
+            world.drive.upload_seconds = 0
+            world.drive.sync()
+    assert flushes(world) == 1
+    manager.run_cell(lose_once() + "assert steps == [0, 1, 2, 3]", retries=1, listener=events)
+    assert runs(world) == list("0123" + "0123"[max(uploaded - 1, 0) :])
+    assert "replaying" in kinds(events)
+
+
+def test_cells_that_run_again_may_fail_again_or_be_cut_off_themselves(world):
+    manager = world.manager()
+    with pytest.raises(RemoteError):
+        manager.run_cell("steps = [0]; 1 / 0", retries=2)
+    second_run = f"if (machine.root.parent / 'lost-it').exists(): exec({lose_once('again')!r})\n"
+    manager.run_cell(second_run + "steps.append(1)", retries=2)
+    manager.run_cell(lose_once() + "assert steps == [0, 1]", retries=2)
+    assert world.fates == ["reclaimed", "reclaimed", None]
+
+
+@pytest.mark.parametrize("between", ["plain cell", "discard", "self-release", "fresh restart"])
+def test_no_cell_runs_again_whose_work_was_saved_or_given_up(world, between):
+    manager = world.manager()
+    manager.run_cell(note("once"), retries=1)
+    if between == "plain cell":
+        manager.run_cell("")
+    elif between == "discard":
+        manager.stop(discard=True)
+    elif between == "self-release":
+        world.clock.advance(1000)
+    else:
+        manager.restart(fresh=True)
+    manager.run_cell(lose_once(), retries=1)
+    assert runs(world) == ["once"]
+
+
+def test_a_cell_is_resumed_by_another_client_with_its_options(world, monkeypatch):
+    monkeypatch.setenv("TOKEN", "a-long-secret-value")
+    code = note("cell") + lose_once() + "assert secrets['TOKEN']; machine.workspace = workspace"
+    with pytest.raises(RuntimeLostError) as lost:
+        world.manager().run_cell(code, project="p", hardware="T4", secrets=["TOKEN"], stop=True)
+    assert [step.call for step in lost.value.remedies] == ["resume"]
+    (recipe,) = (world.folder / "home").rglob("recipe.json")
+    assert "a-long-secret-value" not in recipe.read_text()
+    assert json.loads(recipe.read_text())["order"]["code"] == code
+
+    morning = world.manager()
+    done = morning.resume()
+    assert (type(done), done.stop.runtime_cleanup) == (CellResult, "verified")
+    last = list(world.machines.values())[-1]
+    assert (last.hardware.accelerator, last.workspace.name) == ("T4", "p")
+    assert runs(world) == ["cell", "cell"]
+    with pytest.raises(InvalidRequestError, match="No cell, job or sweep is waiting"):
+        morning.resume()
+
+
+@pytest.mark.parametrize("kind", ["script", "detached cell"])
+def test_a_job_is_resumed_with_its_arguments(world, events, kind):
+    manager, code = world.manager(), note("job") + lose_once()
+    if kind == "script":
+        script = world.script(code + "print(arguments)")
+        first = manager.run_script(script, ["--lr", "1"], follow=False)
+        script.write_text(script.read_text() + "\n")
+    else:
+        first = manager.detach_cell(code)
+    with pytest.raises(InvalidRequestError, match="is still"):
+        manager.resume(first.id)
+    world.clock.advance(100)
+
+    job = manager.resume(listener=events)
+    assert (job.status, runs(world)) == ("completed", ["job", "job"])
+    assert (job.log_tail, "edited" in kinds(events)) == (
+        ("('--lr', '1')\n", True) if kind == "script" else ("", False)
+    )
+    with pytest.raises(InvalidRequestError, match="has completed"):
+        manager.resume(job.id)
+
+
+def test_a_job_whose_end_was_only_unknown_is_not_run_by_a_resume(world, events):
+    manager = world.manager()
+    first = manager.run_script(world.script(note("job") + "clock.sleep(50)"), follow=False)
+    world.clock.advance(1200)
+    assert manager.job(first.id).status == "unknown"
+    job = manager.resume(listener=events)
+    assert (job.id, job.status, runs(world)) == (first.id, "completed", ["job"])
+
+
+def test_code_that_holds_a_secret_is_not_kept_for_a_resume(world, monkeypatch):
+    monkeypatch.setenv("TOKEN", "another-long-secret")
+    manager = world.manager()
+    with pytest.raises(RuntimeLostError):
+        manager.run_cell(lose_once() + "'another-long-secret'", secrets=["TOKEN"])
+    with pytest.raises(InvalidRequestError, match="it held a secret"):
+        manager.resume()
+
+
+@pytest.mark.parametrize("how", ["retries", "resume"])
+@pytest.mark.parametrize("again", [False, True])
+def test_a_sweep_goes_on_with_the_trials_that_are_left(world, how, again):
+    world.drive.upload_seconds = 0
+    code = f"""
+open(machine.root.parent / 'runs', 'a').write(arguments[-1] + ' ')
+if arguments[-1] == '2' and (machine.root.parent / 'armed').exists():
+    clock.sleep(100)
+    machine.sync()
+    exec({lose_once()!r})
+"""
+    manager, grid, script = world.manager(), {"n": [1, 2, 3]}, world.script(code)
+    if again:
+        manager.sweep(script, grid)
+        (world.folder / "runs").unlink()
+    (world.folder / "armed").touch()
+    with pytest.MonkeyPatch.context() as patches:
+        sync = staticmethod(world.drive.sync)
+        patches.setattr("tests.simulation.machine.SimulatedMachine.sync", sync, raising=False)
+        sweep = manager.sweep(script, grid, again=again, retries=int(how == "retries"))
+        if how == "resume":
+            assert sweep.jobs[0].status == "interrupted"
+            sweep = world.manager().resume()
+    assert [trial.status for trial in sweep.trials] == ["completed"] * 3
+    assert [run for run in runs(world) if run != "3"] == ["1", "2", "2"]
+    assert world.live == []
