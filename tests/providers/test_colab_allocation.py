@@ -9,6 +9,7 @@ from colab_persist_ext.errors import (
     ProviderError,
     SignInError,
 )
+from colab_persist_ext.providers.colab.allocation import AssignRequest
 from colab_persist_ext.providers.hardware import ACCELERATORS, Hardware
 from tests.providers.leaks import assert_no_leak
 from tests.standin import Refusal
@@ -95,16 +96,20 @@ def test_posts_are_bounded_and_each_follows_a_look(provider, control_plane, no_p
 
 @pytest.mark.parametrize("refusal", [Refusal.TOO_MANY_VMS, Refusal.UNAUTHORIZED])
 def test_a_refusal_after_an_unanswered_post_promises_nothing(
-    provider, control_plane, monkeypatch, refusal
+    provider, control_plane, monkeypatch, no_patience, refusal
 ):
     control_plane.faults.assign_reply_lost = True
-    with ThreadPoolExecutor() as pool:
-        allocation = pool.submit(provider.allocate, KEY, L4, 60)
-        until(lambda: control_plane.late_vms)
+    await_machine = AssignRequest._await_machine
+
+    def wait_in_vain_and_refuse(request):
+        found = await_machine(request)
         control_plane.faults.refusal = refusal
-        monkeypatch.setattr("colab_persist_ext.providers.colab.allocation.PATIENCE", 0)
-        assert type(allocation.exception()) is ProviderError
-        assert f"HTTP {refusal.value[0]}" in str(allocation.exception())
+        return found
+
+    monkeypatch.setattr(AssignRequest, "_await_machine", wait_in_vain_and_refuse)
+    with pytest.raises(ProviderError, match=f"HTTP {refusal.value[0]}") as raised:
+        provider.allocate(KEY, L4, 60)
+    assert raised.type is ProviderError
 
 
 def test_a_reply_that_never_comes_is_settled_under_the_key(provider, control_plane):
