@@ -1,22 +1,30 @@
 import os
 import shutil
+from pathlib import Path
 
 import pytest
 
 from tests.simulation.world import world  # noqa: F401
 from tests.standin.fixtures import colab, control_plane  # noqa: F401
-from tests.support import environments, loopback_guard  # noqa: F401  (reads the real environment)
+from tests.support import head_start, loopback_guard
 from tests.support.commands import command  # noqa: F401
+from tests.support.environments import ONE_THREAD
 from tests.support.sites import cloud, events, local, shared_cloud, shared_local, site  # noqa: F401
 
+_HEAD_START = "import head_start; head_start.install(os.path.dirname(__file__))\n"
 _FOREIGN_PREFIXES = ("COLAB_", "CLOUDSDK_", "GOOGLE_", "JUPYTER_", "XDG_")
+
+
+def pytest_configure():
+    head_start.lighten_imports()
 
 
 @pytest.fixture(scope="session", autouse=True)
 def sandbox(tmp_path_factory):
     """Keep every process of the run on loopback, and away from the user's files and sign-in."""
     guard = tmp_path_factory.mktemp("guard")
-    shutil.copy(loopback_guard.__file__, guard / "sitecustomize.py")
+    shutil.copytree(*head_start.__path__, guard / "head_start")
+    (guard / "sitecustomize.py").write_text(Path(loopback_guard.__file__).read_text() + _HEAD_START)
     loopback_guard.install(guard / "attempts.txt")
     with pytest.MonkeyPatch.context() as patch:
         for name in list(os.environ):
@@ -25,6 +33,9 @@ def sandbox(tmp_path_factory):
         patch.setenv("PYTHON_KEYRING_BACKEND", "keyring.backends.null.Keyring")
         patch.setenv("PYTHONPATH", str(guard))
         patch.setenv("HOME", str(tmp_path_factory.mktemp("home")))
+        patch.delenv("PYTHONDONTWRITEBYTECODE", False)  # Each client would compile our package.
+        for name, value in ONE_THREAD.items():
+            patch.setenv(name, value)
         yield guard
 
 

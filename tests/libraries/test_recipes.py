@@ -66,7 +66,6 @@ def _hub(monkeypatch):
     require("import torch\nimport transformers")
     with Hub("small/llama", small_llama()) as hub:
         monkeypatch.setenv("HF_ENDPOINT", hub.url)
-        monkeypatch.setenv("OMP_NUM_THREADS", "1")  # Its threads spin beside other tests.
         yield
 
 

@@ -10,6 +10,7 @@ import requests
 
 from tests.standin.guest.standin_processes import MARK, end_processes
 from tests.standin.image import image, install_drivefs, install_layer
+from tests.support.environments import ONE_THREAD
 
 
 class Server:
@@ -35,6 +36,7 @@ class Server:
             "PIP_NO_INDEX": "1",
             "PYTHONPATH": _loopback_guard(),
             "TMPDIR": str(disk / "tmp"),
+            **ONE_THREAD,
             **variables,
         }
         # The port is open before the server starts, so early requests wait instead of failing.

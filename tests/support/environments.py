@@ -15,6 +15,8 @@ CACHE = platformdirs.user_cache_path("colab-persist-ext-tests")
 _PYENV_VERSIONS = Path(os.environ.get("PYENV_ROOT", Path.home() / ".pyenv")) / "versions"
 # Read before the fixtures change it: installs need the real home, and no loopback guard.
 INSTALL_ENVIRONMENT = dict(os.environ)
+# The idle threads of these libraries spin, which is slow beside other tests.
+ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
 
 
 def unavailable(reason):

@@ -41,7 +41,7 @@ def test_a_published_notebook_runs(request, place, name, way, colab_kernel, here
     published.write(here / "in.ipynb", cells)
     (here / "note.txt").write_text("mine")
 
-    environment = site.environment() | {"MY_TOKEN": "hf_123456789", "OMP_NUM_THREADS": "1"}
+    environment = site.environment() | {"MY_TOKEN": "hf_123456789"}
     done = subprocess.run(
         [sys.executable, "-m", *command], cwd=here, env=environment, text=True, capture_output=True
     )

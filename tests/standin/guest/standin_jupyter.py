@@ -9,7 +9,7 @@ import threading
 from standin_processes import MARK, end_processes
 
 # Jupyter runs without these, and they would take most of its start time.
-sys.modules.update(rfc3987_syntax=None, ipykernel=None, nbconvert=None)
+sys.modules.update(rfc3987_syntax=None, IPython=None, ipykernel=None, nbconvert=None)
 
 from jupyter_server.serverapp import ServerApp  # noqa: E402
 from jupyter_server.services.kernels.kernelmanager import AsyncMappingKernelManager  # noqa: E402

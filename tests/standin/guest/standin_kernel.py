@@ -3,9 +3,10 @@
 import gc
 import sys
 
+sys.modules.update(debugpy=None, jedi=None)
+
 if __name__ == "__main__":
     del sys.path[0]  # IPython adds the working directory again, behind the standard library.
-    sys.modules.update(debugpy=None, jedi=None)
     gc.disable()
     from ipykernel.kernelapp import IPKernelApp
 
