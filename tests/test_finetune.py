@@ -12,6 +12,8 @@ from tests.support.hub import Hub
 from tests.test_notebooks import execute
 
 LIBRARIES = ("torch", "transformers", "peft", "datasets", "bitsandbytes")
+# Most CPUs multiply bfloat16 in a plain loop, so the time goes with the number of tokens.
+SHORT_ROWS = {'135M", 6, 16': '135M", 6, 4'}
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1500)]
 
 
@@ -26,8 +28,7 @@ def _libraries(tmp_path_factory):
 @pytest.fixture
 def hub(site, tmp_path, monkeypatch):
     with Hub("HuggingFaceTB/SmolLM2-135M") as hub:
-        # PyTorch's threads spin while they wait, which is slow beside other tests.
-        variables = {"HF_ENDPOINT": hub.url, "OMP_NUM_THREADS": "1"}
+        variables = {"HF_ENDPOINT": hub.url}
         if site.colab:
             site.colab.vm_environment |= variables | {"STANDIN_FULL_IMPORTS": "1"}
         else:
@@ -37,7 +38,7 @@ def hub(site, tmp_path, monkeypatch):
 
 
 def test_a_resumed_fine_tune_has_the_losses_and_weights_of_an_unbroken_one(site, hub, tmp_path):
-    text, plots = execute("finetune", site, tmp_path)
+    text, plots = execute("finetune", site, tmp_path, SHORT_ROWS)
     print(text)  # pytest shows this if the test failed.
     assert "The largest difference in 6 losses is 0.0." in text
     assert re.search(r"The largest difference in \d{3} merged weights is 0\.0\.", text)

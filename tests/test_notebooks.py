@@ -13,12 +13,12 @@ NOTEBOOKS = Path(__file__).parents[1] / "notebooks"
 LOCAL = '%config SessionManager.provider = "local"'
 
 
-def execute(name, site, folder):
+def execute(name, site, folder, edits=None):
+    """`edits` maps text that the notebook has once to what replaces it."""
     notebook = nbformat.read(NOTEBOOKS / f"{name}.ipynb", 4)
-    assert sum(LOCAL in cell.source for cell in notebook.cells) == 1
-    if site.colab:
-        for cell in notebook.cells:
-            cell.source = cell.source.replace(LOCAL, "")
+    for old, new in {LOCAL: "" if site.colab else LOCAL, **(edits or {})}.items():
+        (cell,) = (cell for cell in notebook.cells if old in cell.source)
+        cell.source = cell.source.replace(old, new)
     environment = site.environment()
     del environment["COLAB_PERSIST_PROVIDER"]
     NotebookClient(notebook, timeout=600).execute(env=environment, cwd=str(folder))

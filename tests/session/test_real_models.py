@@ -95,7 +95,7 @@ def test_a_fine_tune_that_is_reclaimed_three_times_ends_bit_for_bit(local, hub, 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_a_lora_session_costs_megabytes_and_outlasts_a_hub_that_is_down(local, hub, events, dtype):
     manager = local.manager(max_variables_gib=0.05)
-    code = f"{LORA.format(dtype=dtype)}{TRAINER.format(steps=2)}"
+    code = f"{LORA.format(dtype=dtype)}rows = rows[:4, :3]{TRAINER.format(steps=2)}"
     # A frozen weight that is changed, and whose first bytes are not, must be stored.
     code += "model.transformer.h[0].mlp.c_fc.weight.data[-1] += 1\n"
     code += "model(rows, labels=rows).loss.backward()"
