@@ -53,6 +53,8 @@ def test_a_full_disk_warns_and_lets_work_be_saved(cloud, events, tmp_path):
     manager.get("notes", tmp_path / "notes")
     manager.save()
     manager.run_cell("!rm ../../hog")
+    manager.checkpoint_seconds = 1  # The save has linked the file, which the next one lets go of.
+    manager.prepare()
     until(lambda: not evidence.report(vm).warnings)
     assert manager.stop().runtime_cleanup == "verified"
     assert evidence.on_drive(cloud.colab) == {"model": "trained", "notes": "unsaved"}

@@ -35,10 +35,10 @@ PROGRAMS = {
     "an alarm that falls due while a variable is pickled": """
 import signal
 class Slow:
-    def __getstate__(self): time.sleep(2); return {}
+    def __getstate__(self): time.sleep(3); return {}
 def ring(*_): raise TimeoutError
 slow = Slow(); signal.signal(signal.SIGALRM, ring)
-signal.alarm(2)
+signal.alarm(3)
 for _ in range(100): time.sleep(0.01)
 print("in time", signal.alarm(0) > 0)
 try:
