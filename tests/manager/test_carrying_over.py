@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import importlib.util
+import os
 
 import pytest
 
@@ -88,19 +89,19 @@ def test_a_timed_save_runs_beside_a_busy_cell_and_says_how_old_the_variables_are
     assert manager.run_cell("has = 'n' in dir()", outputs=["has"]).variables == {"has": False}
 
 
-def test_a_save_heals_the_damage_that_a_check_found_and_names_new_omissions(local, events):
-    manager = local.manager(save_variables=False)
-    manager.run_cell("open('data', 'wb').write(__import__('os').urandom(100_000))")
+def test_a_save_heals_the_damage_that_a_check_found_and_names_new_omissions(world, events):
+    manager, data = world.manager(save_variables=False), os.urandom(100_000)
+    manager.run_cell(f"(workspace / 'data').write_bytes({data!r})")
     manager.save()
-    (local.workspace() / ".env").touch()
+    manager.run_cell("(workspace / '.env').touch()")
     manager.save(listener=events)
     assert "Left out: .env." in events.told
 
-    pack = max(local.home.glob("store/**/*.pack"), key=lambda file: file.stat().st_size)
+    pack = max(world.folder.glob("home/store/**/*.pack"), key=lambda file: file.stat().st_size)
     content = bytearray(pack.read_bytes())
     content[50_000] ^= 1
     pack.write_bytes(content)
     assert manager.checkpoints(verify=True).verification.damaged
     (healed,) = manager.save()
-    manager.restore(healed.snapshot, to=local.home / "copy")
-    assert (local.home / "copy" / "data").read_bytes() == (local.workspace() / "data").read_bytes()
+    manager.restore(healed.snapshot, to=world.folder / "copy")
+    assert (world.folder / "copy" / "data").read_bytes() == data

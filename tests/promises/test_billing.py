@@ -46,13 +46,13 @@ def test_an_interrupted_switch_leaves_nothing_up(cloud, events):
     until(lambda: [vm.fate for vm in colab.all_vms] == ["released", "released"])
 
 
-def test_a_script_that_was_to_stop_its_runtime_does_so_when_its_setup_fails(local, tmp_path):
-    manager = local.manager()
-    manager.run_cell("import os; os.mkdir('train.py'); open('train.py/kept', 'w').close()")
+def test_a_script_that_was_to_stop_its_runtime_does_so_when_its_setup_fails(world, tmp_path):
+    manager = world.manager()
+    manager.run_cell("(workspace / 'train.py').mkdir(); (workspace / 'train.py/kept').touch()")
     (tmp_path / "train.py").touch()
     with pytest.raises(TransferError):
         manager.run_script(tmp_path / "train.py", stop=True)
-    assert local.machines() == []
+    assert world.fates == ["released"]
     assert manager.checkpoints().checkpoints[0].files == 1
 
 
