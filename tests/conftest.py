@@ -11,6 +11,8 @@ from tests.support.commands import command  # noqa: F401
 from tests.support.environments import ONE_THREAD
 from tests.support.sites import cloud, events, local, shared_cloud, shared_local, site  # noqa: F401
 
+pytest_plugins = ["tests.support.last_words", "tests.support.scheduling"]
+
 _HEAD_START = "import head_start; head_start.install(os.path.dirname(__file__))\n"
 _FOREIGN_PREFIXES = ("COLAB_", "CLOUDSDK_", "GOOGLE_", "JUPYTER_", "XDG_")
 
