@@ -65,7 +65,7 @@ class Runtime:
         """The result, and the number of processes that the call started."""
         script = (
             "import json, sys; from pathlib import Path, PosixPath\n"
-            "from colab_persist_ext.vm import packages\n"
+            "from colab_persist_ext.vm.packages import pip as packages\n"
             "started = []\n"
             "sys.addaudithook(lambda event, _: event == 'subprocess.Popen' and started.append(1))\n"
             f"result = packages.{function}(*{arguments!r}, **{options!r})\n"
