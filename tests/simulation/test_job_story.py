@@ -130,3 +130,11 @@ def test_the_log_tells_the_story_with_durations(world, manager):
     places = [log.index(words) for words in story]
     assert places == sorted(places)
     assert "look_at_job" not in log
+
+
+def test_a_job_moves_on_from_a_runtime_that_had_gone_unnoticed(world, manager):
+    manager.run_cell("")
+    world.clock.advance(1200)
+    assert world.fates == ["self-released"]
+    job = manager.wait(manager.detach_cell(COUNT).id)
+    assert (job.status, runs(world)) == ("completed", 1)

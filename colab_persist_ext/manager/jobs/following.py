@@ -187,8 +187,7 @@ class JobFollower:
     def _learn(self, row: JobRow, listener: Listener, seen_at: float = -math.inf) -> JobRow:
         """`seen_at` is when the caller last saw the job run."""
         row = self._ledger.reread(row)
-        is_on_its_way = row.state < JobState.QUEUED and row.owner.is_alive()
-        if row.state >= JobState.UNCONFIRMED or is_on_its_way:
+        if row.state >= JobState.UNCONFIRMED or row.is_on_its_way:
             return row
         if row.state == JobState.WAITING:
             return self._never_began(row)

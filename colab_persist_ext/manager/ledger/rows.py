@@ -126,6 +126,11 @@ class JobRow:
     def is_active(self) -> bool:
         return self.state in ACTIVE_STATES
 
+    @property
+    def is_on_its_way(self) -> bool:
+        """Whether its client is still sending it, and so may yet take it to another runtime."""
+        return self.state < JobState.QUEUED and self.owner.is_alive()
+
 
 @dataclass(frozen=True)
 class Visitor:

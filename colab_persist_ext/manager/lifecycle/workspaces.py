@@ -205,7 +205,7 @@ class Workspaces:
             row.id for row in ledger.allocations(GONE, store=runtime.allocation.store or "")
         )
         for row in ledger.select(JobRow, project=restored.project):
-            if row.state == JobState.ENDED or row.allocation not in gone:
+            if row.state == JobState.ENDED or row.allocation not in gone or row.is_on_its_way:
                 continue
             with logged(ColabPersistError):
                 asking = calls.StoredJob(row.project, row.id)
