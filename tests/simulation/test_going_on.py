@@ -6,6 +6,7 @@ import pytest
 
 from colab_persist_ext import CellResult, InvalidRequestError, RemoteError, RuntimeLostError
 from colab_persist_ext.events import Notice
+from colab_persist_ext.stores import drive_mount
 from tests.simulation.drive import simulated_with_drive
 
 # The first time that it runs, its runtime is taken 3 s in.
@@ -184,3 +185,20 @@ if arguments[-1] == '2' and (machine.root.parent / 'armed').exists():
     assert [trial.status for trial in sweep.trials] == ["completed"] * 3
     assert [run for run in runs(world) if run != "3"] == ["1", "2", "2"]
     assert world.live == []
+
+
+@pytest.mark.parametrize("kind", ["cell", "script"])
+def test_work_with_retries_starts_while_something_keeps_writing(world, monkeypatch, kind):
+    def flush_and_write(path):
+        flush(path)
+        with (world.live[0].layout.workspace("default") / "server.log").open("a") as log:
+            log.write("alive\n")
+
+    manager, flush = world.manager(), drive_mount.flush_drive
+    manager.run_cell("steps = []")
+    monkeypatch.setattr(drive_mount, "flush_drive", flush_and_write)
+    if kind == "cell":
+        manager.run_cell(note("it"), retries=1)
+    else:
+        manager.run_script(world.script(note("it")), retries=1)
+    assert (runs(world), flushes(world)) == (["it"], 1 + (kind == "script"))

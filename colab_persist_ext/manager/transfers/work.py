@@ -154,10 +154,15 @@ class Work:
         self, runtime: Runtime, is_durable: bool, listener: Listener
     ) -> tuple[str, ...] | None:
         """So that a retry starts from what this work started from. Returns the call's answer."""
+        request = calls.SaveBeforeWork(self.project, self._client, is_durable)
         with runtime.control.interrupting_variables(listener):
-            return runtime.control.call(
-                calls.SaveBeforeWork(self.project, self._client, is_durable)
-            )
+            held = runtime.control.call(request)
+        if (
+            is_durable
+        ):  # Else the work is refused for the missing mount, and saves and flushes anew.
+            runtime.drive.note_flush()
+            runtime.drive.reopen_after_flush(listener)
+        return held
 
     def send_source(self, runtime: Runtime, listener: Listener) -> None:
         if self.source:
