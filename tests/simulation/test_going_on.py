@@ -6,7 +6,10 @@ import pytest
 
 from colab_persist_ext import CellResult, InvalidRequestError, RemoteError, RuntimeLostError
 from colab_persist_ext.events import Notice
+from colab_persist_ext.manager.connection.releases import Release
+from colab_persist_ext.protocol import calls
 from colab_persist_ext.stores import drive_mount
+from colab_persist_ext.vm.supervisor.projects.kernel import ProjectKernel
 from tests.simulation.drive import simulated_with_drive
 
 # The first time that it runs, its runtime is taken 3 s in.
@@ -202,3 +205,27 @@ def test_work_with_retries_starts_while_something_keeps_writing(world, monkeypat
     else:
         manager.run_script(world.script(note("it")), retries=1)
     assert (runs(world), flushes(world)) == (["it"], 1 + (kind == "script"))
+
+
+@pytest.mark.parametrize("how", ["older release", "rollback", "fresh restart"])
+def test_no_cell_runs_again_after_a_release_whose_checkpoint_lacks_it(world, monkeypatch, how):
+    manager, other = world.manager(), world.manager()
+    manager.run_cell("(workspace / 'file').touch()")
+    (before,) = manager.save()
+    with monkeypatch.context() as older:
+        if how == "older release":  # It neither saves first nor lists the cells that it holds.
+            older.setattr(Release, "call", as_an_older_release)
+            older.setattr(ProjectKernel, "write_log", lambda self: None)
+        manager.run_cell(note("once"), retries=1)
+        if how == "rollback":
+            other.restore(before.snapshot, replace=True)
+        elif how == "fresh restart":
+            other.restart(fresh=True)
+        world.clock.advance(1200)
+    assert world.fates == ["self-released"]
+    manager.run_cell("", retries=1)
+    assert runs(world) == ["once"]
+
+
+def as_an_older_release(release, request, send):
+    return None if isinstance(request, calls.SaveBeforeWork) else send(request)

@@ -5,7 +5,6 @@ which takes too long to make before every cell of a notebook. So only the first 
 cells waits for one. If a reclaim takes the later saves, the cells that they held are run again.
 """
 
-from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -34,10 +33,11 @@ class Replay:
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
         # By project. A kernel runs one cell at a time, so only that cell's thread is at its list.
-        self._rows: defaultdict[str, list[_Finished]] = defaultdict(list)
+        self._rows: dict[str, list[_Finished]] = {}
 
     def note(self, id: str, runtime: Runtime, code: str, work: Work, outcome: CellOutcome) -> None:
-        if work.retries and outcome.status in ("ok", "error") and not outcome.stopped:
+        is_repeatable = work.retries and outcome.status in ("ok", "error") and not outcome.stopped
+        if is_repeatable and work.project in self._rows:
             self._rows[work.project].append(_Finished(id, runtime.allocation, code, work))
         else:
             self.forget(work.project)
@@ -48,15 +48,16 @@ class Replay:
 
     def secure(self, runtime: Runtime, work: Work, run: Run, listener: Listener) -> None:
         """Before a cell with retries: make up for what a reclaim took, and save."""
-        row = self._rows[work.project]
+        row = self._rows.setdefault(work.project, [])
         states = {self._ledger.reread(cell.allocation).state for cell in row}
         if State.LOST in states and (held := work.save_first(runtime, False, listener)) is not None:
             last_held = max((n for n, cell in enumerate(row, 1) if cell.id in held), default=0)
             if lacking := row[last_held:]:
                 self._run_again(runtime, lacking, run, listener)
         starts_a_row = states != {State.ACTIVE} or len(row) >= REPLAYABLE_CELLS
-        work.save_first(runtime, starts_a_row, listener)
-        if starts_a_row:
+        if work.save_first(runtime, starts_a_row, listener) is None:
+            self.forget(work.project)  # An older release's checkpoints do not list their cells.
+        elif starts_a_row:
             row.clear()
 
     def _run_again(

@@ -28,7 +28,8 @@ class ProjectKernel:
         self._kernel = Kernel.recorded_in(self._record)
         self._newcomer: Kernel | None = None
         self._unsaved_cells: list[CellMark] = []
-        self.cells_with_retries: tuple[str, ...] = ()  # The latest whose work the kernel has.
+        # The latest that must not run again: the kernel has their work, or the user gave it up.
+        self.cells_with_retries: tuple[str, ...] = ()
         self._logged = self._unsaved_cells, self.cells_with_retries
         self._read_log()
         self._last_cells: dict[str, tuple[str, CellOutcome]] = {}  # By client, with the cell's id.
@@ -140,7 +141,9 @@ class ProjectKernel:
 
     def reload_log(self) -> None:
         with self._lock:
+            before_rollback = self.cells_with_retries
             self._read_log()
+            self.cells_with_retries = before_rollback or self.cells_with_retries
 
     def _cells_after(self, moment: float) -> list[CellMark]:
         return [mark for mark in self._unsaved_cells if (mark.ended_at or math.inf) > moment]

@@ -173,7 +173,7 @@ class Projects:
                 kernel.kill()
             if fresh:
                 target.variables.discard()
-                target.kernel.take_unsaved_cells(None)
+                target.kernel.note_saved(is_whole=True)  # Nothing is left to be lost.
             return target.last_variables
 
     def interrupt_variables(self, id: str | None = None) -> tuple[str, ...]:
