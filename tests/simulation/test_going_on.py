@@ -5,6 +5,7 @@ import json
 import pytest
 
 from colab_persist_ext import CellResult, InvalidRequestError, RemoteError, RuntimeLostError
+from colab_persist_ext.errors import CellError
 from colab_persist_ext.events import Notice
 from colab_persist_ext.manager.connection.releases import Release
 from colab_persist_ext.protocol import calls
@@ -229,3 +230,12 @@ def test_no_cell_runs_again_after_a_release_whose_checkpoint_lacks_it(world, mon
 
 def as_an_older_release(release, request, send):
     return None if isinstance(request, calls.SaveBeforeWork) else send(request)
+
+
+def test_a_cell_that_ends_differently_when_it_runs_again_stops_the_retry(world):
+    manager = world.manager()
+    manager.run_cell("assert not (machine.root.parent / 'lost-it').exists()", retries=1)
+    with pytest.raises(CellError, match="ended differently.*AssertionError"):
+        manager.run_cell(note("last") + lose_once(), retries=1)
+    assert runs(world) == ["last"]
+    manager.run_cell("", retries=1)

@@ -9,16 +9,18 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from colab_persist_ext.base import logs
+from colab_persist_ext.errors import CellError
 from colab_persist_ext.events import Event, Listener, Output, format_names, notice
 from colab_persist_ext.manager.connection.runtime import Runtime
 from colab_persist_ext.manager.ledger.database import Ledger
-from colab_persist_ext.manager.ledger.rows import Allocation
+from colab_persist_ext.manager.ledger.rows import Allocation, JobRow
 from colab_persist_ext.manager.ledger.states import State
 from colab_persist_ext.manager.lifecycle.runtimes import CutOffError
 from colab_persist_ext.manager.transfers.work import Work
 from colab_persist_ext.protocol.records import REPLAYABLE_CELLS, CellOutcome, label_of
 
-Run = Callable[[Runtime, str, Work, Listener], str]  # Runs a cell's code, and returns its id.
+Ended = tuple[JobRow, CellOutcome]
+Run = Callable[[Runtime, str, Work, Listener], Ended]  # Runs a cell's code.
 
 
 @dataclass
@@ -27,6 +29,11 @@ class _Finished:
     allocation: Allocation
     code: str
     work: Work
+    ending: str
+
+    @property
+    def label(self) -> str:
+        return f"`{logs.hidden.mask(label_of(self.code))}`"
 
 
 class Replay:
@@ -38,7 +45,8 @@ class Replay:
     def note(self, id: str, runtime: Runtime, code: str, work: Work, outcome: CellOutcome) -> None:
         is_repeatable = work.retries and outcome.status in ("ok", "error") and not outcome.stopped
         if is_repeatable and work.project in self._rows:
-            self._rows[work.project].append(_Finished(id, runtime.allocation, code, work))
+            cell = _Finished(id, runtime.allocation, code, work, _ending(outcome))
+            self._rows[work.project].append(cell)
         else:
             self.forget(work.project)
 
@@ -67,11 +75,22 @@ class Replay:
             if not isinstance(event, Output):
                 listener(event)
 
-        labels = format_names([f"`{logs.hidden.mask(label_of(cell.code))}`" for cell in cells])
+        labels = format_names([cell.label for cell in cells])
         text = f"The reclaim took the work of earlier cells, so they run again first: {labels}."
         listener(notice("replaying", text))
         for cell in cells:
             try:
-                cell.id = run(runtime, cell.code, cell.work, without_output)
+                again, outcome = run(runtime, cell.code, cell.work, without_output)
             except CutOffError as error:  # How this one ended says nothing of the cell that waits.
                 raise CutOffError(error) from None
+            cell.id = again.id
+            if (ending := _ending(outcome)) != cell.ending:
+                self.forget(cell.work.project)
+                raise CellError(
+                    f"The cell {cell.label} ran again after a reclaim, and ended differently "
+                    f"({ending}). No later cell was run. Run them again from that one."
+                )
+
+
+def _ending(outcome: CellOutcome) -> str:
+    return outcome.stopped or outcome.ename or outcome.status

@@ -23,7 +23,7 @@ from colab_persist_ext.events import Listener, Output, notice, warning
 from colab_persist_ext.jupyter.channel import Break
 from colab_persist_ext.jupyter.messages import Message
 from colab_persist_ext.manager.cells.recent import CellLeft, WatchedCell, announce_left_cells
-from colab_persist_ext.manager.cells.replay import Replay
+from colab_persist_ext.manager.cells.replay import Ended, Replay
 from colab_persist_ext.manager.cells.run import Ask, CellRun
 from colab_persist_ext.manager.cells.uploads import ask_for_upload
 from colab_persist_ext.manager.connection.runtime import Runtime, as_output
@@ -79,12 +79,11 @@ class CellRunner:
     ) -> CellResult:
         used: list[Runtime] = []
         cells: list[WatchedCell] = []
-        ended: list[tuple[JobRow, CellOutcome]] = []
         if work.caller and work.project not in self._greeted:
             self._greeted.add(work.project)
             announce_left_cells(self._ledger, self._jobs, work.project, listener)
 
-        def send(runtime: Runtime, code: str, work: Work, listener: Listener) -> str:
+        def send(runtime: Runtime, code: str, work: Work, listener: Listener) -> Ended:
             work.lend_secrets(runtime)
             work.send_source(runtime, listener)
             ready = self._workspaces.prepare(runtime, work.project, listener, True, work.in_content)
@@ -108,23 +107,21 @@ class CellRunner:
                 outcome = self._look_up(runtime, cell, run, error, listener)
             cell.note_end(outcome)
             self._workspaces.note_cell(runtime, work.project, replace(mark, ended_at=time.time()))
-            ended.append((cell.row, outcome))
-            return request.id
+            return cell.row, outcome
 
-        def run_on(runtime: Runtime) -> tuple[JobRow, CellOutcome]:
+        def run_on(runtime: Runtime) -> Ended:
             used.append(runtime)
             work.lend_secrets(runtime)
             runtime.drive.reopen_after_flush(listener)
             self._workspaces.prepare(runtime, work.project, listener, True, work.in_content)
             if work.retries:
                 self._replay.secure(runtime, work, send, listener)
-            send(runtime, code, work, listener)
-            return ended[-1]
+            return send(runtime, code, work, listener)
 
-        def attempt(lost: str, is_last: bool) -> tuple[JobRow, CellOutcome]:
+        def attempt(lost: str, is_last: bool) -> Ended:
             return self._runtimes.with_runtime(work.target, run_on, listener)
 
-        def already_ended(record: JobRecord, runtime: Runtime) -> tuple[JobRow, CellOutcome]:
+        def already_ended(record: JobRecord, runtime: Runtime) -> Ended:
             assert record.outcome is not None
             used.append(runtime)
             listener(Output("stream", {"name": "stdout", "text": record.log_tail}))
