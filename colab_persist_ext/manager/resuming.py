@@ -60,10 +60,10 @@ class Resuming:
         run_since = set()
         for row in self._ledger.select(JobRow):
             work = row.project, row.label, row.arguments, row.sweep
-            if work not in run_since and row.kind != "compute":
-                run_since.add(work)
-                if (row := self._jobs.peek(row)).status in ("interrupted", "unknown"):
-                    return row
+            is_open = not (work in run_since or row.was_run_again or row.kind == "compute")
+            if is_open and (row := self._jobs.peek(row)).status in ("interrupted", "unknown"):
+                return row
+            run_since.add(work)
         raise InvalidRequestError(
             "No cell, job or sweep is waiting to be resumed.", remedy("{} lists them.", "jobs")
         )
@@ -72,8 +72,9 @@ class Resuming:
         if row.is_active:
             step = remedy("Follow it with {}.", "job", id=row.id, follow=True)
             raise InvalidRequestError(f"Job {row.id} is still {row.status}.", step)
-        if row.status == "completed":
-            raise InvalidRequestError(f"Job {row.id} has completed, so there is nothing to resume.")
+        if row.status == "completed" or row.was_run_again:
+            how = "been run again" if row.was_run_again else "completed"
+            raise InvalidRequestError(f"Job {row.id} has {how}, so there is nothing to resume.")
         if (recipe := Recipe.read(self._ledger, row.id)) is None:
             raise InvalidRequestError(
                 f"How `{row.label}` was started is not on record: it held a secret, or an earlier "

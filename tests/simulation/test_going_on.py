@@ -239,3 +239,17 @@ def test_a_cell_that_ends_differently_when_it_runs_again_stops_the_retry(world):
         manager.run_cell(note("last") + lose_once(), retries=1)
     assert runs(world) == ["last"]
     manager.run_cell("", retries=1)
+
+
+def test_work_that_a_retry_has_completed_is_not_run_again(world):
+    manager, script = world.manager(), world.script(note("job") + lose_once("job"))
+    manager.run_cell(note("cell") + lose_once(), retries=1)
+    jobs = [manager.run_script(script, retries=1, request_id="once") for _ in range(2)]
+    assert (jobs[0].id, jobs[1].status) == (jobs[1].id, "completed")
+    with pytest.raises(InvalidRequestError, match="No cell, job or sweep is waiting"):
+        manager.resume()
+    for job in manager.jobs(cells=True):
+        with pytest.raises(InvalidRequestError, match="has completed|has been run again"):
+            manager.resume(job.id)
+    assert runs(world) == ["cell", "cell", "job", "job"]
+    assert not list((world.folder / "home").rglob("recipe.json"))

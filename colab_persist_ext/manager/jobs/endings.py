@@ -16,6 +16,7 @@ from colab_persist_ext.events import Event, Listener, Notice, notice
 from colab_persist_ext.manager.connection.runtime import Runtime
 from colab_persist_ext.manager.connection.stores import Stores
 from colab_persist_ext.manager.ledger.database import Ledger
+from colab_persist_ext.manager.ledger.job_logs import recipe_file
 from colab_persist_ext.manager.ledger.rows import Allocation, JobRow
 from colab_persist_ext.manager.ledger.states import State
 from colab_persist_ext.manager.lifecycle.runtimes import CutOffError, Runtimes
@@ -79,13 +80,22 @@ class Endings:
                 if not any(id.startswith(lost) for id in runtime.prepared[work.project].standings):
                     listener(notice("starting_over", _STARTING_OVER))
             try:
-                return attempt(lost, not left)
+                result = attempt(lost, not left)
+                self._note_run_again(lost)
+                return result
             except CutOffError as error:
+                if error.work:  # Else it was a cell before this one that was cut off.
+                    self._note_run_again(lost)
                 if not left:
                     raise
-                lost, left = error.work, left - 1
+                lost, left = error.work or lost, left - 1
             text = "The runtime went away. Getting a new one, to go on from the last checkpoint."
             listener(notice("retrying", text))
+
+    def _note_run_again(self, id: str) -> None:
+        if id and (row := self._ledger.get(JobRow, id)):
+            self._ledger.update(row, was_run_again=True)
+            recipe_file(self._ledger, id).unlink(missing_ok=True)
 
     def _read_on_new_runtime(
         self, work: Work, id: str, listener: Listener

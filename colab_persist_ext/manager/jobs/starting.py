@@ -81,11 +81,13 @@ class JobStarts:
     _jobs: JobFollower
     _endings: Endings
 
-    def start(self, task: Task, work: Work, request_id: str | None, listener: Listener) -> JobRow:
-        """A repeated `request_id` gets the first job."""
+    def start(
+        self, task: Task, work: Work, request_id: str | None, listener: Listener, lost: str = ""
+    ) -> JobRow:
+        """A repeated `request_id` gets the earlier job, unless that is the one that was `lost`."""
         ledger = self._ledger
         with ledger.transaction():
-            if earlier := self.repeated(request_id):
+            if (earlier := self.repeated(request_id)) and earlier.id != lost:
                 return earlier
             row = ledger.add(self.describe(task, work, request_id))
         work.recipe.write(ledger, row.id)
@@ -150,7 +152,7 @@ class JobStarts:
         def attempt(lost: str, is_last: bool) -> JobRow:
             if lost and self._jobs.find(lost).owes_files:  # Its successor brings the files.
                 self._ledger.change(self._jobs.find(lost), JobChange.CLOSE_FILES)
-            row = self.start(task, work, None if lost else request_id, listener)
+            row = self.start(task, work, request_id, listener, lost)
             row = self._jobs.follow(row, listener)
             if is_last or not (row.state == JobState.UNKNOWN or "reclaimed" in row.troubles):
                 return row

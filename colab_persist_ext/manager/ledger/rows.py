@@ -106,6 +106,7 @@ class JobRow:
     role: Literal["job", "watched", "left"] = "job"  # `left`: a cell whose notebook closed.
     delivery: Delivery | None = None
     owes_files: bool = False
+    was_run_again: bool = False  # By a retry or a resume, which then has a row of its own.
     files: tuple[str, ...] = ()
 
     @property
