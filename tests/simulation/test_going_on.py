@@ -8,6 +8,7 @@ from colab_persist_ext import CellResult, InvalidRequestError, RemoteError, Runt
 from colab_persist_ext.errors import CellError
 from colab_persist_ext.events import Notice
 from colab_persist_ext.manager.connection.releases import Release
+from colab_persist_ext.manager.results import Caller
 from colab_persist_ext.protocol import calls
 from colab_persist_ext.stores import drive_mount
 from colab_persist_ext.vm.supervisor.projects.kernel import ProjectKernel
@@ -253,3 +254,12 @@ def test_work_that_a_retry_has_completed_is_not_run_again(world):
             manager.resume(job.id)
     assert runs(world) == ["cell", "cell", "job", "job"]
     assert not list((world.folder / "home").rglob("recipe.json"))
+
+
+def test_a_cell_that_failed_at_once_can_be_resumed_by_its_id(world):
+    manager = world.manager()
+    with pytest.raises(RemoteError):
+        manager.run_cell("mended", caller=Caller(world.folder))
+    (failed,) = manager.jobs(cells=True)
+    manager.run_cell("mended = True")
+    assert isinstance(manager.resume(failed.id), CellResult)

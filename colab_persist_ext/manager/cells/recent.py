@@ -100,10 +100,10 @@ class WatchedCell:
 
     def note_end(self, outcome: CellOutcome | None) -> None:
         """`outcome` is `None` if the cell's runtime went away."""
-        if outcome is None or outcome.stopped == "interrupted":
-            self.become_job()
-        elif not self._is_kept:
+        if not (self._is_kept or outcome is None or outcome.stopped == "interrupted"):
             return
+        if outcome is None or outcome.stopped or outcome.status != "ok":
+            self.become_job()
         id, project = self.row.id, self.row.project
         record = (
             ending_of(id, project, outcome)
