@@ -18,7 +18,7 @@ from types import SimpleNamespace
 from colab_persist_ext.base.processes import ProcessId
 from colab_persist_ext.jupyter.channel import Break, Inbox
 from colab_persist_ext.jupyter.messages import Message
-from colab_persist_ext.protocol import calls, envelopes, wire
+from colab_persist_ext.protocol import blobs, calls, envelopes, wire
 from colab_persist_ext.protocol.layout import Layout
 from colab_persist_ext.protocol.records import (
     Attachment,
@@ -66,6 +66,11 @@ class SimulatedMachine:
         for project, schedule in sorted(timer._schedules.items(), key=lambda item: item[0].name):
             schedule.began_at = schedule.due = -math.inf
             timer._look_after(project, schedule)
+
+    def capture(self, project):
+        """As a kernel saves its variables for a timed checkpoint."""
+        saved = self.kernels[project].call(calls.SaveNamespace(()))
+        self.ask(calls.NoteCapture(project, replace(saved, saved_at=self.clock.time()), None))
 
     def end(self, fate):
         if not self.fate:
@@ -167,7 +172,8 @@ class SimulatedKernel:
             waiting()
             try:
                 exec(cell.code, self.variables)
-                outcome = CellOutcome("ok")
+                outputs = {name: blobs.wrap(name, b"never unpacked")[0] for name in cell.outputs}
+                outcome = CellOutcome("ok", outputs=outputs)
             except (Exception, KeyboardInterrupt) as error:
                 outcome = CellOutcome("error", type(error).__name__, str(error))
             return self._end(outcome) if self.is_alive else None

@@ -1,11 +1,12 @@
 """`--retries` and `resume`: what work finds when it runs again, on a Drive that uploads late."""
 
 import json
+from contextlib import nullcontext
 
 import pytest
 
 from colab_persist_ext import CellResult, InvalidRequestError, RemoteError, RuntimeLostError
-from colab_persist_ext.errors import CellError
+from colab_persist_ext.errors import CellError, TransferError
 from colab_persist_ext.events import Notice
 from colab_persist_ext.manager.connection.releases import Release
 from colab_persist_ext.manager.results import Caller
@@ -263,3 +264,23 @@ def test_a_cell_that_failed_at_once_can_be_resumed_by_its_id(world):
     (failed,) = manager.jobs(cells=True)
     manager.run_cell("mended = True")
     assert isinstance(manager.resume(failed.id), CellResult)
+
+
+@pytest.mark.parametrize("outputs", [(), ("steps",)])
+def test_a_cell_whose_work_a_timed_save_has_is_not_run_again(world, outputs):
+    def sleep_through_its_end(deliver):
+        reply = deliver()
+        if world.fates == [None] and (world.folder / "runs").exists():
+            world.live[0].capture("default")
+            world.live[0].run_timer()
+            world.drive.sync()
+            world.drive.reclaim()
+        return reply
+
+    manager, world.drive.upload_seconds = world.manager(), 0
+    manager.run_cell("steps = []")
+    world.saboteur = sleep_through_its_end
+    with pytest.raises(TransferError, match="cell completed") if outputs else nullcontext():
+        manager.run_cell(note("cell") + "steps.append(1)", retries=1, outputs=outputs)
+    assert (runs(world), world.fates) == (["cell"], ["reclaimed", None])
+    manager.run_cell("assert steps == [1]")

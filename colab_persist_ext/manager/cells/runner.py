@@ -133,7 +133,7 @@ class CellRunner:
             used[-1].warn(outcome.warnings, listener)
             files = self._deliver(row, outcome, listener)
             _raise_failure(outcome, work, listener)
-            values = _fetch_outputs(used[-1], outcome, namespace) if outcome.outputs else {}
+            values = _fetch_outputs(used[-1], row, outcome, namespace) if outcome.outputs else {}
         except CellLeft:
             cells[-1].become_job(JobChange.LEAVE, owes_files=bool(work.delivery.patterns))
             if work.stop:
@@ -235,16 +235,16 @@ class CellRunner:
 
 
 def _fetch_outputs(
-    runtime: Runtime, outcome: CellOutcome, namespace: dict[str, Any]
+    runtime: Runtime, cell: JobRow, outcome: CellOutcome, namespace: dict[str, Any]
 ) -> dict[str, Any]:
-    try:
-        return variables.receive(runtime, outcome, namespace)
-    except RuntimeLostError:
-        raise TransferError(
-            f"The cell completed, but its runtime went away before {', '.join(outcome.outputs)} "
-            "could be fetched.",
-            remedy("A cell that only says pass, with {}, fetches what was saved.", outputs=None),
-        ) from None
+    if runtime.allocation.id == cell.allocation:  # Else a retry has found that it had ended.
+        with suppress(RuntimeLostError):
+            return variables.receive(runtime, outcome, namespace)
+    raise TransferError(
+        f"The cell completed, but its runtime went away before {', '.join(outcome.outputs)} "
+        "could be fetched.",
+        remedy("A cell that only says pass, with {}, fetches what was saved.", outputs=None),
+    )
 
 
 def _raise_failure(outcome: CellOutcome, work: Work, listener: Listener) -> None:

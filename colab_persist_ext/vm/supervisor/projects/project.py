@@ -112,6 +112,11 @@ class Project:
         head = self.workspace.head
         return head and self.stamp(head)
 
+    @property
+    def lacks_variables(self) -> bool:
+        """Whether a checkpoint made now would have older variables than the cells have left."""
+        return self.kernel.has_unsaved_cells and self._terms.policy.save_variables
+
     def stamp(self, checkpoint: Checkpoint) -> Checkpoint:
         pending = checkpoint.snapshot in self.unflushed
         return replace(checkpoint, durability=PENDING if pending else self._storage.durability)
@@ -265,8 +270,7 @@ class Project:
     @contextmanager
     def advancing_safe_until(self) -> Iterator[None]:
         """Around a save. Cells' work is safe only as far as their variables were captured."""
-        lacks_variables = self.kernel.has_unsaved_cells and self._terms.policy.save_variables
-        until = self.kernel.captured_at if lacks_variables else time.time()
+        until = self.kernel.captured_at if self.lacks_variables else time.time()
         yield
         self.safe_until = max(self.safe_until, until)
 
