@@ -7,7 +7,7 @@ import pytest
 
 from colab_persist_ext import CellResult, InvalidRequestError, RemoteError, RuntimeLostError
 from colab_persist_ext.errors import CellError, TransferError
-from colab_persist_ext.events import Notice
+from colab_persist_ext.events import Notice, Output
 from colab_persist_ext.manager.connection.releases import Release
 from colab_persist_ext.manager.results import Caller
 from colab_persist_ext.protocol import calls
@@ -284,3 +284,17 @@ def test_a_cell_whose_work_a_timed_save_has_is_not_run_again(world, outputs):
         manager.run_cell(note("cell") + "steps.append(1)", retries=1, outputs=outputs)
     assert (runs(world), world.fates) == (["cell"], ["reclaimed", None])
     manager.run_cell("assert steps == [1]")
+
+
+def test_a_sweep_that_its_limit_ended_unseen_is_not_retried(world):
+    def sleep_through_the_limit(event):
+        if isinstance(event, Output) and world.fates == [None]:
+            world.clock.advance(1000)
+
+    manager, script = (
+        world.manager(max_seconds=300),
+        world.script(note("trial") + "clock.sleep(400)"),
+    )
+    sweep = manager.sweep(script, {"n": [1, 2]}, retries=1, listener=sleep_through_the_limit)
+    assert (runs(world), world.live) == (["trial"], [])
+    assert [(job.status, job.troubles) for job in sweep.jobs] == [("interrupted", ())]

@@ -18,7 +18,6 @@ from colab_persist_ext.manager.ledger.database import Ledger
 from colab_persist_ext.manager.ledger.job_logs import settle
 from colab_persist_ext.manager.ledger.job_states import (
     JobChange,
-    JobState,
 )
 from colab_persist_ext.manager.ledger.rows import JobRow, Spell, detailed
 from colab_persist_ext.manager.lifecycle.runtimes import CutOffError, Runtimes
@@ -154,7 +153,7 @@ class JobStarts:
                 self._ledger.change(self._jobs.find(lost), JobChange.CLOSE_FILES)
             row = self.start(task, work, request_id, listener, lost)
             row = self._jobs.follow(row, listener)
-            if is_last or not (row.state == JobState.UNKNOWN or "reclaimed" in row.troubles):
+            if is_last or not row.may_be_reclaimed:
                 return row
             raise CutOffError(work=row.id)
 

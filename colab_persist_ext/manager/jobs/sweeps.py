@@ -60,19 +60,24 @@ class Sweeps:
                 f"A sweep runs 1 to {MAX_PARALLEL} trials at once, on 1 to {MAX_RUNTIMES} runtimes."
             )
 
+        last_try: list[JobRow] = []
+
         def attempt(lost: str, is_last: bool) -> Sweep:
-            sweep = self._run_what_is_left(grid, work, follow, not lost, listener)
-            for job in sweep.jobs if not is_last else ():
-                if job.status == "unknown" or "reclaimed" in job.troubles:
-                    raise CutOffError(work=job.id)
-            return sweep
+            known, last_try[:] = self._start_what_is_left(grid, work, last_try, not lost, listener)
+            rows = self._follow(last_try, listener) if follow else last_try
+            if not is_last and (cut_off := [row for row in rows if row.may_be_reclaimed]):
+                raise CutOffError(work=cut_off[0].id)
+            known |= {trial.id: _as_it_stands(trial, row) for row in rows for trial in row.trials}
+            described = tuple(job_logs.describe(self._ledger, row) for row in rows)
+            return Sweep(tuple(known[trial.id] for trial in grid.trials), described)
 
         # Each try asks the checkpoints which trials have finished, so it needs no other look.
         return self._endings.with_retries(work, attempt, None, listener)
 
-    def _run_what_is_left(
-        self, grid: Grid, work: Work, follow: bool, is_first: bool, listener: Listener
-    ) -> Sweep:
+    def _start_what_is_left(
+        self, grid: Grid, work: Work, last_try: list[JobRow], is_first: bool, listener: Listener
+    ) -> tuple[dict[str, TrialRecord], list[JobRow]]:
+        """Returns the trials that have finished, and the jobs that have the others."""
         runtimes = work.order.runtimes
         earlier = [
             self._jobs.peek(row)
@@ -97,15 +102,11 @@ class Sweeps:
             if runtimes > 1:
                 self._machines.require_paid_balance("several runtimes for one sweep")
             jobs = {row.id for row in earlier}
-            rows = self._deal(grid, work, min(runtimes, waiting), done, jobs, listener)
+            rows = self._deal(grid, work, min(runtimes, waiting), done, jobs, last_try, listener)
         if is_first and (skipped := sum(trial.id in done for trial in grid.trials)):
             text = f"{format_count(skipped, 'trial')} of this code had finished already."
             listener(notice("trials_finished", text, remedy("{} runs them all.", again=True)))
-        if follow:
-            rows = self._follow(rows, listener)
-        known = done | {trial.id: _as_it_stands(trial, row) for row in rows for trial in row.trials}
-        described = tuple(job_logs.describe(self._ledger, row) for row in rows)
-        return Sweep(tuple(known[trial.id] for trial in grid.trials), described)
+        return done, rows
 
     def _deal(
         self,
@@ -114,6 +115,7 @@ class Sweeps:
         count: int,
         done: dict[str, TrialRecord],
         earlier_jobs: set[str],
+        last_try: list[JobRow],
         listener: Listener,
     ) -> list[JobRow]:
         """`done` gains the trials that the projects' checkpoints know to have finished."""
@@ -125,6 +127,8 @@ class Sweeps:
                 for trial in runtime.control.call(calls.FinishedTrials(share.project, grid.key)):
                     if not work.order.since or trial.job in earlier_jobs:
                         done[trial.id] = trial
+            if last_try and not any(self._ledger.reread(row).may_be_reclaimed for row in last_try):
+                return last_try  # The restores have shown that something else ended it.
             waiting = [trial for trial in grid.trials if trial.id not in done]
             shares = list(ready.values())
             for n, (share, _) in enumerate(shares[: len(waiting)]):

@@ -128,6 +128,10 @@ class JobRow:
         return self.state in ACTIVE_STATES
 
     @property
+    def may_be_reclaimed(self) -> bool:
+        return self.state == JobState.UNKNOWN or "reclaimed" in self.troubles
+
+    @property
     def is_on_its_way(self) -> bool:
         """Whether its client is still sending it, and so may yet take it to another runtime."""
         return self.state < JobState.QUEUED and self.owner.is_alive()
