@@ -278,3 +278,16 @@ def test_a_stop_ends_the_wait_for_hardware(scene, monkeypatch, waiters):
     for call in waiting:
         assert "was stopped while it started" in str(call.error())
     assert len(scene.world.machines) == machines
+
+
+def test_a_tenant_that_is_restarting_is_not_evicted(scene, monkeypatch):
+    move_a_in(scene)
+    hold = Hold(monkeypatch, SimulatedKernel, "call", asks(calls.SaveNamespace))
+    restarting = Call(lambda said: restart(scene, said))
+    until(lambda: hold.is_reached)
+    newcomer = Call(lambda _: scene.first.run_cell("", project="c", in_content=True))
+    try:
+        assert "Project 'a' works there" in str(newcomer.error())
+    finally:
+        hold.release()
+    assert restarting.error() is None

@@ -29,7 +29,7 @@ from colab_persist_ext.protocol.records import (
     Variables,
 )
 from colab_persist_ext.protocol.terms import Terms
-from colab_persist_ext.protocol.wire import UnpreparedError
+from colab_persist_ext.protocol.wire import SavingError, UnpreparedError
 from colab_persist_ext.stores.base import Storage
 from colab_persist_ext.stores.history import list_history, passed_over
 from colab_persist_ext.vm.kernels import Kernel
@@ -350,7 +350,7 @@ class Projects:
             return
         tenant, step = self.get(name), f"the move of project {name!r} out of /content"
         closed = self._gate.closed_to(name, "move", step, client)
-        with suppress(RuntimeBusyError), closed, tenant.lock.held_for(step):
+        with suppress(RuntimeBusyError, SavingError), closed, tenant.lock.held_for(step):
             if self._layout.tenant != name:
                 return
             self._installs.record(tenant)
