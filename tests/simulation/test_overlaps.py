@@ -19,6 +19,7 @@ from colab_persist_ext.protocol import calls
 from colab_persist_ext.vm.loops import folders
 from colab_persist_ext.vm.packages import pip
 from colab_persist_ext.vm.supervisor import service
+from colab_persist_ext.vm.supervisor.projects.installs import Installs
 from tests.simulation.machine import SimulatedChannel, SimulatedKernel
 from tests.simulation.world import SimulatedProvider
 from tests.support.sites import Events
@@ -291,3 +292,21 @@ def test_a_tenant_that_is_restarting_is_not_evicted(scene, monkeypatch):
     finally:
         hold.release()
     assert restarting.error() is None
+
+
+@pytest.mark.parametrize("slow", ["a", "c"])
+def test_a_move_into_content_takes_no_files_of_a_restore_beside_it(scene, monkeypatch, slow):
+    scene.first.run_cell("(machine.layout.content / 'of-a').touch()", project="a")
+    scene.first.stop()
+    uses = {
+        "a": lambda _: scene.first.run_cell("", project="a"),
+        "c": lambda _: scene.second.run_cell("", project="c", in_content=True),
+    }
+    hold = Hold(monkeypatch, Installs, "finish")
+    made = {slow: Call(uses.pop(slow))}
+    until(lambda: hold.is_reached)
+    made |= {project: Call(call) for project, call in uses.items()}
+    until(lambda: any(call.outcome.done() for call in made.values()))
+    hold.release()
+    assert made["a"].error() is None
+    assert "Project 'a' has files there (of-a)" in str(made["c"].error())

@@ -326,7 +326,7 @@ class Projects:
                 tenancy.move_in(project)
             if self._layout.tenant:
                 return (), sorted(path.name for path in project.state.glob("content/*"))
-            return project.elsewhere.put_back(overwrite)
+            return tenancy.put_back(project, overwrite)
 
     def _open(self, project: Project, was_durable: bool, listener: Listener) -> Preparation:
         if not self._storage.keeps:
@@ -363,7 +363,7 @@ class Projects:
 
     def _move_in(self, project: Project) -> None:
         with content_lock:
-            if self._layout.tenant not in (None, project.name):  # It came during our restore.
+            if self._tenancy.other_user(project, ()):  # It came while this one was restored.
                 self._require_way_in(project, ())
             if not self._tenancy.obstacle(project, ()):
                 self._tenancy.move_in(project)

@@ -20,6 +20,11 @@ class Tenancy:
 
     def __init__(self, layout: Layout) -> None:
         self._layout = layout
+        self._restored: dict[str, tuple[str, ...]] = {}  # The names that each project put back.
+
+    def put_back(self, project: Project, overwrite: bool) -> tuple[tuple[str, ...], list[str]]:
+        self._restored[project.name], in_the_way = project.elsewhere.put_back(overwrite)
+        return self._restored[project.name], in_the_way
 
     def has_asked(self, project: Project) -> bool:
         """Whether it has ever worked in /content, in which case its session has paths there."""
@@ -27,14 +32,20 @@ class Tenancy:
 
     def obstacle(self, project: Project, opened: Collection[Project]) -> str | None:
         """Why the project cannot move in as things stand."""
+        own = (path.name for path in project.root.glob("*"))
+        twins = sorted(name for name in own if os.path.lexists(self._layout.content / name))
+        clash = f"Its workspace has {format_names(twins)}, as /content does" if twins else None
+        return self.other_user(project, opened) or clash
+
+    def other_user(self, project: Project, opened: Collection[Project]) -> str | None:
+        """Who has /content: its tenant, or a project whose files may be the ones lying there."""
         if tenant := self._layout.tenant:
             return f"Project {tenant!r} works there"
         present = sorted(path.name for path in users_entries(self._layout.content))
-        if present and (others := [other.name for other in opened if other is not project]):
+        owners = [other.name for other in opened]
+        owners += [owner for owner, names in self._restored.items() if {*names} & {*present}]
+        if present and (others := [owner for owner in owners if owner != project.name]):
             return f"Project {others[0]!r} has files there ({format_names(present)})"
-        own = (path.name for path in project.root.glob("*"))
-        if twins := sorted(name for name in own if os.path.lexists(self._layout.content / name)):
-            return f"Its workspace has {format_names(twins)}, as /content does"
         return None
 
     def move_in(self, project: Project) -> None:
@@ -44,6 +55,7 @@ class Tenancy:
             for path in project.root.iterdir():
                 path.rename(self._layout.content / path.name)
             write_atomically(self._layout.tenant_file, project.name)
+        self._restored.clear()
         project.reopen()
         project.gather()
 
