@@ -310,3 +310,16 @@ def test_a_move_into_content_takes_no_files_of_a_restore_beside_it(scene, monkey
     hold.release()
     assert made["a"].error() is None
     assert "Project 'a' has files there (of-a)" in str(made["c"].error())
+
+
+def test_a_check_of_checkpoints_says_that_it_waits_for_a_restart(scene, monkeypatch):
+    scene.open_a()
+    hold = Hold(monkeypatch, SimulatedKernel, "call", asks(calls.SaveNamespace))
+    restarting = Call(lambda said: restart(scene, said))
+    until(lambda: hold.is_reached)
+    check = Call(lambda said: scene.second.checkpoints(project="a", verify=True, listener=said))
+    try:
+        until(lambda: "Waiting for a restart of project 'a'" in check.waits)
+    finally:
+        hold.release()
+    assert (restarting.error(), check.error()) == (None, None)

@@ -141,8 +141,9 @@ class Gate:
                     self.flushing_since = None
 
     def wait_until_open(self, project: str = "") -> None:
-        """Raises after the last save, so that no work is sent to a machine about to go."""
-        self._wait(lambda: self._obstacle(project))
+        """To `project`, or else to all. Raises after the last save, since it never opens again."""
+        closed = self._closed_projects
+        self._wait(lambda: self._obstacle(project or next(iter(closed.copy()), "")))
         self._refuse_if_sealed()
 
     def refuse_if_busy(
