@@ -15,10 +15,7 @@ from colab_persist_ext.events import Listener, format_duration
 from colab_persist_ext.manager.jobs.following import JobFollower
 from colab_persist_ext.manager.ledger import job_logs
 from colab_persist_ext.manager.ledger.database import Ledger
-from colab_persist_ext.manager.ledger.job_states import (
-    JobChange,
-    JobState,
-)
+from colab_persist_ext.manager.ledger.job_states import JobChange, JobState
 from colab_persist_ext.manager.ledger.rows import Allocation
 from colab_persist_ext.manager.ledger.states import LIVE, OPEN, State
 from colab_persist_ext.manager.lifecycle.machines import Machines

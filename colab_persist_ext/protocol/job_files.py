@@ -162,9 +162,7 @@ def read_stored_job(repository: Repository, id: str) -> JobRecord | None:
 def _parse_stored_job(data: bytes) -> JobRecord:
     """Read a record whose supervisor is gone: a job that was active then was cut off."""
     record = wire.decode(JobRecord, json.loads(data))
-    if record.status in ACTIVE:
-        return cut_off(record)
-    return record
+    return cut_off(record) if record.status in ACTIVE else record
 
 
 def cut_off(record: JobRecord) -> JobRecord:

@@ -15,9 +15,7 @@ from colab_persist_ext.events import Event, Listener, Output, notice
 from colab_persist_ext.manager.jobs.following import JobFollower
 from colab_persist_ext.manager.ledger import job_logs
 from colab_persist_ext.manager.ledger.database import Ledger
-from colab_persist_ext.manager.ledger.job_states import (
-    JobChange,
-)
+from colab_persist_ext.manager.ledger.job_states import JobChange
 from colab_persist_ext.manager.ledger.rows import Allocation, JobRow, Spell
 from colab_persist_ext.manager.transfers.work import Work
 from colab_persist_ext.protocol.job_files import as_text, cut_off, ending_of

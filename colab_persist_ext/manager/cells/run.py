@@ -109,9 +109,7 @@ class CellRun:
     def _interrupt(self, inbox: Inbox, interrupt: KeyboardInterrupt) -> None:
         """Stop the cell. The remote error becomes the interrupt's cause, to show where it was."""
         is_closing = False
-        with logged(
-            KeyboardInterrupt
-        ):  # A second interrupt comes from a person, so wait no longer.
+        with logged(KeyboardInterrupt):  # A second one comes from a person, so wait no longer.
             is_closing = bool(self._closing and self._closing.wait(_CLOSING_SECONDS))
         if is_closing:
             raise CellLeft

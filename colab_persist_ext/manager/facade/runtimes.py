@@ -20,13 +20,7 @@ from colab_persist_ext.manager.facade.wiring import Wiring, narrated
 from colab_persist_ext.manager.ledger.spending import tally
 from colab_persist_ext.manager.ledger.states import LIVE
 from colab_persist_ext.manager.lifecycle.runtimes import Target
-from colab_persist_ext.manager.results import (
-    Forward,
-    Session,
-    Spending,
-    Status,
-    StopResult,
-)
+from colab_persist_ext.manager.results import Forward, Session, Spending, Status, StopResult
 from colab_persist_ext.manager.streams.bridge import Stream
 from colab_persist_ext.protocol import calls
 from colab_persist_ext.providers.base import SignIn, Usage

@@ -7,12 +7,7 @@ from typing import Any
 from colab_persist_ext.advice import remedy
 from colab_persist_ext.errors import InvalidRequestError
 from colab_persist_ext.events import Listener, Output, format_count, ignore, notice
-from colab_persist_ext.manager.arguments import (
-    StrPath,
-    as_hardware,
-    is_notebook,
-    local_path,
-)
+from colab_persist_ext.manager.arguments import StrPath, as_hardware, is_notebook, local_path
 from colab_persist_ext.manager.cells.introspection import introspect, list_variables
 from colab_persist_ext.manager.cells.run import Ask
 from colab_persist_ext.manager.connection.runtime import Runtime
@@ -21,14 +16,7 @@ from colab_persist_ext.manager.jobs.grid import Grid, texts_of
 from colab_persist_ext.manager.jobs.starting import task_in
 from colab_persist_ext.manager.ledger import job_logs
 from colab_persist_ext.manager.lifecycle.runtimes import Target
-from colab_persist_ext.manager.results import (
-    Caller,
-    CellResult,
-    Job,
-    LogPage,
-    SetupCell,
-    Sweep,
-)
+from colab_persist_ext.manager.results import Caller, CellResult, Job, LogPage, SetupCell, Sweep
 from colab_persist_ext.manager.transfers.work import Order, Work
 from colab_persist_ext.protocol import calls
 from colab_persist_ext.protocol.records import VariableInfo

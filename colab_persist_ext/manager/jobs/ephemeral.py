@@ -4,11 +4,7 @@ import threading
 from dataclasses import dataclass, replace
 
 from colab_persist_ext.base.logs import logged
-from colab_persist_ext.errors import (
-    ColabPersistError,
-    InvalidRequestError,
-    RuntimeBusyError,
-)
+from colab_persist_ext.errors import ColabPersistError, InvalidRequestError, RuntimeBusyError
 from colab_persist_ext.events import ignore
 from colab_persist_ext.manager.jobs.following import JobFollower
 from colab_persist_ext.manager.jobs.starting import JobStarts, Script

@@ -20,10 +20,7 @@ from colab_persist_ext.manager.connection.runtime import Runtime
 from colab_persist_ext.manager.jobs.endings import Endings
 from colab_persist_ext.manager.ledger import job_logs
 from colab_persist_ext.manager.ledger.database import Ledger
-from colab_persist_ext.manager.ledger.job_states import (
-    JobChange,
-    JobState,
-)
+from colab_persist_ext.manager.ledger.job_states import JobChange, JobState
 from colab_persist_ext.manager.ledger.rows import Allocation, JobRow, detailed
 from colab_persist_ext.manager.ledger.states import LIVE, State
 from colab_persist_ext.manager.lifecycle.machines import Machines

@@ -1,5 +1,6 @@
 """Hands jobs to a runtime. Each is in the ledger before it can begin."""
 
+import math
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -16,9 +17,7 @@ from colab_persist_ext.manager.jobs.following import JobFollower
 from colab_persist_ext.manager.jobs.notebook_file import NotebookJob
 from colab_persist_ext.manager.ledger.database import Ledger
 from colab_persist_ext.manager.ledger.job_logs import settle
-from colab_persist_ext.manager.ledger.job_states import (
-    JobChange,
-)
+from colab_persist_ext.manager.ledger.job_states import JobChange
 from colab_persist_ext.manager.ledger.rows import JobRow, Spell, detailed
 from colab_persist_ext.manager.lifecycle.runtimes import CutOffError, Runtimes
 from colab_persist_ext.manager.lifecycle.stopping import Stopping
@@ -133,10 +132,8 @@ class JobStarts:
             ledger.change(row, JobChange.SEND)
             raise
         except BaseException as error:
-            if (
-                isinstance(error, RuntimeUnreachableError | KeyboardInterrupt)
-                and ledger.reread(row).allocation
-            ):
+            is_unanswered = isinstance(error, RuntimeUnreachableError | KeyboardInterrupt)
+            if is_unanswered and ledger.reread(row).allocation:
                 ledger.change(row, JobChange.SEND)  # It may have arrived. The runtime knows.
                 raise
             self._record_failure(row, str(error) or "It was interrupted before it began.")
@@ -158,9 +155,8 @@ class JobStarts:
             raise CutOffError(work=row.id)
 
         def already_ended(record: JobRecord, runtime: Runtime) -> JobRow:
-            row = self._jobs.follow(
-                settle(self._ledger, self._jobs.find(record.id), record), listener
-            )
+            row = settle(self._ledger, self._jobs.find(record.id), record)
+            row = self._jobs.follow(row, listener)
             if work.stop:
                 self._stopping.stop_implicitly(runtime.allocation, listener)
             return row
@@ -211,25 +207,17 @@ class JobStarts:
                 max_log_bytes=task.max_log_bytes,
                 sweep=task.sweep,
             )
-            codes = [
-                text
-                for trial in (task.sweep.trials[:1] if task.sweep else ())
-                for text in trial.codes or ()
-            ]
+            codes = list(task.sweep.trials[0].codes or ()) if task.sweep else []
         if any("authenticate_user" in text for text in codes):
             runtime.drive.authorize_account(listener)  # Later there is nobody to ask.
-        if (
-            runtime.allocation.storage.needs_token
-            and (work.timeout or _TOKEN_SECONDS + 1) > _TOKEN_SECONDS
-        ):
+        if runtime.allocation.storage.needs_token and (work.timeout or math.inf) > _TOKEN_SECONDS:
             text = (
                 "With the drive-api store, saves pause within the hour once no client is running. "
                 "For a long job with the laptop closed, the drive store suits better."
             )
             listener(warning("token_lapses", text))
-        if not self._ledger.change(
-            row, JobChange.PLACE, allocation=runtime.allocation.id
-        ).is_active:
+        placed = self._ledger.change(row, JobChange.PLACE, allocation=runtime.allocation.id)
+        if not placed.is_active:
             raise InvalidRequestError(f"Job {row.id} was cancelled before it began.")
         runtime.control.ensure_keeper()
         where = self._ledger.provider, runtime.allocation.id, work.project

@@ -20,10 +20,7 @@ from colab_persist_ext.base.locks import Lock, Rank
 from colab_persist_ext.base.processes import ProcessId
 from colab_persist_ext.checkpoints import Checkpoint
 from colab_persist_ext.errors import ColabPersistError, NewerFormatError, RuntimeUnreachableError
-from colab_persist_ext.manager.ledger.job_states import (
-    STATE_FIELDS,
-    JobChange,
-)
+from colab_persist_ext.manager.ledger.job_states import STATE_FIELDS, JobChange
 from colab_persist_ext.manager.ledger.rows import (
     Allocation,
     JobRow,

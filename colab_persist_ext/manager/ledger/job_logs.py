@@ -5,9 +5,7 @@ from pathlib import Path
 
 from colab_persist_ext.advice import Advice
 from colab_persist_ext.manager.ledger.database import Ledger
-from colab_persist_ext.manager.ledger.job_states import (
-    JobChange,
-)
+from colab_persist_ext.manager.ledger.job_states import JobChange
 from colab_persist_ext.manager.ledger.rows import Allocation, JobRow, Spell, detailed
 from colab_persist_ext.manager.results import Cleanup, Job, LogPage
 from colab_persist_ext.protocol.job_files import read_log
@@ -64,11 +62,8 @@ def settle(ledger: Ledger, row: JobRow, record: JobRecord) -> JobRow:
         write_at(log, have, gap + record.log_tail)
     elif missing > 0:
         write_at(log, have, tail[-missing:].decode(errors="ignore"))
-    if (
-        (spell := ledger.get(Spell, row.id))
-        and spell.ended_at is None
-        and record.seconds is not None
-    ):
+    spell = ledger.get(Spell, row.id)
+    if spell and spell.ended_at is None and record.seconds is not None:
         ledger.update(spell, ended_at=spell.began_at + record.seconds)
     if record.status == "completed":
         recipe_file(ledger, row.id).unlink(missing_ok=True)

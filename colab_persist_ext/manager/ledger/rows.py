@@ -8,10 +8,7 @@ from typing import Any, Literal
 from colab_persist_ext.advice import Advice, Remedy
 from colab_persist_ext.base.processes import ProcessId
 from colab_persist_ext.checkpoints import Checkpoint
-from colab_persist_ext.manager.ledger.job_states import (
-    ACTIVE_STATES,
-    JobState,
-)
+from colab_persist_ext.manager.ledger.job_states import ACTIVE_STATES, JobState
 from colab_persist_ext.manager.ledger.states import GONE, State
 from colab_persist_ext.manager.results import Cleanup
 from colab_persist_ext.protocol.records import FileTree, JobStatus, Policy, TrialRecord, Trouble
@@ -147,9 +144,7 @@ class Visitor:
     place: str
     client: str = ""
     told_of: tuple[str, ...] = ()  # The other places that it knows to use the project.
-    news: dict[str, float] = field(
-        default_factory=dict
-    )  # What others have done to it since, and when.
+    news: dict[str, float] = field(default_factory=dict)  # What others have done since, and when.
     source: str | None = None  # The folder that it last sent.
     source_state: str = ""
 

@@ -219,10 +219,8 @@ class Runtimes:
         )
 
     def _usual_hardware(self, target: Target, listener: Listener) -> Hardware:
-        default, project = (
-            Hardware.parse(self._settings.accelerator),
-            target.project or target.hardware_of,
-        )
+        default = Hardware.parse(self._settings.accelerator)
+        project = target.project or target.hardware_of
         earlier = (
             row for row in self._ledger.select(Allocation) if project in row.projects and row.store
         )

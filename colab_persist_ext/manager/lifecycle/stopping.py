@@ -19,9 +19,7 @@ from colab_persist_ext.manager.connection.runtime import Runtime
 from colab_persist_ext.manager.connection.stores import Stores
 from colab_persist_ext.manager.ledger import job_logs
 from colab_persist_ext.manager.ledger.database import Ledger
-from colab_persist_ext.manager.ledger.job_states import (
-    JobState,
-)
+from colab_persist_ext.manager.ledger.job_states import JobState
 from colab_persist_ext.manager.ledger.rows import Allocation, JobRow, KnownFiles
 from colab_persist_ext.manager.ledger.spending import cost_of
 from colab_persist_ext.manager.ledger.states import LIVE, Change, State

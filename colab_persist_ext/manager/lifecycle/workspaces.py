@@ -22,9 +22,7 @@ from colab_persist_ext.manager.connection.runtime import Runtime
 from colab_persist_ext.manager.connection.stores import Stores
 from colab_persist_ext.manager.ledger.database import Ledger
 from colab_persist_ext.manager.ledger.job_logs import recipe_file, settle
-from colab_persist_ext.manager.ledger.job_states import (
-    JobState,
-)
+from colab_persist_ext.manager.ledger.job_states import JobState
 from colab_persist_ext.manager.ledger.rows import Allocation, JobRow
 from colab_persist_ext.manager.ledger.states import GONE
 from colab_persist_ext.manager.lifecycle.runtimes import Runtimes
@@ -186,7 +184,8 @@ class Workspaces:
             events = receipts.reloaded(fresh.variables or Variables(), project)
         for event in events:
             listener(event)
-        for run, standing in list(fresh.standings.items())[: bool(fresh.restored)]:
+        if fresh.restored and fresh.standings:
+            run, standing = next(iter(fresh.standings.items()))
             id = run.partition("-")[0]  # A sweep's trial has its job's id before its own.
             if (row := self._ledger.get(JobRow, id)) and recipe_file(self._ledger, id).exists():
                 step = remedy("{} continues it.", "resume", id=id)
@@ -231,7 +230,7 @@ class Workspaces:
         load: bool = True,
     ) -> Variables | None:
         """Start the kernel and load its variables. If one ends it, start over without that one."""
-        control, channel = runtime.control, runtime.kernel(project)
+        control, channel, client = runtime.control, runtime.kernel(project), self._ledger.client
 
         def attach(was_restarted: bool) -> Attachment:
             request = calls.Attach(project, was_restarted, runtime.secrets.get(project, {}))
@@ -245,10 +244,7 @@ class Workspaces:
             return attach(True)
 
         while True:
-            state, client = (
-                channel.start_for(start, control.check_kernels_start),
-                self._ledger.client,
-            )
+            state = channel.start_for(start, control.check_kernels_start)
             with suppress(wire.KernelLostError), control.interrupting_variables(listener):
                 if has_setup and state.needs_setup:
                     for text in control.call(calls.RunSetup(project, client), listener):

@@ -94,15 +94,9 @@ class Jobs:
                 if request.cell:
                     self._cells.require_inputs(request.cell)
                 self._secrets.add(request.secrets.values())
-                log = JobLog(
-                    self._logs / request.id,
-                    [
-                        project.folder / "outputs" / name
-                        for name in ("run.log", f"logs/{request.id}.log")
-                    ],
-                    self._secrets,
-                    request.max_log_bytes,
-                )
+                outputs = project.folder / "outputs"
+                copies = outputs / "run.log", outputs / "logs" / f"{request.id}.log"
+                log = JobLog(self._logs / request.id, copies, self._secrets, request.max_log_bytes)
             except Exception:
                 gate.finish(request.id)
                 raise
@@ -154,13 +148,12 @@ class Jobs:
         if (record := self._cells.as_job(id)) is None:
             return None
         with self._lock:
-            log, offset = self._cell_logs.get(id) or (
-                JobLog(self._logs / id, (), self._secrets, None),
-                0,
-            )
-            for offset, kind, content in self._cells.entries(id, offset):  # noqa: B007, B020
+            if id not in self._cell_logs:
+                self._cell_logs[id] = JobLog(self._logs / id, (), self._secrets, None), 0
+            log, offset = self._cell_logs[id]
+            for end, kind, content in self._cells.entries(id, offset):
                 log.write_output(kind, content)
-            self._cell_logs[id] = log, offset
+                self._cell_logs[id] = log, end
         return _Job(record)
 
     def _mark_running(self, job: _Job) -> None:
