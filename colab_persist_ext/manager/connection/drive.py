@@ -59,7 +59,7 @@ class DriveLink:
         self._is_flushed = self._allocation.storage.needs_mount
 
     def reopen_after_flush(self, listener: Listener) -> None:
-        """Mount Drive if our last flush unmounted it, which saves the runtime's refusing work."""
+        """Mount Drive if our last flush unmounted it, or the runtime would refuse the work."""
         if self._is_flushed:
             with logged(StoreError):  # The runtime then lets work go on, and warns.
                 self.open(listener)

@@ -80,7 +80,7 @@ class Release:
         return blobs.wrap(name, data)
 
     def trusted_inputs(self, sent: dict[str, str]) -> dict[str, str]:
-        """Those that need no look before the next cell, which is refused if one has gone."""
+        """The inputs to assume are still there. The runtime refuses the cell if one has gone."""
         return sent
 
     def _cannot(self, action: str) -> InvalidRequestError:

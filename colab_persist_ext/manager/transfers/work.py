@@ -153,13 +153,11 @@ class Work:
     def save_first(
         self, runtime: Runtime, is_durable: bool, listener: Listener
     ) -> tuple[str, ...] | None:
-        """So that a retry starts from what this work started from. Returns the call's answer."""
+        """Save, so that a retry finds what this work found. Answers as `SaveBeforeWork`."""
         request = calls.SaveBeforeWork(self.project, self._client, is_durable)
         with runtime.control.interrupting_variables(listener):
             held = runtime.control.call(request)
-        if (
-            is_durable
-        ):  # Else the work is refused for the missing mount, and saves and flushes anew.
+        if is_durable:  # The flush has unmounted Drive. Refused for that, we would flush again.
             runtime.drive.note_flush()
             runtime.drive.reopen_after_flush(listener)
         return held

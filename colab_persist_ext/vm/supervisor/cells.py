@@ -68,7 +68,7 @@ class Cells:
         self._running = self._layout.content / RUNNING_CELLS
         self._running.mkdir(exist_ok=True)
         for file in self._running.iterdir():
-            with logged(ValueError):  # Cut short, so its cell was never let in.
+            with logged(ValueError):  # A half-written file means that its cell never began.
                 self._adopt(wire.decode(_Cell, json.loads(file.read_bytes())))
 
     def begin(self, request: CellRequest) -> CellTicket:
@@ -96,7 +96,7 @@ class Cells:
             deadline = time.monotonic() + request.timeout if request.timeout else None
             self._cells[request.id] = cell = _Cell(activity, kernel, is_job, request.job, deadline)
             self._begun.add(request.id)
-            with logged(OSError):  # It takes a cell to clear a full disk.
+            with logged(OSError):  # Cells must run on a full disk, or none could clear it.
                 (self._running / request.id).write_text(wire.dumps(cell))
         self._secrets.add(request.secrets.values())
         label = self._secrets.mask(request.label)

@@ -93,7 +93,7 @@ class ProjectKernel:
             self._unsaved_cells = self._cells_after(moment)
 
     def note_saved(self, is_whole: bool) -> None:
-        """It is not whole if the kernel had died, with the work of the unsaved cells."""
+        """The variables are saved. Unless `is_whole`, they lack the work of the unsaved cells."""
         with self._lock:
             self.has_changed, self._unsaved_cells = False, [] if is_whole else self._unsaved_cells
 

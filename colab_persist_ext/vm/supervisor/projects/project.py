@@ -151,7 +151,7 @@ class Project:
     def end_run(self, id: str, was_cut_off: bool) -> None:
         """Keep the loop positions of a cell or a job that was cut off, and drop the others'.
 
-        It waits for no save: one that has the state folder does this before it lets go.
+        It never waits for a save. If one holds the state folder, that save does this as it ends.
         """
         if folders.running(self._layout.loops(self.name), id).exists():
             self._ended_runs.put((id, was_cut_off))

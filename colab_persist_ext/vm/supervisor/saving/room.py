@@ -41,7 +41,7 @@ class Room:
 
     def for_save(self, project: Project) -> Headroom:
         churn = project.churn  # The save itself works out anew what its files need.
-        # The save asks for room from its uploading threads, which act under this one's locks.
+        # A save's uploading threads may thin the projects that this thread has locked for it.
         make = partial(self._make, held=[p for p in self._projects.opened() if p.lock.is_mine])
         with self._lock:
             return Headroom(self._reserve() - churn.kept_for_files, churn.usual, make)
