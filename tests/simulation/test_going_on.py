@@ -237,7 +237,7 @@ def as_an_older_release(release, request, send):
 def test_a_cell_that_ends_differently_when_it_runs_again_stops_the_retry(world):
     manager = world.manager()
     manager.run_cell("assert not (machine.root.parent / 'lost-it').exists()", retries=1)
-    with pytest.raises(CellError, match="ended differently.*AssertionError"):
+    with pytest.raises(CellError, match=r"ended differently.*AssertionError"):
         manager.run_cell(note("last") + lose_once(), retries=1)
     assert runs(world) == ["last"]
     manager.run_cell("", retries=1)
@@ -251,7 +251,7 @@ def test_work_that_a_retry_has_completed_is_not_run_again(world):
     with pytest.raises(InvalidRequestError, match="No cell, job or sweep is waiting"):
         manager.resume()
     for job in manager.jobs(cells=True):
-        with pytest.raises(InvalidRequestError, match="has completed|has been run again"):
+        with pytest.raises(InvalidRequestError, match=r"has completed|has been run again"):
             manager.resume(job.id)
     assert runs(world) == ["cell", "cell", "job", "job"]
     assert not list((world.folder / "home").rglob("recipe.json"))

@@ -30,7 +30,7 @@ class ProjectKernel:
         self._unsaved_cells: list[CellMark] = []
         # The latest that must not run again: the kernel has their work, or the user gave it up.
         self.cells_with_retries: tuple[str, ...] = ()
-        self._logged = self._unsaved_cells, self.cells_with_retries
+        self._logged: tuple[list[CellMark], tuple[str, ...]] = [], ()  # What the files hold.
         self._read_log()
         self._last_cells: dict[str, tuple[str, CellOutcome]] = {}  # By client, with the cell's id.
         self._changed_modules: set[str] = set()
