@@ -236,7 +236,7 @@ def _fetch_outputs(
     runtime: Runtime, cell: JobRow, outcome: CellOutcome, namespace: dict[str, Any]
 ) -> dict[str, Any]:
     if runtime.allocation.id == cell.allocation:  # Else a retry has found that it had ended.
-        with suppress(RuntimeLostError):
+        with logs.logged(RuntimeLostError):
             return variables.receive(runtime, outcome, namespace)
     raise TransferError(
         f"The cell completed, but its runtime went away before {', '.join(outcome.outputs)} "

@@ -3,11 +3,12 @@
 import os
 from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 
 from colab_persist_ext.advice import Advice, Remedy, remedy
 from colab_persist_ext.base.locks import Lock
+from colab_persist_ext.base.logs import logged
 from colab_persist_ext.base.masking import Secrets
 from colab_persist_ext.checkpoints.records import Restored
 from colab_persist_ext.errors import (
@@ -350,7 +351,7 @@ class Projects:
             return
         tenant, step = self.get(name), f"the move of project {name!r} out of /content"
         closed = self._gate.closed_to(name, "move", step, client)
-        with suppress(RuntimeBusyError, SavingError), closed, tenant.lock.held_for(step):
+        with logged(RuntimeBusyError, SavingError), closed, tenant.lock.held_for(step):
             if self._layout.tenant != name:
                 return
             self._installs.record(tenant)
