@@ -20,6 +20,7 @@ from colab_persist_ext.vm.loops import folders
 from colab_persist_ext.vm.packages import pip
 from colab_persist_ext.vm.supervisor import service
 from colab_persist_ext.vm.supervisor.projects.installs import Installs
+from colab_persist_ext.vm.supervisor.projects.project import Project
 from tests.simulation.machine import SimulatedChannel, SimulatedKernel
 from tests.simulation.world import SimulatedProvider
 from tests.support.sites import Events
@@ -194,7 +195,7 @@ def overlaps():
         yield pytest.param(name, act, marks=[pytest.mark.slow] * is_rare)
 
 
-@pytest.mark.parametrize(("name", "act"), overlaps())
+@pytest.mark.parametrize(("name", "act"), list(overlaps()))
 def test_a_call_inside_a_slow_step(scene, monkeypatch, name, act):
     step = STEPS[name]
     step.prepare(scene)
@@ -253,7 +254,8 @@ def test_a_resumable_cell_that_ends_during_a_slow_save_holds_up_nothing(scene, m
     saving = Call(scene.save_on_the_timer)
     until(lambda: hold.is_reached)
     scene.world.live[0].begin_a_loop = lambda id: folders.running(loops, id).mkdir(parents=True)
-    scene.first.run_cell("machine.begin_a_loop(machine.kernels['a'].cell.id)", project="a")
+    code = "machine.begin_a_loop(machine.kernels['a'].cell.id)"
+    assert Call(lambda _: scene.first.run_cell(code, project="a")).error() is None
     scene.second.run_cell("1", project="b")
     (running,) = folders.running(loops, "any").parent.iterdir()
     hold.release()
@@ -323,3 +325,17 @@ def test_a_check_of_checkpoints_says_that_it_waits_for_a_restart(scene, monkeypa
     finally:
         hold.release()
     assert (restarting.error(), check.error()) == (None, None)
+
+
+@pytest.mark.parametrize("name", ["the save of a restart", "an eviction"])
+def test_no_cell_slips_in_between_a_kernels_last_save_and_its_end(scene, monkeypatch, name):
+    STEPS[name].prepare(scene)
+    scene.second.run_cell("", project="a")  # So that its next cell is sent without a question.
+    hold = Hold(monkeypatch, Project, "dismiss_kernel")
+    first = Call(lambda listener: STEPS[name].call(scene, listener))
+    until(lambda: hold.is_reached)
+    second = Call(lambda listener: ACTS["cell in a"](scene.second, listener=listener))
+    until(lambda: second.outcome.done() or second.waits)
+    hold.release()
+    assert (first.error(), second.error()) == (None, None)
+    assert scene.marks("a") == ["old", "new"]
