@@ -60,7 +60,7 @@ def test_a_retry_finds_the_variables_of_before_its_cell(world, events):
     manager.run_cell(note("first") + "steps = [1]")
     manager.run_cell(lose_once() + "assert steps == [1]", retries=1, listener=events)
     assert runs(world) == ["first"]
-    assert kinds(events).count("starting_over") == 1
+    assert kinds(events).count("from_first_line") == 1
 
 
 @pytest.mark.parametrize("uploaded", range(5))

@@ -8,6 +8,7 @@ from colab_persist_ext.manager.connection.stores import Stores
 from colab_persist_ext.manager.ledger.database import Ledger
 from colab_persist_ext.manager.ledger.job_states import JobChange, JobState
 from colab_persist_ext.manager.ledger.rows import JobRow
+from colab_persist_ext.manager.lifecycle.stopping import Stopping
 
 COUNT = "open(machine.root.parent / 'runs', 'a').write('x')\n"
 
@@ -110,6 +111,19 @@ def test_work_is_run_once_more_for_each_retry(world, manager, kind):
     else:
         assert manager.run_script(world.script(code), retries=2).status != "completed"
     assert (runs(world), world.live) == (3, [])
+
+
+def test_work_whose_runtime_was_discarded_is_not_retried(world, manager, monkeypatch):
+    monkeypatch.setattr(Stopping, "_refuse_if_busy", lambda *_: None)  # As if it did not answer.
+
+    def discard(event):
+        if getattr(event, "kind", "") == "stream":
+            world.manager().stop(discard=True)
+
+    job = manager.run_script(
+        world.script("print(1); clock.sleep(900)"), retries=2, listener=discard
+    )
+    assert (job.status != "completed", world.fates) == (True, ["released"])
 
 
 def test_the_log_tells_the_story_with_durations(world, manager):

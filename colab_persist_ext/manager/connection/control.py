@@ -72,7 +72,7 @@ class Control:
         self._turns: dict[str, queue.SimpleQueue[Turn]] = {}
         self._turn_patience = 0.0
         self._keeper = KernelChannel(server, KEEPER_KERNEL, on_stray)
-        self._enlisting: threading.Thread | None = None
+        self._is_enlisted = threading.Event()  # Or that has been tried, and has failed.
         # A runtime keeps the code that it started with. Until it has said which, take it for ours.
         self.welcome = Welcome(build_archive()[0], False, calls.VERSION)
         self.release = release_of(calls.VERSION, name)
@@ -86,9 +86,10 @@ class Control:
         self.welcome = self.call(calls.Boot(setup))
         self.release = release_of(self.welcome.protocol, self._name)
         _log.info("Runtime %r speaks version %d", self._name, self.welcome.protocol)
-        if not self.welcome.has_keeper:
-            self._enlisting = threading.Thread(target=self._enlist_keeper, daemon=True)
-            self._enlisting.start()  # In the background, since cells do not need the keeper.
+        if self.welcome.has_keeper:
+            self._is_enlisted.set()
+        else:  # In the background, since cells do not need the keeper.
+            threading.Thread(target=self._enlist_keeper, daemon=True).start()
         return self.welcome.is_first
 
     def check_kernels_start(self) -> None:
@@ -107,8 +108,7 @@ class Control:
 
     def ensure_keeper(self) -> None:
         """Call before a job. Without the keeper kernel, Colab would take the runtime for idle."""
-        if self._enlisting:
-            self._enlisting.join()
+        waits.wait_until(self._is_enlisted.wait, lambda: "a kernel to start")
         if not self.call(calls.Hello()).has_keeper:
             self._enlist_keeper()
 
@@ -222,9 +222,12 @@ class Control:
         self._keeper.close()
 
     def _enlist_keeper(self) -> None:
-        with logged(ColabPersistError):
-            self.call(calls.Enlist(), channel=self._keeper)
-        self._keeper.close()
+        try:
+            with logged(ColabPersistError):
+                self.call(calls.Enlist(), channel=self._keeper)
+            self._keeper.close()
+        finally:
+            self._is_enlisted.set()
 
     def _ship(self) -> None:
         name, data = build_archive()

@@ -18,7 +18,7 @@ from colab_persist_ext.manager.connection.stores import Stores
 from colab_persist_ext.manager.ledger.database import Ledger
 from colab_persist_ext.manager.ledger.job_logs import recipe_file
 from colab_persist_ext.manager.ledger.rows import Allocation, JobRow
-from colab_persist_ext.manager.ledger.states import State
+from colab_persist_ext.manager.ledger.states import LEAVING, State
 from colab_persist_ext.manager.lifecycle.runtimes import CutOffError, Runtimes
 from colab_persist_ext.manager.lifecycle.stopping import Stopping
 from colab_persist_ext.manager.lifecycle.workspaces import Workspaces
@@ -30,7 +30,7 @@ from colab_persist_ext.protocol.records import FOLLOWER_SECONDS, JobRecord
 
 T = TypeVar("T")
 _JUST_SEEN_SECONDS = 30
-_STARTING_OVER = (
+_FROM_FIRST_LINE = (
     "It runs again from its first line, on the files and variables that were last saved, so a loop "
     "repeats the turns that it has made. With resumable() around it, a loop goes on where it was."
 )
@@ -78,7 +78,7 @@ class Endings:
                     listener(notice("already_ended", "The work had ended, so it is not run again."))
                     return already_ended(record, runtime)
                 if not any(id.startswith(lost) for id in runtime.prepared[work.project].standings):
-                    listener(notice("starting_over", _STARTING_OVER))
+                    listener(notice("from_first_line", _FROM_FIRST_LINE))
             try:
                 result = attempt(lost, not left)
                 self._note_run_again(lost)
@@ -86,11 +86,20 @@ class Endings:
             except CutOffError as error:
                 if error.work:  # Else it was a cell before this one that was cut off.
                     self._note_run_again(lost)
-                if not left:
+                if not left or self._was_stopped(error.work):
                     raise
                 lost, left = error.work or lost, left - 1
             text = "The runtime went away. Getting a new one, to go on from the last checkpoint."
             listener(notice("retrying", text))
+
+    def may_be_reclaimed(self, row: JobRow) -> bool:
+        return row.may_be_reclaimed and not self._was_stopped(row.id)
+
+    def _was_stopped(self, id: str) -> bool:
+        """Whether a client released the work's runtime. A retry would undo what the user did."""
+        row = self._ledger.get(JobRow, id)
+        allocation = self._ledger.get(Allocation, row.allocation if row else None)
+        return allocation is not None and allocation.state in (*LEAVING, State.RELEASED)
 
     def _note_run_again(self, id: str) -> None:
         if id and (row := self._ledger.get(JobRow, id)):

@@ -8,6 +8,7 @@ from typing import Any
 from colab_persist_ext.advice import remedy
 from colab_persist_ext.base.backoff import Backoff
 from colab_persist_ext.base.logs import logged
+from colab_persist_ext.base.waits import wait_until
 from colab_persist_ext.errors import (
     ColabPersistError,
     InvalidRequestError,
@@ -103,12 +104,14 @@ class JobFollower:
         if job_logs.cleanup(self._ledger, row) == "unverified":
             self._machines.reconcile(listener)
         while (row := self.refresh(row, listener)).is_active:
-            if row.state >= JobState.QUEUED and (allocation := self._active_allocation(row)):
+            if row.is_on_its_way:
+                self._await_arrival(row)
+            elif allocation := self._active_allocation(row):
                 with logged(RuntimeLostError):
                     self._runtimes.reach(allocation).control.call(
                         calls.StopJob(row.id, "cancelled")
                     )
-            time.sleep(0.05)
+                time.sleep(0.05)
         return row
 
     def fetch_files(self, row: JobRow, listener: Listener) -> tuple[str, ...]:
@@ -143,6 +146,13 @@ class JobFollower:
             text = f"The files of job {row.id} are not here yet."
             step = remedy("Then {} fetches them.", "job", id=row.id)
             listener(warning("not_fetched", text, error, step))
+
+    def _await_arrival(self, row: JobRow) -> None:
+        def has_arrived(seconds: float) -> bool:
+            looks = Backoff(0.05, 0.2, seconds).attempts()
+            return any(not self._ledger.reread(row).is_on_its_way for _ in looks)
+
+        wait_until(has_arrived, lambda: f"job {row.id} to reach its runtime")
 
     def _cancel_cell(self, id: str) -> bool:
         for allocation in self._ledger.allocations((State.ACTIVE,)):

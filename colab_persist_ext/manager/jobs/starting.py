@@ -150,7 +150,7 @@ class JobStarts:
                 self._ledger.change(self._jobs.find(lost), JobChange.CLOSE_FILES)
             row = self.start(task, work, request_id, listener, lost)
             row = self._jobs.follow(row, listener)
-            if is_last or not row.may_be_reclaimed:
+            if is_last or not self._endings.may_be_reclaimed(row):
                 return row
             raise CutOffError(work=row.id)
 

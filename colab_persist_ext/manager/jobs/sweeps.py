@@ -65,7 +65,7 @@ class Sweeps:
         def attempt(lost: str, is_last: bool) -> Sweep:
             known, last_try[:] = self._start_what_is_left(grid, work, last_try, not lost, listener)
             rows = self._follow(last_try, listener) if follow else last_try
-            if not is_last and (cut_off := [row for row in rows if row.may_be_reclaimed]):
+            if not is_last and (cut_off := list(filter(self._endings.may_be_reclaimed, rows))):
                 raise CutOffError(work=cut_off[0].id)
             known |= {trial.id: _as_it_stands(trial, row) for row in rows for trial in row.trials}
             described = tuple(job_logs.describe(self._ledger, row) for row in rows)
