@@ -1,16 +1,20 @@
 """Work on a real runtime that is taken away: what the kernel, a script and a trial go on from."""
 
 import json
+import re
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import nbformat
 import pytest
 
+from colab_persist_ext.events import Notice, Output
+from colab_persist_ext.presentation.remedies import for_notebook
 from tests.libraries.test_recipes import _hub, require  # noqa: F401
 from tests.session import saved
 from tests.session.test_harmless_captures import unpaced
 from tests.session.test_timed_variables import reclaim_during
+from tests.support.notebook import open_notebook
 from tests.support.sites import printed
 from tests.support.waiting import until
 
@@ -62,9 +66,13 @@ def wait_for_a_stored_position(site, manager, running, since=0, count=1, project
     return max(time, *positions(site, project))
 
 
-def run_with_retries(manager, cells, events):
+def run_all(notebook, cells, events):
+    def hear(cell):
+        if (message := cell.messages[-1])["msg_type"] == "stream":
+            events(Output("stream", message["content"]))
+
     for cell in cells:
-        manager.run_cell(cell, retries=3, listener=events)
+        notebook.check(cell, on_output=hear, timeout=600)
 
 
 def reclaim(site, manager, running, events, times, project="default"):
@@ -78,12 +86,16 @@ def reclaim(site, manager, running, events, times, project="default"):
 @pytest.mark.usefixtures("_hub")
 @pytest.mark.parametrize("library", ["keras", "lightning", "trl"])
 def test_an_unchanged_notebook_that_is_reclaimed_three_times_ends_as_an_unbroken_one(
-    local, events, hurry, library
+    local, events, hurry, library, tmp_path
 ):
-    cells, manager = cells_of(library, hurry), local.manager(checkpoint_seconds=1)
+    cells, manager = cells_of(library, hurry), local.manager()
     cells[-2] = unpaced() + cells[-2]
-    with ThreadPoolExecutor() as pool:
-        running = pool.submit(run_with_retries, manager, cells, events)
+    with (
+        open_notebook(local, tmp_path, checkpoint_seconds=1) as notebook,
+        ThreadPoolExecutor() as pool,
+    ):
+        notebook.check("%colab_auto -p default --retries 3")
+        running = pool.submit(run_all, notebook, cells, events)
         try:
             reclaim(local, manager, running, events, 3)
         finally:
@@ -142,7 +154,7 @@ def test_a_retry_starts_from_the_variables_of_before_the_cell(local, events, hur
     until(lambda: "model" in saved.names(local), 200)
 
 
-def test_going_on_with_work_that_had_no_retries_drops_what_it_had_made(local, hurry):
+def test_going_on_with_work_that_had_no_retries_drops_what_it_had_made(local, hurry, events):
     manager, code = local.manager(checkpoint_seconds=1), BUILDING.format(go="/")
     manager.run_cell(PRELUDE.format(str(hurry)) + "data = []")
     with ThreadPoolExecutor() as pool:
@@ -153,8 +165,14 @@ def test_going_on_with_work_that_had_no_retries_drops_what_it_had_made(local, hu
             )
         finally:
             hurry.touch()
-    assert printed(manager, "print(model['steps'] > 0)") == "True\n"
-    again = printed(manager, code, retries=1)
+    manager.run_cell("print(model['steps'] > 0)", listener=events)
+    (told,) = (notice for notice in events.of(Notice) if notice.kind == "cut_off")
+    assert re.search(
+        r"cut off at turn \d+ of 500\. %colab_resume \w+ cont", for_notebook(told.text)
+    )
+    assert events.printed == "True\n"
+    manager.resume(listener=events)
+    again = events.printed
     assert "found False" in again
     assert "as saved." in again
     assert "{'steps': 500}" in again

@@ -42,7 +42,7 @@ class Notebook:
         self.kernel = manager
         self._client = client
 
-    def run(self, code, on_output=None, answers=None):
+    def run(self, code, on_output=None, answers=None, timeout=180):
         """`on_output` gets the cell so far after each message. `answers` are by prompt."""
         cell, displays, clearing = Cell(), {}, False
 
@@ -85,7 +85,7 @@ class Notebook:
             stop_on_error=False,
             output_hook=store,
             stdin_hook=answer,
-            timeout=180,
+            timeout=timeout,
         )["content"]
         return cell
 

@@ -189,7 +189,7 @@ class Workspaces:
             id = run.partition("-")[0]  # A sweep's trial has its job's id before its own.
             if (row := self._ledger.get(JobRow, id)) and recipe_file(self._ledger, id).exists():
                 step = remedy("{} continues it.", "resume", id=id)
-                listener(warning("cut_off", f"`{row.label}` was cut off after {standing}.", step))
+                listener(warning("cut_off", f"`{row.label}` was cut off at {standing}.", step))
 
     def _settle_jobs(
         self,

@@ -158,8 +158,10 @@ class TimedCaptures:
         if self._are_held():
             self._is_changed.set()
             self._sought_at = None
-            with self._pace.pausing():  # The supervisor would warn that they are old.
-                self._pace.write(lambda: self._report(Variables(saved_at=time.time()), None))
+            if self._cell_began:  # Its loop keeps the work, so the variables are not overdue.
+                as_good_as_new = Variables(saved_at=time.time())
+                with self._pace.pausing():
+                    self._pace.write(lambda: self._report(as_good_as_new, None))
             return
         self._unsaved_seconds, self._sought_at = 0, None
         if not self._namespace.policy.save_variables:

@@ -49,7 +49,7 @@ class Gate:
                 # Files can be fetched during a step that may stall, so that they can be rescued.
                 may_read = only_reads and (self._lets_reads or not self._closed_for)
                 if (step := self._obstacle(activity.project)) and not may_read:
-                    raise SavingError(f"The runtime is busy with {step}. Try again in a moment.")
+                    raise SavingError(f"Work must wait for {step}. Try again in a moment.")
                 if not only_reads:  # Fetching a job's results is no new use of its runtime.
                     self._last_starts[activity.client] = time.monotonic()
             if not self._activities:
@@ -89,7 +89,7 @@ class Gate:
     @contextmanager
     def closed(self, action: str, owner: str | None = None) -> Iterator[None]:
         """Keep all work out, or raise if some is running. `owner` is the one activity that may."""
-        with self._whole_runtime.held_for(step := f"a {action}"):
+        with self._whole_runtime.held_for(step := f"the runtime's {action}"):
             with self._lock:
                 self._refuse_if_sealed()
                 self.refuse_if_busy(action, owner)

@@ -181,7 +181,7 @@ class Saver:
         """Keep out all work and all timed saves, so that Drive can be unmounted."""
         with self._gate.closed(action, owner), ExitStack() as held:
             for project in sorted(self._projects.opened(), key=lambda project: project.name):
-                held.enter_context(project.lock.held_for(f"a {action}"))
+                held.enter_context(project.lock.held_for(f"the runtime's {action}"))
             yield
 
     def _save_unasked(self, message: str) -> None:
