@@ -58,10 +58,10 @@ def assign(module: str, values: dict[str, object]) -> None:
     """Set a module's values. Containers are refilled in place, as others may have imported them."""
     scope = vars(importlib.import_module(module))
     for name, value in values.items():
-        old: Any = scope.get(name)
+        old = scope.get(name)
         if isinstance(value, list | dict | set) and type(old) is type(value):
-            old.clear()
-            (old.extend if isinstance(value, list) else old.update)(value)
+            scope[name].clear()
+            (scope[name].extend if isinstance(value, list) else scope[name].update)(value)
         else:
             scope[name] = value
 

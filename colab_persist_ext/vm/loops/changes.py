@@ -190,7 +190,7 @@ def _keeping_live_parts(node: Node, state: Any) -> object:
     if type(node.value) is Binding:
         return node.value.get() or state if state and type(state[0]) is Placeholder else state
     if type(state) is dict and Placeholder in map(type, state.values()):
-        live = node.contents.state()
+        live: Any = node.contents.state()
         return {k: live.get(k, v) if type(v) is Placeholder else v for k, v in state.items()}
     return state
 

@@ -106,7 +106,7 @@ def digest_of(value: object) -> str:
     return Survey({"": (value,)}).digests()[""]
 
 
-def sample_of(item: Any, depth: int = 4) -> object:
+def sample_of(item: Any, depth: int = 4) -> Any:
     """Enough of a batch to tell it from another, at a cost that does not grow with its size."""
     if type(item) in ATOMS:
         return item
