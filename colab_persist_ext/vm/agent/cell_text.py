@@ -61,6 +61,7 @@ class CellText:
         link = Path(links, self._project)
         if link.resolve() != self._layout.content.resolve():
             link.parent.mkdir(parents=True, exist_ok=True)
-            link.unlink(missing_ok=True)
-            link.symlink_to(self._layout.content)
+            draft = link.with_suffix(f".{os.getpid()}")  # A sweep's trials come here together.
+            draft.symlink_to(self._layout.content)
+            draft.replace(link)
         return _CONTENT.sub(lambda _: str(link), code)
