@@ -24,8 +24,8 @@ if TYPE_CHECKING:
 _WORK_PER_PAUSE = 30  # So that snapshots take at most about 3% of a loop's time.
 
 
-class CaptureDesk:
-    """One project's files for this."""
+class CaptureFiles:
+    """The files through which the supervisor and one project's processes arrange captures."""
 
     def __init__(self, layout: Layout, project: str) -> None:
         self._layout, self._folder = layout, layout.project(project)
@@ -54,7 +54,7 @@ class CaptureDesk:
 
     @contextmanager
     def holding_state(self) -> Iterator[None]:
-        """Keeps others from the project's state folder."""
+        """Keep all other processes from writing to the project's state folder."""
         self._folder.mkdir(parents=True, exist_ok=True)
         with (self._folder / "state.lock").open("a") as file:
             fcntl.flock(file, fcntl.LOCK_EX)
@@ -82,9 +82,9 @@ class CaptureDesk:
 class CapturePace:
     """When one process owes a snapshot, and the thread that writes its last one."""
 
-    def __init__(self, desk: CaptureDesk) -> None:
-        self._desk = desk
-        self._seen = desk.asked_at
+    def __init__(self, files: CaptureFiles) -> None:
+        self._capture_files = files
+        self._seen = files.asked_at
         self._rest_until = 0.0
         self._writer: threading.Thread | None = None
         self.last_pause = 0.0
@@ -96,10 +96,10 @@ class CapturePace:
 
     @property
     def is_due(self) -> bool:
-        return self.is_rested and self._desk.asked_at != self._seen
+        return self.is_rested and self._capture_files.asked_at != self._seen
 
     def owe_another(self) -> None:
-        """The last snapshot came to nothing."""
+        """Make a capture due again, since the last one came to nothing."""
         self._seen = -1
 
     def is_worth_a_pause(self, work_seconds: float) -> bool:
@@ -107,8 +107,8 @@ class CapturePace:
 
     @contextmanager
     def pausing(self) -> Iterator[None]:
-        """Around the taking of a snapshot."""
-        began, self._seen = time.monotonic(), self._desk.asked_at
+        """Time the taking of a snapshot, and rest for thirty times as long afterwards."""
+        began, self._seen = time.monotonic(), self._capture_files.asked_at
         self.wait()
         try:
             yield

@@ -12,7 +12,7 @@ import pytest
 from colab_persist_ext.presentation.text import status_text
 from colab_persist_ext.protocol import calls, wire
 from colab_persist_ext.protocol.records import Report
-from colab_persist_ext.vm.captures import CaptureDesk
+from colab_persist_ext.vm.captures import CaptureFiles
 from tests.simulation.drive import SCALE, simulated_with_drive
 from tests.standin.drive import Bin
 
@@ -77,7 +77,7 @@ class Training:
         machine = self._world.live[0]
         kernel, desk, asked_at = (
             machine.kernels["default"],
-            CaptureDesk(machine.layout, "default"),
+            CaptureFiles(machine.layout, "default"),
             0,
         )
         while self.now < until:

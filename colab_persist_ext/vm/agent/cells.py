@@ -104,7 +104,7 @@ class Agent:
     def save_variables(self, secrets: tuple[str, ...]) -> Variables:
         self._secrets.add(secrets)
         self._environment.return_to_drive()
-        with self._timed.standing_aside():
+        with self._timed.held_off():
             return self._namespace.save()
 
     def load_variables(
@@ -114,7 +114,7 @@ class Agent:
         self.register()
         if not (again or self.awaits_variables):
             return None
-        with self._timed.standing_aside():
+        with self._timed.held_off():
             variables = self._namespace.load(seconds, refused)
         self._environment.note_directory()
         self._share_environment()

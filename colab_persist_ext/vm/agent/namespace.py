@@ -23,7 +23,7 @@ from colab_persist_ext.vm.agent.session import KernelSession
 from colab_persist_ext.vm.agent.threads import OtherThreads
 from colab_persist_ext.vm.agent.unloaded import Unloaded
 from colab_persist_ext.vm.capture_thread import CaptureRunner
-from colab_persist_ext.vm.captures import CaptureDesk
+from colab_persist_ext.vm.captures import CaptureFiles
 from colab_persist_ext.vm.guards import SupervisedGuard
 from colab_persist_ext.vm.loops.generators import put_back_random, take_random
 from colab_persist_ext.vm.reduction import Guard
@@ -47,7 +47,7 @@ class Namespace:
         self._blobs = layout.blobs
         self._folder = layout.variables(project)
         self._name_file = layout.variable_in_hand(project)
-        self._desk = CaptureDesk(layout, project)
+        self._capture_files = CaptureFiles(layout, project)
         self._runner, self._threads = CaptureRunner(), OtherThreads()
         self._oversize: set[str] = set()
         self._sizing_seconds = 0.0
@@ -92,7 +92,7 @@ class Namespace:
         with SupervisedGuard(self._name_file, self.policy.variable_seconds, {}) as watch:
             snapshot = self._snapshot(None, lambda: True, False, watch.guard)
         self._runner.hung = watch.refused
-        with self._desk.holding_state():
+        with self._capture_files.holding_state():
             snapshot.commit()
         doubtful = {}
         with logged(OSError), self._shell.builtin_trap:
@@ -123,7 +123,7 @@ class Namespace:
         if not (policy.save_variables and policy.max_variables_gib and is_affordable):
             return ()
         with SupervisedGuard(self._name_file, policy.variable_seconds, self._runner.hung) as watch:
-            found = over_the_limit(self._shell, self._desk.limits(), watch.guard)
+            found = over_the_limit(self._shell, self._capture_files.limits(), watch.guard)
         new, self._oversize = sorted(found.keys() - self._oversize), set(found)
         self._sizing_seconds = time.monotonic() - began
         text = Advice(
@@ -147,13 +147,13 @@ class Namespace:
         snapshot = Snapshot(
             user_variables(self._shell),
             self._folder,
-            self._desk.limits(logs.hidden.searched()),
+            self._capture_files.limits(logs.hidden.searched()),
             session=self.session.entries(),
             running_locals=running_locals,
             unloaded=self.unloaded.current(),
             guard=guard,
             others_have_run=others_have_run,
-            staging=self._desk.new_staging(),
+            staging=self._capture_files.new_staging(),
             is_brief=is_timed,
             trusts_hub=is_timed,
         )

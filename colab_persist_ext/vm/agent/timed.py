@@ -20,7 +20,7 @@ from colab_persist_ext.vm.agent.running_locals import locals_of
 from colab_persist_ext.vm.agent.safe_points import SafePoints
 from colab_persist_ext.vm.agent.threads import MainThread
 from colab_persist_ext.vm.capture_thread import alarm_paused
-from colab_persist_ext.vm.captures import CaptureDesk, CapturePace
+from colab_persist_ext.vm.captures import CaptureFiles, CapturePace
 from colab_persist_ext.vm.link import Link
 from colab_persist_ext.vm.loops import runs
 from colab_persist_ext.vm.reduction import Routine, explain
@@ -40,8 +40,8 @@ class TimedCaptures:
     ) -> None:
         self._are_held = are_held  # Whether the saved variables must stay, for a retry.
         self._layout, self._project, self._namespace = layout, project, namespace
-        self._desk = CaptureDesk(layout, project)
-        self._pace = CapturePace(self._desk)
+        self._capture_files = CaptureFiles(layout, project)
+        self._pace = CapturePace(self._capture_files)
         self._link = Link(layout)
         self._loop = asyncio.get_running_loop()
         self.safe_points = SafePoints(self._is_users, self._pause)
@@ -89,7 +89,7 @@ class TimedCaptures:
         self._pace.wait()
 
     @contextmanager
-    def standing_aside(self) -> Iterator[None]:
+    def held_off(self) -> Iterator[None]:
         """Hold off timed captures, for a save or a load that the supervisor has asked for."""
         self._is_changed.clear()
         self._pace.wait()
@@ -180,7 +180,7 @@ class TimedCaptures:
     def _write(self, snapshot: Snapshot, ticket: bytes) -> None:
         try:
             snapshot.write()
-            with self._desk.answering():
+            with self._capture_files.answering():
                 if not ticket or ticket != self._claim() or self._are_held():
                     return snapshot.discard()
                 snapshot.commit()

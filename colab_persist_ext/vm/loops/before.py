@@ -17,7 +17,7 @@ from colab_persist_ext.base.drafts import write_atomically
 from colab_persist_ext.base.logs import logged
 from colab_persist_ext.protocol.layout import Layout
 from colab_persist_ext.protocol.records import CellRequest
-from colab_persist_ext.vm.captures import CaptureDesk
+from colab_persist_ext.vm.captures import CaptureFiles
 from colab_persist_ext.vm.loops import folders
 from colab_persist_ext.vm.values import LOCALS, user_variables
 
@@ -28,7 +28,7 @@ class VariablesBefore:
     """For a notebook's job, "before" is before its first cell."""
 
     def __init__(self, shell: Any, layout: Layout, project: str) -> None:
-        self._shell, self._desk = shell, CaptureDesk(layout, project)
+        self._shell, self._capture_files = shell, CaptureFiles(layout, project)
         self._loops, self._variables = layout.loops(project), layout.variables(project)
         self._copy = layout.project(project) / "variables-before"
         self._folder: Path | None = None  # Of the current run.
@@ -55,7 +55,7 @@ class VariablesBefore:
         self._names = set(self._shell.user_ns)
         if cell.has_retries:
             capture(made is not None)
-            with logged(OSError), self._desk.holding_state():
+            with logged(OSError), self._capture_files.holding_state():
                 if self._variables.exists():
                     shutil.copytree(self._variables, self._copy, copy_function=os.link)
                 self._has_retries = True
@@ -71,7 +71,7 @@ class VariablesBefore:
             self._folder.mkdir(parents=True, exist_ok=True)
             write_atomically(self._folder / _START, json.dumps({"code": self._code, "made": made}))
             if self._has_retries and not self.are_held():
-                with self._desk.holding_state():
+                with self._capture_files.holding_state():
                     shutil.rmtree(self._variables, ignore_errors=True)
                     if self._copy.exists():
                         self._copy.rename(self._variables)

@@ -120,7 +120,7 @@ class Progress:
         bound = {key: digest for key, digest in digests.items() if key not in unbound}
         self._position, self.is_turn_saved = Position(self.site.header, lead_in(), bound), True
         if places or not (outer or self.is_repeat or self._is_quiet):
-            with run.desk.holding_state():
+            with run.capture_files.holding_state():
                 self._take_over(places, digests, survey if goes_on else None)
         return survey
 
@@ -179,7 +179,7 @@ class Progress:
 
     def failure(self, cause: str) -> CheckpointError:
         """Forget the saved position, and return the error to raise."""
-        with self.run.desk.holding_state():
+        with self.run.capture_files.holding_state():
             shutil.rmtree(self.folder, ignore_errors=True)
         return CheckpointError(
             f"`{self.site.header}` cannot go on where it was cut off: {cause}. Its objects may be "
@@ -198,7 +198,7 @@ class Progress:
 
         `extra` are more roots, which are only checked. `write_more` writes a library's checkpoint.
         """
-        run, staging = self.run, self.run.desk.new_staging()
+        run, staging = self.run, self.run.capture_files.new_staging()
         with run.pace.pausing():
             random = take_random()
             copy = self._attempt(functools.partial(self._copy, extra, random, staging, write_more))
@@ -335,7 +335,7 @@ class Progress:
             return None  # It is better to do that little again.
         variables = {f"arrays {number}": batch for number, batch in enumerate(found.batches)}
         start = self._random_at_start, self._generators
-        limits = self.run.desk.limits(logs.hidden.searched())
+        limits = self.run.capture_files.limits(logs.hidden.searched())
         write_more(staging / LIBRARY)
         snapshot = Snapshot(
             {**variables, "objects": found.objects, "start": start, "now": random},
@@ -377,7 +377,7 @@ class Progress:
             if self._is_quiet and runs.followers:  # The variables hold the same tensors.
                 pieces.cut_up(staging / LIBRARY)
             copy.snapshot.commit()
-            with self.run.desk.answering():
+            with self.run.capture_files.answering():
                 self.folder.mkdir(parents=True, exist_ok=True)
                 staging.rename(self.folder / state)
                 for folder, position in line:
@@ -396,7 +396,7 @@ class Progress:
             run.unkept_seconds += time.monotonic() - self._began
             if self.can_save:
                 run.pace.wait()
-                with run.desk.holding_state():
+                with run.capture_files.holding_state():
                     shutil.rmtree(self.folder, ignore_errors=True)
         run.repeated_bytes += self._bytes
         if run.unkept_seconds > run.policy.checkpoint_seconds and not self._is_quiet:
@@ -406,7 +406,7 @@ class Progress:
             )
 
     def _attempt(self, work: Callable[[Guard], T]) -> T | None:
-        outcome = self.run.aside(work)
+        outcome = self.run.on_another_thread(work)
         if isinstance(outcome, BaseException):
             self._warn(explain(outcome))
             return None

@@ -90,7 +90,7 @@ def find(progress: Progress, code: CodeType, line: int, plan: str) -> OldLoop | 
 
 
 def _take_over(run: Run, old: Path, newest: str) -> list[OldLoop]:
-    with run.desk.holding_state():
+    with run.capture_files.holding_state():
         run.folder.mkdir(parents=True, exist_ok=True)
         for entry in list(old.iterdir()):
             if not (entry / POSITION).exists():  # That is a loop which has been saved anew since.

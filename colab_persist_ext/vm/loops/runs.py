@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, TypeVar
 from colab_persist_ext.protocol.layout import Layout
 from colab_persist_ext.protocol.terms import Terms
 from colab_persist_ext.vm.capture_thread import CaptureRunner, alarm_paused
-from colab_persist_ext.vm.captures import CaptureDesk, CapturePace
+from colab_persist_ext.vm.captures import CaptureFiles, CapturePace
 from colab_persist_ext.vm.loops import folders
 from colab_persist_ext.vm.reduction import Guard
 
@@ -34,8 +34,8 @@ _runs: dict[tuple[str, str], "Run"] = {}
 
 class Run:
     def __init__(self, layout: Layout, project: str, id: str, scope: str) -> None:
-        self.desk = CaptureDesk(layout, project)
-        self.pace = CapturePace(self.desk)
+        self.capture_files = CaptureFiles(layout, project)
+        self.pace = CapturePace(self.capture_files)
         self.policy = Terms(layout.setup).policy
         loops = layout.loops(project)
         self.folder = folders.running(loops, id) / scope
@@ -60,7 +60,7 @@ class Run:
         yield
         self._overhead += counts * (time.monotonic() - began)
 
-    def aside(self, work: Callable[[Guard], T]) -> T | BaseException:
+    def on_another_thread(self, work: Callable[[Guard], T]) -> T | BaseException:
         """Work on another thread, where no exception that is meant for the program can land."""
         is_main = threading.current_thread() is threading.main_thread()
         with alarm_paused() if is_main else nullcontext():

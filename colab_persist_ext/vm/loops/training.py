@@ -75,7 +75,7 @@ class _Training:
         self._caller, self._method, self._asked_at = caller, method, _asked_at.get()
         self._is_wanted = bool(self._asked_at or os.environ.get(imports.HAS_RETRIES))
         self._progress: Progress | None = None
-        self._spare = runs.current().desk.new_staging()
+        self._spare = runs.current().capture_files.new_staging()
         self._is_watching = self._is_unproven = False
         self._waiting: tuple[Copy, dict[str, float]] | None = None  # For the next batch.
 

@@ -39,7 +39,7 @@ from colab_persist_ext.protocol.records import (
 )
 from colab_persist_ext.protocol.terms import Terms
 from colab_persist_ext.stores.base import Storage
-from colab_persist_ext.vm.captures import CaptureDesk
+from colab_persist_ext.vm.captures import CaptureFiles
 from colab_persist_ext.vm.loops import folders
 from colab_persist_ext.vm.supervisor.projects.churn import Churn
 from colab_persist_ext.vm.supervisor.projects.elsewhere import FilesElsewhere, content_lock
@@ -69,7 +69,7 @@ class Project:
         self.lock = Lock(Rank.PROJECT, name, f"work on project {name!r}")
         self.kernel = ProjectKernel(layout, name)
         self.variables = KernelVariables(name, layout, terms, secrets)
-        self.captures = CaptureDesk(layout, name)
+        self.captures = CaptureFiles(layout, name)
         self.setup = SetupCells(name, layout)
         self.elsewhere = FilesElsewhere(layout.content, self.state / "content")
         self.churn = Churn(layout.variables(name), layout.loops(name))
