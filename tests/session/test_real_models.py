@@ -79,7 +79,7 @@ def test_a_fine_tune_that_is_reclaimed_three_times_ends_bit_for_bit(local, hub, 
     with ThreadPoolExecutor() as pool:
         running = pool.submit(manager.run_cell, code, retries=3, listener=events)
         for reclaims in range(3):
-            until(lambda: events.told.count("to run it again") == reclaims, 300)  # noqa: B023
+            until(lambda: events.told.count("Getting a new one") == reclaims, 300)  # noqa: B023
             wait_for_a_newer_save()
             assert not running.done(), events.printed
             local.reclaim()
