@@ -1,6 +1,7 @@
 """Where a running loop is stopped for a capture. This thread stands for the cell's."""
 
 import signal
+import subprocess
 import sys
 from contextlib import contextmanager
 
@@ -127,3 +128,25 @@ def test_a_librarys_loop_is_stopped_after_the_step_its_scheduler_and_its_counter
         users_cell()
     assert {len(counts) for counts in seen} == {1}
     assert torch.optim.Optimizer._optimizer_step_code is unhooked
+
+
+SECOND_CALL_DURING_THE_FIRST = """
+import sys, threading
+from colab_persist_ext.vm.agent.threads import MainThread
+
+def callback(frame):
+    if not calls:
+        calls.append(threading.Thread(target=main.request_call))
+        sys.settrace(lambda *_: None)
+        calls[0].start(), calls[0].join()
+        (lambda: None)()
+
+calls, main = [], MainThread(callback)
+threading.Thread(target=main.request_call).start()
+while not calls:
+    __import__("time").sleep(0.01)
+"""
+
+
+def test_a_call_that_is_requested_during_another_does_not_hang_a_traced_cell():
+    subprocess.run([sys.executable, "-c", SECOND_CALL_DURING_THE_FIRST], check=True, timeout=60)

@@ -28,11 +28,14 @@ class MainThread:
         # While another thread holds this, the main thread waits in its pending call.
         self._hold = threading.Lock()
         self._cpu_seconds: float | None = None
-        self.is_call_pending = False
+        self.is_call_pending = self._is_in_call = False
         self.has_escaped = False
         """Whether an exception has taken the main thread out of `held`."""
 
     def request_call(self) -> None:
+        # With a trace function, Python 3.11 spins for ever if a call arrives during another.
+        if self._is_in_call:
+            return
         self.is_call_pending, self._cpu_seconds = True, None
         # The pending call is `bool(self)`, since a ctypes callback would swallow an interrupt.
         truth_test = ctypes.cast(ctypes.pythonapi.PyObject_IsTrue, ctypes.c_void_p)
@@ -41,13 +44,18 @@ class MainThread:
 
     def __bool__(self) -> bool:
         """The pending call. False tells Python that it went well."""
-        if os.getpid() == self._pid:  # A forked worker inherits the call, and maybe a held lock.
+        if os.getpid() != self._pid:  # A forked worker inherits the call, and maybe a held lock.
+            return False
+        try:
+            self._is_in_call = True
             try:
                 with alarm_paused(), self._hold:
                     self.is_call_pending = False
             finally:
                 self.has_escaped, self.is_call_pending = self.is_call_pending, False
             self._callback(sys._getframe(1))
+        finally:
+            self._is_in_call = False
         return False
 
     @contextmanager
