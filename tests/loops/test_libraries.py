@@ -109,6 +109,8 @@ KERAS_FIT = (
     + """
 class Ticking(keras.callbacks.Callback):
     def on_train_batch_begin(self, *_, **__): tick()
+    # Or Keras reports a batch's end on a thread, and a save may come some ticks later.
+    def on_train_batch_end(self, *_, **__): pass
 stop = keras.callbacks.EarlyStopping(min_delta=100, patience=5, restore_best_weights={restores})
 history = {subject}.fit(x, y, 6, 9, 0, [Ticking(), stop], validation_split=0.25)
 result = [w.tolist() for w in model.get_weights()], history.history
