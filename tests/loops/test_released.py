@@ -1,10 +1,13 @@
-"""Loops that were cut off under the released version, from a frozen sample of what it stored.
+"""Loops that were cut off under each stored format, from frozen samples. Never write one again.
 
-Commit 228d644 ran `PROGRAM` as `program.py`, saved at every turn, and was cut off at tick 10.
+For `released`, commit 228d644 ran `PROGRAM` as `program.py`, saved at every turn, and was cut off
+at tick 10. For `format-2`, the bench ran `WITH_TENSORS` in the same way.
 """
 
 import shutil
 from pathlib import Path
+
+import pytest
 
 from colab_persist_ext.vm.loops import folders
 
@@ -21,6 +24,14 @@ for epoch in resumable(range(3), model, log):
     for n in resumable(range(4), model, log):
         tick(); model["w"] *= 1 + n * random.random(); log[-1].append(n)
 result = first, model, log
+"""
+WITH_TENSORS = """
+import torch
+weight, log = torch.ones(1, requires_grad=True), []
+for epoch in resumable(range(3)):
+    for n in resumable(range(4)):
+        tick(); (loss := weight * (n + epoch)).backward(); log.append(weight.grad.item())
+result = log, loss.item()
 """
 
 
@@ -40,3 +51,12 @@ def test_it_can_be_cut_off_again_before_and_after_its_first_new_save(bench):
     folders.cut_off_all(bench.loops)
     assert bench.run(PROGRAM, cut=1) is bench.run(PROGRAM, cut=5) is None
     assert (bench.run(PROGRAM), bench.ticks) == (unbroken, 2)
+
+
+@pytest.mark.usefixtures("_torch")
+def test_the_second_format_goes_on_exactly(bench):
+    unbroken = bench.run(WITH_TENSORS, is_plain=True)
+    shutil.copytree(SAMPLE.with_name("format-2"), bench.loops, dirs_exist_ok=True)
+    assert (bench.run(WITH_TENSORS), bench.ticks) == (unbroken, 3)
+    assert "as saved" in bench.said
+    assert "not exact" not in bench.said

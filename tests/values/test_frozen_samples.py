@@ -45,7 +45,7 @@ def rebuild_functions():
 
 
 def words_in_samples():
-    for file in SAMPLES.glob("*/manifest.json"):
+    for file in SAMPLES.parents[1].glob("*/samples/**/manifest.json"):
         sections = [
             part for part in json.loads(file.read_text()).values() if isinstance(part, dict)
         ]
