@@ -31,8 +31,8 @@ from colab_persist_ext.protocol.records import FOLLOWER_SECONDS, JobRecord
 T = TypeVar("T")
 _JUST_SEEN_SECONDS = 30
 _FROM_FIRST_LINE = (
-    "It runs again from its first line, on the files and variables that were last saved, so a loop "
-    "repeats the turns that it has made. With resumable() around it, a loop goes on where it was."
+    "The checkpoint holds no loop's position, so it runs again from its first line, on the files "
+    "and variables that were last saved. A loop in resumable() goes on from a save, if it has one."
 )
 
 
