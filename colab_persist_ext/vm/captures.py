@@ -88,6 +88,7 @@ class CapturePace:
         self._rest_until = 0.0
         self._writer: threading.Thread | None = None
         self.last_pause = 0.0
+        self.is_pausing = False
 
     @property
     def is_rested(self) -> bool:
@@ -111,8 +112,10 @@ class CapturePace:
         began, self._seen = time.monotonic(), self._capture_files.asked_at
         self.wait()
         try:
+            self.is_pausing = True
             yield
         finally:
+            self.is_pausing = False
             self.last_pause = time.monotonic() - began
             self._rest_until = began + _WORK_PER_PAUSE * self.last_pause
 

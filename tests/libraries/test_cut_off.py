@@ -10,6 +10,14 @@ from tests.support.sites import printed
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(600), pytest.mark.usefixtures("_hub")]
 
+# The Trainer has other settings while it writes our checkpoint, and here that takes a while.
+SLOW_CHECKPOINTS = """
+import threading, transformers
+slow = {"__name__": "slow", "threading": threading}
+exec("def wait(*_): threading.Event().wait(1.5)", slow)
+transformers.Trainer._save_rng_state = slow.pop("wait"); del slow
+"""
+
 
 def cut_off(local, recipe, training, endless):
     """The manager, once the recipe's training has been captured twice and then reclaimed."""
@@ -23,7 +31,7 @@ def cut_off(local, recipe, training, endless):
             times.add(saved.manifest(local)["saved_at"])
         return len(times) > 1
 
-    reclaim_during(local, manager, f"began = True; {endless}", is_captured)
+    reclaim_during(local, manager, f"began = True\n{endless}", is_captured)
     return manager
 
 
@@ -45,8 +53,9 @@ trainer.validate(model, loader)
 
 def test_a_mixed_precision_trainer_is_of_one_step_and_trains_again(local, events):
     endless = "arguments.max_steps, arguments.save_strategy = 10**6, 'no'; trainer.train()"
-    manager = cut_off(local, "transformers", 'show("trained"', endless)
+    manager = cut_off(local, "transformers", 'show("trained"', SLOW_CHECKPOINTS + endless)
     code = """
+assert trainer.args is arguments
 steps = {int(state["step"]) for state in trainer.optimizer.state.values()}
 assert steps == {trainer.state.global_step} == {trainer.lr_scheduler.last_epoch} != {0}
 before, arguments.max_steps = digest(model.parameters()), 2

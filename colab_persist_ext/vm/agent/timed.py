@@ -44,7 +44,7 @@ class TimedCaptures:
         self._pace = CapturePace(self._capture_files)
         self._link = Link(layout)
         self._loop = asyncio.get_running_loop()
-        self.safe_points = SafePoints(self._is_users, self._pause)
+        self.safe_points = SafePoints(self._is_users, self._arrive)
         self._main = MainThread(self._seek)
         self._is_changed = threading.Event()
         self._is_capturing = False
@@ -117,6 +117,10 @@ class TimedCaptures:
             if self._namespace.policy.save_variables:
                 self.safe_points.seek(frame, is_impatient)
 
+    def _arrive(self, frame: FrameType) -> None:
+        if not runs.is_saving():
+            self._pause(frame)
+
     def _capture_if_idle(self) -> None:
         if self._cell_began is None and self._is_changed.is_set() and self._pace.is_due:
             # No cell is running, so an interrupt has nothing to stop.
@@ -126,7 +130,8 @@ class TimedCaptures:
     def _capture_if_asleep(self) -> None:
         """Capture from this thread if the cell is blocked in one long call, such as a sleep."""
         with self._main.held() as frame:
-            if frame and not self._is_capturing and self.safe_points.is_outside_loops(frame):
+            is_free = not (self._is_capturing or runs.is_saving())
+            if frame and is_free and self.safe_points.is_outside_loops(frame):
                 self._capture({}, stood_still=lambda: not self._main.has_escaped)
 
     def _follow_loop(self) -> None:

@@ -92,6 +92,11 @@ def current() -> Run:
     return _runs[id, scope]
 
 
+def is_saving() -> bool:
+    """Whether a loop is copying its state, for which a library's objects may be altered."""
+    return any(run.pace.is_pausing for run in list(_runs.values()))
+
+
 def end_cell(lasting_run: str | None) -> None:
     """Before the supervisor decides what becomes of its folder. A notebook's run goes on."""
     for id, scope in list(_runs):
