@@ -13,6 +13,7 @@ import runpy
 import socket
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -70,6 +71,7 @@ def _await_fork():
         if os.fork():
             os._exit(0)  # The server adopts the orphans among its descendants.
         os.setsid()
+        threading.main_thread()._set_native_id()  # Python 3.11 keeps the template's.
         while os.getppid() != server:
             time.sleep(0.001)
         os.write(0, b"%d\n" % os.getpid())
