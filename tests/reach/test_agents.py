@@ -60,7 +60,7 @@ def test_failing_mending_polling_and_fetching_take_one_runtime(local, tmp_path):
 
 @pytest.mark.slow
 def test_variables_are_described_during_a_cell_and_run_no_code(shared_cloud, tmp_path):
-    manager = shared_cloud.manager()
+    manager = shared_cloud.manager(save_variables=False)  # Pickling does run the object's code.
     manager.run_cell(
         "import numpy, pandas\nx, names = numpy.zeros((3, 4)), ['a']\nframe = pandas.DataFrame(x)\n"
         "class Touchy:\n    def __getattribute__(self, name): open('touched', 'w')\n"
