@@ -134,7 +134,7 @@ def test_500_mb_of_changing_state_last_a_day_on_15_gb(world, bin, longest_gap, f
 
     (first, told_at), *later = training.warnings.items()
     assert re.match(r"At this size, saves are every 1\d min so that Drive lasts .* 24 hours", first)
-    assert told_at < 5 * MINUTE
+    assert told_at < min(training.saves.values()) + 4 * MINUTE  # Each tick is a minute here.
     assert len(later) == (bin is Bin.LAST_UPLOAD)
     assert all("frees no room" in text and at < 2 * HOUR for text, at in later)
 
