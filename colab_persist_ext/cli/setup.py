@@ -9,7 +9,7 @@ from colab_persist_ext.cli.terminal import Answer, Terminal
 from colab_persist_ext.errors import InvalidRequestError, SignInError
 from colab_persist_ext.manager.arguments import check_name
 from colab_persist_ext.presentation import flags
-from colab_persist_ext.presentation.flags import Flag, hardware_of, switch, wait_of
+from colab_persist_ext.presentation.flags import Flag, hardware_of, retries_of, switch, wait_of
 from colab_persist_ext.presentation.remedies import for_terminal
 from colab_persist_ext.providers.hardware import Hardware
 
@@ -77,9 +77,7 @@ def kernel_install(options: Namespace, manager: Manager, terminal: Terminal) -> 
         raise InvalidRequestError("Give --secret the name of an environment variable.")
     flags += [f"--secret={name}" for name in options.secret]
     flags += [f"--wait={wait_of(options):.0f}"] * bool(options.wait)
-    if (options.retries or 0) < 0:
-        raise InvalidRequestError("--retries must be 0 or more.")
-    flags += [f"--retries={options.retries}"] * bool(options.retries)
+    flags += [f"--retries={options.retries}"] * bool(retries_of(options))
     name, title = install_spec(hardware, list(filter(None, chosen.values())), flags)
     text = f'Installed the kernel {name}. Choose "{title}" in JupyterLab or VS Code.'
     return Answer({"name": name, "display_name": title}, text)

@@ -12,7 +12,7 @@ from colab_persist_ext.events import Listener
 from colab_persist_ext.manager.arguments import check_name, is_notebook
 from colab_persist_ext.manager.results import Caller
 from colab_persist_ext.manager.session import SessionManager
-from colab_persist_ext.presentation.flags import hardware_of, wait_of
+from colab_persist_ext.presentation.flags import hardware_of, retries_of, wait_of
 
 
 class NotebookContext:
@@ -60,17 +60,14 @@ class NotebookContext:
                 f"{source} is not a folder. Give --source a project's folder."
             )
         chosen = {name: getattr(options, name) for name in ("project", "runtime", "secret")}
-        if (options.retries or 0) < 0:
-            raise InvalidRequestError("--retries must be 0 or more.")
+        retries = retries_of(options)
         chosen |= {
             "source": source,
             "wait": wait_of(options),
             "hardware": hardware_of(options, self.manager.accelerator),
         }
         chosen = {name: value for name, value in chosen.items() if value}
-        self.set_layer(
-            layer, chosen | ({} if options.retries is None else {"retries": options.retries})
-        )
+        self.set_layer(layer, chosen | ({} if retries is None else {"retries": retries}))
 
     def set_layer(self, layer: str, values: dict[str, Any]) -> None:
         self._layers.pop(layer, None)

@@ -183,6 +183,14 @@ def wait_of(options: Namespace) -> float:
     return parse_duration(options.wait) if options.wait else 0
 
 
+def retries_of(options: Namespace) -> int | None:
+    """For a setting that is kept for later work, which would refuse it only then."""
+    retries: int | None = options.retries
+    if (retries or 0) < 0:
+        raise InvalidRequestError("--retries must be 0 or more.")
+    return retries
+
+
 def parameters_of(options: Namespace) -> dict[str, str]:
     if bare := [text for text in options.param if "=" not in text]:
         raise InvalidRequestError(
