@@ -138,9 +138,12 @@ class Work:
             "stop": stop,
             "grace": grace,
             "retries": retries,
+            "source": self.source and str(self.source.root),
+            "secrets": tuple(secrets),
+            "outputs": self._outputs,
+            "in_content": in_content,
+            "fetch": patterns,
         }
-        options |= {"source": self.source and str(self.source.root), "secrets": tuple(secrets)}
-        options |= {"outputs": self._outputs, "in_content": in_content, "fetch": patterns}
         notebook = caller.notebook if caller else None
         self.recipe = Recipe(
             target, order, options, tuple(self._inputs), self.delivery.folder, notebook
