@@ -57,13 +57,18 @@ def key_of(scope: dict[str, Any], name: str) -> str:
 
 def locals_in(frame: FrameType) -> dict[str, object]:
     found = dict(values := frame.f_locals)
-    _write_back(frame, values)
+    _write_back(frame, values)  # Now, or a tracer would do it after the copy is cleared.
     return found
+
+
+def may_hold_its_locals(frame: FrameType) -> bool:
+    """Whether a function may have `f_locals` itself, as after `config = locals()`."""
+    return sys.version_info < (3, 13) and not _SEEING_LOCALS.isdisjoint(frame.f_code.co_names)
 
 
 def _write_back(frame: FrameType, values: Any) -> None:
     """Before Python 3.13, `f_locals` is a copy of a function's locals, which its frame keeps."""
     if sys.version_info < (3, 13) and frame.f_code.co_flags & inspect.CO_NEWLOCALS:
         ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), 1)
-        if _SEEING_LOCALS.isdisjoint(frame.f_code.co_names):
+        if not may_hold_its_locals(frame):
             values.clear()  # Or a tensor that the function deletes would stay on the GPU.
