@@ -149,6 +149,12 @@ def is_importable(definition: Any) -> bool:
     return found is definition or (isinstance(definition, type) and bool(short_name(definition)))
 
 
+def attributes_of(value: object) -> dict[str, Any]:
+    """An object's attributes, from its dictionary and its slots. None of its own code runs."""
+    state: Any = object.__getstate__(value)
+    return {**(state[0] or {}), **state[1]} if isinstance(state, tuple) else dict(state or {})
+
+
 def short_name(cls: type) -> str | None:
     """A class's name in its module, where its qualified name leads nowhere, as for `jax.Array`."""
     name = cls.__qualname__.rpartition(".")[2]

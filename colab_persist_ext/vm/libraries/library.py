@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
-from colab_persist_ext.vm.reduction import Call, Reduction, Sender
+from colab_persist_ext.vm.reduction import Call, Reduction, Sender, attributes_of
 
 Reducer = Callable[[Any, Sender], Reduction | None]
 
@@ -47,9 +47,7 @@ class Contents(NamedTuple):
 
 def by_attributes(value: object, but: Collection[str] = ()) -> Contents:
     """The contents of an object whose attributes are all that it has. None of its own code runs."""
-    state: Any = object.__getstate__(value)
-    in_dict, in_slots = state if isinstance(state, tuple) else (state, {})
-    held = {name: part for name, part in {**(in_dict or {}), **in_slots}.items() if name not in but}
+    held = {name: part for name, part in attributes_of(value).items() if name not in but}
 
     def refill(saved: dict[str, object]) -> None:
         own = getattr(value, "__dict__", {})

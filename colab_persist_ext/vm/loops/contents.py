@@ -12,7 +12,6 @@ import operator
 import pickle
 import random
 import sys
-import threading
 import types
 import warnings
 import weakref
@@ -31,7 +30,7 @@ from colab_persist_ext.vm.values.data import DataPickler
 from colab_persist_ext.vm.values.fingerprints import is_built_in
 from colab_persist_ext.vm.values.placeholders import Placeholder
 from colab_persist_ext.vm.values.records import name_of
-from colab_persist_ext.vm.values.standard import handle
+from colab_persist_ext.vm.values.standard import LOCK_TYPES, handle
 from colab_persist_ext.vm.values.tensors import reduce_torch
 
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
@@ -39,8 +38,9 @@ _LONG = 500  # A longer container of plain data is hashed in one go.
 _OUTSIDE = Contents(is_outside=True)
 _DISPOSABLE = Contents(is_disposable=True)
 _CONTAINERS = (collections.OrderedDict, dict, list, set, collections.deque, tuple, frozenset)
-_DISPOSABLE_KINDS = (
-    *(logging.Logger, type(threading.Lock()), type(threading.RLock())),
+_DISPOSABLE_KINDS: tuple[type, ...] = (
+    logging.Logger,
+    *LOCK_TYPES,
     *(Placeholder, types.CodeType, types.FrameType, types.TracebackType),
 )
 # The attributes that say all about these values, none of which ever changes.
@@ -204,7 +204,7 @@ def _of_generator(generator: Any) -> Contents:
     if generator.gi_running or not (frame := generator.gi_frame):
         return Contents()
     held = [part for part in gc.get_referents(generator) if part is not frame]
-    if frame.f_globals.get("__name__", "").startswith("tqdm."):  # The rest is about time.
+    if sites.is_tqdms(frame):  # The rest is about time.
         return Contents(_numbered(part for part in held if isinstance(part, Iterator)))
     return Contents(_numbered(held), frame.f_lineno - frame.f_code.co_firstlineno)
 

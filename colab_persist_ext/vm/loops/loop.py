@@ -164,7 +164,7 @@ def _source_of(iterable: Any) -> object:
     if type(iterable) is enumerate:
         return _source_of(iterable.__reduce__()[1][0])
     frame = iterable.gi_frame if type(iterable) is GeneratorType else None
-    if frame and frame.f_globals.get("__name__", "").startswith("tqdm."):
+    if frame and sites.is_tqdms(frame):
         return _source_of(frame.f_locals.get("self"))
     return (
         _source_of(iterable.iterable) if isinstance(iterable, loaded("tqdm", "tqdm")) else iterable

@@ -50,7 +50,7 @@ class UnresumableError(Exception):
 def loop_at(frame: FrameType, iterable: object) -> tuple[Site, FrameType]:
     """The `for` statement that has asked `iterable` for an iterator, in `frame` or through tqdm."""
     is_in_bar = False
-    while _is_tqdm(frame.f_globals.get("__name__")) and frame.f_back:
+    while is_tqdms(frame) and frame.f_back:
         is_in_bar |= getattr(locals_in(frame).get("self"), "iterable", None) is iterable
         frame = frame.f_back
     site, source = _loop_at(frame.f_code, frame.f_code.co_filename, frame.f_lasti, is_in_bar)
@@ -87,6 +87,10 @@ def is_users(scope: dict[str, object]) -> bool:
     """Whether these are the globals of a notebook or a script, or of a module beside it."""
     file = scope.get("__file__")
     return scope.get("__name__") == "__main__" or (isinstance(file, str) and _is_users_file(file))
+
+
+def is_tqdms(frame: FrameType) -> bool:
+    return str(frame.f_globals.get("__name__")).partition(".")[0] == "tqdm"
 
 
 def may_seed(function: FunctionType) -> bool:
@@ -184,10 +188,6 @@ def _start(step: dis.Instruction) -> tuple[int, int | None]:
 
 def _line(code: CodeType, number: int) -> str:
     return linecache.getline(code.co_filename, number).strip().rstrip(":") or f"line {number}"
-
-
-def _is_tqdm(module: object) -> bool:
-    return str(module).partition(".")[0] == "tqdm"
 
 
 @functools.lru_cache(maxsize=4096)

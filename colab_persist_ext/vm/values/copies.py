@@ -12,6 +12,7 @@ from collections import Counter, OrderedDict, defaultdict, deque
 from types import FunctionType, MemberDescriptorType, ModuleType
 from typing import Any
 
+from colab_persist_ext.vm.reduction import attributes_of
 from colab_persist_ext.vm.values.standard import LOCK_TYPES
 
 _HOOKS = ("__reduce_ex__", "__reduce__", "__getstate__", "__getnewargs__", "__getnewargs_ex__")
@@ -29,12 +30,6 @@ def pickling_modules(kind: type) -> list[str]:
     hooks = (getattr(kind, name, None) for name in _HOOKS)
     modules = (str(hook.__module__) for hook in hooks if isinstance(hook, FunctionType))
     return [name for name in modules if name.partition(".")[0] not in sys.stdlib_module_names]
-
-
-def attributes_of(value: object) -> dict[str, Any]:
-    """An object's attributes, from its dictionary and its slots. None of its own code runs."""
-    state: Any = object.__getstate__(value)
-    return {**(state[0] or {}), **state[1]} if isinstance(state, tuple) else dict(state or {})
 
 
 class PicklingCopies:

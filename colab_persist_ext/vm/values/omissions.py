@@ -7,8 +7,7 @@ looked for once it is loaded.
 from typing import Any
 
 from colab_persist_ext.events import format_names
-from colab_persist_ext.vm.reduction import Receiver, Reduction, Remark
-from colab_persist_ext.vm.values.copies import attributes_of
+from colab_persist_ext.vm.reduction import Receiver, Reduction, Remark, attributes_of
 
 
 def checked(value: object, reduction: Reduction) -> Reduction:

@@ -10,8 +10,13 @@ from typing import Any, NamedTuple
 
 from colab_persist_ext.base.logs import logged
 from colab_persist_ext.vm import libraries
-from colab_persist_ext.vm.reduction import NUMBER_TYPES, Remark, Remarks, is_importable
-from colab_persist_ext.vm.values.copies import attributes_of
+from colab_persist_ext.vm.reduction import (
+    NUMBER_TYPES,
+    Remark,
+    Remarks,
+    attributes_of,
+    is_importable,
+)
 from colab_persist_ext.vm.values.placeholders import Placeholder
 from colab_persist_ext.vm.values.standard import handle
 
