@@ -104,6 +104,7 @@ class JobRow:
     delivery: Delivery | None = None
     owes_files: bool = False
     was_run_again: bool = False  # By a retry or a resume, which then has a row of its own.
+    resumes: str = ""  # The id of the try before, if this is a retry or a resume.
     files: tuple[str, ...] = ()
 
     @property
