@@ -24,11 +24,12 @@ class Progress:
 
 @dataclass(frozen=True)
 class Receipt:
-    """A stage has ended, and `text` says how."""
+    """A stage has ended, and `text` says how. `details` need no action, and are folded away."""
 
     stage: Stage
     text: str
     ok: bool = True
+    details: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

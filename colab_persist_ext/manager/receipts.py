@@ -1,15 +1,19 @@
 """The short plain-text lines with which a save or a restore ends."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import NamedTuple
 
-from colab_persist_ext.advice import remedy
+from colab_persist_ext.advice import Advice, remedy
 from colab_persist_ext.checkpoints import Checkpoint
 from colab_persist_ext.events import (
     Event,
+    Listener,
     Notice,
     Receipt,
-    format_age,
+    StageEnded,
     format_bytes,
     format_count,
     format_durability,
@@ -25,39 +29,52 @@ _SAME_SAVE_SECONDS = 30
 _NOTABLE_BYTES = 1 << 20
 
 
+class CutOff(NamedTuple):
+    """A cell or a job that can be resumed. `standing` says how far its loop had come."""
+
+    id: str
+    label: str
+    standing: str
+
+
 def saved(saves: Sequence[ProjectSave]) -> Iterator[Event]:
     lines = [
         f"Checkpoint {_summary(save.checkpoint, save.variables)}, "
         f"{format_durability(save.checkpoint.durability)}.{_left_out(save.checkpoint)}"
         for save in saves
     ]
-    yield Receipt("checkpoint", "\n".join(lines) or "Nothing to save.")
+    details = tuple(text for save in saves for text in _frozen_weights(save.variables))
+    yield Receipt("checkpoint", "\n".join(lines) or "Nothing to save.", details=details)
     for save in saves:
         yield from _stale(save.checkpoint)
         yield from skipped(save.variables, "saved", save.checkpoint.project)
-        yield from _dependencies(save.variables)
+        if save.variables and save.variables.doubtful:
+            reasons = format_reasons(save.variables.doubtful)
+            text = f"These variables were saved, but failed a trial load: {reasons}."
+            yield warning("variables_doubtful", text, "Write what you need of them to a file.")
         if save.growing:
             names = format_names(save.growing)
             text = f"Still being appended to, so saved without the very end: {names}."
             yield warning("growing", text)
 
 
-def restored(preparation: Preparation, checkpoint: Checkpoint) -> Iterator[Event]:
-    variables = preparation.variables
-    text = f"Restored {_summary(checkpoint, variables)}, saved {format_age(checkpoint.created_at)}."
-    if variables and variables.saved_at:
-        older = checkpoint.created_at - variables.saved_at
-        if older > _SAME_SAVE_SECONDS:
-            text += f" The variables are {format_duration(older)} older than the files."
-    if variables and variables.settings:
-        text += f" Also back: {format_names(variables.settings)}."
-    if preparation.files_elsewhere:
-        text += f" Back under /content: {format_names(preparation.files_elsewhere)}."
-    if preparation.packages:
-        text += f" Installed again: {format_names(preparation.packages)}."
-    yield Receipt("restore", text + _left_out(checkpoint))
+def restored(
+    preparation: Preparation,
+    checkpoint: Checkpoint,
+    cause: str = "",
+    cut_off: CutOff | None = None,
+) -> Iterator[Event]:
+    """One line, and then a warning for each thing that needs action.
+
+    `cause` says what became of the runtime before.
+    """
+    variables = preparation.variables or Variables()
+    age = format_duration(time.time() - checkpoint.created_at)
+    text = f"Restored {_summary(checkpoint, variables)}, saved {age} earlier."
+    line = Advice(cause, text + _left_out(checkpoint), kind="resuming" if cause else "")
+    yield Receipt("restore", line, details=tuple(_also_back(preparation, checkpoint)))
     yield from _stale(checkpoint)
-    yield from _unfinished(variables or Variables())
+    yield from _unfinished(variables, cut_off)
     yield from skipped(variables, "restored", checkpoint.project)
     yield from (Notice(text, warning=True) for text in preparation.warnings)
 
@@ -65,54 +82,103 @@ def restored(preparation: Preparation, checkpoint: Checkpoint) -> Iterator[Event
 def reloaded(variables: Variables, project: str) -> Iterator[Event]:
     """For a new kernel in a workspace that was already there."""
     if variables.names and variables.saved_at:
-        then = format_duration(time.time() - variables.saved_at)
+        age = format_duration(time.time() - variables.saved_at)
         count = format_count(len(variables.names), "variable")
-        yield notice("new_kernel", f"This is a new kernel. It has the {count} saved {then} ago.")
-    yield from _unfinished(variables)
+        text = f"This is a new kernel. It has the {count} saved {age} earlier."
+        yield notice("new_kernel", text, *_running_locals(variables))
+    yield from _unfinished(variables, None)
     yield from skipped(variables, "restored", project)
 
 
-def _unfinished(variables: Variables) -> Iterator[Notice]:
-    """Which cells' work is not all back."""
-    saved_at, lines = variables.saved_at or 0, []
-    if finished := [m for m in variables.newer_cells if m.ended_at and m.began_at > saved_at]:
-        names = format_names([f"`{mark.label}`" for mark in finished])
-        lines.append(f"The variables lack the work of these cells, so run them again: {names}.")
-    for mark in variables.newer_cells:
-        is_partly_back = variables.during_cell and mark.began_at <= saved_at
-        if mark not in finished:
-            fate = "had finished" if mark.ended_at else "was cut off"
-            how_far = (
-                f"{format_duration(saved_at - mark.began_at)} into it"
-                if is_partly_back
-                else "before it"
-            )
-            lines.append(f"The cell `{mark.label}` {fate}, and the variables are from {how_far}.")
-    if lines:
-        yield warning("cells_unsaved", *lines)
+@contextmanager
+def in_one_line(listener: Listener, folded: Collection[str]) -> Iterator[Listener]:
+    """For work that goes on after a loss that the user knows of: the restore is all that is said.
+
+    The renting of the runtime, and notices of the kinds in `folded`, become that receipt's details.
+    """
+    held: list[Receipt | Notice] = []
+
+    def hold(event: Event) -> None:
+        match event:
+            case Receipt("provision" | "restore", text, ok=True) if text:
+                held.append(event)
+                listener(StageEnded(event.stage))
+            case Notice() if held or event.kind in folded:
+                held.append(event)
+            case _:
+                listener(event)
+
+    try:
+        yield hold
+    finally:
+        for event in _fold(held, folded):
+            listener(event)
+
+
+def _fold(events: list[Receipt | Notice], folded: Collection[str]) -> list[Receipt | Notice]:
+    restores = [e for e in events if isinstance(e, Receipt) and e.stage == "restore"]
+    if not restores:
+        return events
+    main = restores[-1]
+    shown = [e for e in events if isinstance(e, Notice) and e.kind not in folded]
+    rest = [Advice(e.text).cause for e in events if e is not main and e not in shown]
+    *cause, line = map(str, Advice(main.text).parts)
+    return [replace(main, text=line, details=(*cause, *rest, *main.details)), *shown]
+
+
+def _also_back(preparation: Preparation, checkpoint: Checkpoint) -> Iterator[str]:
+    variables = preparation.variables or Variables()
+    older = checkpoint.created_at - (variables.saved_at or checkpoint.created_at)
+    if older > _SAME_SAVE_SECONDS:
+        yield f"The variables are {format_duration(older)} older than the files."
+    # Environment variables go unnamed, since libraries set most of them as they are imported.
+    if settings := [name for name in variables.settings if not name.startswith("$")]:
+        yield f"Also back: {format_names(settings)}."
+    if preparation.files_elsewhere:
+        yield f"Back under /content: {format_names(preparation.files_elsewhere)}."
+    if preparation.packages:
+        yield f"Installed again: {format_names(preparation.packages)}."
+    yield from _running_locals(variables)
+
+
+def _running_locals(variables: Variables) -> Iterator[str]:
     if variables.running_locals:
         function, _, local = variables.running_locals[0].rpartition(".")
-        yield notice(
-            "running_locals",
+        yield (
             f"The locals of the functions that were running are back too "
             f"({format_names(variables.running_locals)}), "
-            f"as in colab_locals[{function!r}][{local!r}].",
+            f"as in colab_locals[{function!r}][{local!r}]."
         )
 
 
-def _dependencies(variables: Variables | None) -> Iterator[Notice]:
+def _unfinished(variables: Variables, cut_off: CutOff | None) -> Iterator[Notice]:
+    """Which work is not all back."""
+    saved_at = variables.saved_at or 0
+    if finished := [m for m in variables.newer_cells if m.ended_at and m.began_at > saved_at]:
+        names = format_names([f"`{mark.label}`" for mark in finished])
+        text = f"The variables lack the work of these cells, so run them again: {names}."
+        yield warning("cells_unsaved", text)
+    for mark in variables.newer_cells:
+        if mark not in finished and not (cut_off and cut_off.id == mark.id):
+            fate = "had finished" if mark.ended_at else "was cut off"
+            is_partly_back = variables.during_cell and mark.began_at <= saved_at
+            into = f"{format_duration(saved_at - mark.began_at)} into it"
+            how_far = into if is_partly_back else "before it"
+            text = f"The cell `{mark.label}` {fate}, and the variables are from {how_far}."
+            yield warning("cells_unsaved" if mark.ended_at else "cell_cut_off", text)
+    if cut_off:
+        step = remedy("{} continues it.", "resume", id=cut_off.id)
+        yield warning("cut_off", f"`{cut_off.label}` was cut off at {cut_off.standing}.", step)
+
+
+def _frozen_weights(variables: Variables | None) -> Iterator[str]:
     if variables and variables.from_hub:
         sizes = [f"{name} ({format_bytes(size)})" for name, size in variables.from_hub.items()]
-        yield notice(
-            "depends_on_hub",
+        yield Advice(
             f"Frozen weights of {format_names(sizes)} are not in the checkpoint. A resume "
             "downloads them from the Hugging Face Hub.",
             remedy("{} stores them too.", "SessionManager", refer_to_hub=False),
         )
-    if variables and variables.doubtful:
-        reasons = format_reasons(variables.doubtful)
-        text = f"These variables were saved, but failed a trial load: {reasons}."
-        yield warning("variables_doubtful", text, "Write what you need of them to a file.")
 
 
 def _summary(checkpoint: Checkpoint, variables: Variables | None) -> str:
@@ -120,6 +186,7 @@ def _summary(checkpoint: Checkpoint, variables: Variables | None) -> str:
     if variables and variables.names:
         size = f" of {format_bytes(variables.size)}" if variables.size else ""
         parts.append(format_count(len(variables.names), "variable") + size)
+        parts += ["frozen weights from the Hub"] * bool(variables.from_hub)
     elif checkpoint.session_size > _NOTABLE_BYTES:
         parts.append(f"a session of {format_bytes(checkpoint.session_size)}")
     return f"{checkpoint.snapshot} of {checkpoint.project!r} ({', '.join(parts)})"

@@ -10,6 +10,7 @@ from typing import Any, Generic, TypeVar
 import anyio
 from mcp.server.mcpserver import Context
 
+from colab_persist_ext.advice import Advice
 from colab_persist_ext.events import (
     ConsentNeeded,
     Event,
@@ -57,7 +58,9 @@ class Operation(Generic[T]):
                 self.consent_url, self.activity = None, progress_text(event)
             case StageEnded():
                 self.activity = "Working"
-            case Receipt(text=text) | Notice(text=text):
+            case Receipt(text=text, details=details):
+                self.notes.append(for_agents(Advice(text, *details)))
+            case Notice(text=text):
                 self.notes.append(for_agents(text))
 
     def _run(self, work: Callable[["Operation[T]"], T]) -> None:

@@ -3,10 +3,11 @@
 import threading
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
+from colab_persist_ext.errors import CellError
 from colab_persist_ext.events import ConsentNeeded, Event, Notice, Output, Progress, Receipt, Stage
 from colab_persist_ext.notebook.outputs import Replay
 from colab_persist_ext.notebook.progress import StageBar
@@ -37,6 +38,7 @@ class CellView:
         self._replay = Replay(shell)
         self.has_widgets = getattr(shell, "kernel", None) is not None
         self._stages: dict[Stage, _Stage] = {}
+        self._latest: Stage | None = None
         self._lock = threading.RLock()
 
     def __call__(self, event: Event) -> None:
@@ -53,12 +55,13 @@ class CellView:
                 case ConsentNeeded():
                     self._ask_for_consent(event)
                 case Receipt():
-                    self._end(event.stage, event.text, style.GOOD if event.ok else style.BAD)
+                    colour = style.GOOD if event.ok else style.BAD
+                    self._end(event.stage, event.text, colour, event.details)
                 case Notice():
                     self.say(event.text, style.WARN if event.warning else style.ACCENT)
 
     def say(self, text: str, colour: str = style.ACCENT) -> None:
-        self._publish(_bundle(for_notebook(text, self._is_automatic), colour))
+        self._publish(self._bundle(text, colour))
 
     def show(self, table: Table, above: str = "") -> None:
         self._publish({"text/plain": table.text, "text/html": above + table.html})
@@ -68,21 +71,22 @@ class CellView:
 
     def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
         self._replay.flush()
+        # Only the stage that was last under way can have failed, and none if the user's code did.
+        has_failed = error and not issubclass(error, CellError)
         for name, stage in list(self._stages.items()):
-            self._end(
-                name, f"{stage.text}: not finished." if error and stage.bar else "", style.BAD
-            )
+            is_at_fault = has_failed and stage.bar and name == self._latest
+            self._end(name, f"{stage.text}: not finished." if is_at_fault else "", style.BAD)
 
     def _advance(self, progress: Progress) -> None:
         stage = self._stages.setdefault(progress.stage, _Stage())
-        stage.text = progress.text
+        stage.text, self._latest = progress.text, progress.stage
         young = time.monotonic() - stage.began < _QUIET_TRANSFER_SECONDS
         if self.has_widgets and not (progress.stage == "transfer" and young):
             self._bar(stage).update(progress)
 
     def _ask_for_consent(self, consent: ConsentNeeded) -> None:
         stage = self._stages.setdefault("provision", _Stage())
-        stage.text = f"Waiting for consent to use {consent.resource}"
+        stage.text, self._latest = f"Waiting for consent to use {consent.resource}", "provision"
         text = f"Open this link to let the runtime use {consent.resource}. Each new one asks once."
         text += f"\n{consent.url}"
         if self.has_widgets:
@@ -97,23 +101,23 @@ class CellView:
             self._publish(_widget_bundle(stage.bar, stage.text), stage)
         return stage.bar
 
-    def _end(self, name: Stage, text: str, colour: str) -> None:
-        stage = self._stages.pop(name, None)
+    def _end(self, name: Stage, text: str, colour: str, details: Sequence[str] = ()) -> None:
+        stage, bundle = self._stages.pop(name, None), self._bundle(text, colour, details)
         if stage and stage.bar:
-            self._publish(_bundle(for_notebook(text), colour), stage, update=True)
+            self._publish(bundle, stage, update=True)
             stage.bar.close()
         elif text:
-            self.say(text, colour)
+            self._publish(bundle)
+
+    def _bundle(self, text: str, colour: str, details: Sequence[str] = ()) -> dict[str, Any]:
+        text, *details = (for_notebook(each, self._is_automatic) for each in (text, *details))
+        return {"text/plain": text, "text/html": style.line(text, colour, details)} if text else {}
 
     def _publish(
         self, data: dict[str, Any], stage: _Stage | None = None, update: bool = False
     ) -> None:
         transient = {"display_id": stage.display_id} if stage else None
         self._shell.display_pub.publish(data, {}, transient=transient, update=update)
-
-
-def _bundle(text: str, colour: str) -> dict[str, Any]:
-    return {"text/plain": text, "text/html": style.line(text, colour)} if text else {}
 
 
 def _widget_bundle(bar: StageBar, text: str) -> dict[str, Any]:

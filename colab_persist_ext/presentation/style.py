@@ -1,5 +1,6 @@
 """Shared looks. Colours are the notebook theme's own, so light and dark both read well."""
 
+from collections.abc import Sequence
 from html import escape
 
 GOOD = "var(--jp-success-color1, #388e3c)"
@@ -13,9 +14,13 @@ TEXT = (
 )
 
 
-def line(text: str, colour: str) -> str:
+def line(text: str, colour: str, details: Sequence[str] = ()) -> str:
     """A receipt or a notice as HTML. The text may come from a runtime, so it is escaped."""
+    body = escape(text)
+    if details:
+        folded = "".join(f'<div style="{MUTED}">{escape(detail)}</div>' for detail in details)
+        body = f'<details><summary style="cursor: pointer">{body}</summary>{folded}</details>'
     return (
         f'<div class="mathjax_ignore" style="{TEXT}; white-space: pre-wrap; padding-left: 8px; '
-        f'border-left: 3px solid {colour}">{escape(text)}</div>'
+        f'overflow-wrap: break-word; border-left: 3px solid {colour}">{body}</div>'
     )

@@ -28,6 +28,10 @@ from colab_persist_ext.protocol.records import ACTIVE, PENDING, Resources
 
 _UNKNOWN = "unknown"
 _TAIL_LINES = 20
+_CLEANUP = {
+    "verified": "Its runtime is gone: cleanup verified.",
+    "unverified": "Its runtime was not seen to be gone, and may still bill.",
+}
 
 
 def status_text(status: Status) -> str:
@@ -73,10 +77,10 @@ def setup_text(cells: Sequence[SetupCell]) -> str:
 def job_text(job: Job) -> str:
     exit_code = "" if job.exit_code is None else f", exit code {job.exit_code}"
     headline = f"Job {job.id} ({job.label}): {job.status}{exit_code}. {job.detail}".rstrip()
-    saved = job.checkpoint
-    missing = "when it ends" if job.status in ACTIVE else "none known"
-    checkpoint = f"{saved.snapshot} ({format_durability(saved.durability)})" if saved else missing
-    lines = [headline, f"  Checkpoint: {checkpoint}. Runtime cleanup: {job.runtime_cleanup}."]
+    lines, saved = [headline], job.checkpoint
+    where = saved and f"Checkpoint {saved.snapshot}, {format_durability(saved.durability)}."
+    if aftermath := Advice(where, _CLEANUP.get(job.runtime_cleanup)):
+        lines.append(f"  {aftermath}")
     if job.trials:
         lines.append(trials_table(job.trials).text)
     if job.files:

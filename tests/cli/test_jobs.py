@@ -85,7 +85,7 @@ def test_run_shows_progress_on_a_terminal_and_releases_the_runtime(shared_local,
     lines = [line.rpartition("\r")[2] for line in drawn.decode().split("\r\n")]
     assert b"\rReleasing runtime 'default'" in drawn
     assert "trained" in lines
-    assert lines[-2].endswith("Runtime cleanup: verified.")
+    assert lines[-2].endswith("Its runtime is gone: cleanup verified.")
     assert shared_local.machines() == []
 
 

@@ -166,7 +166,7 @@ def test_a_reclaim_fails_the_cell_and_the_next_one_resumes(cloud, events, held, 
         manager.run_cell("pass")
     colab.faults.granted_accelerator = None
     manager.run_cell("print(epoch)", listener=events)
-    assert "'default' went away during a cell. Resuming from a checkpoint saved" in events.told
+    assert "'default' went away during a cell. Restored " in events.told
     assert (events.printed, colab.vm.accelerator, cell.runs) == ("3\n", "A100", 1)
 
 

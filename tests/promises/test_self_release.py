@@ -40,7 +40,7 @@ def test_an_idle_runtime_rests_and_then_releases_itself_with_no_client(cloud, ev
     until(lambda: not vm.listed)
     assert vm.fate == "self-released"
     cloud.manager().run_cell("print(epoch)", listener=events)
-    assert "'default' released itself or was reclaimed. Resuming from a checkpoint" in events.told
+    assert "'default' released itself or was reclaimed. Restored " in events.told
     assert (events.printed, colab.vm.accelerator) == ("3\n", "T4")
 
 
@@ -106,7 +106,7 @@ def test_a_failing_save_keeps_it_up_and_a_cell_waits_out_the_last_one(cloud, eve
     until(lambda: any("Waiting for the runtime" in getattr(e, "text", "") for e in events))
     colab.faults.flush_held = False
     call.result(120)
-    assert "'default' released itself (idle). Resuming from a checkpoint" in events.told
+    assert "'default' released itself (idle). Restored " in events.told
     assert (events.printed, vm.listed, colab.allocations) == ("4\n", False, 2)
 
 

@@ -7,7 +7,7 @@ import re
 import pytest
 
 from colab_persist_ext import InvalidRequestError, RemoteError, RuntimeLostError
-from colab_persist_ext.events import Notice, Receipt
+from colab_persist_ext.events import Receipt
 from colab_persist_ext.presentation.remedies import for_notebook
 from colab_persist_ext.protocol.records import Resources
 from colab_persist_ext.vm.supervisor import report
@@ -34,7 +34,7 @@ def test_an_idle_runtime_rests_at_five_minutes_and_goes_at_fifteen(world, events
     assert world.fates == ["self-released"]
 
     manager.run_cell(CHECK, listener=events)
-    assert "resuming" in [event.kind for event in events.of(Notice)]
+    assert "released itself or was reclaimed. Restored " in events.told
     assert world.live[0].hardware.accelerator == "T4"
 
 

@@ -31,7 +31,9 @@ class Events(list):
 
     @property
     def told(self):
-        return "\n".join(event.text for event in self.of(Notice | Receipt) if event.text)
+        """With the details that a notebook folds away."""
+        said = ((e.text, *getattr(e, "details", ())) for e in self.of(Notice | Receipt))
+        return "\n".join(text for texts in said for text in texts if text)
 
 
 @dataclass

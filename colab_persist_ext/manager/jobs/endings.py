@@ -12,7 +12,8 @@ from typing import TypeVar
 from colab_persist_ext.base.logs import logged
 from colab_persist_ext.checkpoints import Repository
 from colab_persist_ext.errors import ColabPersistError
-from colab_persist_ext.events import Event, Listener, Notice, notice
+from colab_persist_ext.events import Listener, notice
+from colab_persist_ext.manager import receipts
 from colab_persist_ext.manager.connection.runtime import Runtime
 from colab_persist_ext.manager.connection.stores import Stores
 from colab_persist_ext.manager.ledger.database import Ledger
@@ -30,10 +31,8 @@ from colab_persist_ext.protocol.records import FOLLOWER_SECONDS, JobRecord
 
 T = TypeVar("T")
 _JUST_SEEN_SECONDS = 30
-_FROM_FIRST_LINE = (
-    "The checkpoint holds no loop's position, so it runs again from its first line, on the files "
-    "and variables that were last saved. A loop in resumable() goes on from a save, if it has one."
-)
+_FROM_FIRST_LINE = "It starts again at its first line: no loop in resumable() had saved its place."
+_ABOUT_THE_WORK = ("cut_off", "cell_cut_off")  # What needs no action when that work is going on.
 
 
 @dataclass
@@ -110,21 +109,20 @@ class Endings:
         self, work: Work, id: str, listener: Listener
     ) -> tuple[JobRecord | None, Runtime]:
         used: list[Runtime] = []
-
-        def without_advice_to_resume(event: Event) -> None:
-            if not (isinstance(event, Notice) and event.kind == "cut_off"):
-                listener(event)
+        # A retry also runs again the earlier cells that the checkpoint lacks. A resume does not.
+        folded = _ABOUT_THE_WORK if id == work.resumes else (*_ABOUT_THE_WORK, "cells_unsaved")
 
         def read(runtime: Runtime) -> tuple[JobRecord | None, Runtime]:
             used.append(runtime)
             work.lend_secrets(runtime)
             self._workspaces.prepare(
-                runtime, work.project, without_advice_to_resume, work.target.kernel, work.in_content
+                runtime, work.project, briefly, work.target.kernel, work.in_content
             )
             return runtime.control.call(calls.StoredJob(work.project, id)), runtime
 
         try:
-            return self._runtimes.with_runtime(work.target, read, listener)
+            with receipts.in_one_line(listener, folded) as briefly:
+                return self._runtimes.with_runtime(work.target, read, briefly)
         except BaseException:
             if work.stop and used:
                 self._stopping.stop_after_failure(used[-1].allocation, listener)

@@ -13,7 +13,6 @@ from colab_persist_ext.events import (
     Notice,
     Progress,
     StageEnded,
-    format_age,
     notice,
     warning,
 )
@@ -147,32 +146,25 @@ class Workspaces:
             in_use=tuple(other.project for other in ledger.others_at(allocation)),
             was_announced=project in ledger.reread(allocation).announced,
         )
-        return runtime.control.call(request, listener)
+        opened = runtime.control.call(request, listener)
+        if in_content:  # The project that had /content may have been saved to make way.
+            listener(StageEnded("checkpoint"))
+        return opened
 
     def _announce(
         self, runtime: Runtime, project: str, fresh: Preparation, listener: Listener
     ) -> None:
+        cause = ""
         if (lost := runtime.predecessor) is not None:
-            runtime.predecessor, found = None, fresh.restored
+            runtime.predecessor, cause = None, _fate_of(lost, fresh.restored)
             if fresh.has_kernel:
                 fresh = self._with_own_cells(lost, project, fresh)
-            fate = lost.fate or "released itself or was reclaimed"
-            # A checkpoint from before the lost runtime would tell how some other one ended.
-            cause = (
-                found and found.created_at > lost.requested_at and SelfRelease.recorded_in(found)
-            )
-            if cause:
-                fate = f"released itself ({cause})"
-            start = (
-                f"a checkpoint saved {format_age(found.created_at)}"
-                if found
-                else "an empty workspace"
-            )
-            listener(notice("resuming", f"Runtime {lost.name!r} {fate}. Resuming from {start}."))
         if fresh.restored:
-            events = receipts.restored(fresh, fresh.restored)
+            events = receipts.restored(fresh, fresh.restored, cause, self._resumable(fresh))
         else:
             listener(StageEnded("restore"))
+            if cause:
+                listener(notice("resuming", cause, "There is no checkpoint to restore."))
             if fresh.is_new and project != "default":
                 near = get_close_matches(
                     project, self._ledger.known_projects() - {project}, 1, 0.75
@@ -184,12 +176,13 @@ class Workspaces:
             events = receipts.reloaded(fresh.variables or Variables(), project)
         for event in events:
             listener(event)
-        if fresh.restored and fresh.standings:
-            run, standing = next(iter(fresh.standings.items()))
+
+    def _resumable(self, fresh: Preparation) -> receipts.CutOff | None:
+        for run, standing in list(fresh.standings.items())[:1]:
             id = run.partition("-")[0]  # A sweep's trial has its job's id before its own.
             if (row := self._ledger.get(JobRow, id)) and recipe_file(self._ledger, id).exists():
-                step = remedy("{} continues it.", "resume", id=id)
-                listener(warning("cut_off", f"`{row.label}` was cut off at {standing}.", step))
+                return receipts.CutOff(id, row.label, standing)
+        return None
 
     def _settle_jobs(
         self,
@@ -262,3 +255,12 @@ class Workspaces:
         known = {mark.id: mark for mark in variables.newer_cells}
         known |= {id: mark for id, mark in own.items() if id in known or mark.began_at > since}
         return replace(fresh, variables=replace(variables, newer_cells=tuple(known.values())))
+
+
+def _fate_of(lost: Allocation, restored: Checkpoint | None) -> str:
+    fate = lost.fate or "released itself or was reclaimed"
+    # A checkpoint from before the lost runtime would tell how some other one ended.
+    is_its_own = restored and restored.created_at > lost.requested_at
+    if restored and is_its_own and (cause := SelfRelease.recorded_in(restored)):
+        fate = f"released itself ({cause})"
+    return f"Runtime {lost.name!r} {fate}."
