@@ -138,6 +138,7 @@ def format_durability(durability: str | None) -> str:
         "pending_drive_flush": "on its way to Drive",
         "drive_flush_confirmed": "on Drive, confirmed",
         "drive_upload_verified": "on Drive, verified",
+        "bucket_verified": "in the bucket, verified",
         "local_synced": "on this computer",
     }
     return words.get(durability or "", "durability unknown")

@@ -7,6 +7,7 @@ import pytest
 from tests.simulation.world import world  # noqa: F401
 from tests.standin.fixtures import colab, control_plane  # noqa: F401
 from tests.support import head_start, loopback_guard
+from tests.support.bucket import bucket, bucket_cloud, minio, obstore_index  # noqa: F401
 from tests.support.commands import command  # noqa: F401
 from tests.support.environments import ONE_THREAD
 from tests.support.sites import cloud, events, local, shared_cloud, shared_local, site  # noqa: F401
@@ -14,7 +15,7 @@ from tests.support.sites import cloud, events, local, shared_cloud, shared_local
 pytest_plugins = ["tests.support.last_words", "tests.support.scheduling"]
 
 _HEAD_START = "import head_start; head_start.install(os.path.dirname(__file__))\n"
-_FOREIGN_PREFIXES = ("COLAB_", "CLOUDSDK_", "GOOGLE_", "JUPYTER_", "XDG_")
+_FOREIGN_PREFIXES = ("AWS_", "COLAB_", "CLOUDSDK_", "GOOGLE_", "JUPYTER_", "XDG_")
 
 
 def pytest_configure():

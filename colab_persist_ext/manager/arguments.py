@@ -8,6 +8,7 @@ import zlib
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Literal
 
+from colab_persist_ext.checkpoints.backends.bucket_address import is_bucket, split_location
 from colab_persist_ext.errors import InvalidRequestError
 from colab_persist_ext.providers.hardware import Hardware
 
@@ -33,9 +34,12 @@ def check_positive(what: str, value: float | None) -> None:
 
 
 def check_store(store: str | None) -> None:
-    if store and _URL.match(store):
+    if store and is_bucket(store):
+        split_location(store)
+    elif store and _URL.match(store):
         raise InvalidRequestError(
-            f"The store {store!r} is a URL. Choose drive, drive-api, or a folder's path."
+            f"The store {store!r} is a URL of no known kind. Choose drive, drive-api, "
+            "s3://BUCKET/PREFIX, or a folder's path."
         )
 
 

@@ -16,6 +16,7 @@ from traitlets import Bool, Float, List, TraitError, Unicode, observe
 from traitlets.config import Configurable
 
 from colab_persist_ext.base.addresses import is_loopback
+from colab_persist_ext.checkpoints.backends.bucket_address import is_bucket, usual_spelling
 from colab_persist_ext.checkpoints.saving.exclusions import check_patterns
 from colab_persist_ext.errors import InvalidRequestError, NewerFormatError
 from colab_persist_ext.manager.arguments import check_name, check_positive, check_store
@@ -103,7 +104,9 @@ class Settings(Configurable):
         help="The folder of the ledger, the sign-in, and local runtimes and checkpoints.",
     ).tag(config=True)
     store = _Location(
-        None, allow_none=True, help="drive or drive-api; with the local provider, a folder."
+        None,
+        allow_none=True,
+        help="drive, drive-api or s3://BUCKET/PREFIX; with the local provider, a folder too.",
     ).tag(config=True)
     drive_folder = _Location(
         None, allow_none=True, help="My Drive, as synced to this computer. It is only read."
@@ -174,7 +177,8 @@ class Settings(Configurable):
             self._load()
         faults = self._file_faults | self._refused
         if not self._has_suitable_store:
-            choices = " or ".join(self._provider_type.stores).replace("folder", "a folder")
+            spelled = {"folder": "a folder", "bucket": "s3://BUCKET/PREFIX"}
+            choices = " or ".join(spelled.get(kind, kind) for kind in self._provider_type.stores)
             text = f"The {self.provider} provider has no store {self.store!r}. Choose {choices}."
             faults.setdefault("store", text)
         return faults
@@ -216,11 +220,11 @@ class Settings(Configurable):
 
     @property
     def _store(self) -> str:
-        """`drive`, `drive-api`, or the full path of a folder."""
         store = self.store if self._has_suitable_store else None
-        if (named := store or self._provider_type.stores[0]) in NAMED:
-            return str(named)
-        return str(Path(store or self.home_path / "store").expanduser().absolute())
+        default = self._provider_type.stores[0]
+        return location_of(
+            store or (default if default in NAMED else str(self.home_path / "store"))
+        )
 
     @property
     def _policy(self) -> Policy:
@@ -269,6 +273,13 @@ class Settings(Configurable):
         else:
             self._refused.pop(name, None)
             self.set_trait(name, value)
+
+
+def location_of(store: str) -> str:
+    """The one spelling by which a store is known: its name, its address, or its full path."""
+    if is_bucket(store):
+        return usual_spelling(store)
+    return store if store in NAMED else str(Path(store).expanduser().absolute())
 
 
 def variable_of(name: str) -> str:

@@ -6,6 +6,7 @@ a new one says `since` when it exists, and a record only gains fields that have 
 
 from typing import Any
 
+from colab_persist_ext.checkpoints.backends.bucket_address import BucketKeys
 from colab_persist_ext.protocol.records import (
     Activity,
     Attachment,
@@ -98,6 +99,12 @@ class Configure(Request[None]):
 class SetDriveAccess(Request[None]):
     access: DriveToken
     lifetime: float
+
+
+class SetBucketKeys(Request[None], since=3):
+    """Raises, and keeps any earlier keys, unless the runtime can use its bucket with these."""
+
+    keys: BucketKeys
 
 
 class CheckReady(Request[None]):

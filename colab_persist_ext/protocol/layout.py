@@ -25,6 +25,7 @@ class Layout:
         self.journals = self.home / "journals"
         self.jobs = self.home / "jobs"
         self.libraries = self.home / "libraries"
+        self.bucket_client = self.home / "bucket-client"
         self.image_packages = self.home / "image-packages.json"  # Written before any install.
         self.tenant_file = self.home / "content-tenant"
 

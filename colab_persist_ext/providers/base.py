@@ -65,7 +65,7 @@ class Provider(ABC):
     The class attributes say what a provider can do. Other code asks those, and never its name.
     """
 
-    stores: ClassVar[tuple[str, ...]] = ("drive", "drive-api")  # The first is the default.
+    stores: ClassVar[tuple[str, ...]] = ("drive", "drive-api", "bucket")  # The default first.
     bills = True  # Whether its runtimes cost units, and so need a sign-in.
     reports_units = True  # Whether `usage` can give a rate.
     caveats: ClassVar[str] = ""  # A warning that is shown before a runtime is rented.

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar
 
 from colab_persist_ext.checkpoints import Checkpoint, Store
+from colab_persist_ext.checkpoints.backends.bucket_address import BucketKeys
 from colab_persist_ext.errors import InvalidRequestError, StoreError
 from colab_persist_ext.protocol.records import StoreState
 from colab_persist_ext.protocol.wire import StoreOfflineError
@@ -17,10 +18,11 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Reach:
-    """How this process can get at Drive: by a token, or on a runtime by its mount too."""
+    """How this process can get at a store: by a token or keys, or on a runtime by a mount too."""
 
     drive_access: Callable[[], "DriveAccess"]
     mount: Path | None = None
+    bucket_keys: Callable[[], BucketKeys | None] = lambda: None
 
 
 class Storage:
@@ -32,6 +34,7 @@ class Storage:
     writes_back = False  # A save is safe only after `flush`.
     needs_mount = False  # So each runtime needs consent, and no client can read it.
     needs_token = False  # A client must keep renewing it.
+    needs_keys = False  # A client hands them to each runtime once.
     twin: ClassVar[str | None] = None  # The store that a user could take for this one.
     offline = ""
 

@@ -18,7 +18,7 @@ WRONG = {
     "release_seconds": float("nan"),
     "exclude": ["[z-a]"],
     "accelerator": "V100",
-    "store": "s3://b/x",
+    "store": "gs://b/x",
     "project": "no such name",
 }
 

@@ -72,7 +72,7 @@ def test_a_newer_file_is_refused(tmp_path):
         ({"drive_url": "http://127.0.0.1.example.com"}, "HTTPS or a loopback"),
         ({"store": "/some/folder"}, "Choose drive or drive-api"),
         ({"provider": "local", "store": "drive"}, "Choose a folder"),
-        ({"provider": "local", "store": "s3://b/x"}, "is a URL"),
+        ({"provider": "local", "store": "s3://key:secret@b/x"}, "Write a bucket as"),
         ({"store": "gs://b/x"}, "is a URL"),
         ({"idle_seconds": True}, "idle_seconds must be a number"),
         ({"accelerator": "V100"}, "accelerator setting.* Choose from CPU, T4"),

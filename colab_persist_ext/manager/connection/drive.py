@@ -1,5 +1,6 @@
-"""A runtime's way to the user's Drive and account: consent and the mount, or a token."""
+"""A runtime's way to the user's store and account: consent and the mount, a token, or keys."""
 
+import math
 import threading
 import time
 from collections.abc import Callable
@@ -8,14 +9,22 @@ from functools import partial
 from colab_persist_ext.base.backoff import Backoff
 from colab_persist_ext.base.locks import Lock, Rank
 from colab_persist_ext.base.logs import logged
-from colab_persist_ext.errors import ColabPersistError, ConsentError, ProviderError, StoreError
-from colab_persist_ext.events import ConsentNeeded, Listener, Progress, StageEnded
+from colab_persist_ext.checkpoints.backends.bucket_address import BucketKeys
+from colab_persist_ext.errors import (
+    ColabPersistError,
+    ConsentError,
+    InvalidRequestError,
+    ProviderError,
+    StoreError,
+)
+from colab_persist_ext.events import ConsentNeeded, Listener, Progress, StageEnded, ignore
 from colab_persist_ext.jupyter.channel import KernelChannel
 from colab_persist_ext.jupyter.messages import Message
 from colab_persist_ext.manager.connection.access import Locator
 from colab_persist_ext.manager.connection.control import Control
 from colab_persist_ext.manager.connection.stores import Stores
 from colab_persist_ext.manager.ledger.rows import Allocation
+from colab_persist_ext.manager.ledger.states import State
 from colab_persist_ext.manager.settings import Settings
 from colab_persist_ext.protocol import calls
 from colab_persist_ext.protocol.records import FOR_ACCOUNT, FOR_DRIVE, NEEDS_COLABS_PAGE, DriveToken
@@ -47,7 +56,17 @@ class DriveLink:
         self._authorized = self._is_flushed = False
         self._mount_failed_at: float | None = None
         self._renewal: threading.Timer | None = None
+        self._sent_keys: BucketKeys | None = None
+        # A new runtime gets its first keys from `open`, which fails the start if they do not work.
+        self._may_offer_keys_at = math.inf if allocation.state == State.GRANTED else 0
         self._closed = False
+
+    def offer_keys(self) -> None:
+        """Pass on our keys, in case the runtime's have been revoked or have lapsed."""
+        if self._allocation.storage.needs_keys and time.monotonic() >= self._may_offer_keys_at:
+            with logged(StoreError, InvalidRequestError):  # It goes on with those that it has.
+                if self._stores.bucket_keys(self._allocation.store or "") != self._sent_keys:
+                    self._send_keys(ignore)
 
     def authorize_early(self) -> None:
         """Ask while the runtime boots. If that is enough, `open` need not ask again."""
@@ -66,7 +85,7 @@ class DriveLink:
             listener(StageEnded("provision"))
 
     def open(self, listener: Listener, wait_for_consent: bool = True) -> None:
-        """Mount Drive or send a token. Without `wait_for_consent`, it tries only briefly."""
+        """Mount Drive, or send a token or keys. Without `wait_for_consent`, it tries briefly."""
         self._is_flushed, tries = False, _MOUNT_SECONDS
         if not wait_for_consent and self._mount_failed_at is not None:
             if time.monotonic() < self._mount_failed_at + _REMOUNT_SECONDS:
@@ -74,6 +93,8 @@ class DriveLink:
             tries = _MOUNT_SECONDS[:1]
         if self._allocation.storage.needs_token:
             self._send_token()
+        elif self._allocation.storage.needs_keys:
+            self._send_keys(listener)
         elif self._allocation.storage.needs_mount:
             with self._authorizing:
                 authorized, self._authorized = self._authorized, False
@@ -159,6 +180,12 @@ class DriveLink:
                 raise StoreError(failure, "Try again in a minute.")
             finally:
                 self._is_mounting = False
+
+    def _send_keys(self, listener: Listener) -> None:
+        keys = self._stores.bucket_keys(self._allocation.store or "")
+        self._may_offer_keys_at = time.monotonic() + _RENEW_RETRY_SECONDS
+        self._control.call(calls.SetBucketKeys(keys), listener)
+        self._sent_keys, self._may_offer_keys_at = keys, 0
 
     def _send_token(self) -> None:
         pause: float = _RENEW_RETRY_SECONDS

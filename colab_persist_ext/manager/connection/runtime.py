@@ -98,6 +98,7 @@ class Runtime:
                 self.control.call(calls.Configure(changes))
                 self._machines.note_limits(self.allocation, changes)
                 self._policy = wanted
+            self.drive.offer_keys()
 
     def kernel(self, project: str) -> KernelChannel:
         fresh = KernelChannel(

@@ -1,15 +1,18 @@
-"""The stores that this computer can reach without a runtime: a folder, and Drive's API."""
+"""The stores that this computer can reach without a runtime: a folder, a bucket, Drive's API."""
 
 import time
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from colab_persist_ext.base import logs
 from colab_persist_ext.base.locks import Lock, Rank
 from colab_persist_ext.checkpoints import Store
+from colab_persist_ext.checkpoints.backends.bucket_address import BucketKeys
 from colab_persist_ext.checkpoints.backends.folder_store import FolderStore
 from colab_persist_ext.errors import InvalidRequestError
+from colab_persist_ext.manager.connection.bucket_keys import find_keys
 from colab_persist_ext.manager.ledger.database import Ledger
 from colab_persist_ext.manager.settings import Settings
 from colab_persist_ext.stores import storage_type
@@ -27,7 +30,12 @@ class Stores:
         self._renew_at = 0.0
 
     def at(self, store: str | None) -> Storage:
-        return storage_type(store)(store or "", Reach(self.drive_access))
+        location = store or ""
+        reach = Reach(self.drive_access, bucket_keys=cache(lambda: self.bucket_keys(location)))
+        return storage_type(store)(location, reach)
+
+    def bucket_keys(self, store: str) -> BucketKeys:
+        return find_keys(self._settings.home_path, store)
 
     def direct(self, store: str) -> Store | None:
         """`None` for a mount, which only a runtime can read."""

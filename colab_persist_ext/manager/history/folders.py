@@ -36,6 +36,11 @@ class FolderProject:
     """One project in a store that is a folder, such as a synced `MyDrive/colab-persist`."""
 
     def __init__(self, settings: Settings, store: str, project: str | None) -> None:
+        if store and storage_type(store).needs_keys:
+            raise InvalidRequestError(
+                remedy("{} takes a folder's path.", store=None),
+                "To use a bucket, name it in the store setting.",
+            )
         if not store or store in NAMED:
             raise InvalidRequestError(
                 remedy(f"{{}} takes a folder's path, such as ./{store or 'store'}.", store=None)

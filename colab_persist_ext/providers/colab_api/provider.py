@@ -38,7 +38,7 @@ _NOT_ENABLED = "Enable the Colaboratory API on a Cloud project, and name that in
 
 
 class PublicApiProvider(Provider):
-    stores = ("drive-api",)
+    stores = ("drive-api", "bucket")
     reports_units = False
     caveats = (
         "Colab's public API tells no balance or rates, so max_units cannot hold, and cells cannot "

@@ -21,7 +21,7 @@ from colab_persist_ext.providers.local.image import install_image
 class LocalProvider(Provider):
     """Runtimes as local processes. The hardware asked for is recorded, and not provided."""
 
-    stores = ("folder",)
+    stores = ("folder", "bucket")
     bills = False
     runs_here = True
 

@@ -32,6 +32,7 @@ from colab_persist_ext.vm.supervisor.projects.installs import Installs
 from colab_persist_ext.vm.supervisor.projects.projects import Projects
 from colab_persist_ext.vm.supervisor.report import Reporter
 from colab_persist_ext.vm.supervisor.reserve import Reserve
+from colab_persist_ext.vm.supervisor.saving.bucket_keys import Keyholder
 from colab_persist_ext.vm.supervisor.saving.remounting import Remounter
 from colab_persist_ext.vm.supervisor.saving.room import Room
 from colab_persist_ext.vm.supervisor.saving.saver import Saver
@@ -53,7 +54,9 @@ class Supervisor:
     def __init__(self, layout: Layout, memory: mmap.mmap) -> None:
         self._layout = layout
         terms, secrets = Terms(layout.setup), LastingSecrets(memory)
-        location, reach = terms.setup.store_location, Reach(self._drive_access, layout.drive)
+        location = terms.setup.store_location
+        keyholder = Keyholder(layout, location or "", secrets)
+        reach = Reach(self._drive_access, layout.drive, keyholder.keys)
         self._storage = storage = storage_type(location)(location or "", reach)
         self._reserve = room = Reserve(layout.home)
         self._gate = gate = Gate(layout.home / "sealed")
@@ -116,6 +119,7 @@ class Supervisor:
         router.add(calls.AddSecrets, secrets.add)
         router.add(calls.Configure, terms.configure)
         router.add(calls.SetDriveAccess, self._set_drive_access)
+        router.add_long(calls.SetBucketKeys, keyholder.accept)
         router.add(calls.CheckReady, self._check_ready)
         router.add(calls.CheckIdle, lambda action: gate.refuse_if_busy(action))
         router.add(calls.WaitForSave, gate.wait_until_open)

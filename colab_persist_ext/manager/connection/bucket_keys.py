@@ -1,0 +1,104 @@
+"""This computer's keys to a bucket: those that `init` stored for it, or else the AWS variables."""
+
+import json
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from colab_persist_ext.base import logs
+from colab_persist_ext.base.addresses import is_loopback
+from colab_persist_ext.base.drafts import write_atomically
+from colab_persist_ext.checkpoints.backends.bucket_address import BucketKeys, split_location
+from colab_persist_ext.errors import InvalidRequestError, StoreError
+
+KEY_ID, SECRET = "AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"
+ENDPOINT, REGION = "AWS_ENDPOINT_URL", "AWS_REGION"
+_TOKEN = "AWS_SESSION_TOKEN"
+_FILE = "bucket-keys.json"  # For each bucket's name, the values of the variables above.
+_INIT = "`colab-persist init`"
+_HEADER_TEXT = re.compile(r"[!-~]+")
+
+
+def find_keys(home: Path, location: str) -> BucketKeys:
+    """Stored keys come first, since the variables may be there for another account."""
+    if stored := stored_variables(home, location):
+        advice = f"The keys, endpoint and region are those that {_INIT} stored: run it again."
+        return replace(keys_in(stored), advice=advice)
+    if not (os.environ.get(KEY_ID) and os.environ.get(SECRET)):
+        raise StoreError(
+            f"There are no keys for {location}. Run {_INIT}, or set {KEY_ID} and {SECRET}."
+        )
+    return keys_in(os.environ)
+
+
+def keys_in(variables: Mapping[str, str]) -> BucketKeys:
+    def value(*names: str) -> str:
+        """The first that is set. It goes into a header, where a stray character would be fatal."""
+        for name in names:
+            if text := variables.get(name, "").strip():
+                if not _HEADER_TEXT.fullmatch(text):
+                    raise InvalidRequestError(
+                        f"{name} has a space or an odd character. Correct it."
+                    )
+                return text
+        return ""
+
+    region = value(REGION, "AWS_DEFAULT_REGION") or "us-east-1"
+    if not re.fullmatch(r"[\w-]+", region):
+        raise InvalidRequestError(f"{REGION} is no region. Write it as us-east-1.")
+    endpoint = value(f"{ENDPOINT}_S3", ENDPOINT) or f"https://s3.{region}.amazonaws.com"
+    _check_endpoint(endpoint)
+    advice = f"Check {KEY_ID}, {SECRET}, {ENDPOINT} and {REGION}."
+    keys = BucketKeys(
+        endpoint.rstrip("/"), region, value(KEY_ID), value(SECRET), value(_TOKEN) or None, advice
+    )
+    if not (keys.key_id and keys.secret):
+        raise InvalidRequestError(f"A bucket needs both {KEY_ID} and {SECRET}. Run {_INIT}.")
+    logs.hidden.add(keys.secrets)
+    return keys
+
+
+def stored_variables(home: Path, location: str) -> dict[str, str]:
+    return _read(home / _FILE).get(split_location(location)[0], {})
+
+
+def store_keys(home: Path, location: str, keys: BucketKeys) -> None:
+    """Only this user can read the file."""
+    values = {
+        ENDPOINT: keys.endpoint,
+        REGION: keys.region,
+        KEY_ID: keys.key_id,
+        SECRET: keys.secret,
+    }
+    if keys.session_token:
+        values[_TOKEN] = keys.session_token
+    stored = _read(home / _FILE) | {split_location(location)[0]: values}
+    write_atomically(home / _FILE, json.dumps(stored, indent=2))
+
+
+def _read(path: Path) -> dict[str, dict[str, str]]:
+    try:
+        stored = json.loads(path.read_bytes())
+        return {name: {k: v.strip() for k, v in each.items()} for name, each in stored.items()}
+    except FileNotFoundError:
+        return {}
+    except (OSError, ValueError, AttributeError):
+        pass  # The error would carry the file's text along.
+    raise InvalidRequestError(f"Cannot read {path}. Remove it, and run {_INIT} again.")
+
+
+def _check_endpoint(url: str) -> None:
+    try:
+        parts = urlsplit(url)
+        is_safe = parts.scheme == "https" or (parts.scheme == "http" and is_loopback(url))
+        is_plain = re.fullmatch(r"[\w.:/\[\]~-]+", url) and parts.hostname and parts.port != 0
+    except ValueError:
+        is_safe = is_plain = False
+    if not (is_safe and is_plain):
+        raise InvalidRequestError(
+            f"The endpoint ({ENDPOINT}) must be a plain HTTPS address, such as "
+            "https://s3.hf.co/NAMESPACE. HTTP will do only on this computer."
+        )

@@ -1,0 +1,66 @@
+"""Real runtimes that save to a real bucket."""
+
+import json
+import os
+import signal
+
+import pytest
+
+from colab_persist_ext.errors import StoreError
+from tests.support.sites import printed
+from tests.support.waiting import until
+
+LOOK_FOR_KEYS = """
+import gc, os, sys
+print(dict(os.environ), "obstore" in sys.modules)
+print([found.values for found in gc.get_objects() if type(found).__name__ == "Secrets"])
+"""
+
+
+def supervisor(site):
+    return json.loads((site.content() / "colab-persist" / "supervisor.json").read_text()).get("pid")
+
+
+def files_with(text, *folders):
+    files = (path for folder in folders for path in folder.rglob("*") if path.is_file())
+    return [path for path in files if text.encode() in path.read_bytes()]
+
+
+@pytest.mark.slow
+def test_a_night_needs_no_consent_and_its_morning_no_runtime(
+    bucket_cloud, bucket, events, tmp_path
+):
+    site, secret = bucket_cloud, bucket.keys.secret
+    manager = site.manager(store=bucket.location)
+    manager.run_cell("step = 7; open('model.txt', 'w').write('weights')", listener=events)
+    assert "consent" not in repr(events).lower()
+
+    first = supervisor(site)
+    os.kill(first, signal.SIGKILL)
+    until(lambda: supervisor(site) != first)
+    with pytest.MonkeyPatch.context() as keyless:  # So only the supervisor's memory has them.
+        keyless.delenv("AWS_SECRET_ACCESS_KEY")
+        (saved,) = site.manager(store=bucket.location).save()
+    assert saved.durability == "bucket_verified"
+    seen = printed(manager, LOOK_FOR_KEYS)
+    assert "} False" in seen
+    assert secret[:16] not in seen
+    assert "[secret]" not in seen
+    assert files_with(secret, site.content(), site.home) == []
+
+    site.reclaim()
+    morning = site.manager(store=bucket.location)
+    assert saved.snapshot in [found.snapshot for found in morning.checkpoints().checkpoints]
+    morning.get("model.txt", tmp_path / "model.txt")
+    assert (tmp_path / "model.txt").read_text() == "weights"
+    assert [found.name for found in morning.projects().projects] == ["default"]
+    assert site.machines() == []
+    assert printed(morning, "print(step)") == "7\n"
+
+
+@pytest.mark.slow
+def test_a_runtime_that_cannot_install_the_client_runs_nothing(cloud, bucket, tmp_path):
+    with pytest.raises(StoreError, match=r"could not install obstore.*No matching distribution"):
+        cloud.manager(store=bucket.location).run_cell(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    assert not (tmp_path / "ran").exists()
+    assert cloud.machines() == []
