@@ -89,11 +89,18 @@ class Workspace:
             draft = Draft(self._scan(self.options)[FILES], self._cache.load().views[FILES])
         return draft.unsaved(SecretSearch(self.options.secrets))
 
-    def written_since(self, moment: float) -> list[str]:
-        """The files that saves take in, and that have changed since this Unix time."""
+    def written_since(self, moment: float, or_touched: bool = False) -> list[str]:
+        """The files that saves take in, and whose contents were written since this Unix time.
+
+        `or_touched` adds those that were only moved, linked, or given another mode or date.
+        """
         with local_errors(f"read {self.root}"):
             stamps = self._scan(self.options)[FILES].files
-        return sorted(path for path, stamp in stamps.items() if stamp[3] / 1e9 > moment)
+        return sorted(
+            path
+            for path, (_, _, written, touched, *_) in stamps.items()
+            if (touched if or_touched else min(written, touched)) / 1e9 > moment
+        )
 
     def save(
         self,

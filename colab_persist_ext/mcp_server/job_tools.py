@@ -42,6 +42,7 @@ _TRY_AGAIN = (
     "The runtime is still up. Mend the script and call run_script again, or call safe_stop."
 )
 _RENT_AGAIN = "The runtime was released. Next time, grace_seconds=600 keeps it for another try."
+_NEW_ID = "A new try needs a new request_id."
 
 
 class _Unnamed(str):
@@ -128,7 +129,8 @@ class JobTools(Toolbox):
         state = _state(job, seen, page.end)
         if job.status in ("failed", "timed_out") and stop_after:
             is_up = job.runtime_cleanup == "pending"
-            state.setdefault("next_step", _TRY_AGAIN if is_up else _RENT_AGAIN)
+            step = _TRY_AGAIN if is_up else _RENT_AGAIN
+            state.setdefault("next_step", f"{step} {_NEW_ID}" if request_id else step)
         tail = readable(page.text)[-_SCRIPT_TAIL_CHARACTERS:]
         return ScriptRun(log_tail=tail, next_cursor=page.end, **state)
 
@@ -194,7 +196,11 @@ class JobTools(Toolbox):
             call,
             ("compute", code, accelerator, timeout_seconds, request_id),
             lambda op: self.manager.start_compute(
-                code, accelerator, timeout=timeout_seconds, request_id=request_id
+                code,
+                accelerator,
+                timeout=timeout_seconds,
+                request_id=request_id,
+                listener=op.listen,
             ),
             once=True,
         )
@@ -314,6 +320,8 @@ def _state(job: Job, seen: OperationState[Any], cursor: int = 0) -> dict[str, An
             "Its runtime may still bill, and no other starts until it is seen to be gone. Retry "
             "with colab_compute_cancel, and tell the person."
         )
+    elif seen.operation.replay and job.status != "completed":
+        state["next_step"] = seen.operation.replay
     return state
 
 

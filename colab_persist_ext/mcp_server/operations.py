@@ -45,6 +45,7 @@ class Operation(Generic[T]):
         self.activity = "Working"
         self.consent_url: str | None = None
         self.job_id: str | None = None
+        self.replay: str | None = None  # What was said, if an earlier job stands for this one.
         # A daemon, since the ledger lets the next server finish whatever this one leaves open.
         threading.Thread(target=self._run, args=(work,), daemon=True).start()
 
@@ -61,6 +62,7 @@ class Operation(Generic[T]):
             case Receipt(text=text, details=details):
                 self.notes.append(for_agents(Advice(text, *details)))
             case Notice(text=text):
+                self.replay = text if event.kind == "replay" else self.replay
                 self.notes.append(for_agents(text))
 
     def _run(self, work: Callable[["Operation[T]"], T]) -> None:

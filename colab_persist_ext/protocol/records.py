@@ -42,6 +42,7 @@ class SelfRelease(StrEnum):
     IDLE = "idle"
     AT_LIMIT = "time or unit limit"
     JOB_DONE = "job finished"
+    CLIENT_LEFT = "notebook closed"
 
     @classmethod
     def recorded_in(cls, checkpoint: Checkpoint) -> "SelfRelease | None":
@@ -233,6 +234,7 @@ class TrialPlan:
     parameters: dict[str, str]
     arguments: tuple[str, ...] = ()
     codes: tuple[str, ...] | None = None
+    may_fail: tuple[int, ...] = ()  # The indexes in `codes` of cells tagged `raises-exception`.
 
 
 @dataclass(frozen=True)
@@ -351,6 +353,8 @@ class Variables:
     )  # Why each part is missing, by its path.
     salvaged: tuple[str, ...] = ()  # Lost variables and parts whose tensors and arrays are kept.
     caveats: dict[str, str] = field(default_factory=dict)  # How a value may differ, by its path.
+    kept: tuple[str, ...] = ()  # What a rollback left as it was, since no checkpoint holds it.
+    overwritten: tuple[str, ...] = ()  # What a rollback replaced although no checkpoint holds it.
 
 
 @dataclass(frozen=True)

@@ -209,7 +209,11 @@ def test_work_is_saved_released_and_restored(running, site, root):
     job = running.finish("run_script", script_path="cycle/main.py", **call)
     assert (job["status"], job["exit_code"], job["log_tail"]) == ("failed", 3, "['-x']\n")
     assert (job["checkpoint"]["durability"], job["runtime_cleanup"]) == (durable(site), "verified")
-    assert running.run_script(script_path="cycle/main.py", **call)["job_id"] == job["job_id"]
+    assert job["next_step"].endswith("A new try needs a new request_id.")
+    (root / "cycle" / "main.py").write_text("print('mended')")
+    replayed = running.run_script(script_path="cycle/main.py", **call)
+    assert replayed["job_id"] == job["job_id"]
+    assert replayed["next_step"].startswith("This is a replay: request_id 'r' started job")
     assert site.machines() == []
 
     listed = running.list_checkpoints(project="cycle")
@@ -240,7 +244,8 @@ def test_an_ephemeral_job_has_a_runtime_of_its_own(agent, site):
     code = "import os; print(os.path.exists('../../drive/MyDrive'), 6 * 7)"
     job = agent.colab_compute_start(code=code, request_id="first")
     assert (job["status"], job["runtime_cleanup"]) == ("queued", "pending")
-    assert agent.colab_compute_start(code=code, request_id="first")["job_id"] == job["job_id"]
+    replayed = agent.colab_compute_start(code=code, request_id="first")
+    assert (replayed["job_id"], "a replay" in replayed["notes"][0]) == (job["job_id"], True)
     assert job["job_id"] in agent.refusal("colab_compute_start", code="pass")
 
     ended = agent.finish("colab_compute_job", job_id=job["job_id"], wait_seconds=45)

@@ -118,6 +118,7 @@ class WorkCalls(Wiring):
         self, *, project: str | None = None, runtime: str = "default", listener: Listener = ignore
     ) -> tuple[SetupCell, ...]:
         """A project's setup cells, in the order in which they run. It needs a running runtime."""
+        self._for_work(listener).reading.require_project(runtime, self._project(project), listener)
         return self._edit_setup(self._target(runtime, project), None, False, listener)
 
     def complete(
@@ -149,6 +150,7 @@ class WorkCalls(Wiring):
     ) -> tuple[VariableInfo, ...]:
         """The first 500 variables of a project on a running runtime. No code of theirs is run."""
         parts, name = self._for_rescue(listener), self._project(project)
+        parts.reading.require_project(runtime, name, listener)
 
         def look(running: Runtime) -> tuple[VariableInfo, ...]:
             running.prepared.pop(name, None)  # Its kernel may have died.
@@ -353,10 +355,11 @@ class WorkCalls(Wiring):
         *,
         timeout: float = 120,
         request_id: str | None = None,
+        listener: Listener = ignore,
     ) -> Job:
         """Queue code for a runtime of its own, which saves nothing and is then released."""
-        parts = self._for_work(ignore)
-        row = parts.compute.start(code, as_hardware(hardware), timeout, request_id)
+        parts = self._for_work(listener)
+        row = parts.compute.start(code, as_hardware(hardware), timeout, request_id, listener)
         return job_logs.describe(parts.ledger, row)
 
     def jobs(self, *, cells: bool = False, listener: Listener = ignore) -> tuple[Job, ...]:

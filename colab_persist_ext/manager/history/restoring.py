@@ -66,6 +66,7 @@ class Restoring:
             direct := self._stores.direct(self._reading.store_of(target.runtime, project))
         ):
             Repository(direct, project).find(snapshot)
+        self._reading.require_project(target.runtime, project, listener)
 
         def restore(runtime: Runtime) -> Preparation:
             self._workspaces.claim(runtime, project)

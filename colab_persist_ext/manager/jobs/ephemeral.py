@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 
 from colab_persist_ext.base.logs import logged
 from colab_persist_ext.errors import ColabPersistError, InvalidRequestError, RuntimeBusyError
-from colab_persist_ext.events import ignore
+from colab_persist_ext.events import Listener, ignore
 from colab_persist_ext.manager.jobs.following import JobFollower
-from colab_persist_ext.manager.jobs.starting import JobStarts, Script
+from colab_persist_ext.manager.jobs.starting import JobStarts, Script, replay_notice
 from colab_persist_ext.manager.ledger import job_logs
 from colab_persist_ext.manager.ledger.database import Ledger
 from colab_persist_ext.manager.ledger.rows import JobRow
@@ -32,7 +32,12 @@ class Compute:
     _jobs: JobFollower
 
     def start(
-        self, code: str, hardware: Hardware, timeout: float, request_id: str | None
+        self,
+        code: str,
+        hardware: Hardware,
+        timeout: float,
+        request_id: str | None,
+        listener: Listener,
     ) -> JobRow:
         """Returns at once. A thread sees the job through, and any later look does if it cannot."""
         _check(code, timeout)
@@ -43,6 +48,7 @@ class Compute:
             if not row.owner.is_alive():
                 self._jobs.refresh(row)
         if earlier := self._starts.repeated(request_id):
+            listener(replay_notice(earlier))
             return earlier
         self._machines.check(hardware)
         if self._machines.unverified():

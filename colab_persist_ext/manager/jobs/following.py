@@ -5,7 +5,7 @@ import time
 from dataclasses import dataclass
 from typing import Any
 
-from colab_persist_ext.advice import remedy
+from colab_persist_ext.advice import Advice, remedy
 from colab_persist_ext.base.backoff import Backoff
 from colab_persist_ext.base.logs import logged
 from colab_persist_ext.base.waits import wait_until
@@ -22,7 +22,7 @@ from colab_persist_ext.manager.jobs.endings import Endings
 from colab_persist_ext.manager.ledger import job_logs
 from colab_persist_ext.manager.ledger.database import Ledger
 from colab_persist_ext.manager.ledger.job_states import JobChange, JobState
-from colab_persist_ext.manager.ledger.rows import Allocation, JobRow, detailed
+from colab_persist_ext.manager.ledger.rows import Allocation, JobRow
 from colab_persist_ext.manager.ledger.states import LIVE, State
 from colab_persist_ext.manager.lifecycle.machines import Machines
 from colab_persist_ext.manager.lifecycle.runtimes import Runtimes
@@ -91,7 +91,7 @@ class JobFollower:
             time.sleep(pause)
         if "not_saved" in row.troubles and not row.stop_after and self._active_allocation(row):
             with logged(ColabPersistError):  # Its save may have lacked only a client's new token.
-                self._stopping.save(row.runtime, f"job {row.id} {row.status}", listener)
+                self._stopping.save(row.runtime, "after a job", listener)
         return self._close(row, listener)
 
     def cancel(self, id: str, listener: Listener) -> JobRow | None:
@@ -245,10 +245,9 @@ class JobFollower:
                 self._stopping.stop(row.runtime, True, listener)
             elif allocation := self._active_allocation(row):
                 spared = self._stopping.stop_implicitly(allocation, listener, row).spared
-                row = self._ledger.reread(row)  # The stop's save may have made up for the job's.
-                outcome = detailed(row.detail, *row.remedies, spared)
+                outcome["why_still_up"] = spared or ""
         except ColabPersistError as error:
             listener(Notice(str(error), warning=True))
-            outcome = detailed(row.detail, "Its runtime was not stopped.", error)
+            outcome["why_still_up"] = Advice("Its runtime was not stopped.", error)
             outcome["troubles"] = (*row.troubles, "not_stopped")
         self._ledger.change(row, JobChange.CLOSE_RUNTIME, **outcome)

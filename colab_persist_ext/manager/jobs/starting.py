@@ -9,7 +9,15 @@ from pathlib import Path
 from colab_persist_ext.advice import remedy
 from colab_persist_ext.base import logs
 from colab_persist_ext.errors import InvalidRequestError, RuntimeLostError, RuntimeUnreachableError
-from colab_persist_ext.events import Listener, format_count, ignore, warning
+from colab_persist_ext.events import (
+    Listener,
+    Notice,
+    format_age,
+    format_count,
+    ignore,
+    notice,
+    warning,
+)
 from colab_persist_ext.manager.arguments import check_positive, is_notebook
 from colab_persist_ext.manager.connection.runtime import Runtime
 from colab_persist_ext.manager.jobs.endings import Endings
@@ -70,6 +78,15 @@ def task_in(order: Order, listener: Listener) -> Script | NotebookJob:
     return task
 
 
+def replay_notice(earlier: JobRow) -> Notice:
+    return notice(
+        "replay",
+        f"This is a replay: request_id {earlier.request_id!r} started job {earlier.id} "
+        f"{format_age(earlier.created_at)}, so nothing was run now.",
+        "To run it again, give a new request_id.",
+    )
+
+
 @dataclass
 class JobStarts:
     _ledger: Ledger
@@ -85,9 +102,14 @@ class JobStarts:
         """A repeated `request_id` gets the earlier job, unless that is the one that was `lost`."""
         ledger = self._ledger
         with ledger.transaction():
-            if (earlier := self.repeated(request_id)) and earlier.id != lost:
-                return earlier
-            row = ledger.add(self.describe(task, work, request_id))
+            earlier = self.repeated(request_id)
+            is_new = earlier is None or earlier.id == lost
+            row = earlier if earlier and not is_new else self.describe(task, work, request_id)
+            if is_new:
+                ledger.add(row)
+        if not is_new:
+            listener(replay_notice(row))
+            return row
         work.recipe.write(ledger, row.id)
         return self.submit(row, task, work, listener)
 

@@ -93,6 +93,9 @@ def cleanup(ledger: Ledger, row: JobRow) -> Cleanup:
 
 def describe(ledger: Ledger, row: JobRow) -> Job:
     log, has_ended = log_file(ledger, row.id), not row.is_active
+    runtime_cleanup, troubles, why_still_up = cleanup(ledger, row), row.troubles, row.why_still_up
+    if runtime_cleanup == "verified":
+        troubles, why_still_up = tuple(each for each in troubles if each != "not_stopped"), ""
     return Job(
         id=row.id,
         runtime=row.runtime,
@@ -100,12 +103,12 @@ def describe(ledger: Ledger, row: JobRow) -> Job:
         label=row.label,
         status=row.status,
         exit_code=row.exit_code,
-        detail=Advice(row.detail, *row.remedies),
+        detail=Advice(row.detail, *row.remedies, why_still_up),
         log_tail=page(log).text,
         log_path=str(log),
         checkpoint=row.checkpoint,
-        runtime_cleanup=cleanup(ledger, row),
-        troubles=(*row.troubles, "not_fetched") if row.owes_files and has_ended else row.troubles,
+        runtime_cleanup=runtime_cleanup,
+        troubles=(*troubles, "not_fetched") if row.owes_files and has_ended else troubles,
         arguments=row.arguments,
         seconds=time.time() - row.created_at if row.status == "running" else row.seconds,
         files=row.files,

@@ -106,6 +106,7 @@ class JobRow:
     was_run_again: bool = False  # By a retry or a resume, which then has a row of its own.
     resumes: str = ""  # The id of the try before, if this is a retry or a resume.
     files: tuple[str, ...] = ()
+    why_still_up: str = ""  # Why its runtime was not stopped. It is told only while that is so.
 
     @property
     def state(self) -> JobState:

@@ -166,10 +166,7 @@ class Workspaces:
             if cause:
                 listener(notice("resuming", cause, "There is no checkpoint to restore."))
             if fresh.is_new and project != "default":
-                near = get_close_matches(
-                    project, self._ledger.known_projects() - {project}, 1, 0.75
-                )
-                hint = near and f"Did you mean {near[0]!r}?"
+                hint = similar_project(self._ledger, project)
                 listener(notice("new_project", f"Project {project!r} is new, and empty.", hint))
             for text in fresh.warnings:
                 listener(Notice(text, warning=True))
@@ -255,6 +252,12 @@ class Workspaces:
         known = {mark.id: mark for mark in variables.newer_cells}
         known |= {id: mark for id, mark in own.items() if id in known or mark.began_at > since}
         return replace(fresh, variables=replace(variables, newer_cells=tuple(known.values())))
+
+
+def similar_project(ledger: Ledger, project: str) -> str:
+    """A question that names the project which a mistyped name was meant for, if there is one."""
+    near = get_close_matches(project, ledger.known_projects() - {project}, 1, 0.75)
+    return f"Did you mean {near[0]!r}?" if near else ""
 
 
 def _fate_of(lost: Allocation, restored: Checkpoint | None) -> str:

@@ -130,10 +130,12 @@ def find(source: FileSource, wanted: str) -> tuple[str, FileTree]:
         root = glob_root(wanted)
         tree = matching(source.scan(root), wanted[len(root) :].lstrip("/"))
     if wanted and not (tree.entries or tree.left_out):
-        raise TransferError(
-            f"Project {source.project!r} has no {wanted!r}. Check the project's name,",
-            remedy("or list its files with {}.", "files", project=source.project),
-        )
+        holder, where = f"Project {source.project!r}", {"project": source.project}
+        if saved := source.checkpoint:
+            holder = f"Checkpoint {saved.snapshot} of {source.project!r}"
+            where["at"] = saved.snapshot
+        step = remedy("{} lists its files.", "files", **where)
+        raise TransferError(f"{holder} has no {wanted!r}.", step)
     return root, tree
 
 

@@ -22,8 +22,8 @@ from colab_persist_ext.manager.connection.runtime import Runtime
 from colab_persist_ext.manager.connection.stores import Stores
 from colab_persist_ext.manager.ledger.database import Ledger
 from colab_persist_ext.manager.ledger.states import LIVE
-from colab_persist_ext.manager.lifecycle.runtimes import Runtimes, Target, not_running
-from colab_persist_ext.manager.lifecycle.workspaces import Workspaces
+from colab_persist_ext.manager.lifecycle.runtimes import Runtimes, Target
+from colab_persist_ext.manager.lifecycle.workspaces import Workspaces, similar_project
 from colab_persist_ext.manager.settings import Settings
 from colab_persist_ext.manager.transfers.transfer import FileTransfer
 from colab_persist_ext.protocol import calls
@@ -32,6 +32,10 @@ from colab_persist_ext.protocol.records import PENDING, FileTree, Slice
 from colab_persist_ext.providers.hardware import CPU, Hardware
 
 T = TypeVar("T")
+
+
+class UnknownProjectError(NoRuntimeError):
+    """No runtime has the project, and neither has the store."""
 
 
 class FileSource(Protocol):
@@ -70,13 +74,33 @@ class Reading:
 
         def stored(store: Store) -> T:
             if at is None and not Repository(store, project).inventory().manifests:
-                raise not_running(name)
+                raise self._unknown(project)
             return work(StoredFiles(Repository(store, project), at or "latest"))
 
         if at is None and self._ledger.running(name):
             with logged(RuntimeLostError):
+                self.require_project(name, project, listener)
                 return self._runtimes.with_runtime(Target(name, project), live, listener)
         return self.store(self.store_of(name, project), project, "read its files", stored, listener)
+
+    def require_project(self, name: str, project: str, listener: Listener) -> None:
+        """Call before a look at a running runtime, which would create a project that it lacks."""
+
+        def is_stored(store: Store) -> bool:
+            return bool(Repository(store, project).inventory().manifests)
+
+        running, live = self._ledger.running(name), self._ledger.allocations(LIVE)
+        is_known = project == self._settings.project or any(project in a.projects for a in live)
+        if is_known or not (running and running.store):
+            return
+        if not self.store(running.store, project, "look for the project", is_stored, listener):
+            raise self._unknown(project)
+
+    def _unknown(self, project: str) -> UnknownProjectError:
+        return UnknownProjectError(
+            f"Project {project!r} has no files: no runtime has it, and it has no checkpoint.",
+            similar_project(self._ledger, project) or remedy("{} lists your projects.", "projects"),
+        )
 
     def store(
         self,

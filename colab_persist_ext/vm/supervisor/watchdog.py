@@ -69,8 +69,8 @@ class Watchdog:
             self._release(SelfRelease.AT_LIMIT)
         elif idle >= policy.idle_seconds:
             self._release(SelfRelease.IDLE, since)
-        elif since is not None and self._stop_after.is_due():
-            self._release(SelfRelease.JOB_DONE, since)
+        elif since is not None and (cause := self._stop_after.due_cause()):
+            self._release(cause, since)
         elif since is not None and since != self._rested_since:
             self._rest_if_due(since)
 

@@ -1,7 +1,7 @@
 """Decides whether a runtime goes once work that was started with `--stop` has ended.
 
 A client that sees the work end asks `judge`, and says whether other clients are alive. With no
-client left, the watchdog asks `is_due`.
+client left, the watchdog asks `due_cause`.
 """
 
 import time
@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from colab_persist_ext.base.locks import Lock, Rank
 from colab_persist_ext.errors import RuntimeBusyError
 from colab_persist_ext.events import format_duration
-from colab_persist_ext.protocol.records import FOLLOWER_SECONDS, JobRequest
+from colab_persist_ext.protocol.records import FOLLOWER_SECONDS, JobRequest, SelfRelease
 from colab_persist_ext.stores.base import Storage
 from colab_persist_ext.vm.supervisor.gate import Gate
 
@@ -25,6 +25,7 @@ class StopRequest:
     ended_at: float | None = None
     is_refused: bool = False
     grace_until: float = 0  # After a failure, the runtime waits this long for another try.
+    cause: SelfRelease = SelfRelease.JOB_DONE
 
 
 class StopAfter:
@@ -51,9 +52,9 @@ class StopAfter:
 
     def leave(self, client: str) -> None:
         """A client that leaves for good counts as a job with `--stop` that has just ended."""
-        now = time.monotonic()
+        job, now = JobRequest(client, client, ""), time.monotonic()
         with self._lock:
-            self._requests[client] = StopRequest(JobRequest(client, client, ""), now, now, now)
+            self._requests[client] = StopRequest(job, now, now, now, cause=SelfRelease.CLIENT_LEFT)
 
     def judge(self, job: str | None, others_alive: bool) -> str | None:
         """Why the runtime stays up, if it does. `job` is `None` for a cell."""
@@ -66,9 +67,11 @@ class StopAfter:
                 return f"The job failed, so it waits {format_duration(left)} for another try."
             return objection
 
-    def is_due(self) -> bool:
+    def due_cause(self) -> SelfRelease | None:
         with self._lock:
-            return any(map(self._is_due, self._requests.values()))
+            return next(
+                (each.cause for each in self._requests.values() if self._is_due(each)), None
+            )
 
     def _is_due(self, request: StopRequest) -> bool:
         job, due = request.job, max(request.grace_until, request.followed_at + FOLLOWER_SECONDS)

@@ -233,9 +233,9 @@ class Project:
         self._collect()
         return self._configured().unsaved()
 
-    def written_since(self, moment: float) -> list[str]:
+    def written_since(self, moment: float, or_touched: bool = False) -> list[str]:
         self._collect()
-        return self.workspace.written_since(moment)
+        return self.workspace.written_since(moment, or_touched)
 
     def save(self, kind: Kind, message: str, listener: Listener, room: Headroom) -> ProjectSave:
         workspace = self._configured(low_priority=kind == "timed")

@@ -68,7 +68,7 @@ class Saver:
         message = f"job {record.id} {record.status}"
         with suppress(RuntimeBusyError), self._alone("save", owner=record.id):
             store_job(project.state, record)
-            return self._save_unasked(message)
+            return self._save_unasked({project.name: message})
         with project.lock:  # Other work still needs Drive, so there is no flush yet.
             store_job(project.state, record)
             if self._storage.keeps:
@@ -100,7 +100,7 @@ class Saver:
     def flush(self) -> None:
         """Make durable what a client has written to the store through us."""
         with self._gate.for_a_client(), self._alone("save"):
-            self._save_unasked("at rest")
+            self._save_unasked({})
 
     def rest(self, still_seconds: float) -> bool:
         """Save and flush, unless a workspace was written within `still_seconds`.
@@ -109,11 +109,12 @@ class Saver:
         """
         with self._alone("save"):
             projects, since = self._projects.opened(), time.time() - still_seconds
-            if self._storage.writes_back and any(p.written_since(since) for p in projects):
+            busy = (project.written_since(since, or_touched=True) for project in projects)
+            if self._storage.writes_back and any(busy):
                 for project in projects:
                     self._capture(project, ignore)  # The next timed save takes it along.
                 return False
-            self._save_unasked("at rest")
+            self._save_unasked({})
         return True
 
     def seal(self, listener: Listener, message: str) -> tuple[ProjectSave, ...]:
@@ -184,8 +185,13 @@ class Saver:
                 held.enter_context(project.lock.held_for(f"the runtime's {action}"))
             yield
 
-    def _save_unasked(self, message: str) -> None:
-        self._save_durably(lambda project: self.save_one(project, "final", message, ignore), ignore)
+    def _save_unasked(self, messages: Mapping[str, str]) -> None:
+        """`messages` label the checkpoints, by project."""
+
+        def save(project: Project) -> ProjectSave:
+            return self.save_one(project, "final", messages.get(project.name, "at rest"), ignore)
+
+        self._save_durably(save, ignore)
         for project in self._projects.opened():  # No client sees this save's receipt, so warn.
             last = project.last_variables or Variables()
             lost = {name: why for name, why in last.skipped.items() if name not in last.unloaded}
