@@ -2,7 +2,7 @@
 
 import re
 import stat
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from typing import Any, Literal
 
@@ -266,6 +266,9 @@ class TrialRecord:
     metrics: dict[str, float] = field(default_factory=dict)  # The numbers in its result.json.
     detail: str = ""
     job: str = ""  # The job that ran it.
+
+    def without_outputs(self) -> "TrialRecord":
+        return replace(self, folder="", detail="Its outputs have been deleted.")
 
 
 @dataclass(frozen=True)
