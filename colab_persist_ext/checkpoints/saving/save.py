@@ -108,7 +108,13 @@ class SaveRun:
             trees=pages,
         )
         self.meter.report()  # The last chance to cancel.
-        size, objects = uploader.commit(manifest)
+        try:
+            size, objects = uploader.commit(manifest)
+        except StoreError:
+            # The manifest may still arrive, after any number of listings. The next must outrank it.
+            last = self.cache.load()
+            self.cache.store(replace(last, ancestry=last.ancestry | {base.writer: sequence}))
+            raise
         self.cache.store(replace(Baseline.at(manifest, views), writer=base.writer))
         self.cache.forget_uploads()
         rewritten = min(size, _superseded_bytes(nearest, used))
@@ -184,6 +190,7 @@ class SaveRun:
         head, message = base.head.checkpoint, self.secrets.redact(self.message)
         return (
             not base.rolled_back
+            and base.ancestry.get(base.writer, 0) <= head.sequence  # No later one may yet arrive.
             and head.stale == stale
             and (self.kind != "manual" or (head.kind, head.message) == ("manual", message))
             and self.repository.holds(base.head, inventory)
