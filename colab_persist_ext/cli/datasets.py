@@ -50,7 +50,7 @@ def dataset_manifest(options: Namespace, manager: Manager, terminal: Terminal) -
     Flag("--name", help="default: the manifest's"),
 )
 def dataset_upload(options: Namespace, manager: Manager, terminal: Terminal) -> Answer:
-    """Upload a dataset's shards to Drive, for the drive-api store."""
+    """Upload a dataset's shards to your bucket, or for the drive-api store."""
     root = manager.upload_dataset(
         options.manifest, options.folder, options.name, listener=terminal.listen
     )

@@ -23,14 +23,24 @@ def projects(options: Namespace, manager: Manager, terminal: Terminal) -> Answer
 @command(
     "projects copy",
     Flag("source", metavar="A"),
-    Flag("name", metavar="B"),
+    Flag("name", metavar="B", nargs="?", help="default: A, in the other store"),
     Flag("--at", metavar="ID", default="latest", help="default: the newest"),
+    Flag("--from", dest="from_store", metavar="STORE", help="A's store, if not the usual one"),
+    Flag("--to", dest="to_store", metavar="STORE", help="B's store, if not the usual one"),
 )
 def projects_copy(options: Namespace, manager: Manager, terminal: Terminal) -> Answer:
     """Start project B from a checkpoint of project A, with its variables."""
-    return Answer(
-        manager.copy_project(options.source, options.name, at=options.at, listener=terminal.report)
+    if not (options.name or options.from_store or options.to_store):
+        raise InvalidRequestError("Give the copy a name, or another store with --to or --from.")
+    made = manager.copy_project(
+        options.source,
+        options.name or options.source,
+        at=options.at,
+        from_store=options.from_store,
+        to_store=options.to_store,
+        listener=terminal.report,
     )
+    return Answer(made)
 
 
 @command("projects remove", Flag("name", metavar="A"), switch("--yes", "do not ask"))

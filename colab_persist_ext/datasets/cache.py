@@ -29,6 +29,7 @@ from colab_persist_ext.datasets.planning import (
 )
 from colab_persist_ext.datasets.prefetch import Prefetcher
 from colab_persist_ext.datasets.sources import (
+    BUCKET_PREFIX,
     DRIVE_API_PREFIX,
     FolderSource,
     ShardSource,
@@ -196,18 +197,18 @@ def _open_roots(
         # Imported here so that only those who use the API pay for importing requests.
         from colab_persist_ext.datasets.drive import DriveSource
 
-        name = check_label("name", dataset.removeprefix(DRIVE_API_PREFIX) or manifest.name)
-        access_file = os.environ.get("COLAB_DRIVE_ACCESS")
-        if not access_file:
-            raise InvalidRequestError(
-                f"The dataset root {dataset} needs COLAB_DRIVE_ACCESS, which is not set. "
-                "Run this on a runtime whose store is drive-api."
-            )
-        return DriveSource(name, Path(access_file)), cache
+        return DriveSource(*_uploaded(manifest, dataset, "COLAB_DRIVE_ACCESS")), cache
+    if dataset.startswith(BUCKET_PREFIX):
+        from colab_persist_ext.datasets.bucket import BucketSource
+
+        return BucketSource(*_uploaded(manifest, dataset, "COLAB_SHARD_SERVER")), cache
     if "://" in dataset:
         raise InvalidRequestError(
             f"The dataset root {dataset} is an address.",
-            remedy("Give a folder, or drive-api:NAME for shards sent with {}.", "upload_dataset"),
+            remedy(
+                "Give a folder, or the drive-api:NAME or bucket:NAME that {} gave.",
+                "upload_dataset",
+            ),
         )
     source = _folder(dataset)
     if cache.is_relative_to(source) or source.is_relative_to(cache):
@@ -216,6 +217,18 @@ def _open_roots(
             "Give a cache_root outside the dataset root."
         )
     return FolderSource(source), cache
+
+
+def _uploaded(manifest: Manifest, root: str, variable: str) -> tuple[str, Path]:
+    """The name of a dataset in the store, and the file that says how to reach it."""
+    store, _, name = root.partition(":")
+    name = check_label("name", name or manifest.name)
+    if not (file := os.environ.get(variable)):
+        raise InvalidRequestError(
+            f"The dataset root {root} needs {variable}, which is not set. "
+            f"Run this on a runtime with the {store} store."
+        )
+    return name, Path(file)
 
 
 def _given(parameter: str, value: Root | None, variable: str) -> str:

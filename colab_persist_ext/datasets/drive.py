@@ -4,7 +4,7 @@ Each is named by its hash, so a new version of a dataset never replaces a shard 
 """
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from functools import cache, partial
 from pathlib import Path
 
@@ -13,15 +13,13 @@ from colab_persist_ext.checkpoints.backends.drive_api import AccessLapsedError, 
 from colab_persist_ext.checkpoints.backends.drive_api.client import Client
 from colab_persist_ext.checkpoints.backends.drive_api.failures import TransientError
 from colab_persist_ext.checkpoints.backends.drive_api.folder import File, Folder
-from colab_persist_ext.datasets.batch import Advance, run_batch
-from colab_persist_ext.datasets.hashing import hash_shard
+from colab_persist_ext.datasets.batch import Advance
 from colab_persist_ext.datasets.manifest import Shard
 from colab_persist_ext.datasets.sources import SourceAwayError, mismatch
 from colab_persist_ext.errors import DatasetError, StoreError
-from colab_persist_ext.events import Listener, Progress, Receipt, format_bytes, format_count
+from colab_persist_ext.events import format_bytes
 
 _RANGE_BYTES = 32 * 1024**2
-_THREADS = 4
 
 
 class DriveSource:
@@ -55,41 +53,31 @@ def _reading_folder(name: str, access_file: Path, process: int) -> Folder:
     return Folder(Client(partial(DriveAccess.read, access_file)), ("datasets", name))
 
 
-def send_missing(
-    shards: list[Shard],
-    root: Path,
-    name: str,
-    access: Callable[[], DriveAccess],
-    listener: Listener,
-) -> None:
-    client = Client(access)
-    folder = Folder(client, ("datasets", name))
-    by_hash = {shard.sha256: shard for shard in shards}
-    there = {f.name for f in folder.files() if f.name in by_hash and _matches(f, by_hash[f.name])}
-    missing = [shard for sha256, shard in by_hash.items() if sha256 not in there]
-    total = sum(shard.size for shard in missing)
-    if (free := client.free_space()) is not None and total > free:
-        raise StoreError(
-            f"The shards need {format_bytes(total)}, and Drive has {format_bytes(free)} free. "
-            "Free some space there (empty the bin too), then try again."
-        )
+class DriveShelf:
+    place = "on Drive"
 
-    def verify(shard: Shard, advance: Advance) -> None:
-        if hash_shard(root, shard.path, advance) != shard:
-            raise mismatch(shard, f"the file in {root} has another size or hash")
+    def __init__(self, name: str, access: Callable[[], DriveAccess]) -> None:
+        self._client = Client(access)
+        self._folder = Folder(self._client, ("datasets", name))
 
-    def send(shard: Shard, advance: Advance) -> None:
+    def holds(self, shards: Collection[Shard]) -> set[str]:
+        by_hash = {shard.sha256: shard for shard in shards}
+        files = self._folder.files()
+        return {f.name for f in files if f.name in by_hash and _matches(f, by_hash[f.name])}
+
+    def require_room(self, size: int) -> None:
+        if (free := self._client.free_space()) is not None and size > free:
+            raise StoreError(
+                f"The shards need {format_bytes(size)}, and Drive has {format_bytes(free)} free. "
+                "Free some space there (empty the bin too), then try again."
+            )
+
+    def add(self, shard: Shard, root: Path, advance: Advance) -> None:
         with (root / shard.path).open("rb") as source:
-            file = folder.add(shard.sha256, source, advance)
+            file = self._folder.add(shard.sha256, source, advance)
         if not _matches(file, shard):
-            folder.delete(file)
+            self._folder.delete(file)
             raise mismatch(shard, "it changed during the upload")
-
-    counts = (0, len(missing), 0, total)
-    run_batch(verify, missing, Progress("verify", f"Checking {name}", *counts), listener, _THREADS)
-    run_batch(send, missing, Progress("transfer", f"Uploading {name}", *counts), listener, _THREADS)
-    sent = f"Uploaded {format_count(len(missing), 'shard')} ({format_bytes(total)})"
-    listener(Receipt("transfer", f"{sent}; {len(there):,} already on Drive"))
 
 
 def _matches(file: File, shard: Shard) -> bool:

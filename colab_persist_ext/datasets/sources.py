@@ -15,7 +15,7 @@ from colab_persist_ext.datasets.manifest import Shard
 from colab_persist_ext.errors import DatasetError
 from colab_persist_ext.events import format_duration
 
-DRIVE_API_PREFIX = "drive-api:"
+DRIVE_API_PREFIX, BUCKET_PREFIX = "drive-api:", "bucket:"
 _BLOCK_BYTES = 4 * 1024**2
 _POLL_SECONDS = 0.1
 _MAX_POLL_SECONDS = 2.0

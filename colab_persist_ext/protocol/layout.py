@@ -22,6 +22,7 @@ class Layout:
         self.setup = self.home / "setup.json"
         self.address = self.home / "supervisor.json"
         self.drive_access = self.home / "drive-access.json"
+        self.shard_server = self.home / "shard-server.json"
         self.journals = self.home / "journals"
         self.jobs = self.home / "jobs"
         self.libraries = self.home / "libraries"

@@ -86,7 +86,8 @@ def test_an_interrupted_copy_or_removal_harms_nothing_and_can_be_repeated(tmp_pa
 
     def copy(store):
         one = partial(whole_projects.copy_object, store)
-        return whole_projects.copy_project(Repository(store, "a"), "latest", "b", one, ignore)
+        source, target = Repository(store, "a"), Repository(store, "b")
+        return whole_projects.copy_project(source, "latest", target, one, ignore)
 
     with pytest.raises(StoreError):
         copy(Failing(store.root, changes))

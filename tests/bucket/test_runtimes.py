@@ -64,3 +64,22 @@ def test_a_runtime_that_cannot_install_the_client_runs_nothing(cloud, bucket, tm
         cloud.manager(store=bucket.location).run_cell(f"open({str(tmp_path / 'ran')!r}, 'w')")
     assert not (tmp_path / "ran").exists()
     assert cloud.machines() == []
+
+
+@pytest.mark.slow
+def test_a_script_reads_a_dataset_with_no_keys(local, bucket, command, tmp_path):
+    (tmp_path / "data").mkdir()
+    (tmp_path / "data" / "part").write_text("samples")
+    (tmp_path / "train.py").write_text(
+        "import os\nfrom colab_persist_ext.datasets import ShardCache\n"
+        "print([path.read_text() for _, path in ShardCache('data.json', reserve_bytes=0)])\n"
+        "print([name for name in os.environ if name.startswith('AWS')])\n"
+    )
+    assert command(local, "dataset-manifest data").code == 0
+    sent = command(local, "dataset-upload data.json data", store=bucket.location)
+    assert 'dataset_root="bucket:data"' in sent.out
+    assert local.machines() == []
+    manager = local.manager(store=bucket.location)
+    manager.start()
+    manager.put(tmp_path / "data.json")
+    assert manager.run_script(tmp_path / "train.py", follow=True).log_tail == "['samples']\n[]\n"

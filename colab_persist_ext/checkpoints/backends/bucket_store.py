@@ -17,7 +17,7 @@ from colab_persist_ext.base import logs
 from colab_persist_ext.base.addresses import is_loopback
 from colab_persist_ext.base.backoff import Backoff
 from colab_persist_ext.checkpoints.backends.bucket_address import BucketKeys, split_location
-from colab_persist_ext.checkpoints.backends.store import MissingObjectError
+from colab_persist_ext.checkpoints.backends.store import MissingObjectError, StoreAwayError
 from colab_persist_ext.errors import StoreError
 
 T = TypeVar("T")
@@ -28,7 +28,7 @@ _QUIET_SECONDS = 60  # How long a server may say nothing.
 _UPLOAD_SECONDS = 600  # The same while a large body goes up, as that counts as silence.
 _LARGE_BYTES = 1 << 20
 # Packs stay below this. An upload in parts that a reclaim cuts off would take room unseen.
-_SINGLE_UPLOAD_BYTES = 128 << 20
+_SINGLE_UPLOAD_BYTES = 96 << 20
 _PART_BYTES = 32 << 20
 _LAST_BYTE = 1 << 62
 
@@ -48,10 +48,6 @@ _PASSING = (
 )
 
 
-class BucketAwayError(StoreError):
-    """Another try may work."""
-
-
 class _PastTheEndError(StoreError):
     """A range begins after an object's last byte."""
 
@@ -69,7 +65,7 @@ class BucketStore:
         self._keys, self._backoff = keys, backoff or _PATIENT
 
     def check(self) -> None:
-        """Prove that the keys may list, write, read and delete. It gives up within seconds."""
+        """Prove that the keys may list, write, read and delete. It soon stops trying."""
         brief = BucketStore(self.location, self._keys, _BRIEF)
         key = f".check-{os.urandom(8).hex()}"
         brief.list(key)
@@ -113,7 +109,7 @@ class BucketStore:
             with suppress(FileNotFoundError):
                 if self._client.head(key)["size"] == size:
                     return
-            raise BucketAwayError(f"{self.location} took {key}, but does not have it. Try again.")
+            raise StoreAwayError(f"{self.location} took {key}, but does not have it. Try again.")
 
         self._ask("write to", put)
 
@@ -138,7 +134,7 @@ class BucketStore:
                 failure = self._explain(error, verb, key)
             raise failure  # Out here it has no link to obstore's error, which can quote the keys.
 
-        return self._backoff.retry(attempt, BucketAwayError, "the bucket")
+        return self._backoff.retry(attempt, StoreAwayError, "the bucket")
 
     def _explain(self, error: Exception, verb: str, key: str) -> StoreError:
         keys = self._keys()
@@ -152,7 +148,7 @@ class BucketStore:
         if status == 507 or _FULL.search(code):
             return StoreError(answer, "The bucket is full. Free some room, or raise its limit.")
         if status in (408, 429) or status >= 500 or code in _PASSING:
-            return BucketAwayError(answer, "Try again later.")
+            return StoreAwayError(answer, "Try again later.")
         if status == 404 and key and code != "NoSuchBucket":
             return MissingObjectError(f"{key} is not in the store at {self.location}.")
         if status == 404:
@@ -167,9 +163,7 @@ class BucketStore:
             )
         if status:
             return StoreError(answer, "Check that the endpoint is that of an S3 service.")
-        return BucketAwayError(
-            cannot, f"no answer from {host}. Check the endpoint and the network."
-        )
+        return StoreAwayError(cannot, f"no answer from {host}. Check the endpoint and the network.")
 
 
 @lru_cache(maxsize=8)  # So that connections are used again.

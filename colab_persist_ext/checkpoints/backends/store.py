@@ -9,6 +9,10 @@ class MissingObjectError(StoreError):
     """The store answered, and holds no object with that key."""
 
 
+class StoreAwayError(StoreError):
+    """The store gave no answer, or asked for patience. Another try may work."""
+
+
 class Store(Protocol):
     """Immutable objects under keys such as `project/packs/3/3fa9….pack`.
 

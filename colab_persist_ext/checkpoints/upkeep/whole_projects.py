@@ -15,19 +15,19 @@ from colab_persist_ext.errors import CheckpointError, InvalidRequestError
 from colab_persist_ext.events import Listener, Progress
 
 
-def copy_object(store: Store, source: str, target: str) -> None:
-    store.write(target, io.BytesIO(store.read(source)))
+def copy_object(store: Store, source: str, target: str, into: Store | None = None) -> None:
+    (into or store).write(target, io.BytesIO(store.read(source)))
 
 
 def copy_project(
     source: Repository,
     snapshot: str,
-    name: str,
+    target: Repository,
     copy: Callable[[str, str], None],
     listener: Listener,
 ) -> Checkpoint:
-    """Start project `name` from a checkpoint. A retry keeps the packs that were already copied."""
-    store, target = source.store, Repository(source.store, name)
+    """Start `target` from a checkpoint. A retry keeps the packs that were already copied."""
+    store, name = target.store, target.project
     there = target.inventory()
     if there.manifests:
         raise InvalidRequestError(

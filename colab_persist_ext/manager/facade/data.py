@@ -108,11 +108,22 @@ class DataCalls(Wiring):
         return self._for_rescue(listener, "store").catalogue.projects(listener)
 
     def copy_project(
-        self, source: str, name: str, *, at: str = "latest", listener: Listener = ignore
+        self,
+        source: str,
+        name: str,
+        *,
+        at: str = "latest",
+        from_store: StrPath | None = None,
+        to_store: StrPath | None = None,
+        listener: Listener = ignore,
     ) -> Checkpoint:
-        """Start a new project from a checkpoint of another, with its session."""
+        """Start a new project from a checkpoint of another, with its session.
+
+        Either may be in another store than the `store` setting names.
+        """
         names = check_name("project", source), check_name("project", name)
-        return self._for_work(listener).catalogue.copy(*names, at, listener)
+        catalogue = self._for_work(listener).catalogue
+        return catalogue.copy(*names, at, listener, from_store, to_store)
 
     def remove_project(self, name: str, *, listener: Listener = ignore) -> Removal:
         """Delete every checkpoint of a project that no runtime has. It does not ask."""
@@ -209,8 +220,10 @@ class DataCalls(Wiring):
         *,
         listener: Listener = ignore,
     ) -> str:
-        """Upload shards for the drive-api store. Returns the `dataset_root` that reads them."""
-        access, private = self._for_work(listener).stores.drive_access, PrivateFiles(self)
+        """Upload shards to the bucket, or else by Drive's API. Returns their `dataset_root`."""
+        stores, private = self._for_work(listener).stores, PrivateFiles(self)
+        storage = stores.at(self._store)
+        access = storage.store if storage.needs_keys else stores.drive_access
         loaded = datasets.load_manifest(Path(manifest))
         for shard in loaded.shards:
             private.refuse(Path(folder).expanduser() / shard.path)

@@ -1,5 +1,6 @@
 """The projects in a store: listing, copying, removing and importing them."""
 
+import os
 import shutil
 import tempfile
 import time
@@ -25,7 +26,7 @@ from colab_persist_ext.events import (
     notice,
     warning,
 )
-from colab_persist_ext.manager.arguments import project_named_after
+from colab_persist_ext.manager.arguments import StrPath, check_store, project_named_after
 from colab_persist_ext.manager.history.old_archives import (
     BadArchiveError,
     OldArchive,
@@ -36,7 +37,7 @@ from colab_persist_ext.manager.ledger.rows import Allocation, KnownFiles, Visito
 from colab_persist_ext.manager.ledger.states import LIVE
 from colab_persist_ext.manager.lifecycle.machines import Machines
 from colab_persist_ext.manager.results import Imported, ProjectInfo, ProjectList, Removal
-from colab_persist_ext.manager.settings import Settings
+from colab_persist_ext.manager.settings import Settings, location_of
 from colab_persist_ext.manager.transfers.reading import Reading, RelayedStore
 from colab_persist_ext.stores import storage_type
 
@@ -94,22 +95,48 @@ class Catalogue:
             tuple(sorted(found, key=lambda each: -(each.last_used_at or 0))), last_known
         )
 
-    def copy(self, source: str, name: str, snapshot: str, listener: Listener) -> Checkpoint:
-        def copy(store: Store) -> Checkpoint:
-            one = (
-                store.copy
-                if isinstance(store, RelayedStore)
-                else partial(whole_projects.copy_object, store)
-            )
+    def copy(
+        self,
+        source: str,
+        name: str,
+        snapshot: str,
+        listener: Listener,
+        from_store: StrPath | None = None,
+        to_store: StrPath | None = None,
+    ) -> Checkpoint:
+        origin, goal = self._location(from_store), self._location(to_store)
+
+        def copy(into: Store, store: Store) -> Checkpoint:
+            one = partial(whole_projects.copy_object, store, into=into)
             return whole_projects.copy_project(
-                Repository(store, source), snapshot, name, one, listener
+                Repository(store, source),
+                snapshot,
+                Repository(into, name),
+                store.copy if store is into and isinstance(store, RelayedStore) else one,
+                listener,
             )
 
-        made, durability = self._change(name, "copy a project", copy, listener)
+        def fill(into: Store) -> Checkpoint:
+            if origin == goal:
+                return copy(into, into)
+            return self._reading.store(origin, "", "copy from it", partial(copy, into), listener)
+
+        try:
+            made, durability = self._change(name, "copy a project", fill, listener, goal)
+        except NoRuntimeError:
+            if storage_type(self._settings._store).needs_mount:
+                raise
+            raise NoRuntimeError(  # The usual advice would start one that has no mount.
+                "Only a runtime whose store is drive can use the Drive mount.",
+                remedy("Start one with {}, and copy again.", "SessionManager", store="drive"),
+            ) from None
         made = replace(made, durability=durability)
-        self._ledger.remember(self._settings._store, [made])
+        self._ledger.remember(goal, [made])
         text = f"Project {name!r} was {made.message}, and is {format_durability(durability)}."
         listener(Receipt("checkpoint", text))
+        if goal != self._settings._store:
+            step = remedy("To go on with the copy, set {}.", "SessionManager", store=goal)
+            listener(notice("other_store", step))
         return made
 
     def remove(self, name: str, listener: Listener) -> Removal:
@@ -214,6 +241,12 @@ class Catalogue:
                     )
         return made
 
+    def _location(self, store: StrPath | None) -> str:
+        if not store:
+            return self._settings._store
+        check_store(os.fspath(store))
+        return location_of(os.fspath(store))
+
     def _survey(self, store: Store) -> dict[str, tuple[int | None, tuple[Checkpoint, ...]]]:
         """The room that each project takes, and its checkpoints."""
         found: dict[str, tuple[int | None, tuple[Checkpoint, ...]]] = {}
@@ -226,10 +259,15 @@ class Catalogue:
         return found
 
     def _change(
-        self, project: str, action: str, work: Callable[[Store], T], listener: Listener
+        self,
+        project: str,
+        action: str,
+        work: Callable[[Store], T],
+        listener: Listener,
+        store: str = "",
     ) -> tuple[T, str]:
         """Write to a project that no runtime has. Also returns the durability of that."""
-        location = self._settings._store
+        location = store or self._settings._store
         with self._ledger.claim_lock(project):
             for row in self._ledger.allocations(LIVE, store=location):
                 if project in row.projects and self._machines.locate(row):

@@ -38,6 +38,7 @@ from colab_persist_ext.vm.supervisor.saving.room import Room
 from colab_persist_ext.vm.supervisor.saving.saver import Saver
 from colab_persist_ext.vm.supervisor.saving.timer import TICK_SECONDS, Timer
 from colab_persist_ext.vm.supervisor.streams.exchanges import Exchanges
+from colab_persist_ext.vm.supervisor.streams.shards import ShardServer
 from colab_persist_ext.vm.supervisor.transfers import Transfers
 from colab_persist_ext.vm.supervisor.warnings import Warnings
 from colab_persist_ext.vm.supervisor.watchdog import Watchdog
@@ -169,6 +170,9 @@ class Supervisor:
         _log.info("The supervisor has started")
         for task in (self._installs.install_libraries, self._keeper.run):
             threading.Thread(target=task, daemon=True).start()
+        if self._storage.needs_keys:
+            shards = ShardServer(self._layout.shard_server, self._storage)
+            threading.Thread(target=shards.serve_forever, args=(3600,), daemon=True).start()
         self._chores.start()
         server.serve(self.answer)
 

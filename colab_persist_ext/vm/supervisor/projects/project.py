@@ -216,6 +216,7 @@ class Project:
             "COLAB_DATASET_ROOT": self._storage.dataset_root,
             "COLAB_DATASET_CACHE": str(layout.content / "dataset-cache"),
             "COLAB_DRIVE_ACCESS": str(layout.drive_access),
+            "COLAB_SHARD_SERVER": str(layout.shard_server),
             "PYTHONPATH": os.pathsep.join(dict.fromkeys(filter(None, paths))),
             "HF_HOME": str(layout.content / "huggingface"),
         }
