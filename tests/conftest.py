@@ -35,6 +35,8 @@ def sandbox(tmp_path_factory):
                 patch.delenv(name)
         patch.setenv("PYTHON_KEYRING_BACKEND", "keyring.backends.null.Keyring")
         patch.setenv("PYTHONPATH", str(guard))
+        # Most tests are of what a runtime or a client does alone. The others ask for a watcher.
+        patch.setenv("COLAB_PERSIST_START_WATCHER", "false")
         patch.setenv("HOME", str(tmp_path_factory.mktemp("home")))
         patch.delenv("PYTHONDONTWRITEBYTECODE", False)  # Each client would compile our package.
         for name, value in ONE_THREAD.items():

@@ -16,7 +16,8 @@ from colab_persist_ext.base.waits import wait_until
 
 
 class Rank(IntEnum):
-    # On the client, for as long as a step takes. The first four are files that all clients share.
+    # On the client, for as long as a step takes. The first five are files that all clients share.
+    WORK = auto()  # Following one piece of work through all its tries.
     JOB = auto()  # Fetching a job's files, and stopping its runtime.
     KERNEL = auto()  # Starting or restarting one project's kernel.
     CLAIM = auto()  # Deciding who may write one project.
@@ -30,6 +31,7 @@ class Rank(IntEnum):
     SETTINGS = auto()  # A manager's settings, and the parts that were made for them.
     STREAMS = auto()  # Its open shells and ports.
     CONNECTIONS = auto()  # Its connections to runtimes.
+    WATCHER = auto()  # The watcher's threads, and the secrets that it was told.
     LEDGER = auto()  # One statement or transaction.
     # On the runtime, for as long as a step takes.
     WHOLE_RUNTIME = auto()  # The gate, closed to all work for a durable save or a rollback.

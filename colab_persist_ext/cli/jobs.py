@@ -107,6 +107,15 @@ def job(options: Namespace, manager: Manager, terminal: Terminal) -> Answer:
     return Answer({"id": options.id, "status": "cancelled"}, f"Cell {options.id} was ended.")
 
 
+@command("watch", has_json=False)
+def watch(options: Namespace, manager: Manager, terminal: Terminal) -> Answer:
+    """Run the watcher here, until nothing is left to follow, retry or release."""
+    from colab_persist_ext.watcher.process import in_the_foreground  # Slow to load.
+
+    in_the_foreground(manager.home_path, terminal.listen)
+    return Answer({}, "Nothing is left to watch.")
+
+
 def _sweeps_ending(done: Sweep, terminal: Terminal) -> Answer:
     for text in sweep_notes(done):
         terminal.say(text)

@@ -81,7 +81,7 @@ class Overview:
         self, only_active_jobs: bool = False
     ) -> tuple[tuple[RuntimeStatus, ...], tuple[Job, ...]]:
         at_work: dict[str, JobStatus] = {}
-        looks = (self._look_at(allocation, at_work) for allocation in self._ledger.allocations())
+        looks = (self.look_at(allocation, at_work) for allocation in self._ledger.allocations())
         runtimes = tuple(filter(None, looks))
         self._runtimes.forget_closed()
         unreachable = {runtime.id for runtime in runtimes if runtime.state == "unreachable"}
@@ -96,7 +96,7 @@ class Overview:
             jobs.append(job_logs.describe(self._ledger, row))
         return runtimes, tuple(jobs)
 
-    def _look_at(
+    def look_at(
         self, allocation: Allocation, at_work: dict[str, JobStatus]
     ) -> RuntimeStatus | None:
         """`at_work` gains the jobs and cells that the runtime reports."""

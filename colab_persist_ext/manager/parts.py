@@ -18,6 +18,7 @@ from colab_persist_ext.manager.lifecycle.runtimes import Runtimes
 from colab_persist_ext.manager.lifecycle.stopping import Stopping
 from colab_persist_ext.manager.lifecycle.switching import Switching
 from colab_persist_ext.manager.lifecycle.workspaces import Workspaces
+from colab_persist_ext.manager.lookout import Lookout
 from colab_persist_ext.manager.overview import Overview
 from colab_persist_ext.manager.resuming import Resuming
 from colab_persist_ext.manager.settings import Settings
@@ -44,14 +45,17 @@ class Parts:
         self.catalogue = Catalogue(settings, ledger, machines, reading)
         self.streams = Streams(ledger, machines, runtimes, workspaces)
         self.visitors = Visitors(settings, ledger)
-        endings = Endings(settings, ledger, stores, runtimes, workspaces, stopping)
+        self.handover = handover = machines.handover
+        self.endings = endings = Endings(settings, ledger, stores, runtimes, workspaces, stopping)
         self.jobs = jobs = JobFollower(ledger, machines, runtimes, stopping, reading, endings)
         self.replay = Replay(ledger)
         self.cells = CellRunner(
-            settings, ledger, runtimes, workspaces, stopping, jobs, endings, self.replay
+            settings, ledger, runtimes, workspaces, stopping, jobs, endings, self.replay, handover
         )
         self.restoring = Restoring(ledger, stores, runtimes, workspaces, reading)
-        self.job_starts = starts = JobStarts(ledger, runtimes, workspaces, stopping, jobs, endings)
+        self.job_starts = starts = JobStarts(
+            ledger, runtimes, workspaces, stopping, jobs, endings, handover
+        )
         self.compute = Compute(settings, ledger, machines, starts, jobs)
         self.sweeps = Sweeps(
             ledger,
@@ -64,8 +68,9 @@ class Parts:
             endings,
             self.catalogue.copy,
         )
-        self.resuming = Resuming(settings, ledger, jobs, starts, self.sweeps, self.cells)
+        self.resuming = Resuming(settings, ledger, jobs, endings, starts, self.sweeps, self.cells)
         self.overview = Overview(settings, ledger, machines, runtimes, jobs)
+        self.lookout = Lookout(ledger, machines, jobs, endings, self.resuming, self.overview)
 
     def close(self) -> None:
         self.streams.close()

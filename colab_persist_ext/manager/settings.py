@@ -4,7 +4,7 @@ import json
 import os
 import re
 import tomllib
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import fields
 from difflib import get_close_matches
 from functools import partial
@@ -31,6 +31,7 @@ _PREFIX = "COLAB_PERSIST_"
 _CONFIG_VERSION = 1
 LOCATING = ("provider", "home", "credentials", "colab_url", "drive_url")
 """The settings without which no runtime can be found."""
+SECRET_SETTINGS = ("notify",)
 
 
 def _check_accelerator(accelerator: str) -> None:
@@ -128,6 +129,7 @@ class Settings(Configurable):
         Policy.variable_seconds, "How long one variable may hang while it is saved or loaded."
     )
     idle_seconds: float = _number(Policy.idle_seconds, "Idle time before a runtime is released.")
+    start_watcher = Bool(True, help="Follow jobs from a background process.").tag(config=True)
     release_seconds: float = _number(60, "How long to wait for proof of a release.")
     provision_seconds: float = _number(600, "How long to wait for a runtime.")
     consent_seconds: float = _number(600, "How long to wait for consent to mount Drive.")
@@ -151,6 +153,7 @@ class Settings(Configurable):
         self._refused: dict[str, str] = {}
         self._file_faults: dict[str, str] = {}
         self._loaded = False
+        self._bucket_variables: Mapping[str, str] = os.environ  # The watcher is told a client's.
         self._folder = Path.cwd()  # A later change of directory must not change the project.
         names = self.class_trait_names(config=True)
         if unknown := min(settings.keys() - {"parent", "config", *names}, default=None):
@@ -230,6 +233,19 @@ class Settings(Configurable):
     def _policy(self) -> Policy:
         names = [field.name for field in fields(Policy) if self.has_trait(field.name)]
         return wire.decode(Policy, {name: getattr(self, name) for name in names})
+
+    def _for_the_watcher(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The settings that another process cannot read from a file: the plain, and the secret."""
+        given = {
+            name: getattr(self, name)
+            for name in self.trait_names(config=True)
+            if name in LOCATING or name in self._chosen or os.environ.get(variable_of(name))
+        }
+        for name in ("home", "credentials", "drive_folder"):
+            if given.get(name):
+                given[name] = str(Path(given[name]).expanduser().absolute())
+        secret = {name: given.pop(name) for name in given.keys() & SECRET_SETTINGS}
+        return given | {"store": self._store}, secret
 
     def _load(self) -> None:
         names = set(self.trait_names(config=True)) - {"home"}

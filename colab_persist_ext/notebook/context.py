@@ -94,8 +94,10 @@ class NotebookContext:
             options.hardware = options.asked_hardware or (
                 defaults["hardware"] if is_same["runtime"] else None
             )
-        if "detach" in given and options.retries is None:  # Nobody is there to retry detached work.
-            options.retries = 0 if options.detach else defaults["retries"]
+        if "detach" in given and options.retries is None:
+            # A detached cell's retry could not send its inputs again.
+            is_barred = options.detach and given.get("inputs")
+            options.retries = 0 if is_barred else defaults["retries"]
         if is_same["project"]:
             options.source = given.get("source") or defaults["source"]
             options.secret = [*given.get("secret", ()), *defaults["secret"]]

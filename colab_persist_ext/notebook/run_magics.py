@@ -98,14 +98,10 @@ class RunMagics(ManagerMagics):
         cell = "\n" * (options.first_line - 1) + cell
         if not options.detach:
             self._run_cell(cell, options, view, common)
-        elif options.retries:
-            raise InvalidRequestError(
-                "Only a client can rent a runtime, so --retries needs this cell to wait."
-            )
         elif options.outputs:
             raise InvalidRequestError("A detached cell takes no -o. Fetch them in a later cell.")
         else:
-            _announce(self.manager.detach_cell(cell, **common), view)
+            _announce(self.manager.detach_cell(cell, retries=options.retries, **common), view)
 
     @magic(
         flags.WORK, switch("--remove", "take this cell out of the project's setup"), has_cell=True

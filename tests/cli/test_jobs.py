@@ -129,7 +129,6 @@ def test_on_colab_consent_is_relayed_and_an_unverified_cleanup_is_a_failure(comm
         ("run missing.py", 2, "no script at"),
         ("run job.py --gpu v5e1", 2, "Choose from T4, L4"),
         ("run job.py --epochs 3", 2, "own arguments after --"),
-        ("run job.py --detach --retries 1", 2, "--retries needs a job that is followed"),
         ("run job.py --provider locl", 2, "Choose from colab, colab-api, local"),
         ("run job.ipynb", 2, "is not a sound notebook"),
         ("--provider local status", 2, "--provider goes after the command"),

@@ -39,7 +39,7 @@ def notebook(shared_local, tmp_path_factory):
         ("%%colab_run -i x,nope\n1", "no variable 'nope'"),
         ("%%colab_run -o a.b\n1", "'a.b' is not a variable's name"),
         ("%%colab_run --detach -o x\n1", "takes no -o"),
-        ("%%colab_run --retries 2 --detach\n1", "needs this cell to wait"),
+        ("%%colab_run --retries 2 --detach -i In\n1", "cannot send variables again"),
         ("%%colab_run -i a, b\n1", "'b' belongs to no option. Join names without spaces"),
         ("%colab_run train.py --epochs 3", "--epochs 3. A script's own go after --"),
         ("%%colab_run --source nowhere\n1", "is not a folder"),

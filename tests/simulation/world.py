@@ -1,10 +1,13 @@
 import time
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 
 import pytest
 
 from colab_persist_ext import SessionManager, providers
+from colab_persist_ext.events import ignore
 from colab_persist_ext.manager.connection import control, presence, runtime
+from colab_persist_ext.manager.ledger.database import Ledger
+from colab_persist_ext.manager.lifecycle import handover
 from colab_persist_ext.protocol.records import Resources
 from colab_persist_ext.providers.base import SignIn, Usage
 from colab_persist_ext.vm.kernels import Kernel
@@ -25,6 +28,7 @@ class World:
         self.machines = {}
         self.clock = Clock(self._chores, self.settle)
         self.managers = []
+        self.watch_seconds = 5
         self.runs_scripts_here = False  # As cells are run, rather than in real processes.
         self.saboteur = lambda deliver: deliver()  # It gets each message that a client sends.
 
@@ -62,6 +66,24 @@ class World:
             SessionManager(provider="simulated", home=self.folder / "home", **settings)
         )
         return self.managers[-1]
+
+    def watch(self, seconds=1e5, secrets=None, listener=ignore):
+        """Be a new watcher, until nothing is left or the time is up. True if nothing is left."""
+        end, managers = self.clock.time() + seconds, {}
+        with closing(Ledger(self.folder / "home", "simulated")) as ledger:
+            while (watches := ledger.watches()) and self.clock.time() < end:
+                for watch in watches:
+                    if watch.id not in managers:
+                        managers[watch.id] = SessionManager(**watch.settings)
+                        self.managers.append(managers[watch.id])
+                    lookout = managers[watch.id]._parts.lookout
+                    lookout.look(watch, secrets or {}, listener)
+                    if not lookout.outlook(watch).has_duties:
+                        ledger.end_watch(watch)
+                self.clock.advance(self.watch_seconds)
+        for manager in managers.values():
+            manager.close()
+        return not watches
 
     def script(self, code):
         (self.folder / "job.py").write_text(code)
@@ -154,6 +176,7 @@ def simulated(folder, provider=SimulatedProvider):
         )
         patch(Kernel, "kill", lambda self: world.kernel(self) and world.kernel(self).kill())
         patch(Kernel, "nudge", lambda self, number: None)
+        patch(handover, "start_watcher", lambda *_: None)  # A process could not see this world.
         patch(packages, "installed", dict)
         patch(reserve, "ALL", 0)
         patch(report, "_measure", lambda disk: Resources(1, 2, 1, 2))

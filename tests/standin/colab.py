@@ -145,10 +145,14 @@ class ColabStandIn:
 
     def close(self):
         self.faults.assign_reply_lost = True  # A client that is still running starts no more VMs.
-        for process in psutil.process_iter():  # What clients left to watch for our late VMs.
-            with contextlib.suppress(psutil.Error):
-                words = " ".join(process.cmdline())
-                if ".late_grants " in words and f'"{self.url}"' in words:
+        for process in psutil.process_iter():  # The watchers that clients left for our VMs.
+            with contextlib.suppress(psutil.Error, OSError, ValueError):
+                *_, module, home = process.cmdline()
+                is_watcher = module == "colab_persist_ext.watcher"
+                if (
+                    is_watcher
+                    and f'"{self.url}"'.encode() in Path(home, "ledger.sqlite").read_bytes()
+                ):
                     process.kill()
         self.network.call(lambda: None)
         for vm in self.all_vms:

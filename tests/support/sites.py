@@ -3,6 +3,7 @@
 import os
 import signal
 import threading
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -11,6 +12,7 @@ import pytest
 
 from colab_persist_ext import SessionManager
 from colab_persist_ext.events import Notice, Output, Receipt
+from colab_persist_ext.manager.lifecycle.handover import Address
 from colab_persist_ext.providers.local import LocalProvider
 from tests.standin import ColabStandIn
 from tests.support.waiting import until
@@ -92,12 +94,20 @@ class Site:
             .startswith(str(self.home))
         ]
 
+    def watcher(self):
+        """The process of this site's watcher, if one is running."""
+        address = Address.of(self.home)
+        return address and psutil.Process(address.process.pid)
+
     def __enter__(self):
         return self
 
     def __exit__(self, *_):
         for manager in self.managers:
             manager.close()
+        with suppress(psutil.NoSuchProcess):
+            if watcher := self.watcher():
+                watcher.kill()
         for folder in self.home.glob("runtimes/local-*"):
             LocalProvider(self.home).release(folder.name)
         assert not self.processes()

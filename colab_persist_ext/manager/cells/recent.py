@@ -17,6 +17,7 @@ from colab_persist_ext.manager.ledger import job_logs
 from colab_persist_ext.manager.ledger.database import Ledger
 from colab_persist_ext.manager.ledger.job_states import JobChange
 from colab_persist_ext.manager.ledger.rows import Allocation, JobRow, Spell
+from colab_persist_ext.manager.lifecycle.handover import Handover
 from colab_persist_ext.manager.transfers.work import Work
 from colab_persist_ext.protocol.job_files import as_text, cut_off, ending_of
 from colab_persist_ext.protocol.records import CellOutcome, JobRecord
@@ -43,10 +44,11 @@ class WatchedCell:
         id: str,
         label: str,
         work: Work,
+        handover: Handover,
         listener: Listener,
     ) -> None:
         self._ledger, self._listener = ledger, listener
-        self._recipe = work.recipe
+        self._work, self._handover = work, handover
         self._is_kept = work.caller is not None
         self._texts: deque[str] = deque()
         self._size = 0
@@ -64,6 +66,7 @@ class WatchedCell:
             status="running",
             role="watched",
             delivery=work.delivery,
+            **work.place_in_chain,
         )
         self._spell = Spell(id, ledger.provider, allocation.id, work.project, time.time(), None)
 
@@ -86,19 +89,23 @@ class WatchedCell:
                 self._ledger.put(replace(self._spell, ended_at=None if is_left else time.time()))
 
     def note_running(self) -> None:
-        if self._is_kept:
+        if self._is_kept or self._work.goes_on:
             self.become_job()
 
     def become_job(self, *changes: JobChange, **fields: Any) -> None:
         """Put the cell on record, with what it takes to resume it."""
-        if not self._ledger.get(JobRow, self.row.id):
-            self._recipe.write(self._ledger, self._ledger.add(self.row).id)
+        work, is_new = self._work, not self._ledger.get(JobRow, self.row.id)
+        if is_new:
+            work.recipe.write(self._ledger, self._ledger.add(self.row).id)
         for change in changes:
             self._ledger.change(self.row, change, **fields)
+        if (is_new and work.goes_on) or JobChange.LEAVE in changes:
+            self._handover.hand(self.row.runtime, work.project, work.secrets)
 
     def note_end(self, outcome: CellOutcome | None) -> None:
         """`outcome` is `None` if the cell's runtime went away."""
-        if not (self._is_kept or outcome is None or outcome.stopped == "interrupted"):
+        is_on_record = self._is_kept or self._work.goes_on
+        if not (is_on_record or outcome is None or outcome.stopped == "interrupted"):
             return
         if outcome is None or outcome.stopped or outcome.status != "ok":
             self.become_job()

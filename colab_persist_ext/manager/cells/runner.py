@@ -32,6 +32,7 @@ from colab_persist_ext.manager.jobs.following import JobFollower
 from colab_persist_ext.manager.ledger.database import Ledger
 from colab_persist_ext.manager.ledger.job_states import JobChange
 from colab_persist_ext.manager.ledger.rows import JobRow
+from colab_persist_ext.manager.lifecycle.handover import Handover
 from colab_persist_ext.manager.lifecycle.runtimes import CutOffError, Runtimes
 from colab_persist_ext.manager.lifecycle.stopping import Stopping
 from colab_persist_ext.manager.lifecycle.workspaces import Workspaces
@@ -64,6 +65,7 @@ class CellRunner:
     _jobs: JobFollower
     _endings: Endings
     _replay: Replay
+    _handover: Handover
     _greeted: set[str] = field(default_factory=set)  # The projects that it has run a cell in.
 
     def run(
@@ -90,7 +92,13 @@ class CellRunner:
                 runtime.comms[runtime.kernel(work.project)] = comms
             mark = CellMark(request.id, logs.hidden.mask(label_of(code)), time.time())
             cell = WatchedCell(
-                self._ledger, runtime.allocation, request.id, mark.label, work, listener
+                self._ledger,
+                runtime.allocation,
+                request.id,
+                mark.label,
+                work,
+                self._handover,
+                listener,
             )
             cells.append(cell)
             answer = ask and partial(self._answer, ask, runtime, work, listener)

@@ -1,7 +1,6 @@
 """This computer's keys to a bucket: those that `init` stored for it, or else the AWS variables."""
 
 import json
-import os
 import re
 from collections.abc import Mapping
 from dataclasses import replace
@@ -22,16 +21,16 @@ _INIT = "`colab-persist init`"
 _HEADER_TEXT = re.compile(r"[!-~]+")
 
 
-def find_keys(home: Path, location: str) -> BucketKeys:
+def find_keys(home: Path, location: str, variables: Mapping[str, str]) -> BucketKeys:
     """Stored keys come first, since the variables may be there for another account."""
     if stored := stored_variables(home, location):
         advice = f"The keys, endpoint and region are those that {_INIT} stored: run it again."
         return replace(keys_in(stored), advice=advice)
-    if not (os.environ.get(KEY_ID) and os.environ.get(SECRET)):
+    if not (variables.get(KEY_ID) and variables.get(SECRET)):
         raise StoreError(
             f"There are no keys for {location}. Run {_INIT}, or set {KEY_ID} and {SECRET}."
         )
-    return keys_in(os.environ)
+    return keys_in(variables)
 
 
 def keys_in(variables: Mapping[str, str]) -> BucketKeys:

@@ -35,7 +35,7 @@ class Stores:
         return storage_type(store)(location, reach)
 
     def bucket_keys(self, store: str) -> BucketKeys:
-        return find_keys(self._settings.home_path, store)
+        return find_keys(self._settings.home_path, store, self._settings._bucket_variables)
 
     def direct(self, store: str) -> Store | None:
         """`None` for a mount, which only a runtime can read."""

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from colab_persist_ext.base.logs import logged
 from colab_persist_ext.checkpoints import Checkpoint
-from colab_persist_ext.errors import ColabPersistError, InvalidRequestError
+from colab_persist_ext.errors import ColabPersistError, InvalidRequestError, RuntimeBusyError
 from colab_persist_ext.events import Listener, ignore
 from colab_persist_ext.manager.arguments import (
     StrPath,
@@ -17,6 +17,7 @@ from colab_persist_ext.manager.arguments import (
 )
 from colab_persist_ext.manager.connection.runtime import Runtime
 from colab_persist_ext.manager.facade.wiring import Wiring, narrated
+from colab_persist_ext.manager.ledger import tries
 from colab_persist_ext.manager.ledger.spending import tally
 from colab_persist_ext.manager.ledger.states import LIVE
 from colab_persist_ext.manager.lifecycle.runtimes import Target
@@ -115,10 +116,16 @@ class RuntimeCalls(Wiring):
         self, *, runtime: str = "default", discard: bool = False, listener: Listener = ignore
     ) -> StopResult:
         """Save, release, and look for proof. A failed save raises, and leaves the runtime up."""
-        parts, name = self._for_rescue(listener), check_name("runtime", runtime)
+        parts, name = self._for_rescue(listener, revives=False), check_name("runtime", runtime)
         deed = f"{'discarded' if discard else 'saved and stopped'} runtime {name!r}"
         with parts.visitors.affected_by(deed, name, None, listener):
-            return parts.stopping.stop(name, discard, listener)
+            called_off = tries.call_off(parts.ledger, parts.ledger.unfinished_jobs(name))
+            try:
+                return parts.stopping.stop(name, discard, listener)
+            except RuntimeBusyError:  # The work goes on, and so do its retries.
+                for row in called_off:
+                    parts.ledger.update(row, retries=row.retries)
+                raise
 
     def leave(self, *, runtime: str = "default") -> None:
         """Have the runtime save and release itself when its work ends, unless others use it."""
@@ -132,6 +139,7 @@ class RuntimeCalls(Wiring):
 
     def status(self, *, project: str | None = None, listener: Listener = ignore) -> Status:
         """Our runtimes and jobs. It also finishes any release that a crash left open."""
+        self._parts.handover.revive()
         overview = self._parts.overview
         name = check_name("project", self.project if project is None else project)
         status = overview.status(name, listener)

@@ -62,8 +62,11 @@ class Wiring(FolderManager):
             self._require()
         return self._for_rescue(listener)
 
-    def _for_rescue(self, listener: Listener, *needed: str) -> Parts:
-        """For a call that saves, fetches, looks or stops, which needs few settings to be right."""
+    def _for_rescue(self, listener: Listener, *needed: str, revives: bool = True) -> Parts:
+        """For a call that saves, fetches, looks or stops, which needs few settings to be right.
+
+        One that ends work `revives` no watcher, which might just then start that work again.
+        """
         with self._wiring:
             self._require(*LOCATING, *needed)
             warnings = [*self._strays, *self._fault_warnings()]
@@ -71,7 +74,10 @@ class Wiring(FolderManager):
                 self._strays = []  # They block nothing, so once is enough.
         for text in warnings:
             listener(warning("bad_setting", text))
-        return self._parts
+        parts = self._parts
+        if revives:
+            parts.handover.revive()
+        return parts
 
     def _fault_warnings(self) -> list[str]:
         with self._wiring:

@@ -2,20 +2,21 @@
 
 import time
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any
 
-from colab_persist_ext.advice import remedy
 from colab_persist_ext.errors import InvalidRequestError
-from colab_persist_ext.events import Listener, Output, format_count, ignore, notice
+from colab_persist_ext.events import Listener, Output, format_count, ignore, notice, warning
 from colab_persist_ext.manager.arguments import StrPath, as_hardware, is_notebook, local_path
 from colab_persist_ext.manager.cells.introspection import introspect, list_variables
 from colab_persist_ext.manager.cells.run import Ask
 from colab_persist_ext.manager.connection.runtime import Runtime
 from colab_persist_ext.manager.facade.wiring import Wiring, narrated
 from colab_persist_ext.manager.jobs.grid import Grid, texts_of
-from colab_persist_ext.manager.jobs.starting import task_in
+from colab_persist_ext.manager.jobs.starting import Task, task_in
 from colab_persist_ext.manager.ledger import job_logs
 from colab_persist_ext.manager.lifecycle.runtimes import Target
+from colab_persist_ext.manager.parts import Parts
 from colab_persist_ext.manager.results import Caller, CellResult, Job, LogPage, SetupCell, Sweep
 from colab_persist_ext.manager.transfers.work import Order, Work
 from colab_persist_ext.protocol import calls
@@ -77,7 +78,8 @@ class WorkCalls(Wiring):
         )
         parts.visitors.arrive(work, listener)
         scope = {"__name__": "__main__"} if namespace is None else namespace
-        return parts.cells.run(code, work, scope, ask, comms, listener)
+        with parts.endings.in_charge(work.chain) if retries else nullcontext():
+            return parts.cells.run(code, work, scope, ask, comms, listener)
 
     def setup(
         self,
@@ -186,9 +188,18 @@ class WorkCalls(Wiring):
         in_content: bool = False,
         caller: Caller | None = None,
         wait: float = 0,
+        retries: int = 0,
         listener: Listener = ignore,
     ) -> Job:
-        """Start code in the project's kernel as a job, which needs no client."""
+        """Start code in the project's kernel as a job, which needs no client.
+
+        After a reclaim, the watcher starts it again on a new runtime, `retries` times at most.
+        """
+        if retries and inputs:
+            raise InvalidRequestError(
+                "A retry of a detached cell cannot send variables again.",
+                "Send them with a cell of their own first.",
+            )
         parts = self._for_work(listener)
         target = self._target(runtime, project, hardware, True, kernel=True, wait=wait)
         work = Work(
@@ -204,9 +215,9 @@ class WorkCalls(Wiring):
             in_content=in_content,
             fetch=fetch,
             inputs=inputs,
+            retries=retries,
         )
-        parts.visitors.arrive(work, listener)
-        return job_logs.describe(parts.ledger, parts.job_starts.start(code, work, None, listener))
+        return self._run_job(code, work, None, False, listener)
 
     def run_script(
         self,
@@ -236,11 +247,10 @@ class WorkCalls(Wiring):
     ) -> Job:
         """Run a local script or notebook as a job, and with `follow`, wait for its end.
 
-        A followed job whose runtime is reclaimed starts over on a new one, `retries` times at most.
+        A job whose runtime is reclaimed starts again on a new one, `retries` times at most.
         A notebook takes `parameters`, works in /content, and is written to `output` at its end.
         After a failure, `stop` waits `grace` seconds for another try.
         """
-        _require_follower(retries, follow)
         parts, path = self._for_work(listener), self._public_path(script)
         order = Order(
             script=str(path),
@@ -268,9 +278,7 @@ class WorkCalls(Wiring):
             grace=grace,
             retries=retries,
         )
-        parts.visitors.arrive(work, listener)
-        begin = parts.job_starts.run if follow else parts.job_starts.start
-        return job_logs.describe(parts.ledger, begin(task, work, request_id, listener))
+        return self._run_job(task, work, request_id, follow, listener)
 
     def sweep(
         self,
@@ -300,7 +308,6 @@ class WorkCalls(Wiring):
         Trials of the same code that have finished are not run again, unless `again`. After
         a reclaim, those that are left go on on a new runtime, `retries` times at most.
         """
-        _require_follower(retries, follow)
         parts, path = self._for_work(listener), self._public_path(script)
         if is_notebook(path):
             project = project or self.project_for(path)
@@ -328,7 +335,10 @@ class WorkCalls(Wiring):
         )
         trials = Grid(order, work.source)
         parts.visitors.arrive(work, listener)
-        return parts.sweeps.run(trials, work, follow, listener)
+        if not follow:
+            _warn_if_unwatched(parts, work, listener)
+        with parts.endings.in_charge(work.chain):
+            return parts.sweeps.run(trials, work, follow, listener)
 
     def resume(
         self,
@@ -371,15 +381,18 @@ class WorkCalls(Wiring):
         )
 
     def job(self, id: str, *, follow: bool = False, listener: Listener = ignore) -> Job:
-        """How a job stands. `follow` shows the log that no follower has shown, until its end."""
+        """How a job stands. `follow` shows the log that no follower has shown, until its end.
+
+        It follows on through retries, and then returns the last try.
+        """
         parts = self._for_rescue(listener)
-        look = parts.jobs.follow if follow else parts.jobs.refresh
+        look = parts.jobs.follow_all_tries if follow else parts.jobs.refresh
         return job_logs.describe(parts.ledger, look(parts.jobs.find(id), listener))
 
     def wait(self, id: str, *, listener: Listener = ignore) -> Job:
         """Like `job` with `follow`, but it leaves the log for another follower to show."""
-        parts = self._parts
-        row = parts.jobs.follow(parts.jobs.find(id), listener, show=False)
+        parts = self._for_rescue(ignore)
+        row = parts.jobs.follow_all_tries(parts.jobs.find(id), listener, show=False)
         return job_logs.describe(parts.ledger, row)
 
     def known_job(self, id: str) -> Job:
@@ -394,9 +407,20 @@ class WorkCalls(Wiring):
 
     def cancel(self, id: str, *, listener: Listener = ignore) -> Job | None:
         """End a job and its children, or a stuck cell, for which it returns `None`."""
-        parts = self._for_rescue(listener)
+        parts = self._for_rescue(listener, revives=False)
         row = parts.jobs.cancel(id, listener)
         return job_logs.describe(parts.ledger, row) if row else None
+
+    def _run_job(
+        self, task: Task, work: Work, request_id: str | None, follow: bool, listener: Listener
+    ) -> Job:
+        parts = self._parts
+        parts.visitors.arrive(work, listener)
+        if not follow:
+            _warn_if_unwatched(parts, work, listener)
+        with parts.endings.in_charge(work.chain):
+            row = parts.job_starts.run(task, work, request_id, follow, listener)
+        return job_logs.describe(parts.ledger, row)
 
     def _edit_setup(
         self, target: Target, cell: SetupCell | None, remove: bool, listener: Listener
@@ -411,6 +435,7 @@ class WorkCalls(Wiring):
         return parts.runtimes.with_runtime(target, edit, listener)
 
 
-def _require_follower(retries: int, follow: bool) -> None:
-    if retries > 0 and not follow:
-        raise InvalidRequestError(remedy("{} needs a job that is followed.", retries=None))
+def _warn_if_unwatched(parts: Parts, work: Work, listener: Listener) -> None:
+    if work.retries and not parts.handover.will_be_watched:
+        text = "start_watcher is off, so nothing retries this unless colab-persist watch runs."
+        listener(warning("no_watcher", text))

@@ -4,22 +4,33 @@ Only a checkpoint can say for sure. Where none can be read, work that was seen t
 before the loss counts as cut off, and any other is unknown.
 """
 
+import itertools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
+from colab_persist_ext.advice import Advice
+from colab_persist_ext.base import logs
 from colab_persist_ext.base.logs import logged
 from colab_persist_ext.checkpoints import Repository
-from colab_persist_ext.errors import ColabPersistError
+from colab_persist_ext.errors import (
+    AllocationRefusedError,
+    ColabPersistError,
+    InvalidRequestError,
+    ProviderError,
+    RuntimeUnreachableError,
+)
 from colab_persist_ext.events import Listener, notice
 from colab_persist_ext.manager import receipts
 from colab_persist_ext.manager.connection.runtime import Runtime
 from colab_persist_ext.manager.connection.stores import Stores
+from colab_persist_ext.manager.ledger import tries
 from colab_persist_ext.manager.ledger.database import Ledger
 from colab_persist_ext.manager.ledger.job_logs import recipe_file
 from colab_persist_ext.manager.ledger.rows import Allocation, JobRow
-from colab_persist_ext.manager.ledger.states import LEAVING, State
+from colab_persist_ext.manager.ledger.states import LIVE, State
 from colab_persist_ext.manager.lifecycle.runtimes import CutOffError, Runtimes
 from colab_persist_ext.manager.lifecycle.stopping import Stopping
 from colab_persist_ext.manager.lifecycle.workspaces import Workspaces
@@ -32,6 +43,7 @@ from colab_persist_ext.protocol.records import FOLLOWER_SECONDS, JobRecord
 T = TypeVar("T")
 _JUST_SEEN_SECONDS = 30
 _FROM_FIRST_LINE = "It starts again at its first line: no loop in resumable() had saved its place."
+_RETRYING = "The runtime went away. Getting a new one, to go on from the last checkpoint."
 _ABOUT_THE_WORK = ("cut_off", "cell_cut_off")  # What needs no action when that work is going on.
 
 
@@ -57,6 +69,28 @@ class Endings:
             return cut_off(JobRecord(row.id, row.project, "running"))
         return None
 
+    @contextmanager
+    def in_charge(self, chain: str) -> Iterator[None]:
+        """Follow and retry the work of `chain`. The watcher leaves it alone meanwhile."""
+        with self._ledger.work_lock(chain), self.giving_up_on_failure(chain):
+            yield
+
+    @contextmanager
+    def giving_up_on_failure(self, chain: str) -> Iterator[None]:
+        """A retry that fails is the last, unless an outage stopped it before it cost a rental."""
+        try:
+            yield
+        except BaseException as error:
+            is_outage = isinstance(error, ProviderError | RuntimeUnreachableError)
+            may_pass = is_outage and not isinstance(error, AllocationRefusedError)
+            for row in self._ledger.select(JobRow, chain=chain):
+                if tries.awaits_retry(self._ledger, row) and (
+                    not may_pass or self._has_cost_a_rental(row)
+                ):
+                    why = logs.hidden.mask(Advice(error).cause) or "It was interrupted."
+                    self._ledger.update(row, retries=0, retry_failure=why)
+            raise
+
     def with_retries(
         self,
         work: Work,
@@ -69,36 +103,37 @@ class Endings:
         It gets the id of the try before, if any, and whether it is the last. Before each retry, the
         new runtime reads the checkpoint. If the work had ended, `already_ended` gives the result.
         """
-        lost, left = work.resumes, work.retries
+        asked_for = "" if work.is_retry else work.resumes
         while True:
+            if (lost := work.resumes) != asked_for:
+                listener(notice("retrying", _RETRYING))
             if lost and already_ended:
-                record, runtime = self._read_on_new_runtime(work, lost, listener)
-                if record and _is_final(record, was_asked_for=lost == work.resumes):
+                record, runtime = self._read_on_new_runtime(work, lost != asked_for, listener)
+                if record and _is_final(record, was_asked_for=lost == asked_for):
                     listener(notice("already_ended", "The work had ended, so it is not run again."))
                     return already_ended(record, runtime)
                 if not any(id.startswith(lost) for id in runtime.prepared[work.project].standings):
                     listener(notice("from_first_line", _FROM_FIRST_LINE))
             try:
-                result = attempt(lost, not left)
+                result = attempt(lost, not work.retries_left)
                 self._note_run_again(lost)
                 return result
             except CutOffError as error:
                 if error.work:  # Else it was a cell before this one that was cut off.
                     self._note_run_again(lost)
-                if not left or self._was_stopped(error.work):
+                row = self._ledger.get(JobRow, error.work)
+                if not work.retries_left or (row and tries.was_stopped(self._ledger, row)):
                     raise
-                lost, left = error.work or lost, left - 1
-            text = "The runtime went away. Getting a new one, to go on from the last checkpoint."
-            listener(notice("retrying", text))
+                work.resumes, work.retries_left = error.work or lost, work.retries_left - 1
 
     def may_be_reclaimed(self, row: JobRow) -> bool:
-        return row.may_be_reclaimed and not self._was_stopped(row.id)
+        return row.may_be_reclaimed and not tries.was_stopped(self._ledger, row)
 
-    def _was_stopped(self, id: str) -> bool:
-        """Whether a client released the work's runtime. A retry would undo what the user did."""
-        row = self._ledger.get(JobRow, id)
-        allocation = self._ledger.get(Allocation, row.allocation if row else None)
-        return allocation is not None and allocation.state in (*LEAVING, State.RELEASED)
+    def _has_cost_a_rental(self, row: JobRow) -> bool:
+        """Whether a runtime has come and gone under its name since it was cut off."""
+        later = self._ledger.select(Allocation, name=row.runtime)
+        since = itertools.takewhile(lambda each: each.id != row.allocation, later)
+        return any(each.endpoint and each.state not in LIVE for each in since)
 
     def _note_run_again(self, id: str) -> None:
         if id and (row := self._ledger.get(JobRow, id)):
@@ -106,11 +141,11 @@ class Endings:
             recipe_file(self._ledger, id).unlink(missing_ok=True)
 
     def _read_on_new_runtime(
-        self, work: Work, id: str, listener: Listener
+        self, work: Work, is_retry: bool, listener: Listener
     ) -> tuple[JobRecord | None, Runtime]:
-        used: list[Runtime] = []
+        id, used = work.resumes, list[Runtime]()
         # A retry also runs again the earlier cells that the checkpoint lacks. A resume does not.
-        folded = _ABOUT_THE_WORK if id == work.resumes else (*_ABOUT_THE_WORK, "cells_unsaved")
+        folded = (*_ABOUT_THE_WORK, "cells_unsaved") if is_retry else _ABOUT_THE_WORK
 
         def read(runtime: Runtime) -> tuple[JobRecord | None, Runtime]:
             used.append(runtime)
@@ -118,6 +153,8 @@ class Endings:
             self._workspaces.prepare(
                 runtime, work.project, briefly, work.target.kernel, work.in_content
             )
+            if is_retry and (row := self._ledger.get(JobRow, id)) and not row.retries:
+                raise InvalidRequestError(f"Job {id} was cancelled, so it does not go on.")
             return runtime.control.call(calls.StoredJob(work.project, id)), runtime
 
         try:

@@ -51,8 +51,7 @@ class Compute:
             listener(replay_notice(earlier))
             return earlier
         self._machines.check(hardware)
-        if self._machines.unverified():
-            self._machines.reconcile(ignore)
+        self._machines.verify_again(ignore)
         self._machines.refuse_while_unverified()  # Now, before the caller has been given a job.
         with self._ledger.transaction():
             if earlier := self._starts.repeated(request_id):

@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,10 +17,10 @@ from colab_persist_ext.errors import (
     RuntimeLostError,
     RuntimeUnreachableError,
 )
-from colab_persist_ext.events import Listener, Notice, Output, format_names, ignore, warning
+from colab_persist_ext.events import Listener, Notice, Output, format_names, ignore, notice, warning
 from colab_persist_ext.manager.connection.runtime import Runtime
 from colab_persist_ext.manager.jobs.endings import Endings
-from colab_persist_ext.manager.ledger import job_logs
+from colab_persist_ext.manager.ledger import job_logs, tries
 from colab_persist_ext.manager.ledger.database import Ledger
 from colab_persist_ext.manager.ledger.job_states import JobChange, JobState
 from colab_persist_ext.manager.ledger.rows import Allocation, JobRow
@@ -74,7 +75,7 @@ class JobFollower:
 
     def refresh(self, row: JobRow, listener: Listener = ignore, fetch: bool = True) -> JobRow:
         """Bring a job up to date, and stop its runtime if it has ended and was to do so."""
-        return self._close(self._learn(row, listener), listener, fetch)
+        return self._close(self.learn(row, listener), listener, fetch)
 
     def follow(self, row: JobRow, listener: Listener, show: bool = True) -> JobRow:
         """Wait for a job's end. Its log is shown from where the last follower left off."""
@@ -89,6 +90,22 @@ class JobFollower:
                 break
             pause, seen_at = 0.1 if log.stat().st_size > before else min(pause * 1.5, 1), asked_at
             time.sleep(pause)
+        return self.finish(row, listener)
+
+    def follow_all_tries(self, row: JobRow, listener: Listener, show: bool = True) -> JobRow:
+        """Like `follow`, and on through the retries that others make. Returns the last try."""
+        while True:
+            # While it has the lock, the watcher leaves the job's end to us.
+            with self._ledger.work_lock(row.chain or row.id).if_free():
+                row = self.follow(row, listener, show)
+            self._await_retry(row)
+            if (later := tries.successor(self._ledger, row)) is None:
+                return self._ledger.reread(row)
+            listener(notice("went_on", f"Job {row.id} was cut off, and goes on as {later.id}."))
+            row = later
+
+    def finish(self, row: JobRow, listener: Listener) -> JobRow:
+        """Do all that is owed to a job that has ended."""
         if "not_saved" in row.troubles and not row.stop_after and self._active_allocation(row):
             with logged(ColabPersistError):  # Its save may have lacked only a client's new token.
                 self._stopping.save(row.runtime, "after a job", listener)
@@ -100,9 +117,9 @@ class JobFollower:
         may_be_cell = known is None or (known.role == "watched" and known.is_active)
         if may_be_cell and self._cancel_cell(id):
             return None
-        row = self._ledger.change(self.find(id), JobChange.CANCEL_UNSENT)
+        row = self._ledger.change(self._last_try(self.find(id)), JobChange.CANCEL_UNSENT)
         if job_logs.cleanup(self._ledger, row) == "unverified":
-            self._machines.reconcile(listener)
+            self._machines.verify_again(listener)
         while (row := self.refresh(row, listener)).is_active:
             if row.is_on_its_way:
                 self._await_arrival(row)
@@ -129,8 +146,45 @@ class JobFollower:
             listener,
         )
 
+    def _last_try(self, row: JobRow) -> JobRow:
+        """See that no try follows, and return the newest."""
+        is_due = any(tries.awaits_retry(self._ledger, each) for each in tries.of(self._ledger, row))
+        tries.call_off(self._ledger, tries.of(self._ledger, row))
+        if is_due:
+            if self._ledger.running(row.runtime) is None:
+                self._ledger.note_stop(row.runtime)  # That ends a wait for hardware.
+            self._wait_for(
+                lambda: self._is_unattended(row) or any(self._active_tries(row)),
+                f"the retry of job {row.id} to end",
+            )
+            tries.call_off(self._ledger, tries.of(self._ledger, row))
+        return tries.successor(self._ledger, row) or row
+
+    def _active_tries(self, row: JobRow) -> list[JobRow]:
+        return [each for each in tries.of(self._ledger, row) if each.is_active]
+
+    def _is_unattended(self, row: JobRow) -> bool:
+        with self._ledger.work_lock(row.chain).if_free() as is_free:
+            return is_free
+
+    def _await_retry(self, row: JobRow) -> None:
+        def is_settled() -> bool:
+            if not tries.awaits_retry(self._ledger, self._ledger.reread(row)):
+                return True
+            return self._is_unattended(row) and not self._machines.handover.has_watcher
+
+        self._wait_for(is_settled, f"a new runtime for job {row.id}")
+
+    @staticmethod
+    def _wait_for(condition: Callable[[], bool], what: str) -> None:
+        def holds(seconds: float) -> bool:
+            return any(condition() for _ in Backoff(0.05, 0.2, seconds).attempts())
+
+        wait_until(holds, lambda: what)
+
     def _close(self, row: JobRow, listener: Listener, fetch: bool = True) -> JobRow:
         """Do what a job that is over still owes: fetch its files, and stop its runtime."""
+        fetch = fetch and not tries.awaits_retry(self._ledger, row)  # Its successor brings them.
         if not row.is_active and ((fetch and row.owes_files) or row.stop_after):
             with self._ledger.job_lock(row.id):
                 if fetch and self._ledger.reread(row).owes_files:
@@ -148,11 +202,9 @@ class JobFollower:
             listener(warning("not_fetched", text, error, step))
 
     def _await_arrival(self, row: JobRow) -> None:
-        def has_arrived(seconds: float) -> bool:
-            looks = Backoff(0.05, 0.2, seconds).attempts()
-            return any(not self._ledger.reread(row).is_on_its_way for _ in looks)
-
-        wait_until(has_arrived, lambda: f"job {row.id} to reach its runtime")
+        self._wait_for(
+            lambda: not self._ledger.reread(row).is_on_its_way, f"job {row.id} to reach its runtime"
+        )
 
     def _cancel_cell(self, id: str) -> bool:
         for allocation in self._ledger.allocations((State.ACTIVE,)):
@@ -182,7 +234,7 @@ class JobFollower:
         def learn() -> JobRow:
             nonlocal has_told
             try:
-                return self._learn(row, listener, seen_at)
+                return self.learn(row, listener, seen_at)
             except outages as error:
                 if not has_told:
                     listener(warning("outage", error, f"Still following job {row.id}."))
@@ -191,8 +243,8 @@ class JobFollower:
 
         return _OUTAGE.retry(learn, outages, "the job's runtime")
 
-    def _learn(self, row: JobRow, listener: Listener, seen_at: float = -math.inf) -> JobRow:
-        """`seen_at` is when the caller last saw the job run."""
+    def learn(self, row: JobRow, listener: Listener, seen_at: float = -math.inf) -> JobRow:
+        """Find out how a job stands. `seen_at` is when the caller last saw it run."""
         row = self._ledger.reread(row)
         if row.state >= JobState.UNCONFIRMED or row.is_on_its_way:
             return row

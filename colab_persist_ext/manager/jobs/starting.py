@@ -27,6 +27,7 @@ from colab_persist_ext.manager.ledger.database import Ledger
 from colab_persist_ext.manager.ledger.job_logs import settle
 from colab_persist_ext.manager.ledger.job_states import JobChange
 from colab_persist_ext.manager.ledger.rows import JobRow, Spell, detailed
+from colab_persist_ext.manager.lifecycle.handover import Handover
 from colab_persist_ext.manager.lifecycle.runtimes import CutOffError, Runtimes
 from colab_persist_ext.manager.lifecycle.stopping import Stopping
 from colab_persist_ext.manager.lifecycle.workspaces import Workspaces
@@ -95,6 +96,7 @@ class JobStarts:
     _stopping: Stopping
     _jobs: JobFollower
     _endings: Endings
+    _handover: Handover
 
     def start(
         self, task: Task, work: Work, request_id: str | None, listener: Listener, lost: str = ""
@@ -111,6 +113,7 @@ class JobStarts:
             listener(replay_notice(row))
             return row
         work.recipe.write(ledger, row.id)
+        self._handover.hand(row.runtime, work.project, work.secrets)
         return self.submit(row, task, work, listener)
 
     def repeated(self, request_id: str | None) -> JobRow | None:
@@ -139,6 +142,7 @@ class JobStarts:
             client=self._ledger.client,
             stop_after=work.stop,
             request_id=request_id,
+            **work.place_in_chain,
         )
 
     def submit(self, row: JobRow, task: Task, work: Work, listener: Listener) -> JobRow:
@@ -164,13 +168,19 @@ class JobStarts:
             raise
         return ledger.change(row, JobChange.SEND)
 
-    def run(self, task: Task, work: Work, request_id: str | None, listener: Listener) -> JobRow:
-        """Start a job and follow it to its end, with the retries that `work` asks for."""
+    def run(
+        self, task: Task, work: Work, request_id: str | None, follow: bool, listener: Listener
+    ) -> JobRow:
+        """Start a job. With `follow`, see it to its end, through the retries that it asks for."""
 
         def attempt(lost: str, is_last: bool) -> JobRow:
             if lost and self._jobs.find(lost).owes_files:  # Its successor brings the files.
                 self._ledger.change(self._jobs.find(lost), JobChange.CLOSE_FILES)
             row = self.start(task, work, request_id, listener, lost)
+            if not follow:
+                return row
+            if row.chain != work.chain:  # A repeated request, whose retries are another's to make.
+                return self._jobs.follow_all_tries(row, listener)
             row = self._jobs.follow(row, listener)
             if is_last or not self._endings.may_be_reclaimed(row):
                 return row
@@ -178,7 +188,7 @@ class JobStarts:
 
         def already_ended(record: JobRecord, runtime: Runtime) -> JobRow:
             row = settle(self._ledger, self._jobs.find(record.id), record)
-            row = self._jobs.follow(row, listener)
+            row = self._jobs.follow(row, listener, show=follow)
             if work.stop:
                 self._stopping.stop_implicitly(runtime.allocation, listener)
             return row
@@ -234,8 +244,8 @@ class JobStarts:
             runtime.drive.authorize_account(listener)  # Later there is nobody to ask.
         if runtime.allocation.storage.needs_token and (work.timeout or math.inf) > _TOKEN_SECONDS:
             text = (
-                "With the drive-api store, saves pause within the hour once no client is running. "
-                "For a long job with the laptop closed, the drive store suits better."
+                "With the drive-api store, saves pause within the hour once this computer sleeps. "
+                "For a long job with the laptop closed, a bucket or the drive store suits better."
             )
             listener(warning("token_lapses", text))
         placed = self._ledger.change(row, JobChange.PLACE, allocation=runtime.allocation.id)

@@ -28,6 +28,7 @@ from colab_persist_ext.manager.ledger.rows import (
     LastStop,
     Spell,
     Visitor,
+    Watch,
 )
 from colab_persist_ext.manager.ledger.states import GONE, LIVE, OPEN, Change, State
 from colab_persist_ext.protocol import wire
@@ -52,10 +53,10 @@ COMMIT;
 # Earlier releases ignore these tables, so they need no new version.
 _LATER_TABLES = "".join(
     f"CREATE TABLE IF NOT EXISTS {name} (id TEXT PRIMARY KEY, data TEXT NOT NULL);"
-    for name in ("visitors", "files", "spells", "stops")
+    for name in ("visitors", "files", "spells", "stops", "watches")
 )
 
-Row = TypeVar("Row", Allocation, JobRow, Visitor, KnownFiles, Spell, LastStop)
+Row = TypeVar("Row", Allocation, JobRow, Visitor, KnownFiles, Spell, LastStop, Watch)
 _TABLES = {
     Allocation: "allocations",
     JobRow: "jobs",
@@ -63,6 +64,7 @@ _TABLES = {
     KnownFiles: "files",
     Spell: "spells",
     LastStop: "stops",
+    Watch: "watches",
 }
 
 
@@ -179,6 +181,33 @@ class Ledger:
         """The last runtime that was in use under this name, if it was lost rather than stopped."""
         last = next((row for row in self.select(Allocation, name=name) if row.was_ready), None)
         return last if last and last.state == State.LOST else None
+
+    def unfinished_jobs(self, name: str) -> list[JobRow]:
+        """Those of a runtime's name that are active, or may be owed something. Newest first."""
+        query = """
+            SELECT data FROM jobs
+            WHERE json_extract(data, '$.provider') = ? AND json_extract(data, '$.runtime') = ? AND (
+                json_extract(data, '$.status') IN ('queued', 'running')
+                OR json_extract(data, '$.stop_after') OR json_extract(data, '$.owes_files')
+                OR json_extract(data, '$.retries') AND json_extract(data, '$.status') != 'completed'
+            ) ORDER BY rowid DESC
+        """
+        rows = self._run(query, self.provider, name)
+        return [wire.decode(JobRow, json.loads(data)) for (data,) in rows]
+
+    def watches(self) -> list[Watch]:
+        """Those of all providers."""
+        return [wire.decode(Watch, json.loads(d)) for (d,) in self._run("SELECT data FROM watches")]
+
+    def end_watch(self, watch: Watch) -> bool:
+        """False if a client has handed its runtime over again meanwhile."""
+        with self.transaction():
+            if is_unchanged := self.reread(watch) == watch:
+                self.remove(watch)
+        return is_unchanged
+
+    def work_lock(self, chain: str) -> Lock:
+        return self._shared_lock(f"work.{chain}", Rank.WORK, "going on with this work")
 
     def job_lock(self, id: str) -> Lock:
         return self._shared_lock(f"job.{id}", Rank.JOB, f"finishing job {id}")

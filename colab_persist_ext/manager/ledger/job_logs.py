@@ -3,7 +3,8 @@
 import time
 from pathlib import Path
 
-from colab_persist_ext.advice import Advice
+from colab_persist_ext.advice import Advice, remedy
+from colab_persist_ext.manager.ledger import tries
 from colab_persist_ext.manager.ledger.database import Ledger
 from colab_persist_ext.manager.ledger.job_states import JobChange
 from colab_persist_ext.manager.ledger.rows import Allocation, JobRow, Spell, detailed
@@ -103,7 +104,7 @@ def describe(ledger: Ledger, row: JobRow) -> Job:
         label=row.label,
         status=row.status,
         exit_code=row.exit_code,
-        detail=Advice(row.detail, *row.remedies, why_still_up),
+        detail=Advice(row.detail, *row.remedies, why_still_up, *_sequel(ledger, row)),
         log_tail=page(log).text,
         log_path=str(log),
         checkpoint=row.checkpoint,
@@ -115,3 +116,17 @@ def describe(ledger: Ledger, row: JobRow) -> Job:
         trials=row.trials,
         is_cell=row.kind == "cell",
     )
+
+
+def _sequel(ledger: Ledger, row: JobRow) -> tuple[object, ...]:
+    """What follows a try that was cut off."""
+    if not row.may_be_reclaimed:
+        return ()
+    if later := tries.successor(ledger, row):
+        return (f"It went on as job {later.id}.",)
+    if tries.awaits_retry(ledger, row):
+        return ("It is to go on, on a new runtime.",)
+    if row.retry_failure:
+        step = remedy("{} goes on with it.", "resume", id=row.id)
+        return "Its retry failed:", row.retry_failure, step
+    return ()

@@ -105,6 +105,9 @@ class JobRow:
     owes_files: bool = False
     was_run_again: bool = False  # By a retry or a resume, which then has a row of its own.
     resumes: str = ""  # The id of the try before, if this is a retry or a resume.
+    chain: str = ""  # The same for all tries of one piece of work.
+    retries: int = 0  # How many more tries may follow this one.
+    retry_failure: str = ""  # Why none did, although it had retries.
     files: tuple[str, ...] = ()
     why_still_up: str = ""  # Why its runtime was not stopped. It is told only while that is so.
 
@@ -179,6 +182,17 @@ class LastStop:
 
     id: str  # The provider and the name.
     token: str
+
+
+@dataclass(frozen=True)
+class Watch:
+    """A runtime's name that the watcher is to look after, until nothing is left to do for it."""
+
+    id: str  # The provider and the name.
+    provider: str
+    runtime: str
+    settings: dict[str, Any]  # Those of the client that last handed it over, less the secret ones.
+    handed_at: float = field(default_factory=lambda: time.time())
 
 
 def detailed(*parts: object) -> dict[str, Any]:

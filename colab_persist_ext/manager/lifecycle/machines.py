@@ -4,10 +4,7 @@ The ledger hears of each before the provider does, and one is gone only when two
 """
 
 import functools
-import json
 import logging
-import subprocess
-import sys
 import time
 import uuid
 from dataclasses import replace
@@ -29,6 +26,7 @@ from colab_persist_ext.manager.ledger.database import Ledger
 from colab_persist_ext.manager.ledger.rows import Allocation
 from colab_persist_ext.manager.ledger.spending import cost_of
 from colab_persist_ext.manager.ledger.states import GONE, LEAVING, LIVE, UNANSWERED, Change, State
+from colab_persist_ext.manager.lifecycle.handover import LATE_GRANTS, Handover
 from colab_persist_ext.manager.results import END_BY_HAND, Cleanup
 from colab_persist_ext.manager.settings import Settings
 from colab_persist_ext.protocol.records import Policy
@@ -45,6 +43,7 @@ _log = logging.getLogger(__name__)
 class Machines:
     def __init__(self, settings: Settings, ledger: Ledger) -> None:
         self._settings, self._ledger = settings, ledger
+        self.handover = Handover(settings, ledger)
         self._type, self._options = settings._provider_type, settings._provider_options
 
     @functools.cached_property
@@ -189,6 +188,12 @@ class Machines:
     def unverified(self) -> list[Allocation]:
         return [row for row in self._ledger.allocations() if row.cleanup == "unverified"]
 
+    def verify_again(self, listener: Listener) -> None:
+        """Try once more to prove each release. It waits for any other client that is trying."""
+        for allocation in self.unverified():
+            with logged(ProviderError, SignInError), self._ledger.name_lock(allocation.name):
+                self._resolve(self._ledger.reread(allocation), listener)
+
     def refuse_while_unverified(self) -> None:
         for row in self.unverified():
             raise ReleaseUnverifiedError(
@@ -197,24 +202,11 @@ class Machines:
             )
 
     def watch_for_late_grants(self, listener: Listener) -> None:
-        """Hand the requests that nobody wants any more to a process that outlives this one."""
+        """Hand the requests that nobody wants any more to the watcher."""
         if not (abandoned := self._ledger.allocations((State.ABANDONED,))):
             return
-        settings = vars(self._options) | {
-            "provider": self._ledger.provider,
-            "release_seconds": self._settings.release_seconds,
-        }
-        module = f"{__package__}.late_grants"
         step = "Run {} again then; any call that finds it releases it."
-        with logged(OSError):
-            subprocess.Popen(
-                [sys.executable, "-P", "-m", module, json.dumps(settings, default=str)],
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.DEVNULL,
-                stderr=subprocess.DEVNULL,
-                start_new_session=True,
-                creationflags=getattr(subprocess, "DETACHED_PROCESS", 0),
-            )
+        if self.handover.hand(LATE_GRANTS):
             step = "This computer watches for it, and releases it; if it sleeps first, run {}."
         for row in abandoned:
             text = (

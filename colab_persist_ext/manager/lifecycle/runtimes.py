@@ -44,6 +44,7 @@ class Target:
     ephemeral: bool = False
     wait: float = 0  # How long to keep asking for hardware that is out of stock.
     hardware_of: str | None = None  # With no `project`, use the hardware that this one last had.
+    store: str | None = None  # For a new runtime, in place of the setting.
 
 
 class CutOffError(RuntimeLostError):
@@ -199,7 +200,7 @@ class Runtimes:
     def _allocate(
         self, target: Target, check_still_wanted: Callable[[], None], listener: Listener
     ) -> tuple[Allocation, Machine]:
-        store = None if target.ephemeral else self._settings._store
+        store = None if target.ephemeral else target.store or self._settings._store
         if target.project and store:
             self._stores.refuse_foreign(store, target.project)
             self.refuse_second_writer(target.runtime, store, target.project)

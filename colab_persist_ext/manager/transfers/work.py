@@ -21,7 +21,7 @@ from colab_persist_ext.manager.arguments import check_positive, workspace_path
 from colab_persist_ext.manager.connection.runtime import Runtime
 from colab_persist_ext.manager.ledger import job_logs
 from colab_persist_ext.manager.ledger.database import Ledger
-from colab_persist_ext.manager.ledger.rows import Delivery
+from colab_persist_ext.manager.ledger.rows import Delivery, JobRow
 from colab_persist_ext.manager.lifecycle.runtimes import Target
 from colab_persist_ext.manager.results import Caller
 from colab_persist_ext.manager.settings import Settings
@@ -85,7 +85,10 @@ class Recipe:
 
 
 class Work:
-    """`resumes` is the id of the cut-off work that this goes on with, if any."""
+    """`resumes` is the try before, if this goes on with work that was cut off.
+
+    It `is_retry` if nobody asked for it again. Its `secrets` are read from `environment`.
+    """
 
     def __init__(
         self,
@@ -105,7 +108,9 @@ class Work:
         caller: Caller | None = None,
         in_content: bool = False,
         fetch: Sequence[str] = (),
-        resumes: str = "",
+        resumes: JobRow | None = None,
+        is_retry: bool = False,
+        environment: Mapping[str, str] = os.environ,
     ) -> None:
         assert target.project is not None
         check_positive("The timeout", timeout)
@@ -113,7 +118,10 @@ class Work:
         if retries < 0:
             raise InvalidRequestError(remedy("{} must be 0 or more.", retries=None))
         self.target, self.project, self.timeout, self.stop = target, target.project, timeout, stop
-        self.order, self.grace, self.retries, self.resumes = order, grace, retries, resumes
+        self.order, self.grace, self.retries, self.is_retry = order, grace, retries, is_retry
+        self.chain = (resumes.chain or resumes.id) if resumes else new_id()
+        # These two move on with each try.
+        self.resumes, self.retries_left = resumes.id if resumes else "", retries
         self.goes_on = bool(retries or resumes)  # Whether training continues from its last save.
         self.caller, self.in_content = caller, in_content
         patterns = tuple(map(workspace_path, [fetch] if isinstance(fetch, str) else fetch))
@@ -125,7 +133,7 @@ class Work:
                 raise InvalidRequestError(
                     f"{name!r} is not a variable's name. Give names, as in a,b."
                 )
-        self.secrets = _read_secrets(secrets)
+        self.secrets = _read_secrets(secrets, environment)
         self.source = None
         if source:
             root, limit = Path(source).expanduser().resolve(), settings.max_workspace_gib
@@ -148,6 +156,11 @@ class Work:
         self.recipe = Recipe(
             target, order, options, tuple(self._inputs), self.delivery.folder, notebook
         )
+
+    @property
+    def place_in_chain(self) -> dict[str, Any]:
+        """The fields of a `JobRow` that say which try it is."""
+        return {"chain": self.chain, "resumes": self.resumes, "retries": self.retries_left}
 
     def lend_secrets(self, runtime: Runtime) -> None:
         """Call before the project is prepared: its setup cells and downloads may need them."""
@@ -195,14 +208,14 @@ class Work:
         )
 
 
-def _read_secrets(names: Sequence[str]) -> dict[str, str]:
+def _read_secrets(names: Sequence[str], environment: Mapping[str, str]) -> dict[str, str]:
     for name in names:
-        if not os.environ.get(name):
+        if not environment.get(name):
             # Whatever was typed may be the secret itself, so only a plain name is repeated.
             shown = name if name.isidentifier() and name.isupper() else "by that name"
             raise InvalidRequestError(
                 f"There is no environment variable {shown}.",
                 remedy("Set one, and give {} its name.", secrets=None),
             )
-    logs.hidden.add(os.environ[name] for name in names)
-    return {name: os.environ[name] for name in names}
+    logs.hidden.add(environment[name] for name in names)
+    return {name: environment[name] for name in names}

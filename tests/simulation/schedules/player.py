@@ -3,7 +3,6 @@
 import itertools
 import random
 import shutil
-import subprocess
 from collections import Counter
 from types import SimpleNamespace
 
@@ -11,7 +10,6 @@ import pytest
 
 from colab_persist_ext import errors
 from colab_persist_ext.checkpoints.backends import folder_store
-from colab_persist_ext.manager.lifecycle import machines
 from tests.simulation.schedules.referee import SECRET, Referee
 from tests.simulation.schedules.saboteur import LASTING, SUDDEN, Saboteur, UnreliableProvider
 from tests.simulation.world import simulated
@@ -68,9 +66,6 @@ class Player:
         )
         copying = {"copyfileobj": self._saboteur.copy_unless_full}
         patches.setattr(folder_store, "shutil", SimpleNamespace(**vars(shutil) | copying))
-        # The watcher for late grants is a process, which could not see this world.
-        watching = {"Popen": lambda *_, **__: None}
-        patches.setattr(machines, "subprocess", SimpleNamespace(**vars(subprocess) | watching))
         patches.setenv("MODEL_TOKEN", SECRET)
         self._budget = chance.choice([None, None, None, 0.6])
         self._settings = {"store": str(world.folder / "store"), "release_seconds": 3}

@@ -1,0 +1,41 @@
+"""The tries of one piece of work. Each is a job of its own, and they share a `chain`."""
+
+from collections.abc import Iterable
+
+from colab_persist_ext.manager.ledger.database import Ledger
+from colab_persist_ext.manager.ledger.rows import Allocation, JobRow
+from colab_persist_ext.manager.ledger.states import LEAVING, State
+
+
+def of(ledger: Ledger, row: JobRow) -> list[JobRow]:
+    """Newest first. One try of a sweep has a job for each runtime."""
+    return ledger.select(JobRow, chain=row.chain) if row.chain else [ledger.reread(row)]
+
+
+def successor(ledger: Ledger, row: JobRow) -> JobRow | None:
+    """The newest later try, unless that never reached a runtime."""
+    for other in of(ledger, row):
+        is_later = other.created_at > row.created_at and other.resumes != row.resumes
+        if is_later and (other.submitted or other.is_active):
+            return other
+    return None
+
+
+def was_stopped(ledger: Ledger, row: JobRow) -> bool:
+    """Whether a client released the work's runtime. A retry would undo what the user did."""
+    allocation = ledger.get(Allocation, row.allocation)
+    return allocation is not None and allocation.state in (*LEAVING, State.RELEASED)
+
+
+def awaits_retry(ledger: Ledger, row: JobRow) -> bool:
+    if not (row.retries and row.may_be_reclaimed) or row.was_run_again:
+        return False
+    return not (was_stopped(ledger, row) or successor(ledger, row))
+
+
+def call_off(ledger: Ledger, rows: Iterable[JobRow]) -> list[JobRow]:
+    """Leave these with no retries. Returns those that had any, as they were."""
+    had = [row for row in rows if row.retries]
+    for row in had:
+        ledger.update(row, retries=0)
+    return had

@@ -1,0 +1,142 @@
+"""What the watcher does for one runtime's name: all that a client would do, had it stayed.
+
+A call that waits for its work holds that work's lock, and does it all itself. The lock ends with
+the call or its process, and only then does the lookout step in. So one loss gets one retry.
+"""
+
+import math
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from colab_persist_ext.base.logs import logged
+from colab_persist_ext.errors import ColabPersistError, InvalidRequestError
+from colab_persist_ext.events import Listener, notice, warning
+from colab_persist_ext.manager.jobs.endings import Endings
+from colab_persist_ext.manager.jobs.following import JobFollower
+from colab_persist_ext.manager.ledger import tries
+from colab_persist_ext.manager.ledger.database import Ledger
+from colab_persist_ext.manager.ledger.job_states import JobChange
+from colab_persist_ext.manager.ledger.rows import Allocation, JobRow, Watch
+from colab_persist_ext.manager.ledger.states import LEAVING, LIVE, State
+from colab_persist_ext.manager.lifecycle.machines import Machines
+from colab_persist_ext.manager.overview import Overview
+from colab_persist_ext.manager.resuming import Resuming
+from colab_persist_ext.manager.transfers.work import Recipe
+from colab_persist_ext.protocol.records import ACTIVE
+
+_UNWANTED = (State.ABANDONED, *LEAVING)
+_STALE_SECONDS = 48 * 3600  # A runtime lives for a day at most, and the loss may be a day old.
+
+
+@dataclass(frozen=True)
+class Outlook:
+    has_work: bool = False  # Something runs, or is about to.
+    has_retries: bool = False  # That work counts on this computer to stay awake.
+    has_duties: bool = False  # Whether anything at all is left to watch.
+
+
+@dataclass
+class Lookout:
+    """One thread looks, and owns the last two fields."""
+
+    _ledger: Ledger
+    _machines: Machines
+    _jobs: JobFollower
+    _endings: Endings
+    _resuming: Resuming
+    _overview: Overview
+    _seen_running_at: dict[str, float] = field(default_factory=dict)
+    _asked_for_files: set[str] = field(default_factory=set)
+
+    def outlook(self, watch: Watch) -> Outlook:
+        rows = self._unfinished(watch.runtime)
+        return Outlook(
+            has_work=bool(rows),
+            has_retries=any(row.retries or row.resumes for row in rows),
+            has_duties=bool(
+                rows
+                or self._ledger.allocations(name=watch.runtime)
+                or self._ledger.allocations(_UNWANTED)
+            ),
+        )
+
+    def look(
+        self, watch: Watch, secrets: Mapping[str, Mapping[str, str]], listener: Listener
+    ) -> None:
+        """Look once, and do what is due. What fails is left for the next look."""
+        self._machines.reconcile(listener, states=_UNWANTED)
+        for row in reversed(self._unfinished(watch.runtime)):
+            lock = self._ledger.work_lock(row.chain or row.id)
+            with logged(ColabPersistError), lock.if_free() as is_free:
+                if is_free:
+                    self._tend(self._ledger.reread(row), secrets.get(row.project, {}), listener)
+        if not self._unfinished(watch.runtime):
+            self._machines.reconcile(listener)
+        for allocation in self._ledger.allocations(LIVE, name=watch.runtime):
+            with logged(ColabPersistError):
+                self._keep_in_sight(allocation, listener)
+
+    def _unfinished(self, name: str) -> list[JobRow]:
+        return [
+            row
+            for row in self._ledger.unfinished_jobs(name)
+            if row.status in ACTIVE
+            or row.stop_after
+            or (row.owes_files and row.id not in self._asked_for_files)
+            or tries.awaits_retry(self._ledger, row)
+            if row.kind != "compute"
+        ]
+
+    def _tend(self, row: JobRow, secrets: Mapping[str, str], listener: Listener) -> None:
+        if row.role == "watched" and row.is_active:
+            if row.owner.is_alive() and not (row.retries or row.resumes):
+                return  # Its notebook follows it. A plain cell takes no lock, to be quick.
+            row = self._adopt(row)
+        was_active, asked_at = row.is_active, time.time()
+        row = self._jobs.learn(row, listener, self._seen_running_at.pop(row.id, -math.inf))
+        if row.is_active:
+            self._seen_running_at[row.id] = asked_at
+            return
+        if was_active:
+            listener(notice("job_ended", f"Job {row.id} (`{row.label}`) is {row.status}."))
+        if tries.awaits_retry(self._ledger, row):
+            self._retry(row, secrets, listener)
+        else:
+            self._jobs.finish(row, listener)
+            self._asked_for_files.add(row.id)  # If they could not be had, `job` fetches them.
+
+    def _adopt(self, cell: JobRow) -> JobRow:
+        """Take on what a cell's notebook would have done at its end."""
+        recipe = Recipe.read(self._ledger, cell.id)
+        return self._ledger.change(
+            cell,
+            JobChange.LEAVE,
+            owes_files=bool(cell.delivery and cell.delivery.patterns),
+            stop_after=bool(recipe and recipe.options["stop"]),
+        )
+
+    def _retry(self, row: JobRow, secrets: Mapping[str, str], listener: Listener) -> None:
+        if any(other.is_active for other in tries.of(self._ledger, row)):
+            return  # A sweep goes on once its other runtimes have done their share.
+        try:
+            with self._endings.giving_up_on_failure(row.chain):
+                self._refuse_if_stale(row)
+                self._resuming.retry(row, secrets, listener)
+        except ColabPersistError as error:
+            listener(warning("not_retried", f"Job {row.id} was not started again.", error))
+        finally:
+            for allocation in self._ledger.allocations(LIVE):
+                self._ledger.leave(allocation)  # Or it would keep a runtime up, as its user.
+
+    def _refuse_if_stale(self, row: JobRow) -> None:
+        lost = self._ledger.get(Allocation, row.allocation)
+        if lost is None or time.time() > lost.requested_at + _STALE_SECONDS:
+            raise InvalidRequestError("It was cut off too long ago to go on by itself.")
+
+    def _keep_in_sight(self, allocation: Allocation, listener: Listener) -> None:
+        """Only the report is read, which is no activity to Colab, so an idle runtime still goes."""
+        if allocation.is_unclaimed and not self._unfinished(allocation.name):
+            self._machines.release_unclaimed(listener)
+        elif self._overview.look_at(allocation, {}) is None:
+            listener(notice("seen_gone", f"Runtime {allocation.name!r} is gone."))
