@@ -12,6 +12,7 @@ import pytest
 from colab_persist_ext.vm.loops import folders, imports, runs
 from colab_persist_ext.vm.values import Limits, Snapshot
 from tests import device
+from tests.loops.test_logbook import course_of, curves_of
 from tests.loops.test_loops import assert_goes_on
 from tests.support.environments import unavailable
 
@@ -162,6 +163,24 @@ def test_a_training_that_is_cut_off_three_times_ends_as_an_unbroken_one(bench, n
         assert told == [f"goes on at {standing}, as saved."], bench.said
     assert result == unbroken
     assert bench.ticks <= total * 2 / 3
+    assert course_of(bench).went_on_from == standing
+    assert_curves_are_the_librarys_own(bench, name.split()[0])
+
+
+def assert_curves_are_the_librarys_own(bench, library):
+    step, loss = course_of(bench).step, curves_of(bench)["loss"]
+    trainer = bench.variables.get("trainer")
+    if library == "transformers":
+        own = {log["step"]: log["loss"] for log in trainer.state.log_history if "loss" in log}
+        assert step == f"step {trainer.state.global_step} of 18"
+        assert not {"epoch", "train_runtime", "eval_runtime"} & curves_of(bench).keys()
+    elif library == "keras":
+        own = dict(enumerate(bench.variables["history"].history["loss"], 1))
+        assert step == f"epoch {len(own)} of 9"
+    else:  # It logs one value, and keeps no history.
+        own = {loss.x[0]: 1.0}
+        assert step.endswith(f", step {trainer.global_step}")
+    assert dict(zip(loss.x, loss.y, strict=True)) == pytest.approx(own, rel=1e-4)
 
 
 @pytest.mark.parametrize("name", ["transformers", "lightning", "keras"])

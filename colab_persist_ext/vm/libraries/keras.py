@@ -301,6 +301,7 @@ def _fit(training: Training, fit: Callable[..., Any], model: Any, *args: Any, **
     callbacks = keras.tree.flatten(given.get("callbacks") or [])
     if not any(isinstance(each, keras.callbacks.History) for each in callbacks):
         callbacks.append(keras.callbacks.History())
+    history = next(each for each in callbacks if isinstance(each, keras.callbacks.History))
     data = [given.get(name) for name in ("x", "y", "sample_weight", "validation_data")]
     saved = training.begin(
         (type(model).__name__, [(k, v) for k, v in given.items() if type(v) in _PLAIN]),
@@ -314,6 +315,7 @@ def _fit(training: Training, fit: Callable[..., Any], model: Any, *args: Any, **
     class GoingOn(keras.callbacks.Callback):  # type: ignore[misc,name-defined]
         async_safe = True  # Or Keras would wait for the device after each batch.
         adapter: Any = None
+        shown = 0  # How many epochs of the history.
 
         def on_train_begin(self, logs: object = None) -> None:
             self.adapter = _data_adapter()
@@ -328,6 +330,20 @@ def _fit(training: Training, fit: Callable[..., Any], model: Any, *args: Any, **
                 lambda: ({"its model": model, "its callbacks": callbacks, "its data": data}, ()),
                 notes=lambda: {"shuffles": self.adapter._epoch} if self.adapter else {},
             )
+            self.show(done + 1)
+
+        def on_train_end(self, logs: object = None) -> None:
+            if history.epoch:
+                self.show(history.epoch[-1] + 1)
+
+        def show(self, epoch: int) -> None:
+            for place, done in enumerate(history.epoch[self.shown :], self.shown):
+                # With `validation_freq`, some lists are shorter, and their epochs are unknown.
+                whole = {k: v for k, v in history.history.items() if len(v) >= len(history.epoch)}
+                back = len(history.epoch) - place  # A history that is used again keeps its lists.
+                training.log("epoch", done + 1, {k: v[-back] for k, v in whole.items()})
+            self.shown = len(history.epoch)
+            training.show(f"epoch {epoch:,} of {self.params['epochs']:,}")
 
         def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
             """No callback sees a batch, but its loss tells as much. This runs on any thread."""

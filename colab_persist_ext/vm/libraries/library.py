@@ -106,6 +106,12 @@ class Training(Protocol):
     def observe(self, batch: object, with_generators: bool = True) -> None:
         """The first batch after such a point. A retry is exact if it sees the same."""
 
+    def log(self, axis: str, x: float, numbers: Mapping[str, object]) -> None:
+        """At any time, the numbers that the library has logged, for the run's curves."""
+
+    def show(self, step: str) -> None:
+        """How far it has come, for people. By the first call, all restored numbers are logged."""
+
 
 @dataclass(frozen=True)
 class Library:

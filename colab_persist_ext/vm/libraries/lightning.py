@@ -2,7 +2,7 @@
 
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -71,6 +71,7 @@ def _callback(base: Any, training: Training, is_resumed: bool) -> Any:
         """It saves as an epoch starts, since Lightning cannot go on in the middle of a loader."""
 
         is_writing, is_resuming = False, is_resumed
+        shown: Mapping[str, float] = {}
 
         def __reduce__(self) -> Reduction:
             return base, ()
@@ -88,9 +89,27 @@ def _callback(base: Any, training: Training, is_resumed: bool) -> Any:
                 self.is_resuming = False
                 for each in (loop, loop.epoch_loop, loop.epoch_loop.val_loop):
                     each.on_iteration_done()
+            self.show(trainer, done + 1)
 
         def on_train_batch_start(self, trainer: Any, module: Any, batch: Any, *_: Any) -> None:
             training.observe(batch)
+            # Reading a number waits for the device, as Lightning's own logging does at these steps.
+            if trainer.global_step % max(trainer.log_every_n_steps, 1) == 0:
+                self.show(trainer, trainer.current_epoch + 1)
+
+        def on_train_end(self, trainer: Any, module: Any) -> None:
+            self.show(trainer, trainer.current_epoch)
+
+        def show(self, trainer: Any, epoch: int) -> None:
+            """Lightning keeps only the latest of each number, so one that is the same is old."""
+            # The public `callback_metrics` would compute an epoch's metrics ahead of their time.
+            metrics = getattr(trainer._logger_connector, "_callback_metrics", {}).items()
+            now = {name: each.item() for name, each in metrics if _is_one_number(each)}
+            new = {name: number for name, number in now.items() if number != self.shown.get(name)}
+            self.shown = now
+            training.log("step", trainer.global_step, new)
+            total = f" of {trainer.max_epochs:,}" if (trainer.max_epochs or 0) > 0 else ""
+            training.show(f"epoch {epoch:,}{total}, step {trainer.global_step:,}")
 
         def write(self, trainer: Any, file: Path) -> None:
             file.parent.mkdir(parents=True, exist_ok=True)
@@ -106,6 +125,10 @@ def _callback(base: Any, training: Training, is_resumed: bool) -> Any:
                     counts["ready"] = counts["started"]
 
     return GoingOn()
+
+
+def _is_one_number(metric: Any) -> bool:
+    return isinstance(metric, loaded("torch", "Tensor")) and metric.numel() == 1
 
 
 def _left_out(trainer: Any, module: Any) -> tuple[dict[str, object], list[object]]:

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import re
 import sys
 import weakref
 from collections.abc import Callable, Sized
@@ -29,6 +30,7 @@ _FOR_OUR_CHECKPOINTS = {
     "save_strategy": "no",  # Or the Trainer may take ours for the checkpoint of its best model.
 }
 _OWN, _LOGGED = "transformers.", "_globalstep_last_logged"
+_NO_CURVES = re.compile(r"epoch|step|train_loss|(total|num)_.*|.*_(runtime|per_second|time)")
 _fetchers: weakref.WeakKeyDictionary[Any, Callable[..., Any]] = weakref.WeakKeyDictionary()
 
 
@@ -64,6 +66,15 @@ def _train(
         lambda: f"{old_plan}-{len(data) if isinstance(data, Sized) else None}",
     )
     unrestored = dict(saved.notes) if saved else {}
+    shown = 0  # How many entries of its log.
+
+    def show(step: int) -> None:
+        nonlocal shown
+        for entry in trainer.state.log_history[shown:]:
+            numbers = {k: v for k, v in entry.items() if not _NO_CURVES.fullmatch(str(k))}
+            training.log("step", entry.get("step", 0), numbers)
+        shown = len(trainer.state.log_history)
+        training.show(f"step {step:,} of {trainer.state.max_steps:,}")
 
     def fetch(own: Callable[[], Any]) -> Any:
         """Here the last step is over, with its evaluation. No callback is called at that point."""
@@ -79,6 +90,7 @@ def _train(
             functools.partial(_write_checkpoint, trainer),
             lambda: _unsaved_numbers(trainer),
         )
+        show(state.global_step + 1)
         batches = own()
         if saved and is_first and state.epoch % 1:  # In mid-epoch, the Trainer does this next.
             trainer._load_rng_state(str(saved.checkpoint))
@@ -90,7 +102,9 @@ def _train(
     _fetchers[trainer] = fetch
     try:
         start = str(saved.checkpoint) if saved else resume_from_checkpoint
-        return train(trainer, start, *args, **kwargs)
+        result = train(trainer, start, *args, **kwargs)
+        show(trainer.state.global_step)
+        return result
     finally:
         _fetchers.pop(trainer, None)
 

@@ -12,7 +12,8 @@ from typing import Any, NoReturn, cast
 
 from colab_persist_ext.vm import libraries
 from colab_persist_ext.vm.loops import released, runs, sites
-from colab_persist_ext.vm.loops.bindings import bindings_in
+from colab_persist_ext.vm.loops.bindings import Binding, bindings_in
+from colab_persist_ext.vm.loops.logbook import curves_in
 from colab_persist_ext.vm.loops.progress import ITERABLE, ITERATOR, Progress
 from colab_persist_ext.vm.loops.survey import Survey, sample_of
 from colab_persist_ext.vm.reduction import UnfitError, loaded
@@ -58,8 +59,17 @@ class Loop:
             )
             items = turns.start(survey, old, self._state)
             del survey  # It holds all that the loop can reach.
-            if items is not None:
-                yield from turns.go_through(items)
+            shown = _by_name(progress)
+            if progress.saved:
+                progress.note_resume(curves_in(shown))
+            try:
+                if items is not None:
+                    yield from turns.go_through(items, shown)
+            finally:
+                if not progress.outer and (not progress.is_repeat or progress.run.can_afford_more):
+                    with progress.run.counting_overhead(progress.is_repeat):
+                        step = progress.turn_in_words(items is None or turns.has_ended)
+                        progress.note_course(step, curves_in(shown))
         finally:
             progress.leave()
 
@@ -72,6 +82,7 @@ class _Turns:
         except TypeError:
             self.length = None
         self.progress = Progress(site, self.length)
+        self.has_ended = False
         # A survey sees all that decides the items of these. Others are checked as they come.
         is_seen = type(self._source) in (range, list, tuple, str)
         self._items = None if is_seen or libraries.skipping(self._source) else hashlib.sha256()
@@ -85,7 +96,7 @@ class _Turns:
         if old:
             progress.turn, progress.is_turn_saved = old.turn, False
             return old.go_on(self._iterable, state, self._replay)
-        progress.standing = self._standing()
+        progress.standing = progress.turn_in_words()
         if not (survey and saved and saved.state):
             if saved:  # Only a loop inside its first turn was saved.
                 progress.has_saved_inside = True
@@ -115,27 +126,31 @@ class _Turns:
         progress.announce(f"going on at {', '.join(around)}, as saved." if is_innermost else "")
         return items
 
-    def go_through(self, items: Iterator[Any]) -> Iterator[Any]:
+    def go_through(self, items: Iterator[Any], shown: dict[str, object]) -> Iterator[Any]:
         """After a `break`, the last saved turn stands, and a retry comes to that `break` again."""
-        progress = self.progress
-        look_at = time.monotonic() + _LOOK_SECONDS
+        progress, logbook = self.progress, self.progress.run.logbook
+        look_at, has_looked = time.monotonic() + _LOOK_SECONDS, True
         for item in items:
             if progress.can_save:
                 self._note(item)
+            if has_looked and logbook.is_due:
+                progress.note_course(progress.turn_in_words(), curves_in(shown))
             yield item
             # If a loop inside this turn has saved, one inside the next is likely to want to.
             is_needed = progress.has_saved_inside
             progress.next_turn()
-            if is_needed or time.monotonic() > look_at:
+            if has_looked := is_needed or time.monotonic() > look_at:
                 if progress.can_save and (is_needed or progress.run.pace.is_due):
                     self._save({ITERATOR: items}, is_finished=False)
                 look_at = time.monotonic() + _LOOK_SECONDS
+        self.has_ended = True
         if progress.is_end_worth_saving:
             with progress.run.counting_overhead(progress.is_repeat):
                 self._save({}, is_finished=True)
 
     def _save(self, extra: dict[str, object], is_finished: bool) -> None:
-        self.progress.standing = "the end of a loop" if is_finished else self._standing()
+        turn = self.progress.turn_in_words()
+        self.progress.standing = "the end of a loop" if is_finished else turn
         digest = self._items.hexdigest() if self._items else ""
         if copy := self.progress.take(extra):
             self.progress.keep(copy, is_finished=is_finished, items=digest)
@@ -155,8 +170,13 @@ class _Turns:
         if self._items:
             self._items.update(marshal.dumps(sample_of(item), 2))
 
-    def _standing(self) -> str:
-        return f"turn {self.progress.turn + 1:,}" + (f" of {self.length:,}" if self.length else "")
+
+def _by_name(progress: Progress) -> dict[str, object]:
+    """What `resumable` was given, under the name of its variable where it has one."""
+    variables = (root for root in progress.roots.values() if type(root) is Binding)
+    names = {id(value): variable.name for variable in variables for value in variable.get()}
+    given = enumerate(progress.named.values(), 1)
+    return {names.get(id(value), f"list {number}"): value for number, value in given}
 
 
 def _source_of(iterable: Any) -> object:

@@ -22,6 +22,7 @@ from typing import Any, NamedTuple, TypeVar
 from colab_persist_ext.base import logs
 from colab_persist_ext.errors import CheckpointError, ColabPersistError
 from colab_persist_ext.events import format_names
+from colab_persist_ext.protocol.courses import Curve
 from colab_persist_ext.vm.loops import changes, pieces, runs, sites
 from colab_persist_ext.vm.loops.bindings import Binding
 from colab_persist_ext.vm.loops.changes import Baseline, Changes
@@ -59,7 +60,7 @@ class Progress:
     def __init__(self, site: sites.Site, length: int | None, is_quiet: bool = False) -> None:
         self.run = run = runs.current()
         self.outer = outer = run.active[-1] if run.active else None
-        self.site, self._is_quiet = site, is_quiet
+        self.site, self._length, self._is_quiet = site, length, is_quiet
         starts, name = outer.starts if outer else run.starts, f"{site.code}-{length}"
         starts[name] += 1
         self.is_repeat = starts[name] > 1
@@ -88,6 +89,20 @@ class Progress:
     @property
     def turn_folder(self) -> Path:
         return self.folder / f"turn-{self.turn}"
+
+    def turn_in_words(self, has_ended: bool = False) -> str:
+        total = f" of {self._length:,}" if self._length else ""
+        return f"turn {self.turn + (not has_ended):,}{total}"
+
+    def note_course(self, step: str, curves: list[Curve]) -> None:
+        """For people who look at the run. `step` is its own, without the loops around it."""
+        around = [outer.turn_in_words() for outer in self._outers()][::-1]
+        self.run.logbook.write(", ".join([*around, step]), curves)
+
+    def note_resume(self, curves: list[Curve]) -> None:
+        """Call once its state is back. The outermost loop's position names all the turns."""
+        if self.saved and (saved := [self, *self._outers()][-1].saved):
+            self.run.logbook.note_resume(saved, curves)
 
     def enter(self) -> None:
         self.run.active.append(self)

@@ -11,11 +11,13 @@ from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
+from colab_persist_ext.protocol.courses import live_file
 from colab_persist_ext.protocol.layout import Layout
 from colab_persist_ext.protocol.terms import Terms
 from colab_persist_ext.vm.capture_thread import CaptureRunner, alarm_paused
 from colab_persist_ext.vm.captures import CaptureFiles, CapturePace
 from colab_persist_ext.vm.loops import folders
+from colab_persist_ext.vm.loops.logbook import Logbook
 from colab_persist_ext.vm.reduction import Guard
 
 if TYPE_CHECKING:
@@ -37,6 +39,7 @@ class Run:
         self.capture_files = CaptureFiles(layout, project)
         self.pace = CapturePace(self.capture_files)
         self.policy = Terms(layout.setup).policy
+        self.logbook = Logbook(live_file(layout, project, id))
         loops = layout.loops(project)
         self.folder = folders.running(loops, id) / scope
         scopes = (run / scope for run in folders.cut_off_runs(loops))

@@ -8,7 +8,7 @@ import functools
 import os
 import shutil
 import sys
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from contextvars import ContextVar
 from pathlib import Path
 from types import CodeType, FrameType
@@ -18,6 +18,7 @@ from colab_persist_ext.vm import libraries
 from colab_persist_ext.vm.libraries.library import Resumption
 from colab_persist_ext.vm.loops import imports, pieces, released, runs, sites
 from colab_persist_ext.vm.loops.generators import take_random
+from colab_persist_ext.vm.loops.logbook import Traces
 from colab_persist_ext.vm.loops.progress import LIBRARY, Copy, Progress
 from colab_persist_ext.vm.loops.survey import digest_of, sample_of
 
@@ -78,6 +79,7 @@ class _Training:
         self._spare = runs.current().capture_files.new_staging()
         self._is_watching = self._is_unproven = False
         self._waiting: tuple[Copy, dict[str, float]] | None = None  # For the next batch.
+        self._traces, self._step = Traces(), ""
 
     def begin(
         self,
@@ -156,6 +158,17 @@ class _Training:
                 )
             progress.announce(f"`{self._method}()` goes on at {progress.saved.standing}, as saved.")
 
+    def log(self, axis: str, x: float, numbers: Mapping[str, object]) -> None:
+        self._traces.add(axis, x, numbers)
+
+    def show(self, step: str) -> None:
+        if progress := self._progress:
+            if progress.saved and not self._step:
+                progress.note_resume(self._traces.curves())
+            self._step = step
+            if progress.run.logbook.is_due:
+                progress.note_course(step, self._traces.curves())
+
     def end(self) -> None:
         """Its end is not saved. A retry goes on from the last save, and ends the same way."""
         shutil.rmtree(self._spare, ignore_errors=True)
@@ -163,3 +176,5 @@ class _Training:
             shutil.rmtree(self._waiting[0].staging, ignore_errors=True)
         if self._progress:
             self._progress.leave()
+            if self._step:
+                self._progress.note_course(self._step, self._traces.curves())
