@@ -76,6 +76,12 @@ def restored(
     yield from _stale(checkpoint)
     yield from _unfinished(variables, cut_off)
     yield from skipped(variables, "restored", checkpoint.project)
+    if variables.kept:
+        text = f"Not rolled back, and as they were just now: {format_names(variables.kept, 20)}."
+        yield warning("kept", text, "Make again any that refer to a restored value.")
+    if variables.overwritten:
+        names = format_names(variables.overwritten, 20)
+        yield warning("overwritten", f"Replaced for good, since no checkpoint had them: {names}.")
     yield from (Notice(text, warning=True) for text in preparation.warnings)
 
 

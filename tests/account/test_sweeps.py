@@ -114,9 +114,16 @@ def test_a_notebooks_parameters_are_the_grid(local, tmp_path):
         "open('/content/shared', 'w')\n"
         "json.dump({'twice': 2 * lr}, open(os.environ['COLAB_OUTPUT_DIR'] + '/result.json', 'w'))"
     )
-    cells = [published.FORMS[0], "%matplotlib inline\nimport json, os\n!echo {name}", write]
+    cells = [
+        published.FORMS[0],
+        "%matplotlib inline\nimport json, os\n!echo {name}",
+        "1 / 0",
+        write,
+    ]
     done = local.manager().sweep(
-        published.write(tmp_path / "nb.ipynb", cells), {"lr": ["1e-3", 2]}, parallel=2
+        published.write(tmp_path / "nb.ipynb", cells, {2: ["raises-exception"]}),
+        {"lr": ["1e-3", 2]},
+        parallel=2,
     )
     assert [(row["twice"], row["project"]) for row in done.rows] == [(0.002, "nb"), (4, "nb")]
 

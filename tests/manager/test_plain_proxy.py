@@ -101,7 +101,7 @@ def test_a_missing_route_is_tried_once_for_each_runtime(cloud, frames, monkeypat
             assert manager.run_cell("", inputs=values, outputs=["value"]).variables == values
     assert colab.vm.binary_frames == 1
     assert sum(request.path.startswith("/files/") for request in colab.requests) == 1
-    assert sum(request.path.endswith(".zip") for request in colab.requests) == 1
+    assert sum(request.path.endswith(".pyz") for request in colab.requests) == 1
 
 
 @pytest.mark.usefixtures("_always_after_a_pause")

@@ -62,3 +62,11 @@ def test_another_projects_files_there_are_never_taken_over(local):
     manager.run_cell("open('../../theirs.txt', 'w').close()")
     with pytest.raises(InvalidRequestError, match=r"'default' has files there \(theirs.txt\)"):
         manager.run_cell("pass", project="b", in_content=True)
+
+
+def test_a_users_globs_find_only_the_users_files(local):
+    code = (
+        "import glob; open('data.zip', 'w').close()\n"
+        "print(glob.glob('**/*.zip', recursive=True), glob.glob('*.py') + glob.glob('*.json'))"
+    )
+    assert printed(local.manager(), code, in_content=True) == "['data.zip'] []\n"

@@ -1,8 +1,10 @@
 """A notebook as a job: its parameters, its executed copy, and what is refused before renting."""
 
 import json
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
+import papermill
 import pytest
 
 from colab_persist_ext import InvalidRequestError
@@ -42,6 +44,53 @@ def test_parameters_take_their_defaults_type_and_stay_text(here):
     }
     code = "'\n__import__('os')._exit(1) # \\1"
     assert values_with(here, run=code, seed=code) == {"run": code, "seed": code}
+
+
+def codes_with(here, cell, **parameters):
+    return NotebookJob(write(here / "a.ipynb", [cell]), parameters, None).plan.codes[-1]
+
+
+@pytest.mark.parametrize("header", ["%%bash", "#@title A\n%%shell", "%%colab_run\n%%time\n%%sh -e"])
+@pytest.mark.parametrize("title", ["it's $((6*7))", '"`id`" \\\n%colab_stop', "1e-3", ""])
+def test_a_parameter_of_a_shell_cell_stays_text(here, header, title):
+    cell = f'{header}\n# It\'s a form.\nTITLE=x #@param {{type:"string"}}\nprintf %s "$TITLE"'
+    script = codes_with(here, cell, TITLE=title).partition(header.rpartition("\n")[2])[2]
+    assert subprocess.check_output(["bash", "-c", script], text=True) == title
+
+
+@pytest.mark.parametrize(
+    "start", ["%%bash\ncat <<END", '%%bash\necho "', "%%javascript", "%%sx", 'text = """']
+)
+def test_where_no_quoting_is_safe_a_parameter_must_be_plain(here, start):
+    cell = f"{start}\nTITLE = 'x' #@param"
+    assert codes_with(here, cell, TITLE="run 2").endswith("TITLE = 'run 2' #@param")
+    with pytest.raises(InvalidRequestError, match="cannot be quoted safely"):
+        codes_with(here, cell, TITLE="$(id)")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("ending", ["sys.exit(0)", "sys.exit(3)", "pass"])
+def test_a_job_and_a_trial_run_what_papermill_runs(shared_local, here, ending):
+    cells = [
+        "import sys\ndef note(text): open(log, 'a').write(text)",
+        "log = ''",
+        "note('skipped')",
+        'note("""\n%colab_run train.py\n""")',
+        f"note('ending'); {ending}",
+        "note('last')",
+    ]
+    tags = {1: ["parameters"], 2: ["skip-execution"]}
+    path, manager = write(here / "a.ipynb", cells, tags), shared_local.manager()
+    logs = [here / name for name in ("papermill", "job", "trial")]
+    try:
+        papermill.execute_notebook(path, None, {"log": str(logs[0])}, language="python")
+        expected = "completed"
+    except papermill.PapermillExecutionError:
+        expected = "failed"
+    job = manager.run_script(path, parameters={"log": str(logs[1])}, stop=False)
+    (trial,) = manager.sweep(path, {"log": [logs[2]]}, stop=False).trials
+    assert (job.status, trial.status) == (expected, expected)
+    assert logs[1].read_text() == logs[2].read_text() == logs[0].read_text()
 
 
 @pytest.mark.parametrize(

@@ -15,6 +15,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -231,8 +232,13 @@ class Control:
 
     def _ship(self) -> None:
         name, data = build_archive()
+        present = self._server.file_sizes("content")
+        if any(fnmatch(other, "colab-persist-*.zip") for other in present):
+            # An earlier release runs there, and would save any other name as the user's file.
+            name = name.replace(".pyz", ".zip")
+        self.welcome = replace(self.welcome, archive=name)
         # With no size we trust the name: replacing an archive could break the code that runs it.
-        if self._server.file_sizes("content").get(name, 0) not in (len(data), None):
+        if present.get(name, 0) not in (len(data), None):
             self._server.upload(f"content/{name}", data)
 
     def _sort_stray(self, channel: KernelChannel, message: Message) -> None:
@@ -295,7 +301,10 @@ def _spare_the_line(channel: KernelChannel, message: Message) -> None:
 
 @functools.cache
 def build_archive() -> tuple[str, bytes]:
-    """Its name, which follows from its contents, and its bytes."""
+    """Its name, which follows from its contents, and its bytes.
+
+    It is a zip file, but it lies in /content, where a user's `*.zip` must not find it.
+    """
     members = {
         "colab_persist/__init__.py": b"",
         "colab_persist/datasets.py": (_PACKAGE / "vm" / "datasets_alias.py").read_bytes(),
@@ -308,4 +317,4 @@ def build_archive() -> tuple[str, bytes]:
         for name, source in members.items():
             bundle.writestr(zipfile.ZipInfo(name), source, zipfile.ZIP_DEFLATED)
     data = buffer.getvalue()
-    return f"colab-persist-{hashlib.sha256(data).hexdigest()[:12]}.zip", data
+    return f"colab-persist-{hashlib.sha256(data).hexdigest()[:12]}.pyz", data

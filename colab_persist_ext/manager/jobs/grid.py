@@ -34,20 +34,10 @@ class Grid:
                 raise InvalidRequestError(
                     "The trials' cells come to over 16 MiB. Move code to a module."
                 )
-            self.trials = tuple(
-                TrialPlan(_name(c), c, codes=NotebookJob(path, c, None).plan.codes)
-                for c in combinations
-            )
+            self.trials = tuple(_notebook_trial(path, c) for c in combinations)
         else:
             code = path.read_bytes()
-            self.trials = tuple(
-                TrialPlan(
-                    _name(c),
-                    c,
-                    tuple(word for name, value in c.items() for word in (f"--{name}", value)),
-                )
-                for c in combinations
-            )
+            self.trials = tuple(TrialPlan(_name(c), c, _as_arguments(c)) for c in combinations)
         digest = hashlib.sha256(code + ascii(list(arguments)).encode())
         for module in sorted(
             name for name in (source.entries if source else ()) if name.endswith(".py")
@@ -75,6 +65,20 @@ def texts_of(grid: Mapping[str, Sequence[object]]) -> dict[str, list[str]]:
     if any("\0" in text for values in texts for text in values):
         raise InvalidRequestError("A value in the grid holds a NUL. Take it out.")
     return dict(zip(grid, texts, strict=True))
+
+
+def _notebook_trial(path: Path, parameters: dict[str, str]) -> TrialPlan:
+    job = NotebookJob(path, parameters, None)
+    return TrialPlan(_name(parameters), parameters, codes=job.plan.codes, may_fail=job.may_fail)
+
+
+def _as_arguments(parameters: dict[str, str]) -> tuple[str, ...]:
+    """argparse would take a value such as -1e-3 for an option, unless `=` joins it to its name."""
+    return tuple(
+        word
+        for name, value in parameters.items()
+        for word in ([f"--{name}={value}"] if value.startswith("-") else [f"--{name}", value])
+    )
 
 
 def _name(parameters: dict[str, str]) -> str:

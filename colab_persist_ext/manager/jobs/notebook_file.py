@@ -4,12 +4,14 @@ import ast
 import json
 import os
 import re
+import shlex
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from colab_persist_ext.base.logs import logged
 from colab_persist_ext.errors import InvalidRequestError
+from colab_persist_ext.manager.jobs.cell_languages import Language, language_at
 from colab_persist_ext.manager.settings import suggest
 from colab_persist_ext.protocol.records import NotebookPlan
 
@@ -24,6 +26,7 @@ _FORM_FIELD = re.compile(
 _OUR_LINES = re.compile(
     r"(?m)^(?:%%?colab_\w|%\w+_ext\s+colab_persist_ext|%config\s+SessionManager).*"
 )
+_HARMLESS = re.compile(r"[\w.,:/=+@ -]*")  # Text that is no code in any language.
 _LOCAL_CELL = re.compile(r"\A(?:\s*#.*\n)*\s*%%local\b")
 
 
@@ -39,10 +42,13 @@ class NotebookJob:
         self.arguments = tuple(f"{name}={value}" for name, value in parameters.items())
         notebook = _read(path)
         _set_parameters(notebook.cells, parameters, path.name)
-        sources = [cell.source if cell.cell_type == "code" else "" for cell in notebook.cells]
+        sources = [cell.source if _is_run(cell) else "" for cell in notebook.cells]
+        self.may_fail = tuple(
+            n for n, cell in enumerate(notebook.cells) if _has_tag(cell, "raises-exception")
+        )
         self.local_cells = sum(bool(_LOCAL_CELL.match(source)) for source in sources)
         codes = (
-            "" if _LOCAL_CELL.match(source) else _OUR_LINES.sub("", source) for source in sources
+            "" if _LOCAL_CELL.match(source) else _without_our_lines(source) for source in sources
         )
         self.plan = NotebookPlan(
             f"{path.stem[:48]}-executed.ipynb",
@@ -53,6 +59,23 @@ class NotebookJob:
             raise InvalidRequestError(
                 f"{path.name} has over 16 MiB of cells. Move its data to files."
             )
+
+
+def _has_tag(cell: Any, tag: str) -> bool:
+    return tag in cell.metadata.get("tags", ())
+
+
+def _is_run(cell: Any) -> bool:
+    return cell.cell_type == "code" and not _has_tag(cell, "skip-execution")
+
+
+def _without_our_lines(source: str) -> str:
+    """One that lies inside a string, or in a cell of another language, is the user's text."""
+
+    def blank(line: re.Match[str]) -> str:
+        return "" if language_at(source, line.start()) == Language.PYTHON else line[0]
+
+    return _OUR_LINES.sub(blank, source)
 
 
 def _read(path: Path) -> Any:
@@ -98,7 +121,7 @@ def _set_parameters(cells: list[Any], given: Mapping[str, object], title: str) -
     from nbformat.v4 import new_code_cell
 
     code = [cell for cell in cells if cell.cell_type == "code"]
-    tagged = next((cell for cell in code if "parameters" in cell.metadata.get("tags", ())), None)
+    tagged = next((cell for cell in code if _has_tag(cell, "parameters")), None)
     defaults = _assigned_in(tagged.source) if tagged and given else {}
     fields = {field["name"] for cell in code for field in _FORM_FIELD.finditer(cell.source)}
     if unknown := sorted(given.keys() - defaults.keys() - fields):
@@ -111,7 +134,8 @@ def _set_parameters(cells: list[Any], given: Mapping[str, object], title: str) -
             return field[0]
         value = _literal(name, given[name], field["value"])
         _check_choice(name, value, field["options"])
-        return f"{field['start']}{value!r}{field['form']}"
+        text = _spelled(name, value, given[name], language_at(field.string, field.start()))
+        return f"{field['start']}{text} {field['form'].lstrip()}"
 
     for cell in code:
         cell.source = _FORM_FIELD.sub(fill, cell.source)
@@ -120,7 +144,7 @@ def _set_parameters(cells: list[Any], given: Mapping[str, object], title: str) -
         marked = (
             n
             for n, cell in enumerate(cells)
-            if cell is tagged or "injected-parameters" in cell.metadata.get("tags", ())
+            if cell is tagged or _has_tag(cell, "injected-parameters")
         )
         injected = new_code_cell("\n".join(lines), metadata={"tags": ["injected-parameters"]})
         cells.insert(max(marked) + 1, injected)
@@ -166,6 +190,18 @@ def _literal(name: str, value: object, default_text: str) -> object:
                 f"Parameter {name} takes a value such as {default_text}, not {value!r}."
             )
     return typed[0] if typed else value
+
+
+def _spelled(name: str, value: object, given: object, language: Language) -> str:
+    """The value as a literal of the language that its line is in."""
+    if language == Language.SHELL:
+        return shlex.quote(str(given))
+    if language == Language.OTHER and not _HARMLESS.fullmatch(str(value)):
+        raise InvalidRequestError(
+            f"Parameter {name} is set on a line where {value!r} cannot be quoted safely. Use only "
+            "letters, digits and .,:/=+@-, or set it in a statement of Python."
+        )
+    return repr(value)
 
 
 def _check_choice(name: str, value: object, options: str) -> None:

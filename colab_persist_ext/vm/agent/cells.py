@@ -114,8 +114,9 @@ class Agent:
         self.register()
         if not (again or self.awaits_variables):
             return None
+        load = self._namespace.load if self.awaits_variables else self._namespace.roll_back
         with self._timed.held_off():
-            variables = self._namespace.load(seconds, refused)
+            variables = load(seconds, refused)
         self._environment.note_directory()
         self._share_environment()
         self.awaits_variables = False

@@ -16,7 +16,7 @@ _at_import: dict[str, dict[str, object]] = {}
 
 
 def is_users_file(file: str, content: Path) -> bool:
-    return file.startswith(f"{content}{os.sep}") and not re.search(r"-packages/|\.zip/", file)
+    return file.startswith(f"{content}{os.sep}") and not re.search(r"-packages/|\.(zip|pyz)/", file)
 
 
 class ImportWatch:

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 import time
 import warnings
 from collections.abc import Callable, Mapping
@@ -51,6 +52,7 @@ class Namespace:
         self._runner, self._threads = CaptureRunner(), OtherThreads()
         self._oversize: set[str] = set()
         self._sizing_seconds = 0.0
+        self._stored: set[str] | None = None  # What is on disk whole, unless a cell has run since.
         self.unloaded = Unloaded(shell)
         # Libraries warn of their own deprecated parts as we load them, and blame our lines.
         warnings.filterwarnings("ignore", category=FutureWarning, module=r"colab_persist_ext\.")
@@ -64,6 +66,7 @@ class Namespace:
         return Terms(self._layout.setup).policy
 
     def receive(self, cell: CellRequest) -> None:
+        self._stored = None
         sources: dict[str, Path | bytes] = {
             n: self._blobs / blob for n, blob in cell.inputs.items()
         }
@@ -97,7 +100,30 @@ class Namespace:
         doubtful = {}
         with logged(OSError), self._shell.builtin_trap:
             doubtful = doubtful_variables(self._folder, self.variables)
-        return Variables(**vars(snapshot.report), doubtful=doubtful)
+        saved = Variables(**vars(snapshot.report), doubtful=doubtful)
+        self._stored = _whole(saved)
+        return saved
+
+    def roll_back(self, seconds: float, refused: Mapping[str, str]) -> Variables:
+        """Load in place of the present session, and keep only what no checkpoint could give back.
+
+        A later variable that stayed might refer to a discarded one, as an optimizer to its model.
+        """
+        if not self.policy.save_variables:
+            return Variables()
+        if self._stored is not None:
+            self.session.start_over()
+            for name in self._stored:
+                self.variables.pop(name, None)
+        unsaved = list(user_variables(self._shell))
+        loaded = self.load(seconds, refused)
+        kept = [name for name in unsaved if name not in loaded.names]
+        return replace(
+            loaded,
+            skipped={name: why for name, why in loaded.skipped.items() if name not in kept},
+            kept=(*kept, *self.session.not_as_restored()),
+            overwritten=tuple(name for name in unsaved if name in loaded.names),
+        )
 
     def load(self, seconds: float, refused: Mapping[str, str]) -> Variables:
         if not self.policy.save_variables:
@@ -114,6 +140,7 @@ class Namespace:
                 unloaded.__setitem__,
             )
         self.unloaded.remember(unloaded)
+        self._stored = set(report.names)
         return Variables(**vars(report), settings=tuple(self.session.restored))
 
     def warn_of_size(self, cell_seconds: float) -> tuple[str, ...]:
@@ -185,3 +212,9 @@ class Namespace:
             sha256 = pool.submit(parcel.digest)
             file.writelines(parcel.parts)
         return Blob(path.name, parcel.size, sha256.result(), plain_size)
+
+
+def _whole(saved: Variables) -> set[str]:
+    """The variables that a load is expected to give back with all their parts."""
+    partial = {re.split(r"\W", path)[0] for path in saved.missing_parts}
+    return set(saved.names) - partial - saved.doubtful.keys()

@@ -59,7 +59,7 @@ class KernelSession:
             "logging": self._apply_logging,
         }
         self._per_thread: dict[str, object] = {}
-        self.restored: list[str] = []
+        self.restored: dict[str, object] = {}
 
     def note_thread(self) -> None:
         """Read the settings that only the cell's own thread can see, for the next `entries`."""
@@ -79,7 +79,7 @@ class KernelSession:
                 found[f"${name}"] = (
                     _Withheld() if is_secret else value and self._portable(value, before)
                 )
-        ours = {*self._path, str(workspace), str(workspace / "src")}
+        ours = self._usual_path()
         first = next((n for n, path in enumerate(sys.path) if path in self._path), 0)
         added = [
             (n < first, self._portable(str(p))) for n, p in enumerate(sys.path) if p not in ours
@@ -95,6 +95,25 @@ class KernelSession:
             f"values of {name}": entry for name, entry in module_values.assigned_values()
         }
 
+    def start_over(self) -> None:
+        """Before a rollback: take back what cells did to the environment and to `sys.path`."""
+        for name, entry in self.entries().items():
+            if name.startswith("$") and not isinstance(entry, _Withheld):
+                os.environ.pop(name[1:], None)
+                if name[1:] in self._environment:
+                    os.environ[name[1:]] = self._environment[name[1:]]
+        sys.path[:] = [path for path in sys.path if path in self._usual_path()]
+
+    def not_as_restored(self) -> list[str]:
+        """After a rollback: the entries that a kernel cannot take back, such as an extension."""
+        self.note_thread()
+        return [
+            name
+            for name, entry in self.entries().items()
+            # A library that the load imports may set environment variables of its own.
+            if entry != self.restored.get(name) and not name.startswith("$")
+        ]
+
     def apply(self, name: str, entry: Any) -> None:
         if name.startswith("$"):
             os.environ.pop(name[1:], None)
@@ -106,7 +125,11 @@ class KernelSession:
             libraries.settings_of(name.removesuffix(" settings")).apply(entry)
         else:
             self._appliers[name](entry)
-        self.restored.append(name)
+        self.restored[name] = entry
+
+    def _usual_path(self) -> set[str]:
+        workspace = self._layout.folder(self._project)
+        return {*self._path, str(workspace), str(workspace / "src")}
 
     def _portable(self, text: str, before: str | None = None) -> str:
         if before and f"{os.pathsep}{before}{os.pathsep}" in f"{os.pathsep}{text}{os.pathsep}":

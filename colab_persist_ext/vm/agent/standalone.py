@@ -17,7 +17,7 @@ from colab_persist_ext.vm.agent.cell_text import CellText
 from colab_persist_ext.vm.loops import runs
 
 
-def main(project: str, codes: list[str], secrets: list[str]) -> bool:
+def main(project: str, codes: list[str], may_fail: list[int], secrets: list[str]) -> bool:
     shell = InteractiveShell.instance(config=Config(HistoryManager={"enabled": False}))
     shell.enable_gui = lambda gui=None: None  # type: ignore[method-assign]
     text = CellText(shell, layout.current(), project)
@@ -25,8 +25,12 @@ def main(project: str, codes: list[str], secrets: list[str]) -> bool:
     runs.trial.append(os.path.basename(os.environ["COLAB_OUTPUT_DIR"]))
     with suppress(ImportError):
         _replace_colabs_functions({name: os.environ[name] for name in secrets})
-    cells = enumerate(filter(None, codes), 1)
-    return all(shell.run_cell(text.prepare(code, number)).success for number, code in cells)
+    to_run = [(index, code) for index, code in enumerate(codes) if code]
+    for number, (index, code) in enumerate(to_run, 1):
+        result = shell.run_cell(text.prepare(code, number))
+        if not (result.success or index in may_fail):
+            return isinstance(result.error_in_exec, SystemExit) and not result.error_in_exec.code
+    return True
 
 
 def _replace_colabs_functions(secrets: dict[str, str]) -> None:

@@ -11,14 +11,14 @@ def keep_in(folder):
     compile_source, archives = getattr(zipimport, "_compile_source", None), {}
 
     def look_up(path, source):
-        archive, _, member = path.partition(".zip/")
+        archive, _, member = path.partition(".pyz/")
         name = os.path.basename(archive)  # It follows from the archive's contents.
-        if not name.startswith("colab-persist-"):
+        if not (member and name.startswith("colab-persist-")):
             return compile_source(path, source)
         if name not in archives:
             file = f"{folder}/{name}.{sys.implementation.cache_tag}"
             if not os.path.exists(file):
-                _compile_all(f"{archive}.zip", file)
+                _compile_all(f"{archive}.pyz", file)
             with open(file, "rb") as kept:
                 archives[name] = marshal.loads(kept.read())
         code = marshal.loads(archives[name][member])

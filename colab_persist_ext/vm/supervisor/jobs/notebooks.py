@@ -19,7 +19,10 @@ _WIDGET = "application/vnd.jupyter.widget-view+json"  # Its model lives only in 
 
 
 def run_notebook(run: Run, plan: NotebookPlan, cells: Cells) -> tuple[int | None, str]:
-    """Run the cells up to the first that fails, unless that is tagged `raises-exception`."""
+    """Run the cells up to the first that fails, unless that is tagged `raises-exception`.
+
+    As in papermill, `sys.exit(0)` ends the notebook, and is no failure.
+    """
     template, executed = run.request.cell, ExecutedNotebook(run, plan)
     assert template is not None
     to_run = [pair for pair in zip(plan.document["cells"], plan.codes, strict=True) if pair[1]]
@@ -40,6 +43,9 @@ def run_notebook(run: Run, plan: NotebookPlan, cells: Cells) -> tuple[int | None
             if status != 0 and not (
                 status and "raises-exception" in cell["metadata"].get("tags", ())
             ):
+                outcome = cells.outcome_of(request.id)
+                if outcome and outcome.ename == "SystemExit" and outcome.evalue in ("", "0"):
+                    break
                 return status, Advice(f"Cell In[{number}] failed.", detail)
             run.check_timeout()
         return 0, ""

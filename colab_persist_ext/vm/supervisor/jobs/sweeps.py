@@ -92,6 +92,7 @@ class SweepRun:
                     {
                         "project": parent.project,
                         "codes": plan.codes,
+                        "may_fail": plan.may_fail,
                         "secrets": list(parent.secrets),
                     }
                 )

@@ -19,7 +19,8 @@ from colab_persist_ext.errors import CheckpointError
 from colab_persist_ext.events import format_bytes
 
 _NOT_THE_USERS = (
-    *("/colab-persist/", "/colab-persist-*.zip", "/workspaces/", "/huggingface/"),
+    *("/colab-persist/", "/colab-persist-*.pyz", "/colab-persist-*.zip"),
+    *("/workspaces/", "/huggingface/"),
     *("/dataset-cache/", "/drive", "/drive-not-mounted-*/", "/sample_data/", "/.config/"),
 )
 # All projects see the same /content, so whoever reads or moves its files holds this.

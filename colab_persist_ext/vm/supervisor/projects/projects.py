@@ -392,7 +392,7 @@ class Projects:
 
 def _reload_variables(project: Project, listener: Listener) -> Variables | None:
     """Load restored variables into a kernel that is running. If that fails, the kernel must go."""
-    if not (kernel := project.kernel.running) or not project.variables.are_stored:
+    if not (kernel := project.kernel.running):
         return None
     try:
         project.last_variables = project.variables.load(kernel, True, listener)
