@@ -1,5 +1,6 @@
 """`%colab_status`: a card for each runtime, with buttons that act on it."""
 
+import itertools
 import math
 import threading
 import time
@@ -51,6 +52,8 @@ class Dashboard:
         self._log = ipywidgets.VBox()  # The receipts of the last button pressed, and its progress.
         self._bar: StageBar | None = None
         self._widget = ipywidgets.VBox([self._stack, self._footer, self._log])
+        self._widget.add_class(f"{self._mark}-live")
+        self._beats = itertools.count()
         self._publish_static(update=False)
         self._draw()
         bundle = self._widget._repr_mimebundle_() | {"text/plain": ""}
@@ -83,18 +86,19 @@ class Dashboard:
         self._wake.set()
 
     def _poll(self) -> None:
-        """Refresh every few seconds. With no runtime up, only a cell can change anything."""
+        """Look every few seconds, also with no runtime up: a terminal may start one."""
         while True:
-            if self._wake.wait(
-                _POLL_SECONDS if self._status.runtimes or not self._is_free else None
-            ):
+            if was_woken := self._wake.wait(_POLL_SECONDS):
                 self._wake.clear()
                 time.sleep(_SETTLE_SECONDS * 1.1)
             if self._is_closed:
                 return
             with logged(ColabPersistError):  # The "As of" line then shows that the figures are old.
-                status = self._manager.glance(self._status, project=self._project)
-                self._status, self._seen_at = worded(status, for_notebook), time.time()
+                glance = self._manager.glance(self._status, project=self._project)
+                status = worded(glance, for_notebook)
+                if status == self._status and not (status.runtimes or was_woken):
+                    continue  # Each update would mark the notebook as edited.
+                self._status, self._seen_at = status, time.time()
                 self._publish_static(update=True)
             self._draw()
 
@@ -121,9 +125,10 @@ class Dashboard:
             freshness = f"As of {time.strftime('%H:%M:%S', time.localtime(self._seen_at))}"
             if status.runtimes and not self._is_free:
                 freshness += f". {_BUSY}"
-            self._footer.value = dashboard_html.account(
-                status, freshness
-            ) + dashboard_html.hide_static_copy(self._mark)
+            footer = dashboard_html.account(status, freshness)
+            if status.runtimes:
+                footer += dashboard_html.expire(f"{self._mark}-live", next(self._beats))
+            self._footer.value = footer + dashboard_html.hide_static_copy(self._mark)
 
     def _press(self, runtime: RuntimeStatus, action: str) -> None:
         if not self._is_free:

@@ -14,6 +14,8 @@ _SERIES = (
     ("gpu_memory", "GPU memory", style.WARN),
     ("ram", "RAM", style.ACCENT),
 )
+_LIVE_SECONDS = 8
+_EXPIRED = "This is no longer being updated. %colab_status shows how things stand now."
 _STATE_COLOURS = {"running": style.GOOD, "unreachable": style.BAD}
 
 
@@ -30,6 +32,25 @@ def static_copy(status: Status, moment: str, mark: str) -> str:
 def hide_static_copy(mark: str) -> str:
     """A style that the live widget carries, so that the page shows only one dashboard."""
     return f"<style>.{mark} {{display: none}}</style>"
+
+
+def expire(mark: str, beat: int) -> str:
+    """Take the buttons away and say why, unless the next beat replaces this in time.
+
+    The page does it by itself, since a kernel that was restarted or killed can tell it nothing.
+    """
+    hide, show = f"{mark}-hide-{beat}", f"{mark}-show-{beat}"
+    later, dead = f"1ms {_LIVE_SECONDS}s forwards", ".jupyter-widgets-disconnected"
+    return (
+        f"<style>@keyframes {hide} {{from, to {{visibility: hidden}}}} "
+        f"@keyframes {show} {{to {{max-height: 9em}}}} "
+        f".{mark} button {{animation: {hide} {later}}} "
+        # ipywidgets marks each part of a dead widget with an icon, and leaves its buttons on.
+        f".{mark}{dead}::before, .{mark} {dead}::before, .{mark} button{dead} "
+        "{display: none}</style>"
+        f'<div style="max-height: 0; overflow: hidden; animation: {show} {later}">'
+        f"{style.line(_EXPIRED, style.WARN)}</div>"
+    )
 
 
 def title(runtime: RuntimeStatus) -> str:
