@@ -133,6 +133,11 @@ def format_age(moment: float) -> str:
     return f"{format_duration(time.time() - moment)} ago"
 
 
+def format_date(moment: float) -> str:
+    """In local time. Unlike an age, it is still true when a saved notebook is opened."""
+    return time.strftime("%Y-%m-%d %H:%M", time.localtime(moment))
+
+
 def format_durability(durability: str | None) -> str:
     words = {
         "pending_drive_flush": "on its way to Drive",

@@ -62,6 +62,7 @@ class Job:
     files: tuple[str, ...] = ()  # What it has brought to this computer.
     is_cell: bool = False
     trials: tuple[TrialRecord, ...] = ()  # Those of a sweep.
+    created_at: float | None = None  # When it was asked for.
 
     def check_release(self) -> None:
         """Raise if its runtime was told to go, and was not seen to."""

@@ -10,7 +10,7 @@ from pathlib import Path
 from colab_persist_ext.advice import remedy
 from colab_persist_ext.base.logs import logged
 from colab_persist_ext.errors import ColabPersistError
-from colab_persist_ext.events import Listener, format_age, format_names, warning
+from colab_persist_ext.events import Listener, format_date, format_names, warning
 from colab_persist_ext.manager.arguments import is_notebook, project_named_after
 from colab_persist_ext.manager.ledger.database import Ledger
 from colab_persist_ext.manager.ledger.rows import Visitor
@@ -36,7 +36,7 @@ class Visitors:
             known = ledger.get(Visitor, id)
             visitor = known or ledger.add(Visitor(id, ledger.provider, work.project, self._place))
         for text, moment in visitor.news.items():
-            listener(warning("news", f"{text} {format_age(moment)}."))
+            listener(warning("news", f"{text} at {format_date(moment)}."))
         changes = {
             "client": ledger.client,
             "news": {},

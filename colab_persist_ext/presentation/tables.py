@@ -1,16 +1,17 @@
-"""Results as tables, in plain text and in HTML that fits a page 520 px wide."""
+"""Results as tables, in plain text and in HTML that scrolls where a page is too narrow for it."""
 
+import itertools
+import math
 import shlex
-import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from html import escape
 
 from colab_persist_ext.checkpoints.records import Checkpoint
 from colab_persist_ext.events import (
-    format_age,
     format_bytes,
     format_count,
+    format_date,
     format_durability,
     format_duration,
 )
@@ -19,11 +20,19 @@ from colab_persist_ext.presentation import style
 from colab_persist_ext.protocol.records import History, TrialRecord
 
 _CELL = "padding-top: 3px; border-top: 1px solid #8884"
+_UNIT_SECONDS = {"s": 1, "min": 60, "h": 3600}
+_STATUS_COLOURS = {
+    **dict.fromkeys(("failed", "timed_out"), style.BAD),
+    **dict.fromkeys(("interrupted", "unknown"), style.WARN),
+}
 
 
 @dataclass(frozen=True)
 class Table:
-    """In HTML, the columns in `beneath` go on a second line. `notes` follow the rows."""
+    """In HTML, the columns in `beneath` go on a second line. `notes` follow the rows.
+
+    A column with nothing in it is left out, and no other cell is ever broken across lines.
+    """
 
     header: tuple[str, ...]
     rows: Sequence[tuple[str, ...]]
@@ -33,29 +42,40 @@ class Table:
 
     @property
     def text(self) -> str:
-        rows = [self.header, *self.rows] if self.rows else []
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+        columns = [[cell.ljust(max(map(len, each))) for cell in each] for each in self._columns]
+        lines = ("  ".join(row).rstrip() for row in zip(*columns, strict=True))
         return "\n".join(filter(None, [self.heading, *lines, *self.notes]))
 
     @property
     def html(self) -> str:
-        shown = [name for name in self.header if name not in self.beneath]
-        cells = [f'<b style="padding: 2px 0">{escape(name)}</b>' for name in shown]
-        for row in self.rows:
-            values = list(zip(self.header, row, strict=True))
-            cells += [f'<span style="{_CELL}">{escape(v)}</span>' for k, v in values if k in shown]
-            if rest := " · ".join(v for k, v in values if v and k in self.beneath):
-                cells.append(
-                    f'<span style="grid-column: 1 / -1; {style.MUTED}">{escape(rest)}</span>'
-                )
-        grid = (
-            f"display: grid; grid-template-columns: repeat({len(shown)}, auto); width: fit-content"
-        )
-        body = f'<div style="{grid}; column-gap: 14px">{"".join(cells)}</div>' if self.rows else ""
         before, *after = (f"<div>{escape(line)}</div>" for line in (self.heading, *self.notes))
         look = f"{style.TEXT}; overflow-wrap: anywhere"
+        body = self._grid() if self.rows else ""
         return f'<div class="mathjax_ignore" style="{look}">{before}{body}{"".join(after)}</div>'
+
+    @property
+    def _columns(self) -> list[tuple[str, ...]]:
+        """Each with its name first."""
+        return [column for column in zip(self.header, *self.rows, strict=True) if any(column[1:])]
+
+    def _grid(self) -> str:
+        shown = [column for column in self._columns if column[0] not in self.beneath]
+        under = [column for column in self._columns if column[0] in self.beneath]
+        cells = [f'<b style="padding: 2px 0">{escape(column[0])}</b>' for column in shown]
+        # A second line wraps to the width of the columns above, and never widens them.
+        second = f"grid-column: 1 / -1; width: 0; min-width: 100%; {style.MUTED}"
+        for n in range(1, len(self.rows) + 1):
+            cells += [_cell(column[0], column[n]) for column in shown]
+            if rest := " · ".join(column[n] for column in under if column[n]):
+                cells.append(f'<span style="{second}">{escape(rest)}</span>')
+        grid = f"display: grid; grid-template-columns: repeat({len(shown)}, max-content)"
+        return f'<div style="{grid}; column-gap: 14px; overflow-x: auto">{"".join(cells)}</div>'
+
+
+def _cell(column: str, text: str) -> str:
+    colour = _STATUS_COLOURS.get(text.partition(" ")[0]) if column == "Status" else None
+    look = f"{_CELL}; color: {colour}; font-weight: bold" if colour else _CELL
+    return f'<span style="{look}">{escape(text)}</span>'
 
 
 def history_table(history: History) -> Table:
@@ -66,7 +86,7 @@ def history_table(history: History) -> Table:
             f"Project {history.project!r} had {count} when last seen. This is the last known "
             "list, as no runtime is up to read the store."
         )
-    notes = [f"Not whole: {reason}" for reason in history.passed_over]
+    notes = [f"Incomplete: {reason}" for reason in history.passed_over]
     if len(history.heads) > 1:
         notes.append(f"The history has forked. Its ends are {', '.join(history.heads)}.")
     if checked := history.verification:
@@ -76,13 +96,13 @@ def history_table(history: History) -> Table:
     if pruned := history.pruned:
         removed = format_count(pruned.checkpoints, "checkpoint")
         notes.append(f"Pruned {removed}, which freed {format_bytes(pruned.bytes)}.")
-    header = ("Checkpoint", "Made", "Kind", "Files", "Size", "Session", "Durability", "Note")
+    header = ("Checkpoint", "Made", "Kind", "Files", "Size", "Session", "Where", "Note")
     rows = list(map(_history_row, history.checkpoints))
-    return Table(header, rows, heading, notes, beneath=("Kind", "Durability", "Note"))
+    return Table(header, rows, heading, notes, beneath=("Kind", "Where", "Note"))
 
 
 def jobs_table(jobs: Sequence[Job]) -> Table:
-    header = ("Job", "Project", "Status", "Took", "What", "Detail")
+    header = ("Job", "Started", "Project", "Status", "Took", "What", "Detail")
     heading = "" if jobs else "There are no jobs."
     return Table(header, list(map(_job_row, jobs)), heading, beneath=("What", "Detail"))
 
@@ -90,18 +110,18 @@ def jobs_table(jobs: Sequence[Job]) -> Table:
 def files_table(listing: FileListing) -> Table:
     heading = f"Project {listing.project!r}, on its runtime"
     if saved := listing.checkpoint:
-        age = format_age(saved.created_at)
-        heading = f"Project {listing.project!r}, in checkpoint {saved.snapshot} of {age}"
+        date = format_date(saved.created_at)
+        heading = f"Project {listing.project!r}, in checkpoint {saved.snapshot} of {date}"
     notes = []
     if listing.last_known:
         notes.append("The runtime may have saved since, and only a runtime can read Drive.")
     if listing.is_partial:
-        notes.append("This computer knows only the files nearest to the top.")
+        notes.append("This list leaves out the most deeply nested files.")
     rows = [
         (
             _one_line(file.path) + "/" * file.is_folder,
             format_bytes(file.size),
-            format_age(file.modified_at),
+            format_date(file.modified_at),
         )
         for file in listing.files
     ]
@@ -113,11 +133,8 @@ def projects_table(found: ProjectList) -> Table:
     rows = [
         (
             each.name,
-            f"now, on {each.runtime!r}"
-            if each.runtime
-            else format_age(each.last_used_at)
-            if each.last_used_at
-            else "",
+            format_date(each.last_used_at) if each.last_used_at else "",
+            each.runtime or "",
             str(each.hardware or ""),
             f"{each.checkpoints:,}",
             "unknown" if each.size is None else format_bytes(each.size),
@@ -125,7 +142,7 @@ def projects_table(found: ProjectList) -> Table:
         for each in found.projects
     ]
     note = "This is what this computer knows, as no runtime is up to read Drive."
-    header = ("Project", "Last used", "Hardware", "Checkpoints", "Room")
+    header = ("Project", "Last used", "Runtime", "Hardware", "Checkpoints", "Size")
     return Table(header, rows, "" if rows else "There are no projects.", [note] * found.last_known)
 
 
@@ -151,67 +168,88 @@ def spending_table(spending: Spending) -> Table:
         f"Units are estimates, from hourly rates. This month: {spending.month_units:.2f}{budget}."
     ]
     if any(row.is_estimate for row in rows):
-        notes.append("* A runtime left unwatched or gave no rate, so its time or rate is a guess.")
-    since = time.strftime("%Y-%m-%d %H:%M", time.localtime(spending.since))
+        notes.append("* A guess: nobody saw when a runtime ended, or Colab gave no rate for it.")
+    since = format_date(spending.since)
     heading = f"Since {since}:" if rows else f"No runtime has been up since {since}."
     return Table(("Day", "Project", "Hardware", "Working", "Idle", "Units"), lines, heading, notes)
 
 
 def spending_chart(spending: Spending) -> str:
-    """A bar of hours for each day, as HTML."""
+    """A bar of time for each day, above a scale, as HTML."""
     days: dict[str, tuple[float, float]] = {}
     for row in spending.rows:
         working, idle = days.get(row.day, (0, 0))
         days[row.day] = working + row.working_seconds, idle + row.idle_seconds
-    longest = max(map(sum, days.values()), default=0) or 1
+    unit, step, steps = _scale(max(map(sum, days.values()), default=0))
+    full = _UNIT_SECONDS[unit] * step * steps
 
     def bar(seconds: float, colour: str) -> str:
-        return f'<span style="width: {seconds / longest:.1%}; background: {colour}"></span>'
+        return f'<span style="width: {seconds / full:.1%}; background: {colour}"></span>'
 
     bars = "".join(
         f'<span>{day}</span><span style="display: flex; margin: 3px 0">'
         f"{bar(working, style.GOOD)}{bar(idle, style.WARN)}</span>"
         for day, (working, idle) in days.items()
     )
+    edge = "1px solid #888"
+    tick = f"flex: 1; text-align: right; padding: 0 3px; border-top: {edge}; border-right: {edge}"
+    ticks = "".join(f'<span style="{tick}">{n * step} {unit}</span>' for n in range(1, steps + 1))
     legend = " ".join(
         f'<span style="color: {c}">■</span> {n}'
         for c, n in ((style.GOOD, "working"), (style.WARN, "idle"))
     )
+    axis = f'<span></span><span style="display: flex; {style.MUTED}">{ticks}</span>'
     grid = "display: grid; grid-template-columns: 90px 1fr; max-width: 480px; margin-bottom: 8px"
     return (
-        f'<div style="{style.TEXT}; {grid}">{bars}<span></span><span>{legend}</span></div>'
+        f'<div style="{style.TEXT}; {grid}">{bars}{axis}<span></span><span>{legend}</span></div>'
         if days
         else ""
     )
 
 
+def _scale(seconds: float) -> tuple[str, int, int]:
+    """A unit, a round step in that unit, and how many steps (five at most) reach `seconds`."""
+    unit = "h" if seconds > 2 * 3600 else "min" if seconds > 100 else "s"
+    length = seconds / _UNIT_SECONDS[unit]
+    rounds = (digit * 10**power for power in itertools.count() for digit in (1, 2, 5))
+    step = next(size for size in rounds if 5 * size >= length)
+    return unit, step, max(math.ceil(length / step), 1)
+
+
 def trials_table(trials: Sequence[TrialRecord]) -> Table:
     names = list(dict.fromkeys(name for trial in trials for name in trial.parameters))
     metrics = list(dict.fromkeys(name for trial in trials for name in trial.metrics))
+    parents = {trial.folder.rpartition("/")[0] for trial in trials if trial.folder}
+    projects = {trial.project for trial in trials if trial.folder}
     rows = [
         (
             *(_one_line(trial.parameters.get(name, "")) for name in names),
             trial.status,
             "" if trial.seconds is None else format_duration(trial.seconds),
             "" if trial.units is None else f"{trial.units:.3f}",
-            *(f"{trial.metrics[name]:.6g}" if name in trial.metrics else "" for name in metrics),
+            *(_metric(trial.metrics.get(name)) for name in metrics),
+            trial.project if len(projects) > 1 else "",
+            trial.folder.rpartition("/")[2],
             _one_line(trial.detail),
         )
         for trial in trials
     ]
-    folders = dict.fromkeys((trial.project, trial.folder.rpartition("/")[0]) for trial in trials)
-    notes = [
-        f"Logs and outputs are in {folder} of project {project!r}." for project, folder in folders
-    ]
-    header = (*names, "Status", "Time", "Units", *map(_one_line, metrics), "Detail")
-    return Table(header, rows, "", notes, beneath=("Detail",))
+    whose = f"project {min(projects)!r}" if len(projects) == 1 else "their projects"
+    notes = [f"The trials' folders are in {parent} of {whose}." for parent in sorted(parents)]
+    beneath = ("Project", "Folder", "Detail")
+    header = (*names, "Status", "Time", "Units", *map(_one_line, metrics), *beneath)
+    return Table(header, rows, "", notes, beneath)
+
+
+def _metric(value: float | None) -> str:
+    return "" if value is None else "NaN" if math.isnan(value) else f"{value:.6g}"
 
 
 def _history_row(checkpoint: Checkpoint) -> tuple[str, ...]:
     stale = f"stale: {', '.join(checkpoint.stale)}" if checkpoint.stale else ""
     return (
         checkpoint.snapshot,
-        format_age(checkpoint.created_at),
+        format_date(checkpoint.created_at),
         checkpoint.kind,
         f"{checkpoint.files:,}",
         format_bytes(checkpoint.size),
@@ -225,6 +263,7 @@ def _job_row(job: Job) -> tuple[str, ...]:
     bills = "Its runtime may still bill." if job.runtime_cleanup == "unverified" else ""
     return (
         job.id,
+        format_date(job.created_at) if job.created_at else "",
         job.project,
         job.status + (f" ({job.exit_code})" if job.exit_code else ""),
         "" if job.seconds is None else format_duration(job.seconds),

@@ -7,9 +7,9 @@ from colab_persist_ext.advice import Advice, remedy
 from colab_persist_ext.datasets import Plan
 from colab_persist_ext.events import (
     Progress,
-    format_age,
     format_bytes,
     format_count,
+    format_date,
     format_durability,
     format_duration,
     format_names,
@@ -100,7 +100,7 @@ def sweep_notes(sweep: Sweep) -> Iterator[str]:
             yield Advice(
                 f"Job {job.id} is {job.status}.",
                 job.detail,
-                "The same sweep again runs what is left.",
+                "Run the same sweep again to finish it.",
             )
         if job.runtime_cleanup == "unverified":
             yield Advice(
@@ -134,7 +134,7 @@ def checkpoint_text(checkpoint: Checkpoint) -> str:
         format_count(checkpoint.files, "file"),
         format_bytes(checkpoint.size),
         *[f"a session of {format_bytes(checkpoint.session_size)}"] * bool(checkpoint.session_size),
-        format_age(checkpoint.created_at),
+        format_date(checkpoint.created_at),
         format_durability(checkpoint.durability),
         *filter(None, [_staleness(checkpoint)]),
     ]

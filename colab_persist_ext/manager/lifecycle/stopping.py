@@ -13,7 +13,7 @@ from colab_persist_ext.errors import (
     RuntimeLostError,
     RuntimeUnreachableError,
 )
-from colab_persist_ext.events import Listener, Notice, Progress, Receipt, format_age
+from colab_persist_ext.events import Listener, Notice, Progress, Receipt, format_date
 from colab_persist_ext.manager import receipts
 from colab_persist_ext.manager.connection.runtime import Runtime
 from colab_persist_ext.manager.connection.stores import Stores
@@ -148,7 +148,7 @@ class Stopping:
                 self._ledger.remember(store, newest)
                 lines = [
                     f"The newest checkpoint of {c.project!r} is {c.snapshot} ({c.kind}), saved "
-                    f"{format_age(c.created_at)}."
+                    f"at {format_date(c.created_at)}."
                     for c in newest
                 ]
                 last = (c for c in newest if c.kind == "final")

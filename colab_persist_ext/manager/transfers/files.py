@@ -20,9 +20,9 @@ from colab_persist_ext.events import (
     Listener,
     Progress,
     Receipt,
-    format_age,
     format_bytes,
     format_count,
+    format_date,
     format_names,
     warning,
 )
@@ -110,7 +110,7 @@ def get(
     _in_batches("Fetching", [Slice(entry, 0, entry.size) for entry in needed], copy, listener)
     origin = source.checkpoint
     whence = (
-        f" from checkpoint {origin.snapshot}, saved {format_age(origin.created_at)},"
+        f" from checkpoint {origin.snapshot}, saved at {format_date(origin.created_at)},"
         if origin
         else ""
     )
