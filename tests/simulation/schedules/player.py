@@ -4,6 +4,8 @@ import itertools
 import random
 import shutil
 from collections import Counter
+from contextlib import nullcontext
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -13,6 +15,7 @@ from colab_persist_ext.checkpoints.backends import folder_store
 from tests.simulation.schedules.referee import SECRET, Referee
 from tests.simulation.schedules.saboteur import LASTING, SUDDEN, Saboteur, UnreliableProvider
 from tests.simulation.world import simulated
+from tests.support.bucket_proxy import BucketProxy
 from tests.support.sites import Events
 
 STEPS = 8
@@ -40,10 +43,17 @@ machine.referee.finish(number, machine, workspace)
 """
 
 
-def play(seed, folder):
-    """Returns the story and a count of its calls and faults. A broken promise raises, with both."""
-    with simulated(folder, UnreliableProvider) as world, pytest.MonkeyPatch.context() as patches:
-        player = Player(world, random.Random(seed), patches)
+def play(seed, folder, bucket=None):
+    """Returns the story and a count of its calls and faults. A broken promise raises, with both.
+
+    With a `bucket`, that is the store, and faults also strike on the way to it.
+    """
+    with (
+        simulated(folder, UnreliableProvider) as world,
+        pytest.MonkeyPatch.context() as patches,
+        BucketProxy(bucket) if bucket else nullcontext() as proxy,
+    ):
+        player = Player(world, random.Random(seed), patches, bucket, proxy)
         try:
             player.play()
         except Exception as error:
@@ -55,10 +65,10 @@ def play(seed, folder):
 
 
 class Player:
-    def __init__(self, world, chance, patches):
+    def __init__(self, world, chance, patches, bucket, proxy):
         self.story, self.moves, self.tally = [], [], Counter()
         self._world, self._chance, self._numbers = world, chance, itertools.count()
-        self._referee = Referee(world)
+        self._referee = Referee(world, bucket)
         self._saboteur = world.saboteur = Saboteur(world, self._referee)
         world.runs_scripts_here, world.clock.most_steps = True, 8
         patches.setattr(
@@ -69,6 +79,10 @@ class Player:
         patches.setenv("MODEL_TOKEN", SECRET)
         self._budget = chance.choice([None, None, None, 0.6])
         self._settings = {"store": str(world.folder / "store"), "release_seconds": 3}
+        if bucket:
+            proxy.bucket.export(patches)
+            proxy.meddle = partial(self._saboteur.meddle, proxy)
+            self._settings["store"] = bucket.location
         self._settings |= {
             "budget_units": self._budget,
             "max_seconds": chance.choice([None] * 5 + [700]),

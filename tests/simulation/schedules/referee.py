@@ -20,9 +20,10 @@ _TELLS_OF_LOSS = ("resuming", "new_kernel", "cells_unsaved", "new_project")
 
 
 class Referee:
-    def __init__(self, world):
+    def __init__(self, world, bucket):
         self._world = world
-        self._store = world.folder / "store"
+        self._store = bucket.store if bucket else FolderStore(world.folder / "store")
+        self._keys = bucket.keys.secrets if bucket else []
         self._ledger = Ledger(world.folder / "home", "simulated")
         self._broken = []  # Seen inside a call, which might swallow an exception.
         self._runs = Counter()
@@ -88,7 +89,7 @@ class Referee:
         is_unverified = isinstance(event, Receipt) and not event.ok
         if is_unverified or any(step.call == "stop" for step in text.remedies):
             self._warned_of.update(self._world.live)
-        self._require(SECRET not in repr(event) + text, "9: a secret was shown")
+        self._require(not leaks([SECRET, *self._keys], event, str(text)), "9: a secret was shown")
 
     def vouch(self, checkpoints, machine, told):
         """A call has said that these hold all that `machine` has."""
@@ -129,10 +130,11 @@ class Referee:
         now = self._world.clock.time()
         hours = sum((m.ended_at or now) - m.born_at for m in self._world.machines.values()) / 3600
         assert budget is None or 2 * hours < budget + 0.25, "11: the budget did not hold"
-        for project in self._store.glob("*"):
-            damaged = Repository(FolderStore(self._store), project.name).verify().damaged
+        for project in self._store.folders():
+            damaged = Repository(self._store, project).verify().damaged
             assert not damaged, f"8: {damaged}"
         assert not leaks([SECRET], self._world.folder / "home"), "9: a secret is on this computer"
+        assert not leaks(self._keys, self._world.folder), "9: a key is on a disk"
 
     def _require(self, condition, complaint):
         if not condition:
@@ -152,7 +154,7 @@ class Referee:
         return _work_in(machine.layout.workspace(project)) | {("variable", n) for n in cells}
 
     def _stored(self, project, snapshot="latest"):
-        repository = Repository(FolderStore(self._store), project)
+        repository = Repository(self._store, project)
         if not repository.inventory().manifests:
             return set()
         snapshot = repository.find(snapshot).snapshot

@@ -6,6 +6,7 @@ from dataclasses import replace
 from colab_persist_ext import AllocationRefusedError, ProviderError, providers
 from colab_persist_ext.providers.hardware import Hardware
 from tests.simulation.world import SimulatedProvider, World
+from tests.support.bucket_proxy import FULL, THROTTLED
 
 FOREIGN = "someone-elses"
 # These strike at one message of a step.
@@ -18,6 +19,7 @@ class Saboteur:
     def __init__(self, world, referee):
         self._world, self.referee = world, referee
         self.fault, self._countdown = None, 0
+        self._struck = set()
 
     def arm(self, fault, moment):
         self.fault, self._countdown = fault, moment
@@ -61,8 +63,20 @@ class Saboteur:
         if self.fault == "full_disk":
             raise OSError(errno.ENOSPC, "No space left on device")
 
+    def meddle(self, proxy, request):
+        """On the way to a bucket. A bad line strikes the first try of each request."""
+        if self.fault == "full_disk" and request.method == "PUT":
+            return FULL
+        identity = request.method, request.path, request.headers.get("range")
+        if self.fault in ("lost_reply", "slow_line") and identity not in self._struck:
+            self._struck.add(identity)
+            return THROTTLED if self.fault == "slow_line" else proxy.lose_reply(request)
+        return proxy.forward(request)
+
 
 class UnreliableProvider(SimulatedProvider):
+    stores = ("folder", "bucket")
+
     def allocate(self, key, hardware, timeout):
         def grant():
             saboteur.referee.note_request(key)

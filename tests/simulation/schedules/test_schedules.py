@@ -54,6 +54,12 @@ def test_the_promises_hold(seed, tmp_path):
     assert play(seed, tmp_path)[1]["steps"] == 8
 
 
+@pytest.mark.parametrize("seed", range(20, 26))
+def test_the_promises_hold_with_a_bucket(seed, tmp_path, bucket):
+    assert play(seed, tmp_path, bucket)[1]["steps"] == 8
+    assert not (tmp_path / "store").exists()
+
+
 def test_a_seed_replays_its_schedule(tmp_path):
     assert play(7, tmp_path / "first")[0] == play(7, tmp_path / "again")[0]
 
