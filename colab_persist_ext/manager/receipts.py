@@ -204,9 +204,8 @@ def _left_out(checkpoint: Checkpoint) -> str:
 
 def _stale(checkpoint: Checkpoint) -> Iterator[Notice]:
     if checkpoint.stale:
-        text = (
-            f"{checkpoint.snapshot} is stale: it lacks the latest {format_names(checkpoint.stale)}."
-        )
+        names = format_names(checkpoint.stale)
+        text = f"{checkpoint.snapshot} is stale: it lacks the latest {names}, which kept changing."
         yield warning("stale", text)
 
 

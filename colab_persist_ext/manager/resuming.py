@@ -49,7 +49,7 @@ class Resuming:
             recipe = self._recipe_of(self._ledger.reread(row))
             if absent := [name for name in recipe.inputs if name not in namespace]:
                 names = format_names(absent)
-                text = f"Not here to be sent again, so as the checkpoint has them: {names}."
+                text = f"These inputs no longer exist here, so the saved ones are used: {names}."
                 listener(warning("inputs_absent", text))
             folder = Path(recipe.folder)
             work = self._work_for(

@@ -184,7 +184,7 @@ def _explained(action: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise TransferError(f"Could not {action}: {error}. Mend that and copy again.") from error
+        raise TransferError(f"Could not {action}: {error}. Fix that, and copy again.") from error
 
 
 def claim_name(folder: Path, name: str) -> Path:

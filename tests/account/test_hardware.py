@@ -45,7 +45,7 @@ def test_the_first_in_stock_is_taken_also_by_a_retry(cloud, events):
         f" open('{marker}', 'w'); print('L4 next', flush=True); time.sleep(600)"
     )
     manager.run_cell(code, hardware="h100, a100,L4", wait=600, retries=1, listener=listen)
-    assert "No H100 or A100 was to be had, so this is L4." in events.told
+    assert "No H100 or A100 was in stock, so this is L4." in events.told
     assert [vm.accelerator for vm in cloud.colab.all_vms] == ["L4", "A100"]
     assert manager.start("T4,A100") == Hardware("A100")
 

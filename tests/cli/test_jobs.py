@@ -130,7 +130,7 @@ def test_on_colab_consent_is_relayed_and_an_unverified_cleanup_is_a_failure(comm
         ("run job.py --gpu v5e1", 2, "Choose from T4, L4"),
         ("run job.py --epochs 3", 2, "own arguments after --"),
         ("run job.py --provider locl", 2, "Choose from colab, colab-api, local"),
-        ("run job.ipynb", 2, "is not a sound notebook"),
+        ("run job.ipynb", 2, "is not a valid notebook"),
         ("--provider local status", 2, "--provider goes after the command"),
         ("job --cancel", 2, "Give the job's id"),
         ("job nobody", 2, "colab-persist job lists them"),

@@ -144,7 +144,7 @@ def test_a_source_is_mirrored_and_its_edits_take_effect(manager, place, tmp_path
 
     events.clear()
     place.manager().run_cell("", project="mirror", source=source, listener=events)
-    assert "Kept the workspace's newer result.txt" in events.told
+    assert "the workspace has newer ones: result.txt" in events.told
     assert (place.workspace("mirror") / "result.txt").read_text() == "remote"
     assert (place.workspace("mirror") / "new.txt").exists()
 

@@ -249,7 +249,7 @@ def _fetch_outputs(
     raise TransferError(
         f"The cell completed, but its runtime went away before {', '.join(outcome.outputs)} "
         "could be fetched.",
-        remedy("A cell that only says pass, with {}, fetches what was saved.", outputs=None),
+        remedy("To fetch what was saved, run a cell of just `pass` with {}.", outputs=None),
     )
 
 

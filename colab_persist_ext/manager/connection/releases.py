@@ -87,7 +87,9 @@ class Release:
         name = self._runtime
         return InvalidRequestError(
             f"Runtime {name!r} was started by an older release, which cannot {action}.",
-            remedy("Run {}: the next runtime can, and has your work.", "stop", runtime=name),
+            remedy(
+                "Run {}. The next runtime has this release, and your work.", "stop", runtime=name
+            ),
         )
 
 

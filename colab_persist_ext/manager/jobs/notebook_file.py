@@ -110,7 +110,7 @@ def _read(path: Path) -> Any:
     except Exception as error:  # nbformat raises errors of many kinds.
         cause = f"{type(error).__name__}: {error}".partition("\n")[0][:200]
         raise InvalidRequestError(
-            f"{path.name} is not a sound notebook ({cause}). Open it in Jupyter, and save it again."
+            f"{path.name} is not a valid notebook ({cause}). Open it in Jupyter, and save it again."
         ) from None
     if str(language).lower() != "python":
         raise InvalidRequestError(f"{path.name} is a notebook in {language}. Only Python ones run.")
@@ -158,7 +158,7 @@ def _assigned_in(source: str) -> dict[str, str]:
         statements = ast.parse(TransformerManager().transform_cell(source)).body
     except SyntaxError as error:
         raise InvalidRequestError(
-            f"The parameters cell is not Python ({error}). Mend it."
+            f"The parameters cell is not Python ({error}). Correct it."
         ) from None
     found: dict[str, str] = {}
     for node in statements:

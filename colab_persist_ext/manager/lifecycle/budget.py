@@ -51,13 +51,13 @@ class Budget:
             return
         if not provider.reports_units:
             raise InvalidRequestError(
-                "This provider tells no rates, so budget_units cannot hold. Use max_seconds."
+                "This provider gives no rates, so budget_units cannot hold. Use max_seconds."
             )
         if self.spent() >= cap * 0.999:  # A runtime that left at the cap may fall just short of it.
             raise AllocationRefusedError(
                 f"This month's budget of {cap:g} units is spent, so no {hardware} was started.",
                 remedy("See {}.", "spending"),
-                "Only the person can raise budget_units.",
+                "Only the account's owner may raise budget_units.",
             )
 
     def share_out(self, reach: Callable[[Allocation], Runtime], listener: Listener) -> None:
@@ -83,7 +83,7 @@ class Budget:
         for life in running:
             allocation, born = life.allocation, life.allocation.requested_at
             if life.rate is None:
-                text = f"Runtime {allocation.name!r} has no known rate, so the budget misses it."
+                text = f"The budget leaves out runtime {allocation.name!r}, whose rate is unknown."
                 listener(warning("no_rate", text, "Set max_seconds."))
             elif (
                 abs(reaching(cap) - born - (allocation.budget_seconds or -math.inf))

@@ -82,7 +82,7 @@ class Runtimes:
                 if isinstance(error, CutOffError) or is_last or not target.start:
                     raise
         raise NoRuntimeError(
-            "Each runtime released itself at once. Raise max_seconds, max_units or budget_units."
+            "New runtimes keep releasing themselves. Raise max_seconds, max_units or budget_units."
         )
 
     def connect(self, allocation: Allocation, machine: Machine | None = None) -> Runtime:

@@ -47,7 +47,7 @@ def first_in_stock(
             if passed := wanted.candidates[: wanted.candidates.index(hardware)]:
                 names = " or ".join(map(str, passed))
                 listener(
-                    notice("next_in_stock", f"No {names} was to be had, so this is {hardware}.")
+                    notice("next_in_stock", f"No {names} was in stock, so this is {hardware}.")
                 )
             return granted
         if not (may_pass := any(error.may_pass for error in refusals.values())):

@@ -181,7 +181,7 @@ class Stopping:
             name = runtime.allocation.name
             raise type(error)(
                 error,
-                f"Runtime {name!r} stays up, as its work is unsaved. Mend that and stop it again.",
+                f"Runtime {name!r} stays up, as its work is unsaved. Fix that, and stop it again.",
                 remedy("Or rescue files with {},", "get", runtime=name),
                 remedy("and then use {}.", "stop", runtime=name, discard=True),
             ) from None

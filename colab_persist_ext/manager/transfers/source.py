@@ -73,7 +73,7 @@ class SourceFolder:
             text += f" Left out: {format_names(self._tree.left_out)}."
         listener(Receipt("transfer", text if needed else ""))
         if kept:
-            text = f"Kept the workspace's newer {format_names(kept)}."
+            text = f"Not sent, since the workspace has newer ones: {format_names(kept)}."
             listener(
                 warning(
                     "kept_newer", text, remedy("{} replaces a file.", "put", overwrite="always")

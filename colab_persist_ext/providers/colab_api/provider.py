@@ -41,7 +41,7 @@ class PublicApiProvider(Provider):
     stores = ("drive-api", "bucket")
     reports_units = False
     caveats = (
-        "Colab's public API tells no balance or rates, so max_units cannot hold, and cells cannot "
+        "Colab's public API gives no balance or rates, so max_units cannot hold, and cells cannot "
         "mount Drive. Nobody has confirmed that its runtimes can release themselves, so stop this "
         "one yourself."
     )

@@ -46,7 +46,7 @@ from colab_persist_ext.vm.supervisor.warnings import Warnings
 
 _STARTING_OVER = Advice(
     "No checkpoint of this project reached Drive whole, so its workspace starts empty.",
-    remedy("{} names the torn ones.", "checkpoints"),
+    remedy("{} names the incomplete ones.", "checkpoints"),
     remedy("{} makes one that Drive confirms.", "save"),
     kind="starting_over",
 )
@@ -129,7 +129,7 @@ class Projects:
             return
         self._warnings.clear("capture_failed", project)
         if losses := losses_of(variables):
-            text = f"Timed checkpoints of {project!r} are not whole."
+            text = f"Timed checkpoints of {project!r} lack some values."
             self._warnings.set("variables_skipped", text, losses, project=project)
         else:
             self._warnings.clear("variables_skipped", project)

@@ -236,7 +236,7 @@ def losses_of(captured: Variables) -> str:
 
 def _hanging(step: Step) -> CheckpointError:
     return CheckpointError(
-        f"The kernel hangs in {step}, and heeds no interrupt.",
+        f"The kernel hangs in {step}, and ignores interrupts.",
         remedy(
             "{} gives a new one, with the variables of the save before.",
             "restart",

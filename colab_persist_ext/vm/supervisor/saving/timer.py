@@ -179,7 +179,7 @@ class Timer:
             self._warnings.set(
                 "old_variables",
                 f"The variables in the checkpoints of {name!r} are over {format_duration(limit)} "
-                "old, since no loop of the running cell has come round.",
+                "old, since no loop of the running cell has finished a turn.",
                 project=name,
             )
         else:
