@@ -30,7 +30,7 @@ _NOTABLE_BYTES = 1 << 20
 
 
 class CutOff(NamedTuple):
-    """A cell or a job that can be resumed. `standing` says how far its loop had come."""
+    """A cell or a job that can be resumed. `standing` says how far its loop had come, if known."""
 
     id: str
     label: str
@@ -165,14 +165,16 @@ def _unfinished(variables: Variables, cut_off: CutOff | None) -> Iterator[Notice
         text = f"The variables lack the work of these cells, so run them again: {names}."
         yield warning("cells_unsaved", text)
     for mark in variables.newer_cells:
-        if mark not in finished and not (cut_off and cut_off.id == mark.id):
+        is_resumable = cut_off and cut_off.id == mark.id
+        if mark not in finished and not (cut_off and is_resumable and cut_off.standing):
             fate = "had finished" if mark.ended_at else "was cut off"
             is_partly_back = variables.during_cell and mark.began_at <= saved_at
             into = f"{format_duration(saved_at - mark.began_at)} into it"
             how_far = into if is_partly_back else "before it"
             text = f"The cell `{mark.label}` {fate}, and the variables are from {how_far}."
-            yield warning("cells_unsaved" if mark.ended_at else "cell_cut_off", text)
-    if cut_off:
+            again = is_resumable and remedy("{} runs it again.", "resume", id=mark.id)
+            yield warning("cells_unsaved" if mark.ended_at else "cell_cut_off", text, again)
+    if cut_off and cut_off.standing:
         step = remedy("{} continues it.", "resume", id=cut_off.id)
         yield warning("cut_off", f"`{cut_off.label}` was cut off at {cut_off.standing}.", step)
 
@@ -188,7 +190,8 @@ def _frozen_weights(variables: Variables | None) -> Iterator[str]:
 
 
 def _summary(checkpoint: Checkpoint, variables: Variables | None) -> str:
-    parts = [format_count(checkpoint.files, "file"), format_bytes(checkpoint.size)]
+    parts = [format_count(checkpoint.files, "file")]
+    parts += [format_bytes(checkpoint.size)] * bool(checkpoint.files)
     if variables and variables.names:
         size = f" of {format_bytes(variables.size)}" if variables.size else ""
         parts.append(format_count(len(variables.names), "variable") + size)

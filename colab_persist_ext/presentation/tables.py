@@ -19,7 +19,10 @@ from colab_persist_ext.manager.results import FileListing, Job, ProjectList, Spe
 from colab_persist_ext.presentation import style
 from colab_persist_ext.protocol.records import History, TrialRecord
 
-_CELL = "padding-top: 3px; border-top: 1px solid #8884"
+# A notebook's own rules for tables would stripe, centre and squeeze these.
+_TABLE = "table-layout: auto; margin: 0; border-collapse: collapse; font: inherit; color: inherit"
+_CELL = "padding: 2px 14px 0 0; max-width: none; text-align: left; white-space: nowrap"
+_RULE = "border-top: 1px solid #8884"
 _UNIT_SECONDS = {"s": 1, "min": 60, "h": 3600}
 _STATUS_COLOURS = {
     **dict.fromkeys(("failed", "timed_out"), style.BAD),
@@ -50,7 +53,7 @@ class Table:
     def html(self) -> str:
         before, *after = (f"<div>{escape(line)}</div>" for line in (self.heading, *self.notes))
         look = f"{style.TEXT}; overflow-wrap: anywhere"
-        body = self._grid() if self.rows else ""
+        body = self._body() if self.rows else ""
         return f'<div class="mathjax_ignore" style="{look}">{before}{body}{"".join(after)}</div>'
 
     @property
@@ -58,24 +61,25 @@ class Table:
         """Each with its name first."""
         return [column for column in zip(self.header, *self.rows, strict=True) if any(column[1:])]
 
-    def _grid(self) -> str:
+    def _body(self) -> str:
         shown = [column for column in self._columns if column[0] not in self.beneath]
         under = [column for column in self._columns if column[0] in self.beneath]
-        cells = [f'<b style="padding: 2px 0">{escape(column[0])}</b>' for column in shown]
+        lines = ["".join(f'<th style="{_CELL}">{escape(column[0])}</th>' for column in shown)]
         # A second line wraps to the width of the columns above, and never widens them.
-        second = f"grid-column: 1 / -1; width: 0; min-width: 100%; {style.MUTED}"
+        second = f"width: 0; min-width: 100%; white-space: normal; {style.MUTED}"
         for n in range(1, len(self.rows) + 1):
-            cells += [_cell(column[0], column[n]) for column in shown]
+            lines.append("".join(_cell(column[0], column[n]) for column in shown))
             if rest := " · ".join(column[n] for column in under if column[n]):
-                cells.append(f'<span style="{second}">{escape(rest)}</span>')
-        grid = f"display: grid; grid-template-columns: repeat({len(shown)}, max-content)"
-        return f'<div style="{grid}; column-gap: 14px; overflow-x: auto">{"".join(cells)}</div>'
+                text = f'<div style="{second}">{escape(rest)}</div>'
+                lines.append(f'<td colspan="{len(shown)}" style="{_CELL}">{text}</td>')
+        rows = "".join(f'<tr style="background: none">{line}</tr>' for line in lines)
+        return f'<div style="overflow-x: auto"><table style="{_TABLE}">{rows}</table></div>'
 
 
 def _cell(column: str, text: str) -> str:
     colour = _STATUS_COLOURS.get(text.partition(" ")[0]) if column == "Status" else None
-    look = f"{_CELL}; color: {colour}; font-weight: bold" if colour else _CELL
-    return f'<span style="{look}">{escape(text)}</span>'
+    emphasis = f"; color: {colour}; font-weight: bold" if colour else ""
+    return f'<td style="{_CELL}; {_RULE}{emphasis}">{escape(text)}</td>'
 
 
 def history_table(history: History) -> Table:
@@ -229,7 +233,7 @@ def trials_table(trials: Sequence[TrialRecord]) -> Table:
             "" if trial.units is None else f"{trial.units:.3f}",
             *(_metric(trial.metrics.get(name)) for name in metrics),
             trial.project if len(projects) > 1 else "",
-            trial.folder.rpartition("/")[2],
+            trial.folder and f"{trial.id}/",
             _one_line(trial.detail),
         )
         for trial in trials

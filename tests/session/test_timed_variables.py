@@ -99,7 +99,7 @@ def test_a_limit_is_told_after_the_cell_that_crosses_it(local, events):
 
     manager.max_variables_gib = None
     (checkpoint,) = manager.save(listener=events)
-    assert "0 files, 0 B, 2 variables of 1.9 MiB" in events.told
+    assert "0 files, 2 variables of 1.9 MiB" in events.told
     assert checkpoint.session_size > 2_000_000
 
 

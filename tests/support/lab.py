@@ -26,12 +26,21 @@ BROWSER_OPTIONS = [
 
 
 @contextmanager
-def open_lab(site, tmp_path, notebook):
+def open_page(width):
     chromium = shutil.which("chromium")
     if not (chromium and all(map(importlib.util.find_spec, ("playwright", "jupyterlab")))):
         unavailable("needs Chromium and the browser extra")
     from playwright.sync_api import sync_playwright
 
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=chromium, args=BROWSER_OPTIONS)
+        page = browser.new_page(viewport={"width": width, "height": 760})
+        page.set_default_timeout(180_000)
+        yield page
+
+
+@contextmanager
+def open_lab(site, tmp_path, notebook):
     for name, values in SETTINGS.items():
         file = tmp_path / "settings" / f"{name.replace(':', '/')}.jupyterlab-settings"
         file.parent.mkdir(parents=True)
@@ -41,20 +50,16 @@ def open_lab(site, tmp_path, notebook):
         "JUPYTERLAB_SETTINGS_DIR": str(tmp_path / "settings"),
     }
     command = [sys.executable, "-m", "jupyterlab", *LAB_OPTIONS]
-    with subprocess.Popen(command, cwd=tmp_path, env=environment) as lab:
+    with open_page(1000) as page, subprocess.Popen(command, cwd=tmp_path, env=environment) as lab:
         try:
             until(lambda: list(tmp_path.glob("run/jpserver-*-open.html")), timeout=180)
             server = json.loads(next(tmp_path.glob("run/jpserver-*.json")).read_text())
-            with sync_playwright() as playwright:
-                browser = playwright.chromium.launch(executable_path=chromium, args=BROWSER_OPTIONS)
-                opened = browser.new_page(viewport={"width": 1000, "height": 760})
-                opened.set_default_timeout(180_000)
-                opened.goto(f"{server['url']}doc/tree/{notebook}?token={server['token']}")
-                try:
-                    wait_for_idle(opened)
-                    yield opened
-                finally:
-                    opened.screenshot(path=tmp_path / "end.png")
+            page.goto(f"{server['url']}doc/tree/{notebook}?token={server['token']}")
+            try:
+                wait_for_idle(page)
+                yield page
+            finally:
+                page.screenshot(path=tmp_path / "end.png")
         finally:
             lab.terminate()
 

@@ -222,15 +222,16 @@ class Runtimes:
     def _usual_hardware(self, target: Target, listener: Listener) -> Hardware:
         default = Hardware.parse(self._settings.accelerator)
         project = target.project or target.hardware_of
+        predecessor = self._ledger.predecessor(target.runtime)
         earlier = (
             row for row in self._ledger.select(Allocation) if project in row.projects and row.store
         )
         if not self._settings._is_set("accelerator") and (last := next(earlier, None)):
-            if last.hardware != default:
+            # One that takes a lost runtime's place is expected to be of its kind.
+            if last.hardware not in (default, predecessor and predecessor.hardware):
                 text = f"Project {project!r} was last used on {last.hardware}, so it gets that."
                 listener(notice("usual_hardware", text))
             return last.hardware
-        predecessor = self._ledger.predecessor(target.runtime)
         return predecessor.hardware if predecessor else default
 
     def _release_if_empty(self, allocation: Allocation, listener: Listener) -> None:

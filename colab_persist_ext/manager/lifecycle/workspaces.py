@@ -175,7 +175,9 @@ class Workspaces:
             listener(event)
 
     def _resumable(self, fresh: Preparation) -> receipts.CutOff | None:
-        for run, standing in list(fresh.standings.items())[:1]:
+        cells = (fresh.variables or Variables()).newer_cells
+        unfinished = [(mark.id, "") for mark in cells if mark.ended_at is None]
+        for run, standing in [*list(fresh.standings.items())[:1], *unfinished]:
             id = run.partition("-")[0]  # A sweep's trial has its job's id before its own.
             if (row := self._ledger.get(JobRow, id)) and recipe_file(self._ledger, id).exists():
                 return receipts.CutOff(id, row.label, standing)
