@@ -74,6 +74,9 @@ def test_the_session_comes_back_whole_and_on_its_hardware(site, events):
     }
     assert "was last used on T4, so it gets that" in events.told
     assert "Back under /content: data." in events.told
+
+    manager.restore(replace=True, listener=events)
+    assert "Not rolled back" not in events.told
     assert manager.granted().accelerator == "T4"
 
 

@@ -36,6 +36,7 @@ from colab_persist_ext.vm.values import (
     unpack,
     user_variables,
 )
+from colab_persist_ext.vm.values.namespace import LOCALS, SALVAGE
 from colab_persist_ext.vm.values.placeholders import Placeholder
 from colab_persist_ext.vm.values.trial import doubtful_variables
 
@@ -140,7 +141,7 @@ class Namespace:
                 unloaded.__setitem__,
             )
         self.unloaded.remember(unloaded)
-        self._stored = set(report.names)
+        self._stored = {*report.names, LOCALS, SALVAGE}
         return Variables(**vars(report), settings=tuple(self.session.restored))
 
     def warn_of_size(self, cell_seconds: float) -> tuple[str, ...]:
