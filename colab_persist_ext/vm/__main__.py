@@ -6,6 +6,7 @@ It also holds every library that a supervisor needs, so a cell may uninstall any
 """
 
 import fcntl
+import gc
 import mmap
 import os
 import signal
@@ -44,6 +45,7 @@ def _guard(here: layout.Layout, server: LinkServer) -> None:
 
     logs.attach(logs.LogFile(here.log))
     load_all(here)
+    gc.set_threshold(*gc.get_threshold()[:2], 200)  # A full collection walks every file's entry.
     memory = mmap.mmap(-1, _MEMORY_BYTES)  # Shared by all our children, and never on a disk.
     while supervisor := os.fork():
         if not os.WIFSIGNALED(os.waitpid(supervisor, 0)[1]):

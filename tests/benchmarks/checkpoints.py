@@ -237,7 +237,7 @@ def files(scratch, options):
         for index in range(count):
             (root / f"{index // 200}").mkdir(parents=True, exist_ok=True)
             (root / f"{index // 200}/{index}.txt").write_text(f"sample {index}\n" * 20)
-        tools = {run: Engine(root.parent / str(run)) for run in range(options.repeat)}
+        tools = {run: Command(root.parent / str(run)) for run in range(options.repeat)}
         steps = four_steps(tools, root, lambda: (root / "0/0.txt").write_text(""))
         for step, runs in itertools.groupby(steps, lambda found: found[0]):
             costs = zip(*(cost for _, _, cost in runs), strict=True)

@@ -19,12 +19,12 @@ class FittedRepository(Repository):
     def __init__(self, store: Store, project: str, target: Path, disk: FileSystem) -> None:
         super().__init__(store, project)
         self._target = target
-        self._disk = disk
+        self._disk, self._holds_anything = disk, disk == FileSystem()
         self._misfits: dict[str, dict[str, str]] = {}
 
     def tree(self, manifest: CheckpointManifest, tree: str) -> Tree:
         whole = super().tree(manifest, tree)
-        if tree != FILES:
+        if tree != FILES or self._holds_anything:
             return whole
         links = {path for path, entry in whole.items() if entry.kind == "link"}
         misfits = self._disk.misfits(self._target, whole, links)
@@ -33,6 +33,8 @@ class FittedRepository(Repository):
 
     def warnings(self, snapshot: str) -> tuple[str, ...]:
         """A warning that names the files left out of the checkpoint with this full id, if any."""
+        if self._holds_anything:
+            return ()
         if snapshot not in self._misfits:
             self.first_usable(snapshot, self.inventory(), lambda found: self.tree(found, FILES))
         if not (misfits := self._misfits[snapshot]):
