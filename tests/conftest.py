@@ -10,6 +10,7 @@ from tests.support import head_start, loopback_guard
 from tests.support.bucket import bucket, bucket_cloud, minio, obstore_index  # noqa: F401
 from tests.support.commands import command  # noqa: F401
 from tests.support.environments import ONE_THREAD
+from tests.support.phones import ntfy, ntfy_server, webhook  # noqa: F401
 from tests.support.sites import cloud, events, local, shared_cloud, shared_local, site  # noqa: F401
 
 pytest_plugins = ["tests.support.last_words", "tests.support.scheduling"]

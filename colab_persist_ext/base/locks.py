@@ -46,6 +46,7 @@ class Rank(IntEnum):
     JOBS = auto()
     CELLS = auto()
     REPORT = auto()
+    NEWS = auto()  # What the runtime has yet to tell the `notify` address.
     STOP_REQUESTS = auto()  # Which jobs have asked for a release.
     LEASES = auto()  # Which transfers count as work.
     GATE = auto()

@@ -46,7 +46,9 @@ class Parts:
         self.streams = Streams(ledger, machines, runtimes, workspaces)
         self.visitors = Visitors(settings, ledger)
         self.handover = handover = machines.handover
-        self.endings = endings = Endings(settings, ledger, stores, runtimes, workspaces, stopping)
+        self.endings = endings = Endings(
+            settings, ledger, stores, runtimes, workspaces, stopping, machines.notifier
+        )
         self.jobs = jobs = JobFollower(ledger, machines, runtimes, stopping, reading, endings)
         self.replay = Replay(ledger)
         self.cells = CellRunner(
@@ -76,3 +78,4 @@ class Parts:
         self.streams.close()
         self.runtimes.close()
         self.ledger.close()
+        self.machines.notifier.close()

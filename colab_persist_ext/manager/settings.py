@@ -15,7 +15,10 @@ import platformdirs
 from traitlets import Bool, Float, List, TraitError, Unicode, observe
 from traitlets.config import Configurable
 
+from colab_persist_ext.base import logs
 from colab_persist_ext.base.addresses import is_loopback
+from colab_persist_ext.base.masking import MASK
+from colab_persist_ext.base.notifications import check_address
 from colab_persist_ext.checkpoints.backends.bucket_address import is_bucket, usual_spelling
 from colab_persist_ext.checkpoints.saving.exclusions import check_patterns
 from colab_persist_ext.errors import InvalidRequestError, NewerFormatError
@@ -59,6 +62,7 @@ _CHECKS: dict[str, Callable[[Any], object]] = {
     "accelerator": _check_accelerator,
     "project": partial(check_name, "project"),
     "exclude": check_patterns,
+    "notify": check_address,
     "runtime_version": _check_version,
     "colab_url": partial(_check_url, "colab_url"),
     "drive_url": partial(_check_url, "drive_url"),
@@ -70,6 +74,19 @@ class _Location(Unicode[Any, Any]):
 
     def validate(self, obj: Any, value: Any) -> Any:
         return super().validate(obj, os.fspath(value) if isinstance(value, Path) else value)
+
+
+class _HiddenText(str):
+    def __repr__(self) -> str:
+        return MASK
+
+
+class _Secret(Unicode[Any, Any]):
+    """A string that neither `%config` nor a log shows."""
+
+    def validate(self, obj: Any, value: Any) -> Any:
+        logs.hidden.add([text := super().validate(obj, value)])
+        return _HiddenText(text)
 
 
 class _Amount(Float[Any, Any]):
@@ -130,6 +147,10 @@ class Settings(Configurable):
     )
     idle_seconds: float = _number(Policy.idle_seconds, "Idle time before a runtime is released.")
     start_watcher = Bool(True, help="Follow jobs from a background process.").tag(config=True)
+    notify = _Secret(
+        None, allow_none=True, help="An ntfy topic, or a Slack, Discord or plain webhook."
+    ).tag(config=True)
+    notify_seconds: float = _number(Policy.notify_seconds, "Work this long gets a message.")
     release_seconds: float = _number(60, "How long to wait for proof of a release.")
     provision_seconds: float = _number(600, "How long to wait for a runtime.")
     consent_seconds: float = _number(600, "How long to wait for consent to mount Drive.")

@@ -107,6 +107,20 @@ class SetBucketKeys(Request[None], since=3):
     keys: BucketKeys
 
 
+class SetNotifyAddress(Request[None], since=3):
+    """An empty one turns messages off. `key` names the message that ntfy holds back."""
+
+    address: str
+    key: str
+
+
+class ExpectRetry(Request[None], since=3):
+    """The project's next work goes on after a loss, so its end is told however soon it comes."""
+
+    project: str
+    units_before: float  # What the runtimes of its earlier tries have cost.
+
+
 class CheckReady(Request[None]):
     client: str
 

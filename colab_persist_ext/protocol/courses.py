@@ -11,6 +11,7 @@ from pathlib import Path
 
 from colab_persist_ext.base.drafts import replacing
 from colab_persist_ext.base.logs import logged
+from colab_persist_ext.checkpoints import Repository
 from colab_persist_ext.protocol import wire
 from colab_persist_ext.protocol.layout import Layout
 
@@ -47,6 +48,13 @@ def read_course(file: Path) -> Course | None:
     if file.exists():
         with logged(OSError, ValueError):
             return wire.decode(Course, json.loads(file.read_bytes()))
+    return None
+
+
+def read_stored_course(repository: Repository, snapshot: str, id: str) -> Course | None:
+    with logged(ValueError):
+        if data := repository.read_state(snapshot, f"{FOLDER}/{id}.json"):
+            return wire.decode(Course, json.loads(data))
     return None
 
 

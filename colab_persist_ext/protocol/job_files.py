@@ -15,7 +15,7 @@ from colab_persist_ext.base.drafts import write_atomically
 from colab_persist_ext.base.logs import logged
 from colab_persist_ext.base.masking import Secrets, StreamMask
 from colab_persist_ext.checkpoints import Repository
-from colab_persist_ext.protocol import wire
+from colab_persist_ext.protocol import courses, wire
 from colab_persist_ext.protocol.layout import DOWNLOADS
 from colab_persist_ext.protocol.records import ACTIVE, CellOutcome, JobRecord
 
@@ -96,6 +96,7 @@ def ending_of(id: str, project: str, outcome: CellOutcome) -> JobRecord:
         seconds=outcome.seconds,
         has_downloads=outcome.has_downloads,
         remedies=outcome.remedies,
+        course=outcome.course,
     )
 
 
@@ -141,13 +142,15 @@ def store_job(state: Path, record: JobRecord) -> None:
     folder = state / kind
     with logged(OSError):
         folder.mkdir(parents=True, exist_ok=True)
-        write_atomically(folder / f"{record.id}.json", wire.dumps(record))
+        write_atomically(folder / f"{record.id}.json", wire.dumps(replace(record, course=None)))
         for old in sorted(folder.iterdir(), key=lambda file: file.stat().st_mtime)[:-kept]:
             old.unlink()
 
 
 def stored_jobs(state: Path) -> tuple[JobRecord, ...]:
-    return tuple(_parse_stored_job(file.read_bytes()) for file in state.glob("jobs/*.json"))
+    records = (_parse_stored_job(file.read_bytes()) for file in state.glob("jobs/*.json"))
+    folder = state / courses.FOLDER
+    return tuple(replace(r, course=courses.read_course(folder / f"{r.id}.json")) for r in records)
 
 
 def read_stored_job(repository: Repository, id: str) -> JobRecord | None:
@@ -155,7 +158,8 @@ def read_stored_job(repository: Repository, id: str) -> JobRecord | None:
     for newest in repository.listing().checkpoints[:1]:
         for kind in ("jobs", "cells"):
             if data := repository.read_state(newest.snapshot, f"{kind}/{id}.json"):
-                return replace(_parse_stored_job(data), checkpoint=newest)
+                course = courses.read_stored_course(repository, newest.snapshot, id)
+                return replace(_parse_stored_job(data), checkpoint=newest, course=course)
     return None
 
 

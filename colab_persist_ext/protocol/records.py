@@ -11,6 +11,7 @@ from colab_persist_ext.base.processes import ProcessId
 from colab_persist_ext.checkpoints import Pruned, Verification
 from colab_persist_ext.checkpoints.records import Checkpoint
 from colab_persist_ext.events import Progress
+from colab_persist_ext.protocol.courses import Course
 from colab_persist_ext.protocol.wire import Failure
 
 NEEDS_COLABS_PAGE = "This needs Colab's own web page, which a remote cell does not have."
@@ -64,6 +65,7 @@ class Policy:
     refer_to_hub: bool = True
     variable_seconds: float = 120
     idle_seconds: float = 900
+    notify_seconds: float = 300
     max_seconds: float | None = None
     max_units: float | None = None
     hourly_rate: float | None = None  # None if unknown.
@@ -184,6 +186,7 @@ class CellOutcome:
     seconds: float | None = None
     has_downloads: bool = False
     remedies: tuple[Remedy, ...] = ()  # For its error.
+    course: Course | None = None
 
 
 @dataclass(frozen=True)
@@ -307,6 +310,7 @@ class JobRecord:
     trials: tuple[TrialRecord, ...] = ()
     has_downloads: bool = False
     remedies: tuple[Remedy, ...] = ()  # They go with `detail`.
+    course: Course | None = None  # While it runs, only some of the records have it.
     # Only for a cell that had a client, which may have slept through its end:
     outcome: CellOutcome | None = None
     journal_tail: str = ""
@@ -441,6 +445,7 @@ class Report:
     seconds_at_risk: float | None = None  # Of work that no checkpoint holds.
     queued: tuple[str, ...] = ()  # The jobs among `activities` that wait for their kernel.
     generations: dict[str, str] = field(default_factory=dict)  # By project.
+    courses: dict[str, Course] = field(default_factory=dict)  # By the id of an activity.
 
 
 def label_of(code: str) -> str:

@@ -77,6 +77,7 @@ class SimulatedMachine:
             self.fate, self.ended_at = fate, self.clock.time()
             if self.supervisor:  # The threads of its jobs live on, and must not reach the store.
                 self.supervisor._storage.keeps = False
+                self.supervisor._news._outbox = None  # Nor anyone's phone.
 
     def restart_server(self):
         for kernel in self.kernels.values():

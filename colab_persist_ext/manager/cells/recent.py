@@ -19,6 +19,7 @@ from colab_persist_ext.manager.ledger.job_states import JobChange
 from colab_persist_ext.manager.ledger.rows import Allocation, JobRow, Spell
 from colab_persist_ext.manager.lifecycle.handover import Handover
 from colab_persist_ext.manager.transfers.work import Work
+from colab_persist_ext.protocol.courses import Course
 from colab_persist_ext.protocol.job_files import as_text, cut_off, ending_of
 from colab_persist_ext.protocol.records import CellOutcome, JobRecord
 
@@ -88,9 +89,11 @@ class WatchedCell:
             if is_left or time.time() > self._spell.began_at + _COUNTED_SECONDS:
                 self._ledger.put(replace(self._spell, ended_at=None if is_left else time.time()))
 
-    def note_running(self) -> None:
+    def note_running(self, course: Course | None) -> None:
         if self._is_kept or self._work.goes_on:
             self.become_job()
+        if course and self._ledger.get(JobRow, self.row.id):
+            job_logs.keep_course(self._ledger, self.row.id, course)
 
     def become_job(self, *changes: JobChange, **fields: Any) -> None:
         """Put the cell on record, with what it takes to resume it."""

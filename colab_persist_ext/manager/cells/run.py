@@ -219,7 +219,7 @@ class CellRun:
             if asked_at > self.seen_at + _ABSENCE_SECONDS:
                 self._channel.connect(is_busy=True)
             self.seen_at = asked_at
-            self._listener.note_running()
+            self._listener.note_running(report.courses.get(self._request.id))
         elif self._phase >= _Phase.RUNNING or is_outdated:  # A restart may have swallowed it.
             self._reply = max(self._reply, _Reply.DOUBTFUL)
         elif is_astray and not here:  # Its socket has died, or the kernel that it went to.

@@ -12,6 +12,7 @@ from colab_persist_ext.errors import (
     SignInError,
 )
 from colab_persist_ext.manager.ledger.database import closed_error
+from colab_persist_ext.manager.ledger.notifier import Notifier
 from colab_persist_ext.manager.ledger.rows import Allocation
 from colab_persist_ext.providers.base import Machine, Provider
 
@@ -22,6 +23,8 @@ _RETRY_SECONDS = 20
 
 class Locator(Protocol):
     """What a connection needs of whoever keeps the books on its machine."""
+
+    notifier: Notifier
 
     @property
     def provider(self) -> Provider: ...

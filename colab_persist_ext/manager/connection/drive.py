@@ -147,6 +147,8 @@ class DriveLink:
     ) -> None:
         patience = self._settings.consent_seconds if wait else 0
         shown = None
+        # Whoever sits at the computer clicks at once, and needs no message on their phone.
+        notify_at = time.monotonic() + min(self._settings.notify_seconds / 5, patience / 2)
         for _ in Backoff(0.25, _CONSENT_POLL_SECONDS, patience).attempts(self._control.pause):
             try:
                 if (link := ask()) is None:
@@ -157,6 +159,8 @@ class DriveLink:
                 if shown is None:
                     raise
                 link = shown
+            if time.monotonic() >= notify_at:
+                self._machines.notifier.ask_for_click(self._allocation, resource)
             if wait and link != shown:
                 listener(ConsentNeeded(shown := link, resource))
         raise ConsentError(

@@ -14,6 +14,7 @@ from colab_persist_ext.base.logs import logged
 from colab_persist_ext.errors import (
     ColabPersistError,
     ConsentError,
+    InvalidRequestError,
     ProviderError,
     SignInError,
     StoreError,
@@ -36,6 +37,7 @@ from colab_persist_ext.manager.connection.control import Control
 from colab_persist_ext.manager.connection.drive import DriveLink
 from colab_persist_ext.manager.connection.presence import Presence
 from colab_persist_ext.manager.connection.stores import Stores
+from colab_persist_ext.manager.ledger.notifier import alarm_key
 from colab_persist_ext.manager.ledger.rows import Allocation
 from colab_persist_ext.manager.ledger.states import State
 from colab_persist_ext.manager.settings import Settings
@@ -77,8 +79,10 @@ class Runtime:
         self._settings, self._machines = settings, machines
         self._kernels: dict[str, KernelChannel] = {}
         self._policy: Policy | None = None
+        self._notify = ""  # The address that we last sent. With none, another client's stands.
         self._warned: set[str] = set()
-        self._booting = Lock(Rank.BOOT, purpose="the runtime to be set up")  # Owns `_policy`.
+        # Owns `_policy` and `_notify`.
+        self._booting = Lock(Rank.BOOT, purpose="the runtime to be set up")
 
     @property
     def has_ended(self) -> bool:
@@ -99,6 +103,10 @@ class Runtime:
                 self._machines.note_limits(self.allocation, changes)
                 self._policy = wanted
             self.drive.offer_keys()
+            if (address := self._settings.notify or "") != self._notify:
+                with logged(InvalidRequestError):  # An earlier release sends no messages.
+                    self.control.call(calls.SetNotifyAddress(address, alarm_key(self.allocation)))
+                self._notify = address
 
     def kernel(self, project: str) -> KernelChannel:
         fresh = KernelChannel(

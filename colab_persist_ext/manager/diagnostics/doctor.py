@@ -40,6 +40,8 @@ def examine(manager: Facade) -> Iterator[Check]:
     yield (settings := attempt("Settings", lambda: _settings(manager)))
     if settings.outcome == "failed":
         return
+    if manager.notify:
+        yield attempt("Notifications", lambda: _notifications(manager))
     if not manager._provider_type.bills:
         yield Check("Sign-in", "skipped", manager.sign_in().detail)
     else:
@@ -107,6 +109,11 @@ def _settings(manager: Facade) -> str:
     home = manager._for_work(warnings.append).ledger.home  # This opens the ledger too.
     found = f"Provider {manager.provider}, accelerator {manager.accelerator}, home {home}."
     return " ".join([found, *(event.text for event in warnings if isinstance(event, Notice))])
+
+
+def _notifications(manager: Facade) -> str:
+    manager.send_test_message()
+    return "The notify address has taken a test message."
 
 
 def _balance(manager: Facade) -> Check:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from colab_persist_ext.base.logs import logged
+from colab_persist_ext.base.notifications import Endpoint, Note
 from colab_persist_ext.checkpoints import Checkpoint
 from colab_persist_ext.errors import ColabPersistError, InvalidRequestError, RuntimeBusyError
 from colab_persist_ext.events import Listener, ignore
@@ -187,6 +188,13 @@ class RuntimeCalls(Wiring):
             raise InvalidRequestError("A command is a list of words, such as ['ls', '-l'].")
         streams = self._for_work(listener).streams
         return streams.shell(self._target(runtime, project), command, terminal, size, listener)
+
+    def send_test_message(self) -> None:
+        """Send a message to the `notify` address, and raise unless its server has taken it."""
+        self._for_rescue(ignore, "notify")
+        if not self.notify:
+            raise InvalidRequestError("notify is not set. Set it to an ntfy topic or a webhook.")
+        Endpoint(self.notify).send(Note("test", "", "test", "Messages about long work come here."))
 
     def usage(self) -> Usage:
         return self._parts.machines.provider.usage()

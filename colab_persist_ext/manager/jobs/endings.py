@@ -28,7 +28,8 @@ from colab_persist_ext.manager.connection.runtime import Runtime
 from colab_persist_ext.manager.connection.stores import Stores
 from colab_persist_ext.manager.ledger import tries
 from colab_persist_ext.manager.ledger.database import Ledger
-from colab_persist_ext.manager.ledger.job_logs import recipe_file
+from colab_persist_ext.manager.ledger.job_logs import keep_course, recipe_file
+from colab_persist_ext.manager.ledger.notifier import Notifier
 from colab_persist_ext.manager.ledger.rows import Allocation, JobRow
 from colab_persist_ext.manager.ledger.states import LIVE, State
 from colab_persist_ext.manager.lifecycle.runtimes import CutOffError, Runtimes
@@ -37,6 +38,7 @@ from colab_persist_ext.manager.lifecycle.workspaces import Workspaces
 from colab_persist_ext.manager.settings import Settings
 from colab_persist_ext.manager.transfers.work import Work
 from colab_persist_ext.protocol import calls
+from colab_persist_ext.protocol.courses import read_stored_course
 from colab_persist_ext.protocol.job_files import cut_off, read_stored_job
 from colab_persist_ext.protocol.records import FOLLOWER_SECONDS, JobRecord
 
@@ -55,19 +57,22 @@ class Endings:
     _runtimes: Runtimes
     _workspaces: Workspaces
     _stopping: Stopping
+    _notifier: Notifier
 
     def after_loss(self, row: JobRow, seen_running_at: float) -> JobRecord | None:
         """How a job or a cell ended whose runtime is gone. `None` if that is unknown."""
         if (allocation := self._ledger.get(Allocation, row.allocation)) is None:
             return None
-        if record := self._stored_record(allocation, row):
-            return record
+        record = self._stored_record(allocation, row)
         # A runtime that went any later may have finished, saved and released itself unseen.
         soonest = FOLLOWER_SECONDS if row.stop_after else _JUST_SEEN_SECONDS
         was_just_seen = time.time() < seen_running_at + min(soonest, self._settings.idle_seconds)
-        if allocation.state == State.LOST and was_just_seen:
-            return cut_off(JobRecord(row.id, row.project, "running"))
-        return None
+        if record is None and allocation.state == State.LOST and was_just_seen:
+            record = cut_off(JobRecord(row.id, row.project, "running"))
+        if record and "reclaimed" in record.troubles and allocation.state == State.LOST:
+            keep_course(self._ledger, row.id, record.course)
+            self._notifier.tell_of_loss(row, allocation)
+        return record
 
     @contextmanager
     def in_charge(self, chain: str) -> Iterator[None]:
@@ -89,6 +94,8 @@ class Endings:
                 ):
                     why = logs.hidden.mask(Advice(error).cause) or "It was interrupted."
                     self._ledger.update(row, retries=0, retry_failure=why)
+                    if isinstance(error, Exception):
+                        self._notifier.tell_of_failed_retry(row, error)
             raise
 
     def with_retries(
@@ -114,6 +121,8 @@ class Endings:
                     return already_ended(record, runtime)
                 if not any(id.startswith(lost) for id in runtime.prepared[work.project].standings):
                     listener(notice("from_first_line", _FROM_FIRST_LINE))
+            if lost != asked_for and (row := self._ledger.get(JobRow, lost)):
+                self._announce_retry(row)
             try:
                 result = attempt(lost, not work.retries_left)
                 self._note_run_again(lost)
@@ -128,6 +137,13 @@ class Endings:
 
     def may_be_reclaimed(self, row: JobRow) -> bool:
         return row.may_be_reclaimed and not tries.was_stopped(self._ledger, row)
+
+    def _announce_retry(self, lost: JobRow) -> None:
+        self._notifier.tell_of_retry(lost)
+        if self._settings.notify and (successor := self._ledger.running(lost.runtime)):
+            with logged(ColabPersistError):
+                request = calls.ExpectRetry(lost.project, self._notifier.units_of(lost) or 0)
+                self._runtimes.reach(successor).control.call(request)
 
     def _has_cost_a_rental(self, row: JobRow) -> bool:
         """Whether a runtime has come and gone under its name since it was cut off."""
@@ -171,9 +187,12 @@ class Endings:
             return None
         with logged(ColabPersistError):
             if store := self._stores.direct(allocation.store):
-                record = read_stored_job(Repository(store, row.project), row.id)
+                record = read_stored_job(repository := Repository(store, row.project), row.id)
                 if record and record.checkpoint:
                     return replace(record, checkpoint=allocation.storage.stamp(record.checkpoint))
+                for newest in repository.listing().checkpoints[:1]:  # A running cell has no record.
+                    course = read_stored_course(repository, newest.snapshot, row.id)
+                    keep_course(self._ledger, row.id, course)
             for other in self._ledger.allocations((State.ACTIVE,), store=allocation.store):
                 return self._runtimes.reach(other).control.call(
                     calls.StoredJob(row.project, row.id)

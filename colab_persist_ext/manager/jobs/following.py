@@ -271,6 +271,7 @@ class JobFollower:
                 return self._never_began(row)
             record = news.record
             job_logs.write_at(log, offset, news.text)
+            job_logs.keep_course(ledger, row.id, record.course)
             if not news.text or log.stat().st_size >= record.log_size:
                 break
         if record.status in ACTIVE:

@@ -27,6 +27,7 @@ from colab_persist_ext.manager.ledger.rows import (
     KnownFiles,
     LastStop,
     Spell,
+    Told,
     Visitor,
     Watch,
 )
@@ -53,10 +54,10 @@ COMMIT;
 # Earlier releases ignore these tables, so they need no new version.
 _LATER_TABLES = "".join(
     f"CREATE TABLE IF NOT EXISTS {name} (id TEXT PRIMARY KEY, data TEXT NOT NULL);"
-    for name in ("visitors", "files", "spells", "stops", "watches")
+    for name in ("visitors", "files", "spells", "stops", "watches", "told")
 )
 
-Row = TypeVar("Row", Allocation, JobRow, Visitor, KnownFiles, Spell, LastStop, Watch)
+Row = TypeVar("Row", Allocation, JobRow, Visitor, KnownFiles, Spell, LastStop, Watch, Told)
 _TABLES = {
     Allocation: "allocations",
     JobRow: "jobs",
@@ -65,6 +66,7 @@ _TABLES = {
     Spell: "spells",
     LastStop: "stops",
     Watch: "watches",
+    Told: "told",
 }
 
 

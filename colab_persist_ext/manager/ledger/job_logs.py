@@ -4,11 +4,15 @@ import time
 from pathlib import Path
 
 from colab_persist_ext.advice import Advice, remedy
+from colab_persist_ext.base.drafts import write_atomically
+from colab_persist_ext.base.logs import logged
 from colab_persist_ext.manager.ledger import tries
 from colab_persist_ext.manager.ledger.database import Ledger
 from colab_persist_ext.manager.ledger.job_states import JobChange
 from colab_persist_ext.manager.ledger.rows import Allocation, JobRow, Spell, detailed
 from colab_persist_ext.manager.results import Cleanup, Job, LogPage
+from colab_persist_ext.protocol import wire
+from colab_persist_ext.protocol.courses import Course, read_course
 from colab_persist_ext.protocol.job_files import read_log
 from colab_persist_ext.protocol.records import JobRecord
 
@@ -32,6 +36,17 @@ def log_file(ledger: Ledger, id: str) -> Path:
 def recipe_file(ledger: Ledger, id: str) -> Path:
     """Says how the work was asked for. It is there for as long as the work can be resumed."""
     return ledger.home / "jobs" / id / "recipe.json"
+
+
+def course_of(ledger: Ledger, id: str) -> Course | None:
+    return read_course(ledger.home / "jobs" / id / "course.json")
+
+
+def keep_course(ledger: Ledger, id: str, course: Course | None) -> None:
+    """A checkpoint's may be older than the one that a follower saw just before a reclaim."""
+    if course and not ((known := course_of(ledger, id)) and known.at >= course.at):
+        with logged(OSError):
+            write_atomically(folder(ledger, id) / "course.json", wire.dumps(course))
 
 
 def write_at(path: Path, offset: int, text: str) -> None:
@@ -63,6 +78,7 @@ def settle(ledger: Ledger, row: JobRow, record: JobRecord) -> JobRow:
         write_at(log, have, gap + record.log_tail)
     elif missing > 0:
         write_at(log, have, tail[-missing:].decode(errors="ignore"))
+    keep_course(ledger, row.id, record.course)
     spell = ledger.get(Spell, row.id)
     if spell and spell.ended_at is None and record.seconds is not None:
         ledger.update(spell, ended_at=spell.began_at + record.seconds)

@@ -195,6 +195,13 @@ class Watch:
     handed_at: float = field(default_factory=lambda: time.time())
 
 
+@dataclass(frozen=True)
+class Told:
+    """An event of which some client has told the `notify` address, so that no other does."""
+
+    id: str
+
+
 def detailed(*parts: object) -> dict[str, Any]:
     """A message, as the `detail` and the `remedies` of a job."""
     advice = Advice(*parts)

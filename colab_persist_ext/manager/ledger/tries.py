@@ -1,9 +1,11 @@
 """The tries of one piece of work. Each is a job of its own, and they share a `chain`."""
 
+import math
 from collections.abc import Iterable
 
 from colab_persist_ext.manager.ledger.database import Ledger
 from colab_persist_ext.manager.ledger.rows import Allocation, JobRow
+from colab_persist_ext.manager.ledger.spending import Life, lives
 from colab_persist_ext.manager.ledger.states import LEAVING, State
 
 
@@ -31,6 +33,13 @@ def awaits_retry(ledger: Ledger, row: JobRow) -> bool:
     if not (row.retries and row.may_be_reclaimed) or row.was_run_again:
         return False
     return not (was_stopped(ledger, row) or successor(ledger, row))
+
+
+def runtimes_of(ledger: Ledger, rows: Iterable[JobRow]) -> dict[str | None, Life]:
+    """The life of each runtime that these ran on, by its allocation."""
+    since = {row.allocation: row.created_at for row in rows}
+    found = lives(ledger, min(since.values(), default=math.inf))
+    return {life.allocation.id: life for life in found if life.allocation.id in since}
 
 
 def call_off(ledger: Ledger, rows: Iterable[JobRow]) -> list[JobRow]:

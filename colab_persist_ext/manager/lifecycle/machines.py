@@ -23,6 +23,7 @@ from colab_persist_ext.errors import (
 )
 from colab_persist_ext.events import Listener, Progress, Receipt, notice, warning
 from colab_persist_ext.manager.ledger.database import Ledger
+from colab_persist_ext.manager.ledger.notifier import Notifier
 from colab_persist_ext.manager.ledger.rows import Allocation
 from colab_persist_ext.manager.ledger.spending import cost_of
 from colab_persist_ext.manager.ledger.states import GONE, LEAVING, LIVE, UNANSWERED, Change, State
@@ -44,6 +45,7 @@ class Machines:
     def __init__(self, settings: Settings, ledger: Ledger) -> None:
         self._settings, self._ledger = settings, ledger
         self.handover = Handover(settings, ledger)
+        self.notifier = Notifier(settings, ledger)
         self._type, self._options = settings._provider_type, settings._provider_options
 
     @functools.cached_property

@@ -118,6 +118,7 @@ class Stopping:
         try:
             if allocation.state == State.ACTIVE and discard:
                 self._refuse_if_busy(allocation)
+                self._machines.notifier.withdraw_alarm(allocation)
             elif allocation.state == State.ACTIVE:
                 checkpoints = self._seal(self._runtimes.connect(allocation), listener)
         except RuntimeLostError:

@@ -28,6 +28,7 @@ from colab_persist_ext.protocol.records import (
 from colab_persist_ext.protocol.wire import UnpreparedError
 from colab_persist_ext.vm.kernels import Kernel
 from colab_persist_ext.vm.supervisor.gate import Gate
+from colab_persist_ext.vm.supervisor.news import News
 from colab_persist_ext.vm.supervisor.projects.projects import Projects
 from colab_persist_ext.vm.supervisor.transfers import Transfers
 from colab_persist_ext.vm.supervisor.warnings import Warnings
@@ -58,6 +59,7 @@ class Cells:
     _warnings: Warnings
     _projects: Projects
     _transfers: Transfers
+    _news: News
 
     def __post_init__(self) -> None:
         self._lock = Lock(Rank.CELLS)  # Owns the next three, and the fields of each cell.
@@ -96,6 +98,8 @@ class Cells:
             deadline = time.monotonic() + request.timeout if request.timeout else None
             self._cells[request.id] = cell = _Cell(activity, kernel, is_job, request.job, deadline)
             self._begun.add(request.id)
+            if not is_job:
+                self._news.note_start(request.id, request.project, is_cell=True)
             with logged(OSError):  # Cells must run on a full disk, or none could clear it.
                 (self._running / request.id).write_text(wire.dumps(cell))
         self._secrets.add(request.secrets.values())
@@ -113,6 +117,8 @@ class Cells:
         was_cut_off = outcome.status == "crashed" or cell.stopped == "interrupted"
         if was_cut_off or not cell.job:  # A notebook job's loops last until its last cell.
             project.end_run(cell.job or id, was_cut_off)
+        if not cell.is_job:
+            outcome = replace(outcome, course=project.course_of(id))
         with self._lock:
             if cell.outcome:  # Its kernel and `tick` may both report the end.
                 return cell.outcome
@@ -124,6 +130,7 @@ class Cells:
             if outcome.status in ("ok", "error"):
                 project.kernel.note_cell_ended(id)
             if not cell.is_job:
+                self._news.note_end(ending_of(id, project.name, cell.outcome))
                 cell.outcome = self._hand_back(cell.activity, cell.outcome)
             for old in [key for key, cell in self._cells.items() if cell.outcome][:-_REMEMBERED]:
                 del self._cells[old]
@@ -222,7 +229,7 @@ class Cells:
         """Returns the outcome for the client. Fetching its `-o` counts as work, with no gap."""
         # This copy goes into checkpoints, where a value that holds a secret must not.
         outputs = {name: replace(blob, inline=None) for name, blob in outcome.outputs.items()}
-        stored = replace(outcome, outputs=outputs)
+        stored = replace(outcome, outputs=outputs, course=None)
         self._projects.get(cell.project).kernel.note_outcome(cell.client, cell.id, stored)
         lease = replace(cell, id=output_lease(cell.id), kind="transfer")
         if any(blob.inline is None for blob in outcome.outputs.values()) and not outcome.stopped:
@@ -238,6 +245,7 @@ class Cells:
         self._cells[id] = replace(cell, is_job=False)
         self._begun.add(id)
         self._gate.admit(cell.activity)
+        self._news.note_start(id, cell.activity.project, True, since=cell.began_at)
         if cell.is_job:  # Nobody is left to take its log, and its record says that it was cut off.
             self.interrupt(id, "interrupted")
 

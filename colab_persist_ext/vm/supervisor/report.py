@@ -113,6 +113,12 @@ class Reporter:
             ),
             queued=self._jobs.queued(),
             generations={p.name: self._projects.generation_of(p) for p in self._projects.opened()},
+            courses={
+                work.id: course
+                for work in self.reported_work
+                if work.kind in ("cell", "job")
+                and (course := self._projects.get(work.project).course_of(work.id))
+            },
         )
 
     def _lacks_keeper(self) -> bool:

@@ -28,6 +28,7 @@ from colab_persist_ext.vm.supervisor.jobs.jobs import Jobs
 from colab_persist_ext.vm.supervisor.jobs.stop_after import StopAfter
 from colab_persist_ext.vm.supervisor.keeper import Keeper
 from colab_persist_ext.vm.supervisor.lasting_secrets import LastingSecrets
+from colab_persist_ext.vm.supervisor.news import News
 from colab_persist_ext.vm.supervisor.projects.installs import Installs
 from colab_persist_ext.vm.supervisor.projects.projects import Projects
 from colab_persist_ext.vm.supervisor.report import Reporter
@@ -64,6 +65,7 @@ class Supervisor:
         self._keeper = keeper = Keeper(layout.home / "keeper.json")
         self._installs = installs = Installs(layout, terms.setup)
         warnings, stop_after = Warnings(secrets), StopAfter(gate, storage)
+        self._news = news = News(layout, terms, secrets, gate, warnings)
         projects = Projects(layout, terms, storage, secrets, gate, keeper, installs, warnings)
         space = Room(terms, storage, warnings, projects)
         saver = Saver(
@@ -74,7 +76,7 @@ class Supervisor:
             terms, storage, gate, keeper, warnings, chores, projects, installs, saver, space
         )
         transfers = Transfers(layout.blobs, storage, gate, projects)
-        self._cells = cells = Cells(layout, gate, secrets, warnings, projects, transfers)
+        self._cells = cells = Cells(layout, gate, secrets, warnings, projects, transfers, news)
         exchanges = Exchanges(secrets, gate, projects)
         jobs = Jobs(
             layout.jobs,
@@ -89,8 +91,9 @@ class Supervisor:
             timer,
             stop_after,
             exchanges,
+            news,
         )
-        watchdog = Watchdog(terms, gate, warnings, saver, jobs, stop_after)
+        watchdog = Watchdog(terms, gate, warnings, saver, jobs, stop_after, news)
         self._reporter = reporter = Reporter(
             layout, terms, storage, gate, keeper, room, warnings, projects, jobs, timer, watchdog
         )
@@ -100,6 +103,7 @@ class Supervisor:
         chores.every(TICK_SECONDS, timer.tick)
         chores.every(0.5, watchdog.tick)
         chores.every(1, transfers.tick)
+        chores.every(1, news.tick)
         chores.every(1, Remounter(layout.home, storage).tick)
         chores.every(1, reporter.write)
         chores.every(5, reporter.measure)
@@ -121,11 +125,13 @@ class Supervisor:
         router.add(calls.Configure, terms.configure)
         router.add(calls.SetDriveAccess, self._set_drive_access)
         router.add_long(calls.SetBucketKeys, keyholder.accept)
+        router.add(calls.SetNotifyAddress, news.set_address)
+        router.add(calls.ExpectRetry, news.expect_retry)
         router.add(calls.CheckReady, self._check_ready)
         router.add(calls.CheckIdle, lambda action: gate.refuse_if_busy(action))
         router.add(calls.WaitForSave, gate.wait_until_open)
         router.add_long(calls.Save, saver.save)
-        router.add_long(calls.Seal, saver.seal)
+        router.add_long(calls.Seal, news.before_release()(saver.seal))
         router.add_long(calls.SaveBeforeWork, saver.save_before_work)
         router.add(calls.Flush, saver.flush)
         router.add(calls.Leave, stop_after.leave)

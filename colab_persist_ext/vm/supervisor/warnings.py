@@ -1,7 +1,7 @@
 """What is wrong on this runtime. Each warning is repeated for as long as its cause lasts."""
 
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 
 from colab_persist_ext.advice import Advice
 from colab_persist_ext.base.locks import Lock
@@ -28,6 +28,11 @@ class Warnings:
         with self._lock:
             if self._standing.pop((kind, project), None):
                 _log.info("The warning %s is over", f"{kind} {project}".strip())
+
+    def projects_with(self, kinds: Collection[str]) -> list[str]:
+        """An empty name stands for the whole runtime."""
+        with self._lock:
+            return [project for kind, project in self._standing if kind in kinds]
 
     def current(self) -> tuple[str, ...]:
         with self._lock:

@@ -17,6 +17,7 @@ from colab_persist_ext.protocol.terms import Terms
 from colab_persist_ext.vm.supervisor.gate import Gate
 from colab_persist_ext.vm.supervisor.jobs.jobs import Jobs
 from colab_persist_ext.vm.supervisor.jobs.stop_after import StopAfter
+from colab_persist_ext.vm.supervisor.news import News
 from colab_persist_ext.vm.supervisor.saving.saver import Saver
 from colab_persist_ext.vm.supervisor.warnings import Warnings
 
@@ -35,6 +36,7 @@ class Watchdog:
     _saver: Saver
     _jobs: Jobs
     _stop_after: StopAfter
+    _news: News
     _rested_since: float | None = None
     _rest_put_off_until = 0.0
     _paused_until = 0.0
@@ -65,6 +67,7 @@ class Watchdog:
             if time.monotonic() > gate.sealed_at + _ABANDONED_STOP_SECONDS:
                 self._unassign()
         elif self._terms.seconds_left <= 0:
+            self._news.note_limit()
             self._end_work()
             self._release(SelfRelease.AT_LIMIT)
         elif idle >= policy.idle_seconds:
@@ -92,7 +95,8 @@ class Watchdog:
 
     def _release(self, reason: SelfRelease, idle_since: float | None = None) -> None:
         with timed(_log, f"Releasing itself ({reason})"):
-            self._saver.seal_unwatched(reason.value, idle_since)
+            with self._news.before_release():
+                self._saver.seal_unwatched(reason.value, idle_since)
             self._unassign()
 
     def _unassign(self) -> None:

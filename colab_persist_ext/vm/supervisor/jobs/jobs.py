@@ -17,6 +17,7 @@ from colab_persist_ext.events import format_bytes
 from colab_persist_ext.protocol.job_files import JobLog, read_log, store_job, stored_jobs
 from colab_persist_ext.protocol.layout import DOWNLOADS
 from colab_persist_ext.protocol.records import (
+    ACTIVE,
     Activity,
     JobNews,
     JobRecord,
@@ -32,6 +33,7 @@ from colab_persist_ext.vm.supervisor.gate import Gate
 from colab_persist_ext.vm.supervisor.jobs import notebooks, runners, sweeps
 from colab_persist_ext.vm.supervisor.jobs.stop_after import StopAfter, StopRequest
 from colab_persist_ext.vm.supervisor.keeper import Keeper
+from colab_persist_ext.vm.supervisor.news import News
 from colab_persist_ext.vm.supervisor.projects.project import Project
 from colab_persist_ext.vm.supervisor.projects.projects import Projects
 from colab_persist_ext.vm.supervisor.saving.saver import Saver
@@ -40,17 +42,19 @@ from colab_persist_ext.vm.supervisor.streams.exchanges import Exchanges
 from colab_persist_ext.vm.supervisor.warnings import Warnings
 
 _LIMIT_GRACE_SECONDS = 30
+_COURSE_SECONDS = 5  # A follower asks each second, and need not get the curves each time.
 _log = logging.getLogger(__name__)
 
 
 @dataclass
 class _Job:
-    """Once it has been started, only its own thread changes it."""
+    """Once it has been started, only its own thread changes it, `course_sent_at` aside."""
 
     record: JobRecord
     unsaved: tuple[JobRecord, float] | None = None  # Its record and end, if its own save failed.
     run: runners.Run | None = None
     stop_request: StopRequest | None = None
+    course_sent_at: float = 0
     done: threading.Event = field(default_factory=threading.Event)
 
 
@@ -68,6 +72,7 @@ class Jobs:
     _timer: Timer
     _stop_after: StopAfter
     _exchanges: Exchanges
+    _news: News
 
     def __post_init__(self) -> None:
         self._lock = Lock(Rank.JOBS)  # Owns the next two.
@@ -104,6 +109,9 @@ class Jobs:
             job.stop_request = self._stop_after.note(request)
             job.run = runners.Run(request, project, log, lambda: self._mark_running(job))
             self._jobs[request.id] = job
+            is_cell = bool(request.cell and not request.notebook)
+            is_awaited = request.has_retries and not is_cell  # A notebook gives all cells retries.
+            self._news.note_start(request.id, request.project, is_cell, is_awaited)
         threading.Thread(target=self._see_through, args=(job, job.run), daemon=True).start()
         return job.record
 
@@ -114,6 +122,9 @@ class Jobs:
         if job.stop_request:
             self._stop_after.note_follower(job.stop_request)
         record, log = self._as_it_stands(job), self._logs / id
+        is_due = record.status not in ACTIVE or time.time() > job.course_sent_at + _COURSE_SECONDS
+        if is_due and (course := self._projects.get(record.project).course_of(id)):
+            record, job.course_sent_at = replace(record, course=course), time.time()
         size = log.stat().st_size if log.exists() else 0
         text = read_log(log, offset) if size > offset else ""
         return JobNews(replace(record, log_size=size), text, self._warnings.current())
@@ -171,6 +182,7 @@ class Jobs:
                 _log.info("Job %s: %s after %.2f s", record.id, record.status, record.seconds or 0)
                 record = self._checkpoint(job, run.project, record)
         finally:
+            self._news.note_end(record)
             # In this order, so that whoever sees the job end can also stop the runtime.
             self._gate.finish(request.id)
             if job.stop_request:
@@ -221,6 +233,7 @@ class Jobs:
             trials=run.trials,
             has_downloads=(run.project.folder / DOWNLOADS / request.id).exists(),
             remedies=advice.remedies,
+            course=run.project.course_of(request.id),
         )
 
     def _checkpoint(self, job: _Job, project: Project, record: JobRecord) -> JobRecord:

@@ -26,6 +26,7 @@ from colab_persist_ext.checkpoints import (
 from colab_persist_ext.checkpoints.repository import local_errors
 from colab_persist_ext.checkpoints.restoring.staging import is_vacant
 from colab_persist_ext.events import Listener
+from colab_persist_ext.protocol.courses import Course, copy_courses, live_file, read_course
 from colab_persist_ext.protocol.files import listing_of
 from colab_persist_ext.protocol.job_files import record_of_cell, store_job
 from colab_persist_ext.protocol.layout import Layout, archive
@@ -148,6 +149,9 @@ class Project:
             self.kernel.dismiss()
         self.reopen()
 
+    def course_of(self, run: str) -> Course | None:
+        return read_course(live_file(self._layout, self.name, run))
+
     def end_run(self, id: str, was_cut_off: bool) -> None:
         """Keep the loop positions of a cell or a job that was cut off, and drop the others'.
 
@@ -177,6 +181,7 @@ class Project:
         """Copy into the state folder what a checkpoint needs from outside it."""
         with logged(OSError):
             self.kernel.write_log()
+            copy_courses(self._layout, self.name)
         self._collect()
 
     def _collect(self) -> None:
