@@ -68,7 +68,9 @@ class Parts:
             starts,
             jobs,
             endings,
+            reading,
             self.catalogue.copy,
+            self.catalogue.remove,
         )
         self.resuming = Resuming(settings, ledger, jobs, endings, starts, self.sweeps, self.cells)
         self.overview = Overview(settings, ledger, machines, runtimes, jobs)

@@ -230,7 +230,7 @@ class Sweep:
                 name: getattr(trial, name)
                 for name in ("status", "seconds", "units", "project", "folder")
             }
-            for prefix, more in (("trial", ours), ("result", trial.metrics)):
+            for prefix, more in (("trial", ours), ("result", trial.results)):
                 row |= {f"{prefix}.{k}" if k in row else k: v for k, v in more.items()}
             rows.append(row)
         return rows

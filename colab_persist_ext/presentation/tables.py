@@ -222,7 +222,7 @@ def _scale(seconds: float) -> tuple[str, int, int]:
 
 def trials_table(trials: Sequence[TrialRecord]) -> Table:
     names = list(dict.fromkeys(name for trial in trials for name in trial.parameters))
-    metrics = list(dict.fromkeys(name for trial in trials for name in trial.metrics))
+    metrics = list(dict.fromkeys(name for trial in trials for name in trial.results))
     parents = {trial.folder.rpartition("/")[0] for trial in trials if trial.folder}
     projects = {trial.project for trial in trials if trial.folder}
     rows = [
@@ -231,7 +231,7 @@ def trials_table(trials: Sequence[TrialRecord]) -> Table:
             trial.status,
             "" if trial.seconds is None else format_duration(trial.seconds),
             "" if trial.units is None else f"{trial.units:.3f}",
-            *(_metric(trial.metrics.get(name)) for name in metrics),
+            *(_metric(trial.results.get(name)) for name in metrics),
             trial.project if len(projects) > 1 else "",
             trial.folder and f"{trial.id}/",
             _one_line(trial.detail),

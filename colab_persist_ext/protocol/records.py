@@ -269,6 +269,11 @@ class TrialRecord:
     metrics: dict[str, float] = field(default_factory=dict)  # The numbers in its result.json.
     detail: str = ""
     job: str = ""  # The job that ran it.
+    not_finite: dict[str, str] = field(default_factory=dict)  # As text, since JSON has no NaN.
+
+    @property
+    def results(self) -> dict[str, float]:
+        return self.metrics | {name: float(text) for name, text in self.not_finite.items()}
 
     def without_outputs(self) -> "TrialRecord":
         return replace(self, folder="", detail="Its outputs have been deleted.")
@@ -459,6 +464,11 @@ def label_of(code: str) -> str:
 
     lines = [line.strip() for line in code.splitlines() if line.strip()]
     return " … ".join(map(shown, [*lines[:1], *lines[1:][-1:]]))
+
+
+def first_line_of(label: str) -> str:
+    """Enough where a job's id stands beside it."""
+    return label.rpartition(" … ")[0] or label
 
 
 def output_lease(cell: str) -> str:

@@ -1,6 +1,5 @@
 """The tables as a terminal prints them, and what their HTML adds."""
 
-import math
 import re
 from dataclasses import replace
 
@@ -27,9 +26,10 @@ JOBS = [
     replace(JOB, status="failed", exit_code=1, detail="ValueError: no", seconds=3, created_at=THEN),
 ]
 TRIAL = TrialRecord("lr=1-abc", {"lr": "1"}, "demo", "outputs/sweeps/k/lr=1-abc", "completed", 60)
+NAN = {"loss": "nan"}
 TRIALS = [
     replace(TRIAL, units=0.02, metrics={"loss": 0.123457, "accuracy": 0.5}),
-    replace(TRIAL, project="demo-k-2", units=0.02, metrics={"loss": math.nan, "accuracy": 0}),
+    replace(TRIAL, project="demo-k-2", units=0.02, metrics={"accuracy": 0}, not_finite=NAN),
     replace(TRIAL, status="failed").without_outputs(),
 ]
 

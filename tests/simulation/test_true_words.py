@@ -71,3 +71,9 @@ def test_a_look_at_a_mistyped_project_creates_nothing(world, look):
 
     manager.start()
     assert manager.files(project="vision").files
+
+
+def test_a_job_has_its_first_line_and_its_date(world):
+    manager, before = world.manager(), world.clock.time()
+    job = manager.job(manager.detach_cell("name = 'a long text'\nx = 1\ny = 2").id, follow=True)
+    assert (job.label, before <= job.created_at <= world.clock.time()) == ("name = …", True)

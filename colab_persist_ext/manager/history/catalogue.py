@@ -33,7 +33,7 @@ from colab_persist_ext.manager.history.old_archives import (
     find_archives,
 )
 from colab_persist_ext.manager.ledger.database import Ledger
-from colab_persist_ext.manager.ledger.rows import Allocation, KnownFiles, Visitor
+from colab_persist_ext.manager.ledger.rows import Allocation, JobRow, KnownFiles, Visitor
 from colab_persist_ext.manager.ledger.states import LIVE
 from colab_persist_ext.manager.lifecycle.machines import Machines
 from colab_persist_ext.manager.results import Imported, ProjectInfo, ProjectList, Removal
@@ -151,6 +151,8 @@ class Catalogue:
             self._ledger.remove(known)
         for visitor in self._ledger.select(Visitor, project=name):
             self._ledger.remove(visitor)
+        for job in self._ledger.select(JobRow, project=name):
+            self._ledger.update(job, trials=tuple(trial.without_outputs() for trial in job.trials))
         is_binned, size = storage_type(location).needs_mount, format_bytes(gone.bytes)
         room = (
             f"{size} went to Drive's bin, and is freed once you empty that."

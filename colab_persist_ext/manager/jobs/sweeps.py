@@ -1,6 +1,8 @@
 """Deals a grid's unfinished trials out to runtimes, one job for each, and gathers the results.
 
-Two runtimes cannot write one project, so each further runtime works on a copy of it.
+Two runtimes cannot write one project, so each further runtime works on a copy of it. Each run
+of a sweep makes new copies, so that all its trials find the same files. Only a run that was cut off
+is continued in the copies that it had.
 """
 
 import copy
@@ -11,7 +13,7 @@ from functools import partial
 
 from colab_persist_ext.advice import remedy
 from colab_persist_ext.base.logs import logged
-from colab_persist_ext.checkpoints.records import Checkpoint
+from colab_persist_ext.checkpoints import Checkpoint, Repository, Store
 from colab_persist_ext.errors import (
     ColabPersistError,
     ConsentError,
@@ -19,7 +21,7 @@ from colab_persist_ext.errors import (
     ProviderError,
     RuntimeBusyError,
 )
-from colab_persist_ext.events import Listener, format_count, notice, warning
+from colab_persist_ext.events import Listener, format_count, ignore, notice, warning
 from colab_persist_ext.manager.connection.runtime import Runtime
 from colab_persist_ext.manager.jobs.endings import Endings
 from colab_persist_ext.manager.jobs.following import JobFollower
@@ -28,12 +30,14 @@ from colab_persist_ext.manager.jobs.starting import JobStarts
 from colab_persist_ext.manager.ledger import job_logs
 from colab_persist_ext.manager.ledger.database import Ledger
 from colab_persist_ext.manager.ledger.rows import JobRow
+from colab_persist_ext.manager.ledger.states import LIVE
 from colab_persist_ext.manager.lifecycle.machines import Machines
 from colab_persist_ext.manager.lifecycle.runtimes import CutOffError, Runtimes
 from colab_persist_ext.manager.lifecycle.stopping import Stopping
 from colab_persist_ext.manager.lifecycle.workspaces import Workspaces
 from colab_persist_ext.manager.results import Sweep
-from colab_persist_ext.manager.transfers.work import Work
+from colab_persist_ext.manager.transfers.reading import FileSource, Reading, StoredFiles
+from colab_persist_ext.manager.transfers.work import Work, new_id
 from colab_persist_ext.protocol import calls
 from colab_persist_ext.protocol.records import ACTIVE, FINISHED, SweepPlan, TrialRecord
 
@@ -51,7 +55,9 @@ class Sweeps:
     _starts: JobStarts
     _jobs: JobFollower
     _endings: Endings
+    _reading: Reading
     _copy_project: Callable[[str, str, str, Listener], Checkpoint]
+    _remove_project: Callable[[str, Listener], object]
 
     def run(self, grid: Grid, work: Work, follow: bool, listener: Listener) -> Sweep:
         order = work.order
@@ -101,8 +107,9 @@ class Sweeps:
         if waiting := sum(trial.id not in done for trial in grid.trials):
             if runtimes > 1:
                 self._machines.require_paid_balance("several runtimes for one sweep")
-            jobs = {row.id for row in earlier}
-            rows = self._deal(grid, work, min(runtimes, waiting), done, jobs, last_try, listener)
+            rows = self._deal(grid, work, min(runtimes, waiting), done, earlier, last_try, listener)
+        for project in {trial.project for trial in done.values()}:
+            done |= self._without_outputs(project, list(done.values()), work, listener)
         if is_first and (skipped := sum(trial.id in done for trial in grid.trials)):
             text = f"{format_count(skipped, 'trial')} of this code had finished already."
             listener(notice("trials_finished", text, remedy("{} runs them all.", again=True)))
@@ -114,15 +121,15 @@ class Sweeps:
         work: Work,
         count: int,
         done: dict[str, TrialRecord],
-        earlier_jobs: set[str],
+        earlier: list[JobRow],
         last_try: list[JobRow],
         listener: Listener,
     ) -> list[JobRow]:
         """`done` gains the trials that the projects' checkpoints know to have finished."""
         ready: dict[str, tuple[Work, Runtime]] = {}
-        rows = []
+        rows, earlier_jobs = [], {row.id for row in earlier}
         try:
-            self._gather(grid, work, count, ready, listener)
+            self._gather(grid, work, count, _unfinished_copies(earlier, work), ready, listener)
             for share, runtime in ready.values():
                 for trial in runtime.control.call(calls.FinishedTrials(share.project, grid.key)):
                     if not work.order.since or trial.job in earlier_jobs:
@@ -147,6 +154,7 @@ class Sweeps:
         grid: Grid,
         work: Work,
         count: int,
+        unfinished: list[str],
         ready: dict[str, tuple[Work, Runtime]],
         listener: Listener,
     ) -> None:
@@ -162,7 +170,9 @@ class Sweeps:
             self._stopping.save(first.name, "before a sweep", listener)
         for n in range(2, count + 1):
             share = copy.copy(work)
-            share.project, share.stop = _copy_name(work, grid, n), True
+            is_new = not unfinished
+            share.project = _copy_prefix(work, grid) + new_id()[:4] if is_new else unfinished.pop()
+            share.stop = True
             hardware = work.target.hardware or first.hardware
             share.target = replace(
                 work.target,
@@ -172,14 +182,43 @@ class Sweeps:
                 start=True,
                 wait=0,
             )
-            with logged(InvalidRequestError):  # An earlier run of this sweep has made it.
+            if is_new:
                 self._copy_project(work.project, share.project, "latest", listener)
             try:
                 self._runtimes.with_runtime(share.target, partial(prepare, share), listener)
             except (ProviderError, ConsentError) as error:
                 text = f"The sweep goes on with {format_count(n - 1, 'runtime')}."
                 listener(warning("fewer_runtimes", error, text))
+                if is_new:
+                    with logged(ColabPersistError):
+                        self._remove_project(share.project, ignore)
                 return
+
+    def _without_outputs(
+        self, project: str, trials: list[TrialRecord], work: Work, listener: Listener
+    ) -> dict[str, TrialRecord]:
+        """The project's finished trials whose folders are known to have been deleted since."""
+        trials = [trial for trial in trials if trial.project == project and trial.folder]
+
+        def deleted(source: FileSource) -> list[TrialRecord]:
+            left = source.scan(trials[0].folder.rpartition("/")[0]).entries
+            folders = {entry.path.partition("/")[0] for entry in left}
+            return [trial for trial in trials if trial.id not in folders]
+
+        def deleted_from(store: Store) -> list[TrialRecord]:
+            repository = Repository(store, project)
+            is_removed = not repository.inventory().manifests
+            return trials if is_removed else deleted(StoredFiles(repository, "latest"))
+
+        holders = [each.name for each in self._ledger.allocations(LIVE) if project in each.projects]
+        gone: list[TrialRecord] = []
+        with logged(ColabPersistError):  # The store may be out of reach.
+            if trials and holders:
+                gone = self._reading.files(holders[0], project, None, deleted, listener)
+            elif trials:
+                location = self._reading.store_of(work.target.runtime, project)
+                gone = self._reading.store(location, project, "look", deleted_from, listener)
+        return {trial.id: trial.without_outputs() for trial in gone}
 
     def _follow(self, rows: list[JobRow], listener: Listener) -> list[JobRow]:
         """All at once, since a runtime whose job nobody follows leaves before it can be asked."""
@@ -198,12 +237,17 @@ class Sweeps:
         return list(map(self._ledger.reread, rows))
 
     def _is_ours(self, row: JobRow, grid: Grid, work: Work) -> bool:
-        copies = (_copy_name(work, grid, n) for n in range(2, MAX_RUNTIMES + 1))
-        return row.project in (work.project, *copies)
+        return row.project == work.project or row.project.startswith(_copy_prefix(work, grid))
 
 
-def _copy_name(work: Work, grid: Grid, number: int) -> str:
-    return f"{work.project[:50]}-{grid.key}-{number}"
+def _copy_prefix(work: Work, grid: Grid) -> str:
+    return f"{work.project[:50]}-{grid.key}-"
+
+
+def _unfinished_copies(earlier: list[JobRow], work: Work) -> list[str]:
+    """The copies whose newest job was cut off. Their checkpoints know how far it had come."""
+    newest = {row.project: row for row in reversed(earlier) if row.project != work.project}
+    return [name for name, row in newest.items() if row.status in ("interrupted", "unknown")]
 
 
 def _as_it_stands(trial: TrialRecord, row: JobRow) -> TrialRecord:

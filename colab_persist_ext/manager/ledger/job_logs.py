@@ -14,7 +14,7 @@ from colab_persist_ext.manager.results import Cleanup, Job, LogPage
 from colab_persist_ext.protocol import wire
 from colab_persist_ext.protocol.courses import Course, read_course
 from colab_persist_ext.protocol.job_files import read_log
-from colab_persist_ext.protocol.records import JobRecord
+from colab_persist_ext.protocol.records import JobRecord, first_line_of
 
 TAIL_BYTES = 64 << 10
 
@@ -117,7 +117,7 @@ def describe(ledger: Ledger, row: JobRow) -> Job:
         id=row.id,
         runtime=row.runtime,
         project=row.project,
-        label=row.label,
+        label=first_line_of(row.label),
         status=row.status,
         exit_code=row.exit_code,
         detail=Advice(row.detail, *row.remedies, why_still_up, *_sequel(ledger, row)),
@@ -131,6 +131,7 @@ def describe(ledger: Ledger, row: JobRow) -> Job:
         files=row.files,
         trials=row.trials,
         is_cell=row.kind == "cell",
+        created_at=row.created_at,
     )
 
 

@@ -2,6 +2,7 @@
 
 import json
 import math
+import sys
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor, wait
@@ -111,7 +112,10 @@ class SweepRun:
                 or f"Exit code {code}."
             )
         status = child.stopped or ("completed" if code == 0 else "failed")
-        return replace(record, status=status, metrics=self._secrets.mask(metrics), detail=detail)
+        metrics = self._secrets.mask(metrics)
+        finite = {name: value for name, value in metrics.items() if math.isfinite(value)}
+        others = {name: str(value) for name, value in metrics.items() if name not in finite}
+        return replace(record, status=status, metrics=finite, not_finite=others, detail=detail)
 
     def _note(self, record: TrialRecord) -> None:
         run = self._run
@@ -123,7 +127,7 @@ class SweepRun:
 
 
 def _read_result(file: Path) -> tuple[dict[str, float], str]:
-    """The finite numbers in a result.json, nested ones as `outer.inner`, or why it has none."""
+    """The numbers in a result.json, nested ones as `outer.inner`, or why it has none."""
     try:
         if file.stat().st_size > _RESULT_BYTES:
             return {}, "Its result.json is over 1 MiB."
@@ -135,9 +139,13 @@ def _read_result(file: Path) -> tuple[dict[str, float], str]:
                 if isinstance(value, dict)
                 else {name: value}
             )
-        numbers = [(k, v) for k, v in flat.items() if type(v) in (int, float) and math.isfinite(v)]
+        numbers = [
+            (name, value)
+            for name, value in flat.items()
+            if type(value) is float or (type(value) is int and abs(value) <= sys.float_info.max)
+        ]
     except FileNotFoundError:
         return {}, "It wrote no result.json in $COLAB_OUTPUT_DIR."
-    except (OSError, ValueError, AttributeError, OverflowError, RecursionError):
+    except (OSError, ValueError, AttributeError, RecursionError):
         return {}, "Its result.json is not a JSON object."
     return dict(numbers[:_MOST_METRICS]), ""
