@@ -119,6 +119,7 @@ class Lookout:
     def _retry(self, row: JobRow, secrets: Mapping[str, str], listener: Listener) -> None:
         if any(other.is_active for other in tries.of(self._ledger, row)):
             return  # A sweep goes on once its other runtimes have done their share.
+        told = {each.id: each.announced for each in self._ledger.allocations(LIVE)}
         try:
             with self._endings.giving_up_on_failure(row.chain):
                 self._refuse_if_stale(row)
@@ -128,6 +129,9 @@ class Lookout:
         finally:
             for allocation in self._ledger.allocations(LIVE):
                 self._ledger.leave(allocation)  # Or it would keep a runtime up, as its user.
+            if started := self._ledger.running(row.runtime):
+                # Nobody has read what the project was restored from, so its next user is told.
+                self._ledger.update(started, announced=told.get(started.id, ()))
 
     def _refuse_if_stale(self, row: JobRow) -> None:
         lost = self._ledger.get(Allocation, row.allocation)

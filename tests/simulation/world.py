@@ -1,5 +1,5 @@
 import time
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 
 import pytest
 
@@ -70,19 +70,16 @@ class World:
     def watch(self, seconds=1e5, secrets=None, listener=ignore):
         """Be a new watcher, until nothing is left or the time is up. True if nothing is left."""
         end, managers = self.clock.time() + seconds, {}
-        with closing(Ledger(self.folder / "home", "simulated")) as ledger:
+        with closing(Ledger(self.folder / "home", "simulated")) as ledger, ExitStack() as stack:
             while (watches := ledger.watches()) and self.clock.time() < end:
                 for watch in watches:
                     if watch.id not in managers:
-                        managers[watch.id] = SessionManager(**watch.settings)
-                        self.managers.append(managers[watch.id])
+                        managers[watch.id] = stack.enter_context(SessionManager(**watch.settings))
                     lookout = managers[watch.id]._parts.lookout
                     lookout.look(watch, secrets or {}, listener)
                     if not lookout.outlook(watch).has_duties:
                         ledger.end_watch(watch)
                 self.clock.advance(self.watch_seconds)
-        for manager in managers.values():
-            manager.close()
         return not watches
 
     def script(self, code):

@@ -21,6 +21,7 @@ from tests.support.sites import Events
 STEPS = 8
 CALLS = {"cell": 9, "detach": 3, "script": 2, "sweep": 1, "put": 2, "get": 1, "save": 2, "stop": 3}
 CALLS |= {"switch": 1, "wait": 3, "leave": 1, "status": 1, "copy": 1, "remove": 1, "misuse": 1}
+WATCHED_CALLS = CALLS | {"cell": 4, "detach": 8, "script": 5, "watch": 8, "lose": 8, "cancel": 1}
 # With no fault, a call can still find its runtime busy, gone or different, or the budget spent.
 _REFUSALS = (errors.RuntimeBusyError, errors.NoRuntimeError, errors.RuntimeLostError)
 _REFUSALS += (errors.InvalidRequestError, errors.AllocationRefusedError)
@@ -43,17 +44,18 @@ machine.referee.finish(number, machine, workspace)
 """
 
 
-def play(seed, folder, bucket=None):
+def play(seed, folder, bucket=None, is_watched=False):
     """Returns the story and a count of its calls and faults. A broken promise raises, with both.
 
-    With a `bucket`, that is the store, and faults also strike on the way to it.
+    With a `bucket`, that is the store, and faults also strike on the way to it. If it
+    `is_watched`, jobs have retries, and the watcher is a third client, which faults strike too.
     """
     with (
         simulated(folder, UnreliableProvider) as world,
         pytest.MonkeyPatch.context() as patches,
         BucketProxy(bucket) if bucket else nullcontext() as proxy,
     ):
-        player = Player(world, random.Random(seed), patches, bucket, proxy)
+        player = Player(world, random.Random(seed), patches, bucket, proxy, is_watched)
         try:
             player.play()
         except Exception as error:
@@ -65,7 +67,8 @@ def play(seed, folder, bucket=None):
 
 
 class Player:
-    def __init__(self, world, chance, patches, bucket, proxy):
+    def __init__(self, world, chance, patches, bucket, proxy, is_watched):
+        self._is_watched, world.watch_seconds = is_watched, 20
         self.story, self.moves, self.tally = [], [], Counter()
         self._world, self._chance, self._numbers = world, chance, itertools.count()
         self._referee = Referee(world, bucket)
@@ -92,7 +95,8 @@ class Player:
     def play(self):
         chance, faults = self._chance, set()
         for step in range(STEPS):
-            call = chance.choices(list(CALLS), list(CALLS.values()))[0] if step else "cell"
+            calls = WATCHED_CALLS if self._is_watched else CALLS
+            call = chance.choices(list(calls), list(calls.values()))[0] if step else "cell"
             fault = chance.choice(SUDDEN * 2 + LASTING) if chance.random() < 0.45 else None
             self._take(
                 call, chance.choice("AAAB"), fault, chance.randrange(4 if self._world.live else 10)
@@ -100,9 +104,17 @@ class Player:
             faults.add(fault)
         for manager in self._clients.values():
             manager.close()
+        if self._is_watched:
+            self._world.watch_seconds = 200
+            assert self._watch(STEPS * 2500) or self._world.live, "the watcher never ends"
+            self._referee.check_retries(faults <= {None, "reclaim"} and not self._has_limits)
         for _ in range(STEPS + 4):  # Time for a queue of the longest jobs.
             self._world.clock.advance(1200, until=lambda: not self._world.live)
         self._referee.check_at_the_end(self._budget if faults <= _HARMLESS_TO_A_BUDGET else None)
+
+    @property
+    def _has_limits(self):
+        return bool(self._budget or self._settings["max_seconds"])
 
     def close(self):
         for machine in self._world.live:
@@ -145,14 +157,17 @@ class Player:
         self.story[-1] += f" {method}{[a for a in arguments if len(str(a)) < 9]} {options}"
         return getattr(self._clients[self._client], method)(*arguments, listener=listen, **options)
 
-    def _work(self, count=1):
+    def _work(self, count=1, is_job=False):
         """Numbers, and the options that every kind of work takes."""
         chance, numbers = self._chance, [next(self._numbers) for _ in range(count)]
         hardware = chance.choice([None] * 5 + ["L4", "T4"])
+        retries = chance.randrange(3) if is_job and self._is_watched else 0
         for number in numbers:
-            self._referee.expect(number, hardware)
+            self._referee.expect(number, hardware, retries)
         options = {"project": self._project, "hardware": hardware, "stop": chance.random() < 0.2}
-        return numbers, options | {"secrets": ["MODEL_TOKEN"] * (chance.random() < 0.3)}
+        return numbers, options | {"retries": retries} | {
+            "secrets": ["MODEL_TOKEN"] * (chance.random() < 0.3)
+        }
 
     def _code(self, number, seconds):
         more = "poison = (n for n in cells)" if self._chance.random() < 0.15 else ""
@@ -167,20 +182,20 @@ class Player:
         self._believe(True, [number])
 
     def _detach(self):
-        (number,), options = self._work()
+        (number,), options = self._work(is_job=True)
         self._call(
             "detach_cell", self._code(number, self._chance.choice([0, 300, 1500])), **options
         )
 
     def _script(self):
-        numbers, options = self._work()
+        numbers, options = self._work(is_job=True)
         follow = self._chance.random() < 0.5
         path = self._world.script(_SCRIPT.format(seconds=1 if follow else 600))
         job = self._call("run_script", path, list(map(str, numbers)), follow=follow, **options)
         self._believe(job.status == "completed", numbers)
 
     def _sweep(self):
-        numbers, options = self._work(2)
+        numbers, options = self._work(2, is_job=True)
         follow = self._chance.random() < 0.5
         path = self._world.script(_SCRIPT.format(seconds=0 if follow else 400))
         for number, trial in zip(
@@ -220,6 +235,7 @@ class Player:
 
     def _stop(self):
         machines = self._world.live
+        self._referee.note_call_off()
         done = self._call("stop")
         if done.runtime_cleanup == "verified":
             assert all(machine.fate for machine in machines), "3: a verified release that was none"
@@ -227,6 +243,7 @@ class Player:
             self._referee.vouch(done.checkpoints, machines[0], self._events.told)
 
     def _switch(self):
+        self._referee.note_call_off()
         self._call("switch", hardware := self._chance.choice(["L4", "T4"]))
         running = [
             m for m in self._world.live if m.supervisor and m.supervisor._gate.sealed_at is None
@@ -235,6 +252,20 @@ class Player:
 
     def _wait(self):
         self._world.clock.advance(self._chance.choice([100, 400, 1000]))
+
+    def _watch(self, seconds=None):
+        """Nobody reads what it says, so that tells the user of nothing."""
+        secrets = {project: {"MODEL_TOKEN": SECRET} for project in "abc"}
+        seconds = seconds or self._chance.choice([10, 100, 400])
+        return self._world.watch(seconds, secrets, self._referee.overhear)
+
+    def _lose(self):
+        self._saboteur.strike("reclaim")
+        self._watch()
+
+    def _cancel(self):
+        self._referee.note_call_off()
+        self._call("cancel", "last")
 
     def _leave(self):
         self._clients[self._client].close()

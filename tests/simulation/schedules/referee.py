@@ -10,8 +10,9 @@ from collections import Counter, defaultdict
 from colab_persist_ext.advice import Advice
 from colab_persist_ext.checkpoints import FolderStore, Repository, Workspace
 from colab_persist_ext.events import Notice, Receipt
+from colab_persist_ext.manager.ledger import tries
 from colab_persist_ext.manager.ledger.database import Ledger
-from colab_persist_ext.manager.ledger.rows import Allocation
+from colab_persist_ext.manager.ledger.rows import Allocation, JobRow
 from colab_persist_ext.manager.ledger.states import OPEN
 from tests.promises.evidence import leaks
 
@@ -27,7 +28,7 @@ class Referee:
         self._ledger = Ledger(world.folder / "home", "simulated")
         self._broken = []  # Seen inside a call, which might swallow an exception.
         self._runs = Counter()
-        self._wanted = {}
+        self._wanted, self._retries, self._ran_on, self._called_off = {}, {}, {}, set()
         self.finished = {}  # The project and the machine of each number.
         self._owed = defaultdict(set)  # What a save or a release has vouched for, by project.
         self._last_seen = {}
@@ -41,13 +42,19 @@ class Referee:
 
     # The work and the provider tell of these.
 
-    def expect(self, number, hardware):
-        self._wanted[number] = hardware
+    def expect(self, number, hardware, retries):
+        self._wanted[number], self._retries[number] = hardware, retries
 
     def begin(self, number, machine, workspace, cells=None):
         project = workspace.name
         self._runs[number] += 1
-        self._require(self._runs[number] == 1, f"7: work {number} ran twice")
+        before, self._ran_on[number] = self._ran_on.get(number), machine
+        is_retry = (
+            before
+            and before.fate == "reclaimed"
+            and self._runs[number] - 1 <= self._retries[number]
+        )
+        self._require(not before or is_retry, f"7: work {number} ran twice")
         asked = self._wanted.get(number)
         self._require(asked in (None, machine.hardware.accelerator), "5: other hardware")
         self._account_for_releases()
@@ -90,6 +97,23 @@ class Referee:
         if is_unverified or any(step.call == "stop" for step in text.remedies):
             self._warned_of.update(self._world.live)
         self._require(not leaks([SECRET, *self._keys], event, str(text)), "9: a secret was shown")
+
+    def overhear(self, event):
+        self._require(not leaks([SECRET, *self._keys], event), "9: the watcher showed a secret")
+
+    def note_call_off(self):
+        self._called_off.update(self._retries)
+
+    def check_retries(self, was_unhindered):
+        """The watcher has ended. Unless something hindered it, it has used all the retries."""
+        for row in self._ledger.select(JobRow):
+            self._require(not row.is_active or self._world.live, f"job {row.id} is left active")
+            self._require(not tries.awaits_retry(self._ledger, row), f"job {row.id} awaits a retry")
+        excuses = [row for row in self._ledger.select(JobRow) if row.retry_failure]
+        for number in self._ran_on.keys() - self.finished.keys() - self._called_off:
+            had_retries = self._retries[number] and was_unhindered and not excuses
+            used_all = any(row.resumes and not row.retries for row in self._ledger.select(JobRow))
+            self._require(not had_retries or used_all, f"work {number} was not retried")
 
     def vouch(self, checkpoints, machine, told):
         """A call has said that these hold all that `machine` has."""

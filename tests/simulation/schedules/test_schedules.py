@@ -6,7 +6,10 @@ from colab_persist_ext import SessionManager
 from colab_persist_ext.base.masking import Secrets
 from colab_persist_ext.checkpoints import Exclusions
 from colab_persist_ext.manager import receipts
+from colab_persist_ext.manager.jobs import endings
+from colab_persist_ext.manager.ledger.rows import JobRow
 from colab_persist_ext.manager.lifecycle.machines import Machines
+from colab_persist_ext.manager.lookout import Lookout
 from colab_persist_ext.providers.hardware import Hardware
 from colab_persist_ext.vm.supervisor.saving.saver import Saver
 from colab_persist_ext.vm.supervisor.watchdog import Watchdog
@@ -69,3 +72,25 @@ def test_the_referee_catches_each_promise_being_broken(promise, tmp_path, monkey
     monkeypatch.setattr(*BREAKS[promise])
     with pytest.raises(AssertionError, match=rf"^{promise}: "):
         play(SEEDS[promise], tmp_path)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_the_promises_hold_with_the_watcher(seed, tmp_path):
+    assert play(seed, tmp_path, is_watched=True)[1]["steps"] == 8
+
+
+@pytest.mark.parametrize(
+    ("fault", "complaint"),
+    [
+        ((Lookout, "_retry", lambda *_: None), "awaits a retry|never ends"),
+        ((JobRow, "may_be_reclaimed", property(lambda row: not row.is_active)), "7: "),
+    ],
+)
+def test_the_referee_catches_a_watcher_that_retries_too_little_or_too_much(
+    fault, complaint, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(*fault)
+    monkeypatch.setattr(endings, "_is_final", lambda *_, **__: False)
+    with pytest.raises(AssertionError, match=complaint):  # noqa: PT012
+        for seed in range(8):
+            play(seed, tmp_path / str(seed), is_watched=True)
