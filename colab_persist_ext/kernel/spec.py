@@ -39,14 +39,14 @@ def install_spec(
     return name, title
 
 
+def installed_specs() -> list[str]:
+    specs = KernelSpecManager().get_all_specs()
+    return [key for key, found in specs.items() if _MARK in found["spec"].get("metadata", {})]
+
+
 def remove_spec(name: str) -> None:
-    specs = KernelSpecManager()
-    ours = [
-        key
-        for key, found in specs.get_all_specs().items()
-        if _MARK in found["spec"].get("metadata", {})
-    ]
+    ours = installed_specs()
     if name.lower() not in ours:
         known = f"Choose from {', '.join(sorted(ours))}." if ours else "None is installed."
         raise InvalidRequestError(f"There is no Colab kernel {name!r}. {known}")
-    specs.remove_kernel_spec(name.lower())
+    KernelSpecManager().remove_kernel_spec(name.lower())

@@ -23,7 +23,7 @@ _HEADER_TEXT = re.compile(r"[!-~]+")
 
 def find_keys(home: Path, location: str, variables: Mapping[str, str]) -> BucketKeys:
     """Stored keys come first, since the variables may be there for another account."""
-    if stored := stored_variables(home, location):
+    if stored := _read(home / _FILE).get(split_location(location)[0]):
         advice = f"The keys, endpoint and region are those that {_INIT} stored: run it again."
         return replace(keys_in(stored), advice=advice)
     if not (variables.get(KEY_ID) and variables.get(SECRET)):
@@ -31,6 +31,15 @@ def find_keys(home: Path, location: str, variables: Mapping[str, str]) -> Bucket
             f"There are no keys for {location}. Run {_INIT}, or set {KEY_ID} and {SECRET}."
         )
     return keys_in(variables)
+
+
+def amended_keys(
+    home: Path, location: str, variables: Mapping[str, str], given: Mapping[str, str]
+) -> BucketKeys:
+    """The keys in `given`. If it has only an endpoint or a region, they are the present ones."""
+    present = {} if KEY_ID in given else _variables_of(find_keys(home, location, variables))
+    keys = keys_in(present | dict(given))
+    return replace(keys, advice="Check the keys, the endpoint and the region.")
 
 
 def keys_in(variables: Mapping[str, str]) -> BucketKeys:
@@ -55,27 +64,20 @@ def keys_in(variables: Mapping[str, str]) -> BucketKeys:
         endpoint.rstrip("/"), region, value(KEY_ID), value(SECRET), value(_TOKEN) or None, advice
     )
     if not (keys.key_id and keys.secret):
-        raise InvalidRequestError(f"A bucket needs both {KEY_ID} and {SECRET}. Run {_INIT}.")
+        raise InvalidRequestError(f"Give both the key's id and its secret: {KEY_ID} and {SECRET}.")
     logs.hidden.add(keys.secrets)
     return keys
 
 
-def stored_variables(home: Path, location: str) -> dict[str, str]:
-    return _read(home / _FILE).get(split_location(location)[0], {})
-
-
 def store_keys(home: Path, location: str, keys: BucketKeys) -> None:
     """Only this user can read the file."""
-    values = {
-        ENDPOINT: keys.endpoint,
-        REGION: keys.region,
-        KEY_ID: keys.key_id,
-        SECRET: keys.secret,
-    }
-    if keys.session_token:
-        values[_TOKEN] = keys.session_token
-    stored = _read(home / _FILE) | {split_location(location)[0]: values}
+    stored = _read(home / _FILE) | {split_location(location)[0]: _variables_of(keys)}
     write_atomically(home / _FILE, json.dumps(stored, indent=2))
+
+
+def _variables_of(keys: BucketKeys) -> dict[str, str]:
+    pair = {KEY_ID: keys.key_id, SECRET: keys.secret, _TOKEN: keys.session_token or ""}
+    return {ENDPOINT: keys.endpoint, REGION: keys.region} | pair
 
 
 def _read(path: Path) -> dict[str, dict[str, str]]:

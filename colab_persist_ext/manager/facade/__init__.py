@@ -2,8 +2,9 @@
 
 from colab_persist_ext.manager.facade.data import DataCalls
 from colab_persist_ext.manager.facade.runtimes import RuntimeCalls
+from colab_persist_ext.manager.facade.setup import SetupCalls
 from colab_persist_ext.manager.facade.work import WorkCalls
 
 
-class Facade(RuntimeCalls, WorkCalls, DataCalls):
+class Facade(RuntimeCalls, WorkCalls, DataCalls, SetupCalls):
     """All of `SessionManager` but its diagnostics, which are built on these calls."""
