@@ -34,6 +34,21 @@ def test_each_runtime_has_the_files_as_they_are_now(world, script):
         assert len({trial.project for trial in done.trials}) == 2
 
 
+def test_a_run_that_was_cut_off_goes_on_in_the_copy_that_it_had(world):
+    world.runs_scripts_here = True
+    manager, flag = world.manager(), world.folder / "go"
+    script = world.script(f"import os\nif not os.path.exists({str(flag)!r}): clock.sleep(100)")
+    cut_off = manager.sweep(script, GRID, runtimes=2, follow=False)
+    world.settle()
+    for machine in world.live:
+        machine.end("reclaimed")
+    flag.touch()
+    done = manager.sweep(script, GRID, runtimes=2)
+    assert [(trial.project, trial.status) for trial in done.trials] == [
+        (trial.project, "completed") for trial in cut_off.trials
+    ]
+
+
 @pytest.mark.parametrize("stop", [True, False])
 def test_outputs_that_were_deleted_are_not_pointed_to(world, script, stop):
     manager = world.manager()

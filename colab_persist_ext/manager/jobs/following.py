@@ -288,7 +288,7 @@ class JobFollower:
         return job_logs.settle(self._ledger, row, record)
 
     def _never_began(self, row: JobRow) -> JobRow:
-        detail = "Its client went away before it began."
+        detail = "The notebook or command that sent it ended before it began."
         return self._ledger.change(row, JobChange.NEVER_ARRIVE, detail=detail)
 
     def _stop_runtime(self, row: JobRow, listener: Listener) -> None:

@@ -22,7 +22,7 @@ from colab_persist_ext.manager.connection.runtime import Runtime
 from colab_persist_ext.manager.connection.stores import Stores
 from colab_persist_ext.manager.ledger.database import Ledger
 from colab_persist_ext.manager.ledger.states import LIVE
-from colab_persist_ext.manager.lifecycle.runtimes import Runtimes, Target
+from colab_persist_ext.manager.lifecycle.runtimes import Runtimes, Target, not_running
 from colab_persist_ext.manager.lifecycle.workspaces import Workspaces, similar_project
 from colab_persist_ext.manager.settings import Settings
 from colab_persist_ext.manager.transfers.transfer import FileTransfer
@@ -74,7 +74,8 @@ class Reading:
 
         def stored(store: Store) -> T:
             if at is None and not Repository(store, project).inventory().manifests:
-                raise self._unknown(project)
+                is_usual = project == self._settings.project
+                raise not_running(name) if is_usual else self._unknown(project)
             return work(StoredFiles(Repository(store, project), at or "latest"))
 
         if at is None and self._ledger.running(name):

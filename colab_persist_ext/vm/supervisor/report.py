@@ -129,7 +129,7 @@ class Reporter:
         policy, since = self._terms.policy, self._gate.flushing_since
         warning_age = policy.budget_warning_seconds
         if warning_age is not None and self._terms.age > warning_age:
-            text = "Over 80% of the month's budget is spent. At the cap, the runtime goes."
+            text = "Over 80% of the month's budget is spent. At the cap, the runtime is released."
             yield Advice(text, kind="budget")
         if self._storage.is_out_of_reach:
             yield _NO_MOUNT
