@@ -12,16 +12,18 @@ from colab_persist_ext.errors import (
     SignInError,
 )
 from colab_persist_ext.events import Listener, format_duration
+from colab_persist_ext.manager.jobs import stories
 from colab_persist_ext.manager.jobs.following import JobFollower
 from colab_persist_ext.manager.ledger import job_logs
 from colab_persist_ext.manager.ledger.database import Ledger
 from colab_persist_ext.manager.ledger.job_states import JobChange, JobState
-from colab_persist_ext.manager.ledger.rows import Allocation
+from colab_persist_ext.manager.ledger.rows import Allocation, JobRow
 from colab_persist_ext.manager.ledger.states import LIVE, OPEN, State
 from colab_persist_ext.manager.lifecycle.machines import Machines
 from colab_persist_ext.manager.lifecycle.runtimes import Runtimes
 from colab_persist_ext.manager.results import Job, RuntimeStatus, Session, Status
 from colab_persist_ext.manager.settings import Settings
+from colab_persist_ext.protocol.courses import Course, Curve
 from colab_persist_ext.protocol.records import PENDING, STALE_SECONDS, JobStatus
 from colab_persist_ext.providers.base import as_tried
 
@@ -149,12 +151,14 @@ class Overview:
             return replace(status, state="unreachable", warnings=(text, *report.warnings))
         for work in report.activities:
             at_work[work.id] = "queued" if work.id in report.queued else "running"
+        steps = {id: f", at {course.step}" for id, course in report.courses.items()}
         kinds = {Advice(text).kind for text in report.warnings}
         is_saving = kinds.isdisjoint({"save_failed", "store_offline"})
         return replace(
             status,
             drive_mounted=report.store == "mounted",
-            work=(*map(str, report.activities), *report.steps),
+            work=(*(f"{w}{steps.get(w.id, '')}" for w in report.activities), *report.steps),
+            curves={id: self._whole_curves(id, course) for id, course in report.courses.items()},
             checkpoints=report.checkpoints,
             checkpoint_seconds=report.checkpoint_seconds if is_saving else None,
             release_in=report.release_in,
@@ -164,3 +168,9 @@ class Overview:
             seconds_at_risk=report.seconds_at_risk if allocation.store else None,
             warnings=report.warnings,
         )
+
+    def _whole_curves(self, id: str, course: Course) -> tuple[Curve, ...]:
+        if row := self._ledger.get(JobRow, id):
+            job_logs.keep_course(self._ledger, id, course)
+            course = stories.whole_course(self._ledger, row) or course
+        return course.curves

@@ -10,6 +10,7 @@ from typing import Any, Literal
 from colab_persist_ext.advice import remedy
 from colab_persist_ext.checkpoints import Checkpoint as Checkpoint
 from colab_persist_ext.errors import ReleaseUnverifiedError
+from colab_persist_ext.protocol.courses import Curve as Curve
 from colab_persist_ext.protocol.records import History as History
 from colab_persist_ext.protocol.records import JobStatus, Resources, Trouble
 from colab_persist_ext.protocol.records import Sample as Sample
@@ -42,6 +43,34 @@ class Caller:
 
 
 @dataclass(frozen=True)
+class Reclaim:
+    """The loss of a runtime under `job`. `lost_seconds` is the work that no save had taken."""
+
+    job: str
+    at: float
+    step: str | None  # The last that was seen.
+    went_on_from: str | None  # The step at which the next try took it up.
+    lost_seconds: float | None
+
+
+@dataclass(frozen=True)
+class Story:
+    """A piece of work over all its tries, of which `job` is the newest. `None` means unknown."""
+
+    job: str
+    label: str
+    status: JobStatus
+    began_at: float
+    ended_at: float | None
+    step: str | None
+    step_at: float | None
+    curves: tuple[Curve, ...]
+    reclaims: tuple[Reclaim, ...]
+    units: float | None  # What its runtimes cost from its start to its end.
+    next_step: str
+
+
+@dataclass(frozen=True)
 class Job:
     """`status` comes from the job, and `runtime_cleanup` from the provider's listing."""
 
@@ -63,6 +92,8 @@ class Job:
     is_cell: bool = False
     trials: tuple[TrialRecord, ...] = ()  # Those of a sweep.
     created_at: float | None = None  # When it was asked for.
+    story: Story | None = None  # Not in lists of jobs, nor for short work with nothing to tell.
+    cell_before: Story | None = None  # For `last`: the main cell of the Run All that it ended.
 
     def check_release(self) -> None:
         """Raise if its runtime was told to go, and was not seen to."""
@@ -91,6 +122,7 @@ class RuntimeStatus:
     samples: tuple[Sample, ...] = ()
     save_ages: tuple[float, ...] = ()  # How many seconds ago its checkpoints were made.
     seconds_at_risk: float | None = None  # The work that a reclaim would cost now.
+    curves: dict[str, tuple[Curve, ...]] = field(default_factory=dict)  # By the id of the work.
 
 
 @dataclass(frozen=True)

@@ -11,12 +11,13 @@ from colab_persist_ext.errors import InvalidRequestError
 from colab_persist_ext.events import Listener, format_names, notice, warning
 from colab_persist_ext.manager.cells.run import Ask
 from colab_persist_ext.manager.cells.runner import CellRunner
+from colab_persist_ext.manager.jobs import stories
 from colab_persist_ext.manager.jobs.endings import Endings
 from colab_persist_ext.manager.jobs.following import JobFollower
 from colab_persist_ext.manager.jobs.grid import Grid
 from colab_persist_ext.manager.jobs.starting import JobStarts, task_in
 from colab_persist_ext.manager.jobs.sweeps import Sweeps
-from colab_persist_ext.manager.ledger import job_logs, tries
+from colab_persist_ext.manager.ledger import tries
 from colab_persist_ext.manager.ledger.database import Ledger
 from colab_persist_ext.manager.ledger.rows import Allocation, JobRow
 from colab_persist_ext.manager.results import Caller, CellResult, Job, Sweep
@@ -93,7 +94,7 @@ class Resuming:
             return self._sweeps.run(Grid(order, work.source), work, follow, listener)
         task = task_in(order, listener) if order.script else order.code
         row = self._starts.run(task, work, request_id, follow, listener)
-        return job_logs.describe(self._ledger, row)
+        return stories.describe(self._ledger, row)
 
     def _newest_cut_off(self) -> JobRow:
         """Work that has been run again since does not count, however that run ended."""

@@ -31,6 +31,7 @@ from colab_persist_ext.mcp_server.toolbox import (
 )
 from colab_persist_ext.mcp_server.transcript import readable
 from colab_persist_ext.presentation.remedies import for_agents
+from colab_persist_ext.presentation.stories import story_lines
 from colab_persist_ext.protocol.records import ACTIVE
 
 Cursor = Annotated[
@@ -76,6 +77,9 @@ class JobTools(Toolbox):
         grace_seconds: Annotated[
             float, Field(description="After a failure, keep the runtime this long for another try.")
         ] = 0,
+        retries: Annotated[
+            int, Field(description="After a reclaim, rent another and go on, this many times.")
+        ] = 0,
     ) -> ScriptRun:
         """Run a local script or .ipynb as a job on the running runtime (see start_runtime).
 
@@ -104,6 +108,7 @@ class JobTools(Toolbox):
                 parameters=parameters,
                 output=output,
                 grace=grace_seconds,
+                retries=retries,
                 fetch=fetch or (),
                 caller=self.roots.caller,
                 listener=operation.listen,
@@ -125,7 +130,7 @@ class JobTools(Toolbox):
         if (id := seen.operation.job_id) is None:
             return ScriptRun(**seen.state())
         job = seen.value or self.manager.known_job(id)
-        page = self.manager.job_log(id)
+        page = self.manager.job_log(job.id)
         state = _state(job, seen, page.end)
         if job.status in ("failed", "timed_out") and stop_after:
             is_up = job.runtime_cleanup == "pending"
@@ -225,6 +230,8 @@ class JobTools(Toolbox):
             seen = await self.call_manager(call, self.manager.job, job_id)
         job = seen.value or self.manager.known_job(job_id)
         self._forget_if_ended(job)
+        if cursor and job.id != self.manager.known_job(job_id).id:
+            cursor = 0  # The wait has led on to a later try, which has a log of its own.
         output = _output(self._read_on(job.id, cursor))
         state = _state(job, seen, output["next_cursor"])
         if output["next_cursor"] < output["output_bytes"]:
@@ -305,6 +312,7 @@ def _state(job: Job, seen: OperationState[Any], cursor: int = 0) -> dict[str, An
         "status": job.status,
         "exit_code": job.exit_code,
         "detail": for_agents(job.detail),
+        "story": [for_agents(line) for line in story_lines(job)],
         "checkpoint": job.checkpoint,
         "files": job.files,
         "trials": job.trials,
@@ -315,7 +323,9 @@ def _state(job: Job, seen: OperationState[Any], cursor: int = 0) -> dict[str, An
         state["next_step"] = (
             f'Wait with colab_compute_job("{job.id}", cursor={cursor}, wait_seconds=45).'
         )
-    elif job.runtime_cleanup == "unverified":
+    elif job.story and job.story.status != "completed" and job.story.next_step:
+        state.setdefault("next_step", for_agents(job.story.next_step))
+    if job.status not in ACTIVE and job.runtime_cleanup == "unverified":
         state["next_step"] = (
             "Its runtime may still bill, and no other starts until it is seen to be gone. Retry "
             "with colab_compute_cancel, and tell the person."

@@ -87,6 +87,7 @@ class JobState(Result):
     status: JobStatus = "queued"
     exit_code: int | None = None
     detail: str = ""
+    story: list[str] = []
     checkpoint: Checkpoint | None = None
     runtime_cleanup: Cleanup = "pending"
     files: list[str] = []

@@ -7,8 +7,8 @@ INSTRUCTIONS = """\
 Runs Python on the person's Google Colab runtimes, and keeps each project's files and variables \
 in checkpoints.
 
-A runtime spends the person's compute units for as long as it is up. Only start_runtime and \
-colab_compute_start rent one. Call safe_stop when the work is done, and check that \
+A runtime spends the person's compute units for as long as it is up. Only start_runtime, \
+colab_compute_start and retries rent one. Call safe_stop when the work is done, and check that \
 runtime_cleanup is "verified": if it is not, tell the person that the runtime may still bill.
 
 For work that is to last: start_runtime, then run_code (a notebook cell) or run_script (a job, \

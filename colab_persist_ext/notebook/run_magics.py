@@ -33,6 +33,7 @@ from colab_persist_ext.presentation.flags import (
     where_of,
 )
 from colab_persist_ext.presentation.remedies import for_notebook, worded
+from colab_persist_ext.presentation.stories import curves_of
 from colab_persist_ext.presentation.tables import jobs_table
 from colab_persist_ext.presentation.text import job_text, log_text, setup_text
 
@@ -189,6 +190,7 @@ class RunMagics(ManagerMagics):
             job = self.manager.job(options.id, listener=view)
             print(log_text(job), end="")
             view.say(job_text(worded(job, for_notebook)))
+            view.draw(curves_of(job))
 
     @line_cell_magic
     @needs_local_scope
@@ -298,6 +300,7 @@ def _follow(view: CellView, wait: Callable[[], Job]) -> None:
         raise KeyboardInterrupt(
             "a job that has begun goes on. %colab_job lists it, to --follow or --cancel."
         ) from None
+    view.draw(curves_of(job))
     if job.status != "completed":
         raise CellError(job_text(worded(job, for_notebook)))
     view.say(job_text(worded(job, for_notebook)), style.GOOD)

@@ -9,10 +9,12 @@ from typing import Any, Self
 
 from colab_persist_ext.errors import CellError
 from colab_persist_ext.events import ConsentNeeded, Event, Notice, Output, Progress, Receipt, Stage
+from colab_persist_ext.manager.results import Curve
 from colab_persist_ext.notebook.outputs import Replay
 from colab_persist_ext.notebook.progress import StageBar
 from colab_persist_ext.presentation import style
 from colab_persist_ext.presentation.remedies import for_notebook
+from colab_persist_ext.presentation.stories import curves_html
 from colab_persist_ext.presentation.tables import Table
 from colab_persist_ext.protocol.records import PORT_MIME
 
@@ -65,6 +67,11 @@ class CellView:
 
     def show(self, table: Table, above: str = "") -> None:
         self._publish({"text/plain": table.text, "text/html": above + table.html})
+
+    def draw(self, curves: Sequence[Curve]) -> None:
+        if curves and self.has_widgets:
+            names = ", ".join(curve.name for curve in curves)
+            self._publish({"text/plain": f"Curves: {names}", "text/html": curves_html(curves)})
 
     def __enter__(self) -> Self:
         return self

@@ -6,6 +6,7 @@ from html import escape
 from colab_persist_ext.events import format_age, format_bytes, format_durability, format_duration
 from colab_persist_ext.manager.results import Checkpoint, RuntimeStatus, Status
 from colab_persist_ext.presentation import style
+from colab_persist_ext.presentation.stories import curves_html
 from colab_persist_ext.presentation.text import risk_text, sign_in_text
 
 _CARD = "border: 1px solid #8884; padding: 10px 12px; margin-bottom: 6px"
@@ -74,7 +75,8 @@ def details(runtime: RuntimeStatus) -> str:
     if runtime.release_in is not None:
         rows.append(("Release", f"by itself in {format_duration(runtime.release_in)}"))
     warnings = "".join(style.line(text, style.WARN) for text in runtime.warnings)
-    body = _meters(runtime) + _plot(runtime) + _table(rows) + warnings
+    curves = "".join(map(curves_html, runtime.curves.values()))
+    body = curves + _meters(runtime) + _plot(runtime) + _table(rows) + warnings
     return f'<div style="{style.TEXT}">{body}</div>'
 
 

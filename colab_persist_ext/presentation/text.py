@@ -23,6 +23,7 @@ from colab_persist_ext.manager.results import (
     Status,
     Sweep,
 )
+from colab_persist_ext.presentation.stories import story_lines
 from colab_persist_ext.presentation.tables import jobs_table, trials_table
 from colab_persist_ext.protocol.records import ACTIVE, PENDING, Resources
 
@@ -85,7 +86,7 @@ def job_text(job: Job) -> str:
         lines.append(trials_table(job.trials).text)
     if job.files:
         lines.append(f"  Brought back: {format_names(job.files)}")
-    return "\n".join(lines)
+    return "\n".join([*lines, *(f"  {line}" for line in story_lines(job))])
 
 
 def sweep_notes(sweep: Sweep) -> Iterator[str]:

@@ -25,6 +25,7 @@ from colab_persist_ext.protocol.records import CellOutcome, JobRecord
 
 _COUNTED_SECONDS = 0.5
 _KEPT_CELLS = 20
+_LONG_SECONDS = 300
 _KEPT_CHARACTERS = 1 << 20
 
 
@@ -135,8 +136,11 @@ class WatchedCell:
             for old in self._ledger.select_everywhere(
                 JobRow, _KEPT_CELLS, provider=self.row.provider, role="watched"
             ):
-                self._ledger.remove(old)
-                shutil.rmtree(job_logs.folder(self._ledger, old.id), ignore_errors=True)
+                if old.was_run_again or (old.seconds or 0) > _LONG_SECONDS:
+                    self._ledger.change(old, JobChange.ADOPT)  # It has a story to tell.
+                else:
+                    self._ledger.remove(old)
+                    shutil.rmtree(job_logs.folder(self._ledger, old.id), ignore_errors=True)
 
 
 def announce_left_cells(

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from typing import Any
 
 from colab_persist_ext.errors import InvalidRequestError
@@ -12,6 +13,7 @@ from colab_persist_ext.manager.cells.introspection import introspect, list_varia
 from colab_persist_ext.manager.cells.run import Ask
 from colab_persist_ext.manager.connection.runtime import Runtime
 from colab_persist_ext.manager.facade.wiring import Wiring, narrated
+from colab_persist_ext.manager.jobs import stories
 from colab_persist_ext.manager.jobs.grid import Grid, texts_of
 from colab_persist_ext.manager.jobs.starting import Task, task_in
 from colab_persist_ext.manager.ledger import job_logs
@@ -387,17 +389,23 @@ class WorkCalls(Wiring):
         """
         parts = self._for_rescue(listener)
         look = parts.jobs.follow_all_tries if follow else parts.jobs.refresh
-        return job_logs.describe(parts.ledger, look(parts.jobs.find(id), listener))
+        row = look(parts.jobs.find(id), listener)
+        job = stories.describe(parts.ledger, row, parts.jobs.peek)
+        if id != "last":
+            return job
+        return replace(
+            job, cell_before=stories.longest_cell_before(parts.ledger, row, parts.jobs.peek)
+        )
 
     def wait(self, id: str, *, listener: Listener = ignore) -> Job:
         """Like `job` with `follow`, but it leaves the log for another follower to show."""
         parts = self._for_rescue(ignore)
         row = parts.jobs.follow_all_tries(parts.jobs.find(id), listener, show=False)
-        return job_logs.describe(parts.ledger, row)
+        return stories.describe(parts.ledger, row)
 
     def known_job(self, id: str) -> Job:
         """A job as it was last seen. No runtime is asked, so this never waits for one."""
-        return job_logs.describe(self._parts.ledger, self._parts.jobs.find(id))
+        return stories.describe(self._parts.ledger, self._parts.jobs.find(id))
 
     def job_log(self, id: str, offset: int | None = None) -> LogPage:
         """Up to 64 KiB of the log that has arrived here: from byte `offset`, or else its end."""
@@ -420,7 +428,7 @@ class WorkCalls(Wiring):
             _warn_if_unwatched(parts, work, listener)
         with parts.endings.in_charge(work.chain):
             row = parts.job_starts.run(task, work, request_id, follow, listener)
-        return job_logs.describe(parts.ledger, row)
+        return stories.describe(parts.ledger, row)
 
     def _edit_setup(
         self, target: Target, cell: SetupCell | None, remove: bool, listener: Listener
