@@ -243,6 +243,28 @@ class InterruptCell(Request[bool]):
     cause: StopCause
 
 
+class QueueCells(Request[None], since=3):
+    """The first of `cells` has begun. Run the others in turn, unless their client claims them."""
+
+    cells: tuple[CellRequest, ...]
+
+
+class ClaimCell(Request[CellNews], since=3, routine=True):
+    """Like `SettleCell`. But a cell that is still queued stays so, for its client to send."""
+
+    project: str
+    id: str
+    generation: str
+
+
+class DropQueue(Request[None], since=3):
+    project: str
+
+
+class WaitForQueue(Request[None], since=3):
+    project: str
+
+
 class ReadJournal(Request[str], routine=True):
     id: str
     offset: int

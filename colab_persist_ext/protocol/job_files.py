@@ -17,10 +17,9 @@ from colab_persist_ext.base.masking import Secrets, StreamMask
 from colab_persist_ext.checkpoints import Repository
 from colab_persist_ext.protocol import courses, wire
 from colab_persist_ext.protocol.layout import DOWNLOADS
-from colab_persist_ext.protocol.records import ACTIVE, CellOutcome, JobRecord
+from colab_persist_ext.protocol.records import ACTIVE, MOST_QUEUED_CELLS, CellOutcome, JobRecord
 
-_KEPT_JOBS = 50
-_KEPT_CELLS = 5
+_KEPT_RECORDS = {"jobs": 50, "cells": 5, "queued-cells": MOST_QUEUED_CELLS}  # By folder.
 _KEPT_DOWNLOADS = 20
 _JOURNAL_TAIL_BYTES = 1 << 20
 _TAIL_BYTES = 8192
@@ -138,8 +137,9 @@ def downloads_of(folder: Path, run: str) -> Path:
 
 
 def store_job(state: Path, record: JobRecord) -> None:
-    kind, kept = ("cells", _KEPT_CELLS) if record.outcome else ("jobs", _KEPT_JOBS)
-    folder = state / kind
+    outcome = record.outcome
+    kind = "jobs" if outcome is None else "queued-cells" if outcome.was_unattended else "cells"
+    folder, kept = state / kind, _KEPT_RECORDS[kind]
     with logged(OSError):
         folder.mkdir(parents=True, exist_ok=True)
         write_atomically(folder / f"{record.id}.json", wire.dumps(replace(record, course=None)))
@@ -156,7 +156,7 @@ def stored_jobs(state: Path) -> tuple[JobRecord, ...]:
 def read_stored_job(repository: Repository, id: str) -> JobRecord | None:
     """The record of a job or a cell in the project's newest checkpoint."""
     for newest in repository.listing().checkpoints[:1]:
-        for kind in ("jobs", "cells"):
+        for kind in _KEPT_RECORDS:
             if data := repository.read_state(newest.snapshot, f"{kind}/{id}.json"):
                 course = courses.read_stored_course(repository, newest.snapshot, id)
                 return replace(_parse_stored_job(data), checkpoint=newest, course=course)

@@ -32,6 +32,7 @@ PENDING = "pending_drive_flush"
 Trouble = Literal["reclaimed", "not_saved", "not_stopped", "not_fetched"]
 FOLLOWER_SECONDS = 8  # A job's follower that has not asked for this long is gone.
 REPLAYABLE_CELLS = 30  # How many cells with retries may follow each other without a flush.
+MOST_QUEUED_CELLS = 100  # How many a runtime takes over at once.
 STALE_SECONDS = 30  # An older report was left by a supervisor that has died or hangs.
 FINISHED: tuple[JobStatus, ...] = ("completed", "failed", "timed_out")  # A trial is not run again.
 ACTIVE: tuple[JobStatus, ...] = ("queued", "running")
@@ -167,6 +168,7 @@ class CellRequest:
     job: str | None = None  # The notebook's job that it is a cell of.
     starts_over: bool = False  # Whether it begins in the project's folder, wherever the last ended.
     has_retries: bool = False  # Whether the user asked for it to go on after a reclaim.
+    is_unattended: bool = False  # Whether the supervisor sent it from a queue, with no client.
     secrets: dict[str, str] = field(default_factory=dict, repr=False)
 
 
@@ -187,13 +189,14 @@ class CellOutcome:
     has_downloads: bool = False
     remedies: tuple[Remedy, ...] = ()  # For its error.
     course: Course | None = None
+    was_unattended: bool = False
 
 
 @dataclass(frozen=True)
 class CellNews:
     """What became of a cell. One that is `withdrawn` has not begun, and never will."""
 
-    state: Literal["running", "ended", "withdrawn", "unknown"]
+    state: Literal["queued", "running", "ended", "withdrawn", "unknown"]
     outcome: CellOutcome | None = None
 
 
@@ -294,6 +297,7 @@ class JobRequest:
     grace: float = 0  # How long its runtime waits after a failure, before `stop_after` holds.
     sweep: SweepPlan | None = None  # Its trials run `command`, each within `timeout`.
     notebook: NotebookPlan | None = None  # Its cells are run as `cell` would be.
+    queue: tuple[CellRequest, ...] = ()  # The cells that are to follow `cell`, as in `QueueCells`.
     has_retries: bool = False  # Whether the user asked for it to go on after a reclaim.
     secrets: dict[str, str] = field(default_factory=dict, repr=False)
 

@@ -104,6 +104,10 @@ class SavingError(NotReadyError):
     """A save, a restore or a restart has the runtime or the project to itself."""
 
 
+class QueueAheadError(NotReadyError):
+    """Cells that were handed over earlier have yet to run in this project."""
+
+
 class SealedError(NotReadyError):
     """The last save is done, and the runtime waits for its release."""
 

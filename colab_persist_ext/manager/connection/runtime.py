@@ -43,7 +43,12 @@ from colab_persist_ext.manager.ledger.states import State
 from colab_persist_ext.manager.settings import Settings
 from colab_persist_ext.protocol import calls
 from colab_persist_ext.protocol.records import FileEntry, Policy, Preparation, Report, Setup
-from colab_persist_ext.protocol.wire import SavingError, StoreOfflineError, UnpreparedError
+from colab_persist_ext.protocol.wire import (
+    QueueAheadError,
+    SavingError,
+    StoreOfflineError,
+    UnpreparedError,
+)
 from colab_persist_ext.providers.base import Machine
 from colab_persist_ext.stores import NAMED
 
@@ -131,6 +136,8 @@ class Runtime:
             except SavingError:
                 with self.control.interrupting_variables(listener):
                     self.control.call(calls.WaitForSave(project))
+            except QueueAheadError:
+                self.control.call(calls.WaitForQueue(project))
             except (StoreOfflineError, UnpreparedError) as error:
                 if (mends := mends + 1) > _MENDS:
                     raise ColabPersistError(

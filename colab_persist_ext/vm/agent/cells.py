@@ -185,7 +185,7 @@ class Agent:
         except ColabPersistError as refusal:
             return {"error": Failure.of(refusal)}
         self._secrets.add(ticket.secrets)
-        self._requests.has_client = not ticket.is_job
+        self._requests.has_client = not (ticket.is_job or cell.is_unattended)
         self._colab.begin(cell)
         self._tap.begin(self._layout.journals / cell.id)
         try:

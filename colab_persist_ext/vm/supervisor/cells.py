@@ -13,9 +13,10 @@ from colab_persist_ext.base.logs import logged
 from colab_persist_ext.base.masking import Secrets
 from colab_persist_ext.errors import CellError, ColabPersistError
 from colab_persist_ext.protocol import wire
-from colab_persist_ext.protocol.job_files import ending_of
+from colab_persist_ext.protocol.job_files import ending_of, record_of_cell
 from colab_persist_ext.protocol.layout import RUNNING_CELLS, Layout
 from colab_persist_ext.protocol.records import (
+    MOST_QUEUED_CELLS,
     Activity,
     CellNews,
     CellOutcome,
@@ -33,7 +34,7 @@ from colab_persist_ext.vm.supervisor.projects.projects import Projects
 from colab_persist_ext.vm.supervisor.transfers import Transfers
 from colab_persist_ext.vm.supervisor.warnings import Warnings
 
-_REMEMBERED = 50
+_REMEMBERED = MOST_QUEUED_CELLS + 20
 _JOURNAL_PAGE = 2 << 20
 _log = logging.getLogger(__name__)
 
@@ -47,6 +48,7 @@ class _Cell:
     deadline: float | None = None
     stopped: StopCause | None = None
     killed: bool = False
+    is_unattended: bool = False
     began_at: float = field(default_factory=time.time)
     outcome: CellOutcome | None = None
 
@@ -77,6 +79,8 @@ class Cells:
         gate = self._gate
         self._end_all_in(request.project)
         with self._lock:
+            if (taken := self._cells.get(request.id)) and taken.is_unattended:
+                raise UnpreparedError("The runtime has run this cell itself, from its queue.")
             if request.id in self._begun or request.id in self._withdrawn:
                 raise CellError(f"Cell {request.id} was withdrawn, or has already run.")
             activity = Activity(request.id, "cell", request.project, request.client)
@@ -97,6 +101,7 @@ class Cells:
                 raise
             deadline = time.monotonic() + request.timeout if request.timeout else None
             self._cells[request.id] = cell = _Cell(activity, kernel, is_job, request.job, deadline)
+            cell.is_unattended = request.is_unattended
             self._begun.add(request.id)
             if not is_job:
                 self._news.note_start(request.id, request.project, is_cell=True)
@@ -104,7 +109,8 @@ class Cells:
                 (self._running / request.id).write_text(wire.dumps(cell))
         self._secrets.add(request.secrets.values())
         label = self._secrets.mask(request.label)
-        project.kernel.note_cell_began(request.id, label, request.has_retries and not is_job)
+        has_retries = request.has_retries and not is_job
+        project.kernel.note_cell_began(request.id, label, has_retries, request.is_unattended)
         return CellTicket(project.view(), self._secrets.values, is_job)
 
     def require_inputs(self, request: CellRequest) -> None:
@@ -125,7 +131,9 @@ class Cells:
             if time.monotonic() > (cell.deadline or math.inf):
                 cell.stopped = "timed_out"
             seconds = time.time() - cell.began_at
-            cell.outcome = replace(outcome, stopped=cell.stopped, seconds=seconds)
+            cell.outcome = replace(
+                outcome, stopped=cell.stopped, seconds=seconds, was_unattended=cell.is_unattended
+            )
             (self._running / id).unlink(missing_ok=True)
             if outcome.status in ("ok", "error"):
                 project.kernel.note_cell_ended(id)
@@ -186,13 +194,23 @@ class Cells:
     def as_job(self, id: str) -> JobRecord | None:
         """Describe a foreground cell as a job with no log, for a client that asks later."""
         if (cell := self._cells.get(id)) is None:
-            return None
+            barred = JobRecord(id, "", "cancelled", detail="It did not begin.", seconds=0)
+            return barred if id in self._withdrawn else None
         project = cell.activity.project
         return (
             ending_of(id, project, cell.outcome)
             if cell.outcome
             else JobRecord(id, project, "running")
         )
+
+    def with_journal(self, record: JobRecord) -> JobRecord:
+        """Add the end of a finished cell's journal, which has its plots."""
+        if (outcome := self.outcome_of(record.id)) is None:
+            return record
+        whole = record_of_cell(
+            record.id, record.project, outcome, self._layout.journals / record.id
+        )
+        return replace(record, journal_tail=whole.journal_tail, journal_start=whole.journal_start)
 
     def entries(self, id: str, offset: int) -> Iterator[tuple[int, str, dict[str, Any]]]:
         """Each output from `offset` on, as the offset of the next one, its kind and its content."""

@@ -34,6 +34,7 @@ class Gate:
         self._activities: dict[str, Activity] = {}
         self._closed_for: str | None = None  # The step that has the whole runtime.
         self._closed_projects: dict[str, str] = {}  # The step that has each project.
+        self._queues: dict[str, str] = {}  # The client whose cells are queued in each project.
         self._lets_reads = False
         self._clients_waiting = 0
         self._last_work = time.monotonic()
@@ -50,7 +51,8 @@ class Gate:
                 may_read = only_reads and (self._lets_reads or not self._closed_for)
                 if (step := self._obstacle(activity.project)) and not may_read:
                     raise SavingError(f"Work must wait for {step}. Try again in a moment.")
-                if not only_reads:  # Fetching a job's results is no new use of its runtime.
+                # Neither fetching a job's results nor a queue's next cell is a new use.
+                if not only_reads and self._queues.get(activity.project) != activity.client:
                     self._last_starts[activity.client] = time.monotonic()
             if not self._activities:
                 self._busy_spans.append([time.time(), math.inf])
@@ -63,6 +65,23 @@ class Gate:
                     self._busy_spans[-1][1] = time.time()
                 self._last_work = time.monotonic()
                 self._lock.notify_all()
+
+    def note_queue(self, project: str, client: str | None) -> None:
+        """The time between two queued cells is no idle time. `None` says that the queue is over."""
+        with self._lock:
+            if client:
+                self._queues[project] = client
+            else:
+                del self._queues[project]
+                self._last_work = time.monotonic()
+                self._lock.notify_all()
+
+    def has_queue(self, project: str | None = None) -> bool:
+        with self._lock:
+            return project in self._queues if project else bool(self._queues)
+
+    def wait_for_queue(self, project: str) -> None:
+        self._wait(lambda: "the cells that were queued first" if self.has_queue(project) else None)
 
     @contextmanager
     def working(self, label: str, project: str, client: str) -> Iterator[str]:
@@ -185,7 +204,8 @@ class Gate:
 
     def idle_since(self) -> float | None:
         with self._lock:
-            return None if self._activities or self._clients_waiting else self._last_work
+            is_needed = self._activities or self._clients_waiting or self._queues
+            return None if is_needed else self._last_work
 
     def _obstacle(self, project: str) -> str | None:
         return self._closed_for or self._closed_projects.get(project)

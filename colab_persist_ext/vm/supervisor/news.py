@@ -129,7 +129,8 @@ class News:
         moving = {work.project for work in self._gate.activities() if work.kind == "transfer"}
         with self._lock:
             for stretch in [s for s in self._stretches if not s.running]:
-                if self._gate.is_closed or stretch.project in moving:  # The next cell may wait.
+                is_held_up = self._gate.is_closed or stretch.project in moving
+                if is_held_up or self._gate.has_queue(stretch.project):  # A next cell may come.
                     stretch.busy_at = now
                 if is_leaving or now > max(stretch.ended_at, stretch.busy_at) + _GAP_SECONDS:
                     self._close(stretch, JobRecord("", stretch.project, "completed"))

@@ -25,6 +25,7 @@ from colab_persist_ext.vm.supervisor.cells import Cells
 from colab_persist_ext.vm.supervisor.chores import Chores
 from colab_persist_ext.vm.supervisor.gate import Gate
 from colab_persist_ext.vm.supervisor.jobs.jobs import Jobs
+from colab_persist_ext.vm.supervisor.jobs.queues import Queues
 from colab_persist_ext.vm.supervisor.jobs.stop_after import StopAfter
 from colab_persist_ext.vm.supervisor.keeper import Keeper
 from colab_persist_ext.vm.supervisor.lasting_secrets import LastingSecrets
@@ -78,6 +79,7 @@ class Supervisor:
         transfers = Transfers(layout.blobs, storage, gate, projects)
         self._cells = cells = Cells(layout, gate, secrets, warnings, projects, transfers, news)
         exchanges = Exchanges(secrets, gate, projects)
+        queues = Queues(gate, chores, projects, cells, saver)
         jobs = Jobs(
             layout.jobs,
             storage,
@@ -87,6 +89,7 @@ class Supervisor:
             warnings,
             projects,
             cells,
+            queues,
             saver,
             timer,
             stop_after,
@@ -116,7 +119,7 @@ class Supervisor:
         router.add(calls.EnlistKeeper, keeper.enlist)
         router.add(calls.WaitForRest, keeper.wait_for_rest)
         router.add(calls.RegisterKernel, projects.register_kernel)
-        router.add(calls.BeginCell, cells.begin)
+        router.add(calls.BeginCell, queues.begin_cell)
         router.add(calls.EndCell, self._end_cell)
         router.add(calls.NoteCapture, projects.note_capture)
         router.add(calls.ExchangeFrames, exchanges.exchange)
@@ -147,6 +150,10 @@ class Supervisor:
         router.add_long(calls.RestartKernel, projects.dismiss_kernel)
         router.add(calls.SettleCell, cells.settle)
         router.add(calls.InterruptCell, cells.interrupt)
+        router.add(calls.QueueCells, queues.hand_over)
+        router.add(calls.ClaimCell, queues.claim)
+        router.add(calls.DropQueue, queues.drop)
+        router.add(calls.WaitForQueue, gate.wait_for_queue)
         router.add(calls.ReadJournal, cells.journal)
         router.add(calls.Introspect, cells.introspect)
         router.add(calls.StartJob, jobs.start)

@@ -31,6 +31,7 @@ from colab_persist_ext.stores.base import Storage
 from colab_persist_ext.vm.supervisor.cells import Cells
 from colab_persist_ext.vm.supervisor.gate import Gate
 from colab_persist_ext.vm.supervisor.jobs import notebooks, runners, sweeps
+from colab_persist_ext.vm.supervisor.jobs.queues import Queues
 from colab_persist_ext.vm.supervisor.jobs.stop_after import StopAfter, StopRequest
 from colab_persist_ext.vm.supervisor.keeper import Keeper
 from colab_persist_ext.vm.supervisor.news import News
@@ -68,6 +69,7 @@ class Jobs:
     _warnings: Warnings
     _projects: Projects
     _cells: Cells
+    _queues: Queues
     _saver: Saver
     _timer: Timer
     _stop_after: StopAfter
@@ -112,6 +114,8 @@ class Jobs:
             is_cell = bool(request.cell and not request.notebook)
             is_awaited = request.has_retries and not is_cell  # A notebook gives all cells retries.
             self._news.note_start(request.id, request.project, is_cell, is_awaited)
+            if request.cell and request.queue:
+                self._queues.hand_over((request.cell, *request.queue))
         threading.Thread(target=self._see_through, args=(job, job.run), daemon=True).start()
         return job.record
 
@@ -144,6 +148,8 @@ class Jobs:
                 wait_until(job.done.wait, lambda: f"job {id} to end and save")
         elif self._cells.has_begun(id):
             self._cells.terminate(id, cause, grace)
+        elif self._queues.as_job(id):
+            self._cells.interrupt(id, cause)
         elif not (self._exchanges.end_shell(id) or self._projects.interrupt_variables(id)):
             raise InvalidRequestError(f"There is no job {id!r}.", remedy("{} lists them.", "jobs"))
 
@@ -156,7 +162,9 @@ class Jobs:
         return job.record
 
     def _cell_as_job(self, id: str) -> _Job | None:
-        if (record := self._cells.as_job(id)) is None:
+        # In this order, or a queued cell that begins just now would be found by neither.
+        queued = self._queues.as_job(id)
+        if (record := self._cells.as_job(id) or queued) is None:
             return None
         with self._lock:
             if id not in self._cell_logs:
@@ -165,7 +173,7 @@ class Jobs:
             for end, kind, content in self._cells.entries(id, offset):
                 log.write_output(kind, content)
                 self._cell_logs[id] = log, end
-        return _Job(record)
+        return _Job(record if record.status == "running" else self._cells.with_journal(record))
 
     def _mark_running(self, job: _Job) -> None:
         assert job.run is not None

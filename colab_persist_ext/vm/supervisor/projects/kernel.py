@@ -32,7 +32,8 @@ class ProjectKernel:
         self.cells_with_retries: tuple[str, ...] = ()
         self._logged: tuple[list[CellMark], tuple[str, ...]] = [], ()  # What the files hold.
         self._read_log()
-        self._last_cells: dict[str, tuple[str, CellOutcome]] = {}  # By client, with the cell's id.
+        self._last_cells: dict[str, tuple[str, CellOutcome]] = {}  # Each with its cell's id.
+        self.has_run_unattended = False
         self._changed_modules: set[str] = set()
         self.last_upload = ""  # A token that changes with each upload.
         self.environment: dict[str, str] = {}  # It may hold secrets, so it is never written.
@@ -71,8 +72,9 @@ class ProjectKernel:
             self._kernel, self.has_changed = None, False
             self._record.unlink(missing_ok=True)
 
-    def note_cell_began(self, id: str, label: str, has_retries: bool) -> None:
+    def note_cell_began(self, id: str, label: str, has_retries: bool, is_unattended: bool) -> None:
         with self._lock:
+            self.has_run_unattended |= is_unattended
             if has_retries:
                 self.cells_with_retries = (*self.cells_with_retries[-REPLAYABLE_CELLS:], id)
             mark = CellMark(id, label, time.time())
@@ -107,14 +109,15 @@ class ProjectKernel:
             self._changed_modules.update(str(file) for file in files if file.suffix == ".py")
 
     def note_outcome(self, client: str, id: str, outcome: CellOutcome) -> None:
-        """Each client's last one goes into a checkpoint, in case that client slept through it."""
+        """Checkpoints get each client's last, which it may sleep through, and all later ones."""
         with self._lock:
-            self._last_cells[client] = id, outcome
+            self._last_cells[id if outcome.was_unattended else client] = id, outcome
 
-    def take_outcomes(self) -> list[tuple[str, CellOutcome]]:
+    def take_outcomes(self, only_captured: bool) -> list[tuple[str, CellOutcome]]:
         with self._lock:
-            taken, self._last_cells = self._last_cells, {}
-            return list(taken.values())
+            unsaved = {mark.id for mark in self._unsaved_cells if only_captured}
+            keys = [key for key, (id, _) in self._last_cells.items() if id not in unsaved]
+            return [self._last_cells.pop(key) for key in keys]
 
     def take_changed_modules(self) -> tuple[str, ...]:
         with self._lock:

@@ -292,8 +292,9 @@ class Project:
         self.unflushed = frozenset()
         (self._own / "unflushed").unlink(missing_ok=True)
 
-    def record_last_cells(self) -> None:
-        for id, outcome in self.kernel.take_outcomes():
+    def record_last_cells(self, only_captured: bool = False) -> None:
+        """`only_captured` leaves for later the cells whose work the saved variables lack."""
+        for id, outcome in self.kernel.take_outcomes(only_captured and self.lacks_variables):
             journal = self._layout.journals / id
             store_job(self.state, record_of_cell(id, self.name, outcome, journal))
 

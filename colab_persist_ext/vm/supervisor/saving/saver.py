@@ -66,10 +66,14 @@ class Saver:
     def save_after_job(self, project: Project, record: JobRecord) -> None:
         """The record is written under the lock, or a timed save could pass for the job's last."""
         message = f"job {record.id} {record.status}"
-        with suppress(RuntimeBusyError), self._alone("save", owner=record.id):
-            store_job(project.state, record)
-            return self._save_unasked({project.name: message})
+        if not self._gate.has_queue():
+            with suppress(RuntimeBusyError), self._alone("save", owner=record.id):
+                store_job(project.state, record)
+                return self._save_unasked({project.name: message})
         with project.lock:  # Other work still needs Drive, so there is no flush yet.
+            if self._gate.has_queue(project.name):  # Its kernel is free until this job has saved.
+                self._installs.record(project)
+                project.save_variables(ignore)
             store_job(project.state, record)
             if self._storage.keeps:
                 self.save_one(project, "final", message, ignore)
@@ -84,6 +88,7 @@ class Saver:
             with self._gate.closed_to(project, "save", step, client), target.lock.held_for(step):
                 self._installs.record(target)
                 target.save_variables(listener)
+                target.record_last_cells(only_captured=True)
                 target.gather()
                 if target.has_changes():
                     self.save_one(target, "timed", "", listener)

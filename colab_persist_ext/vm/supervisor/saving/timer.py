@@ -149,8 +149,9 @@ class Timer:
         try:
             self._prune_if_due(project, schedule)
             self._installs.record(project)
-            if project.kernel.cells_with_retries and not project.lacks_variables:
-                project.record_last_cells()  # Or a retry would run a cell on its own results.
+            if project.kernel.cells_with_retries or project.kernel.has_run_unattended:
+                # Or a retry or a resume would run a cell again on its own results.
+                project.record_last_cells(only_captured=True)
             project.gather()
             with project.advancing_safe_until():
                 if project.has_changes():
