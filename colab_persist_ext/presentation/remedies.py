@@ -40,6 +40,7 @@ _CALLS = {
     "restore": _Names("%colab_restore", "restore", "restore_workspace"),
     "resume": _Names("%colab_resume", "resume", None),
     "save": _Names("%colab_save", "save", "save_workspaces"),
+    "save_settings": _Names(None, "init", None),
     "start": _Names("%colab_start", "start", "start_runtime"),
     "status": _Names("%colab_status", "status", "runtime_status"),
     "stop": _Names("%colab_stop", "stop", "safe_stop"),

@@ -6,6 +6,7 @@ from colab_persist_ext.checkpoints.backends import bucket_store
 from colab_persist_ext.checkpoints.backends.bucket_address import usual_spelling
 from colab_persist_ext.errors import InvalidRequestError, StoreError
 from colab_persist_ext.manager.connection.bucket_keys import find_keys, keys_in, store_keys
+from colab_persist_ext.presentation.remedies import for_terminal
 from tests.support.bucket_proxy import FULL, BucketProxy, refusal
 
 PAIR = {"AWS_ACCESS_KEY_ID": "id", "AWS_SECRET_ACCESS_KEY": "a-secret"}
@@ -17,7 +18,7 @@ def test_with_no_keys_no_client_is_made_and_nothing_rented(world, bucket, monkey
     monkeypatch.setattr(bucket_store, "S3Store", lambda *_, **__: pytest.fail("a client was made"))
     manager = world.manager(store=bucket.location)
     for call in (manager.start, manager.checkpoints, manager.projects):
-        with pytest.raises(StoreError, match=r"There are no keys for s3://.* init"):
+        with pytest.raises(StoreError, match=r"There are no keys for s3://.* save_settings"):
             call()
     assert world.machines == {}
 
@@ -40,13 +41,13 @@ def test_keys_that_cannot_save_rent_nothing(world, proxy, monkeypatch):
 
 def test_stored_keys_are_for_one_bucket_and_come_before_the_variables(bucket, tmp_path):
     store_keys(tmp_path, "s3://mine/a", mine := keys_in(PAIR | {"AWS_SESSION_TOKEN": "token"}))
-    assert find_keys(tmp_path, "s3://mine/b") == mine
-    assert find_keys(tmp_path, "s3://other") == bucket.keys
+    assert find_keys(tmp_path, "s3://mine/b", bucket.variables) == mine
+    assert find_keys(tmp_path, "s3://other", bucket.variables) == bucket.keys
     (file,) = tmp_path.iterdir()
     assert file.stat().st_mode & 0o077 == 0
     file.write_text(file.read_text()[:-1])
     with pytest.raises(InvalidRequestError, match="Remove it, and run"):
-        find_keys(tmp_path, "s3://mine")
+        find_keys(tmp_path, "s3://mine", bucket.variables)
 
 
 def test_the_usual_variables_are_read():
@@ -99,6 +100,16 @@ def test_a_runtime_whose_key_was_revoked_stays_up_and_takes_a_new_one(world, pro
     monkeypatch.setenv("AWS_REGION", "renewed")
     assert manager.stop().checkpoints[0].durability == "bucket_verified"
     manager.run_cell("assert step == 7")
+
+
+def test_stored_keys_that_a_runtime_finds_refused_name_the_command(world, proxy):
+    manager = world.manager()
+    manager.save_settings(store=proxy.bucket.location)
+    manager.run_cell("step = 7")
+    proxy.meddle = lambda sent: refusal(403, "InvalidAccessKeyId")
+    with pytest.raises(StoreError) as caught:
+        manager.save()
+    assert "or region with colab-persist init." in for_terminal(caught.value)
 
 
 def test_another_clients_bad_keys_or_endpoint_do_not_displace_good_ones(world, bucket, monkeypatch):

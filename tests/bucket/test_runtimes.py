@@ -7,6 +7,7 @@ import signal
 import pytest
 
 from colab_persist_ext.errors import StoreError
+from tests.promises.evidence import leaks
 from tests.support.sites import printed
 from tests.support.waiting import until
 
@@ -19,11 +20,6 @@ print([found.values for found in gc.get_objects() if type(found).__name__ == "Se
 
 def supervisor(site):
     return json.loads((site.content() / "colab-persist" / "supervisor.json").read_text()).get("pid")
-
-
-def files_with(text, *folders):
-    files = (path for folder in folders for path in folder.rglob("*") if path.is_file())
-    return [path for path in files if text.encode() in path.read_bytes()]
 
 
 @pytest.mark.slow
@@ -46,7 +42,7 @@ def test_a_night_needs_no_consent_and_its_morning_no_runtime(
     assert "} False" in seen
     assert secret[:16] not in seen
     assert "[secret]" not in seen
-    assert files_with(secret, site.content(), site.home) == []
+    assert leaks([secret], site.content(), site.home) == []
 
     site.reclaim()
     morning = site.manager(store=bucket.location)

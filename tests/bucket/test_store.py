@@ -1,18 +1,21 @@
 """What a bucket can do that other stores cannot."""
 
 import io
+import threading
 import traceback
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import pytest
 
+from colab_persist_ext.base import waits
 from colab_persist_ext.checkpoints import MissingObjectError, Repository, Workspace
 from colab_persist_ext.checkpoints.backends import bucket_store
 from colab_persist_ext.errors import StoreError
 from tests.checkpoints.trees import MIB, noise, picture, write
 from tests.support.bucket import Bucket
 from tests.support.bucket_proxy import FULL, THROTTLED, BucketProxy, Reply, refusal
+from tests.support.sites import interrupted
 
 
 def put(store, key, data=b"0123456789"):
@@ -146,6 +149,17 @@ def test_no_variable_changes_where_requests_go_or_how_they_are_signed(bucket, pr
     monkeypatch.setenv("AWS_SKIP_SIGNATURE", "true")
     bucket.store.check()
     assert proxy.requests == []
+
+
+def test_a_silent_server_is_told_of_and_can_be_interrupted(proxy, events):
+    released = threading.Event()
+    proxy.meddle = lambda sent: released.wait() and None
+    try:
+        with waits.told_to(events):
+            interrupted(proxy.bucket.store.check, when=lambda: events)
+    finally:
+        released.set()
+    assert events[0].text == "Waiting for the bucket"
 
 
 def test_a_check_leaves_nothing(bucket):

@@ -112,6 +112,7 @@ def test_leaving_halfway_keeps_what_was_done(account, key):
     prompt.answer(("Store [drive]", ""))
     prompt.child.expect("Add a Jupyter kernel.*: ")
     prompt.child.sendcontrol(key)
+    prompt.child.sendline()  # A signal that came just before the read is seen only after it.
     assert "Traceback" not in prompt.end(130)
     assert (config(account), installed_specs()) == ({"store": "drive"}, [])
 

@@ -3,7 +3,9 @@
 import io
 import os
 import re
+import threading
 from collections.abc import Callable
+from concurrent.futures import Future, wait
 from contextlib import suppress
 from datetime import timedelta
 from functools import lru_cache
@@ -13,7 +15,7 @@ from urllib.parse import urlsplit
 from obstore.exceptions import BaseError
 from obstore.store import S3Store
 
-from colab_persist_ext.base import logs
+from colab_persist_ext.base import logs, waits
 from colab_persist_ext.base.addresses import is_loopback
 from colab_persist_ext.base.backoff import Backoff
 from colab_persist_ext.checkpoints.backends.bucket_address import BucketKeys, split_location
@@ -129,7 +131,7 @@ class BucketStore:
 
         def attempt() -> T:
             try:
-                return request()
+                return _interruptibly(request)
             except (BaseError, OSError) as error:
                 failure = self._explain(error, verb, key)
             raise failure  # Out here it has no link to obstore's error, which can quote the keys.
@@ -164,6 +166,23 @@ class BucketStore:
         if status:
             return StoreError(answer, "Check that the endpoint is that of an S3 service.")
         return StoreAwayError(cannot, f"no answer from {host}. Check the endpoint and the network.")
+
+
+def _interruptibly(request: Callable[[], T]) -> T:
+    """obstore holds back Ctrl-C until a request ends, so the main thread only waits for one."""
+    if threading.current_thread() is not threading.main_thread():
+        return request()
+    outcome = Future[T]()
+
+    def run() -> None:
+        try:
+            outcome.set_result(request())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    waits.wait_until(lambda seconds: wait([outcome], seconds).done, lambda: "the bucket")
+    return outcome.result()
 
 
 @lru_cache(maxsize=8)  # So that connections are used again.

@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from urllib.parse import urlsplit
 
+from colab_persist_ext.advice import Advice, remedy
 from colab_persist_ext.base import logs
 from colab_persist_ext.base.addresses import is_loopback
 from colab_persist_ext.base.drafts import write_atomically
@@ -17,18 +18,20 @@ KEY_ID, SECRET = "AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"
 ENDPOINT, REGION = "AWS_ENDPOINT_URL", "AWS_REGION"
 _TOKEN = "AWS_SESSION_TOKEN"
 _FILE = "bucket-keys.json"  # For each bucket's name, the values of the variables above.
-_INIT = "`colab-persist init`"
 _HEADER_TEXT = re.compile(r"[!-~]+")
 
 
 def find_keys(home: Path, location: str, variables: Mapping[str, str]) -> BucketKeys:
     """Stored keys come first, since the variables may be there for another account."""
     if stored := _read(home / _FILE).get(split_location(location)[0]):
-        advice = f"The keys, endpoint and region are those that {_INIT} stored: run it again."
+        advice = Advice(
+            remedy("Replace the stored keys, endpoint or region with {}.", "save_settings")
+        )
         return replace(keys_in(stored), advice=advice)
     if not (variables.get(KEY_ID) and variables.get(SECRET)):
         raise StoreError(
-            f"There are no keys for {location}. Run {_INIT}, or set {KEY_ID} and {SECRET}."
+            f"There are no keys for {location}.",
+            remedy(f"Store some with {{}}, or set {KEY_ID} and {SECRET}.", "save_settings"),
         )
     return keys_in(variables)
 
@@ -88,7 +91,9 @@ def _read(path: Path) -> dict[str, dict[str, str]]:
         return {}
     except (OSError, ValueError, AttributeError):
         pass  # The error would carry the file's text along.
-    raise InvalidRequestError(f"Cannot read {path}. Remove it, and run {_INIT} again.")
+    raise InvalidRequestError(
+        f"Cannot read {path}.", remedy("Remove it, and run {} again.", "save_settings")
+    )
 
 
 def _check_endpoint(url: str) -> None:

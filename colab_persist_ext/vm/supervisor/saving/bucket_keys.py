@@ -1,11 +1,10 @@
 """The bucket's keys, which stay in the supervisor's memory and are never handed to a kernel."""
 
-from dataclasses import asdict
-
 from colab_persist_ext.base.locks import Lock, Rank
 from colab_persist_ext.checkpoints.backends.bucket_address import BucketKeys
 from colab_persist_ext.errors import StoreError
 from colab_persist_ext.events import Listener, Progress
+from colab_persist_ext.protocol import wire
 from colab_persist_ext.protocol.layout import Layout
 from colab_persist_ext.vm.supervisor.lasting_secrets import LastingSecrets
 from colab_persist_ext.vm.supervisor.libraries import install_bucket_client
@@ -20,7 +19,7 @@ class Keyholder:
 
     def keys(self) -> BucketKeys | None:
         kept = self._secrets.kept.get(_NAME)
-        return BucketKeys(**kept) if kept else None
+        return wire.decode(BucketKeys, kept) if kept else None
 
     def accept(self, listener: Listener, keys: BucketKeys) -> None:
         """Take keys that are seen to work from here. Others leave the present ones in place."""
@@ -34,4 +33,4 @@ class Keyholder:
             from colab_persist_ext.checkpoints.backends.bucket_store import BucketStore
 
             BucketStore(self._location, lambda: keys).check()
-            self._secrets.keep(_NAME, asdict(keys), keys.secrets)
+            self._secrets.keep(_NAME, wire.encode(keys), keys.secrets)
