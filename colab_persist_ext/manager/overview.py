@@ -149,6 +149,7 @@ class Overview:
                 kind="silent",
             )
             return replace(status, state="unreachable", warnings=(text, *report.warnings))
+        self._ledger.note_alive(allocation.id, time.time(), report.checkpoints)
         for work in report.activities:
             at_work[work.id] = "queued" if work.id in report.queued else "running"
         steps = {id: f", at {course.step}" for id, course in report.courses.items()}

@@ -9,6 +9,7 @@ from html import escape
 
 from colab_persist_ext.checkpoints.records import Checkpoint
 from colab_persist_ext.events import (
+    format_age,
     format_bytes,
     format_count,
     format_date,
@@ -86,10 +87,9 @@ def history_table(history: History) -> Table:
     count = format_count(len(history.checkpoints), "checkpoint")
     heading = f"Project {history.project!r} has {count}."
     if history.last_known:
-        heading = (
-            f"Project {history.project!r} had {count} when last seen. This is the last known "
-            "list, as no runtime is up to read the store."
-        )
+        heading = f"No runtime is up to read Drive for the checkpoints of {history.project!r}."
+        if history.checkpoints and history.seen_at:
+            heading += f" This is what was last seen, {format_age(history.seen_at)}."
     notes = [f"Incomplete: {reason}" for reason in history.passed_over]
     if len(history.heads) > 1:
         notes.append(f"The history has forked. Its ends are {', '.join(history.heads)}.")
@@ -140,14 +140,15 @@ def projects_table(found: ProjectList) -> Table:
             format_date(each.last_used_at) if each.last_used_at else "",
             each.runtime or "",
             str(each.hardware or ""),
-            f"{each.checkpoints:,}",
+            "unknown" if found.last_known and not each.checkpoints else f"{each.checkpoints:,}",
             "unknown" if each.size is None else format_bytes(each.size),
         )
         for each in found.projects
     ]
     note = "This is what this computer knows, as no runtime is up to read Drive."
     header = ("Project", "Last used", "Runtime", "Hardware", "Checkpoints", "Size")
-    return Table(header, rows, "" if rows else "There are no projects.", [note] * found.last_known)
+    heading = "" if rows or found.last_known else "There are no projects."
+    return Table(header, rows, heading, [note] * found.last_known)
 
 
 def spending_table(spending: Spending) -> Table:

@@ -529,7 +529,8 @@ class History:
     """Whole checkpoints, newest first.
 
     `passed_over` says why others are not whole. Several `heads` mean that two computers saved
-    apart. `last_known` means that the store was out of reach, and the list is the ledger's.
+    apart. `last_known` means that the store was out of reach, and the list is the ledger's, as
+    of `seen_at`.
     """
 
     project: str
@@ -539,6 +540,7 @@ class History:
     verification: Verification | None = None
     pruned: Pruned | None = None
     last_known: bool = False
+    seen_at: float | None = None
 
 
 @dataclass(frozen=True)

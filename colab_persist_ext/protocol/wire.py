@@ -157,11 +157,16 @@ def unwrap(reply: dict[str, Any]) -> Any:
     raise MalformedError("The runtime's reply has no result. Try again.")
 
 
+_SCALARS = frozenset((str, int, float, bool, type(None)))
+
+
 def dumps(value: object) -> str:
     return json.dumps(encode(value), separators=(",", ":"))
 
 
 def encode(value: Any) -> Any:
+    if type(value) in _SCALARS:
+        return value
     if isinstance(value, Advice):
         return {"kind": value.kind, "parts": encode(value.parts)}
     if isinstance(value, list | tuple):
@@ -198,7 +203,7 @@ def _reader(hint: Any) -> Callable[[Any], Any]:
         return lambda value: None if value is None else present(value)
     if origin in (list, tuple):
         item = _reader(arguments[0])
-        return lambda value: origin(map(item, _expect(value, list | tuple)))
+        return lambda value: origin(map(item, _expect(value, (list, tuple))))
     if origin is dict:
         item = _reader(arguments[1])
         return lambda value: {key: item(each) for key, each in _expect(value, dict).items()}
@@ -207,13 +212,18 @@ def _reader(hint: Any) -> Callable[[Any], Any]:
     if hint is str or origin is typing.Literal:  # A newer release may have more literals.
         return _read_text
     if hint in (int, float, bool):
-        return lambda value: _expect(value, int | float)
+        return lambda value: _expect(value, (int, float))
     return hint if isinstance(hint, enum.EnumType) else lambda value: value
 
 
+@functools.cache
+def _field_readers(kind: Any) -> dict[str, Callable[[Any], Any]]:
+    return {name: _reader(hint) for name, hint in _hints(kind).items()}
+
+
 def _read_record(kind: Any, data: Any) -> Any:
-    hints = _hints(kind)
-    fields = {k: _reader(hints[k])(value) for k, value in _expect(data, dict).items() if k in hints}
+    readers = _field_readers(kind)
+    fields = {k: readers[k](value) for k, value in _expect(data, dict).items() if k in readers}
     if missing := set(getattr(kind, "__required_keys__", ())) - fields.keys():
         raise KeyError(*missing)
     return kind(**fields)

@@ -1,6 +1,5 @@
 """Keeps a notebook's latest cells as jobs, since a reloaded page or a new kernel has lost them."""
 
-import shutil
 import sys
 import time
 from collections import deque
@@ -18,6 +17,7 @@ from colab_persist_ext.manager.ledger.database import Ledger
 from colab_persist_ext.manager.ledger.job_states import JobChange
 from colab_persist_ext.manager.ledger.rows import Allocation, JobRow, Spell
 from colab_persist_ext.manager.lifecycle.handover import Handover
+from colab_persist_ext.manager.lifecycle.runtimes import CutOffError
 from colab_persist_ext.manager.transfers.work import Work
 from colab_persist_ext.protocol.courses import Course
 from colab_persist_ext.protocol.job_files import as_text, cut_off, ending_of
@@ -53,7 +53,7 @@ class WatchedCell:
         self._work, self._handover = work, handover
         self._is_kept = work.caller is not None
         self._texts: deque[str] = deque()
-        self._size = 0
+        self._size, self._is_end_unseen = 0, False
         self.row = JobRow(
             id,
             ledger.provider,
@@ -82,15 +82,17 @@ class WatchedCell:
 
     @contextmanager
     def counting_time(self) -> Iterator[None]:
-        """Record the cell's working time. If it goes on without us, its end is left open."""
+        """Record the cell's working time. If we did not see its end, that is left open."""
         try:
             yield
         finally:
-            is_left = isinstance(sys.exception(), CellLeft | RuntimeUnreachableError)
+            is_left = isinstance(sys.exception(), CellLeft | RuntimeUnreachableError | CutOffError)
+            self._is_end_unseen = is_left
             if is_left or time.time() > self._spell.began_at + _COUNTED_SECONDS:
                 self._ledger.put(replace(self._spell, ended_at=None if is_left else time.time()))
 
     def note_running(self, course: Course | None) -> None:
+        self._ledger.note_alive(self.row.allocation, time.time())
         if self._is_kept or self._work.goes_on:
             self.become_job()
         if course and self._ledger.get(JobRow, self.row.id):
@@ -108,10 +110,10 @@ class WatchedCell:
 
     def note_end(self, outcome: CellOutcome | None) -> None:
         """`outcome` is `None` if the cell's runtime went away."""
-        is_on_record = self._is_kept or self._work.goes_on
+        is_on_record = self._is_kept or self._work.goes_on or self._is_end_unseen
         if not (is_on_record or outcome is None or outcome.stopped == "interrupted"):
             return
-        if outcome is None or outcome.stopped or outcome.status != "ok":
+        if outcome is None or outcome.stopped or outcome.status != "ok" or self._is_end_unseen:
             self.become_job()
         id, project = self.row.id, self.row.project
         record = (
@@ -126,13 +128,14 @@ class WatchedCell:
             record,
             log_size=len(log),
             log_tail=log.decode(),
-            seconds=time.time() - self.row.created_at,
+            seconds=record.seconds if self._is_end_unseen else time.time() - self.row.created_at,
             has_downloads=False,  # They are fetched at once.
         )
         with self._ledger.transaction():
-            if not self._ledger.get(JobRow, id):
-                self._ledger.add(self.row)
-            job_logs.settle(self._ledger, self.row, record)
+            if self._ledger.get(JobRow, id):
+                job_logs.settle(self._ledger, self.row, record)
+            else:
+                job_logs.add_ended(self._ledger, self.row, record)
             for old in self._ledger.select_everywhere(
                 JobRow, _KEPT_CELLS, provider=self.row.provider, role="watched"
             ):
@@ -140,7 +143,7 @@ class WatchedCell:
                     self._ledger.change(old, JobChange.ADOPT)  # It has a story to tell.
                 else:
                     self._ledger.remove(old)
-                    shutil.rmtree(job_logs.folder(self._ledger, old.id), ignore_errors=True)
+                    job_logs.remove_folder(self._ledger, old.id)
 
 
 def announce_left_cells(

@@ -68,7 +68,11 @@ class Catalogue:
             )
         except NoRuntimeError:
             known = {name: ledger.checkpoints(location, name) for name in ledger.known_projects()}
-            stored = {name: (None, found) for name, found in known.items() if found}
+            runtimes = ledger.select(Allocation, store=location)
+            saving = {each.project for row in runtimes for each in row.last_saves}
+            stored = {
+                name: (None, found) for name, found in known.items() if found or name in saving
+            }
             last_known = True
         allocations, found = ledger.select(Allocation, store=location), []
         for name in {

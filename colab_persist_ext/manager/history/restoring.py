@@ -15,6 +15,7 @@ from colab_persist_ext.manager import receipts
 from colab_persist_ext.manager.connection.runtime import Runtime
 from colab_persist_ext.manager.connection.stores import Stores
 from colab_persist_ext.manager.ledger.database import Ledger
+from colab_persist_ext.manager.ledger.rows import Allocation
 from colab_persist_ext.manager.lifecycle.runtimes import Runtimes, Target
 from colab_persist_ext.manager.lifecycle.workspaces import Workspaces
 from colab_persist_ext.manager.results import WorkspaceResult
@@ -56,7 +57,17 @@ class Restoring:
             return history
         if verify or prune:
             raise needs_runtime("check or thin checkpoints")
-        return History(project, self._ledger.checkpoints(store, project), last_known=True)
+        return self._as_last_seen(store, project)
+
+    def _as_last_seen(self, store: str, project: str) -> History:
+        """The confirmed checkpoints, after any later one that the last runtime was seen to make."""
+        known = self._ledger.checkpoints(store, project)
+        times, newest = [each.created_at for each in known], known[0].sequence if known else -1
+        had_it = (a for a in self._ledger.select(Allocation, store=store) if project in a.projects)
+        if last := next(had_it, None):
+            later = (c for c in last.last_saves if c.project == project and c.sequence > newest)
+            known, times = (*later, *known), [*times, last.alive_at]
+        return History(project, known, last_known=True, seen_at=max(times, default=0) or None)
 
     def restore(
         self, target: Target, project: str, snapshot: str, overwrite: bool, listener: Listener

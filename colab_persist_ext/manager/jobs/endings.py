@@ -63,6 +63,7 @@ class Endings:
         """How a job or a cell ended whose runtime is gone. `None` if that is unknown."""
         if (allocation := self._ledger.get(Allocation, row.allocation)) is None:
             return None
+        self._ledger.note_alive(allocation.id, seen_running_at)
         record = self._stored_record(allocation, row)
         # A runtime that went any later may have finished, saved and released itself unseen.
         soonest = FOLLOWER_SECONDS if row.stop_after else _JUST_SEEN_SECONDS

@@ -276,6 +276,7 @@ class JobFollower:
                 break
         if record.status in ACTIVE:
             runtime.note_work()
+            ledger.note_alive(row.allocation, time.time())
             if news.warnings:
                 runtime.watch(listener)
             if (record.status, record.trials) != (row.status, row.trials):

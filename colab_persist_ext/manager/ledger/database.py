@@ -35,6 +35,7 @@ from colab_persist_ext.manager.ledger.states import GONE, LIVE, OPEN, Change, St
 from colab_persist_ext.protocol import wire
 
 _VERSION = 1
+_SIGHTING_SECONDS = 10
 _log = logging.getLogger(__name__)
 # Rows are JSON, so that a later release can add a field without a migration.
 _SCHEMA = f"""
@@ -241,6 +242,18 @@ class Ledger:
             projects = tuple(sorted({*row.projects, *filter(None, [project])}))
             clients = row.clients | {self.client: ProcessId.of(os.getpid())}
             return self.update(row, clients=clients, projects=projects)
+
+    def note_alive(
+        self, id: str | None, at: float, saves: tuple[Checkpoint, ...] | None = None
+    ) -> None:
+        """Record a sign of a runtime's life. If it is still there, a few seconds cost no write."""
+        if (row := self.get(Allocation, id)) is None:
+            return
+        if row.state in GONE and at > (row.seen_gone_at or 0):
+            return
+        saves = row.last_saves if saves is None else saves
+        if at > row.alive_at + _SIGHTING_SECONDS * (row.state in LIVE) or saves != row.last_saves:
+            self.update(row, alive_at=max(at, row.alive_at), last_saves=saves)
 
     def note_announced(self, allocation: Allocation, project: str) -> None:
         with self.transaction():

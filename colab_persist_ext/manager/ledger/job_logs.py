@@ -1,11 +1,15 @@
 """This computer's private copy of each job's log, and of how the job ended."""
 
+import shutil
 import time
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from colab_persist_ext.advice import Advice, remedy
 from colab_persist_ext.base.drafts import write_atomically
 from colab_persist_ext.base.logs import logged
+from colab_persist_ext.events import format_age
 from colab_persist_ext.manager.ledger import tries
 from colab_persist_ext.manager.ledger.database import Ledger
 from colab_persist_ext.manager.ledger.job_states import JobChange
@@ -69,8 +73,29 @@ def page(log: Path, offset: int | None = None) -> LogPage:
     return LogPage(text, min(start, size), min(start + len(text.encode()), size), size)
 
 
+def remove_folder(ledger: Ledger, id: str) -> None:
+    shutil.rmtree(ledger.home / "jobs" / id, ignore_errors=True)
+
+
 def settle(ledger: Ledger, row: JobRow, record: JobRecord) -> JobRow:
     """Record a job's end, from the runtime or from the checkpoint that it left."""
+    _keep_output(ledger, row, record)
+    _end_spell(ledger, row, record)
+    if record.status == "completed":
+        recipe_file(ledger, row.id).unlink(missing_ok=True)
+    return ledger.change(row, JobChange.END, **_fields_at_the_end(row, record))
+
+
+def add_ended(ledger: Ledger, row: JobRow, record: JobRecord) -> None:
+    """Record a cell that has ended before it was on record, in one write."""
+    _keep_output(ledger, row, record)
+    ledger.add(replace(row, **_fields_at_the_end(row, record)))
+
+
+def _keep_output(ledger: Ledger, row: JobRow, record: JobRecord) -> None:
+    keep_course(ledger, row.id, record.course)
+    if not record.log_size:
+        return
     log = log_file(ledger, row.id)
     have, tail = log.stat().st_size, record.log_tail.encode()
     if (missing := record.log_size - have) > len(tail):
@@ -78,24 +103,33 @@ def settle(ledger: Ledger, row: JobRow, record: JobRecord) -> JobRow:
         write_at(log, have, gap + record.log_tail)
     elif missing > 0:
         write_at(log, have, tail[-missing:].decode(errors="ignore"))
-    keep_course(ledger, row.id, record.course)
-    spell = ledger.get(Spell, row.id)
-    if spell and spell.ended_at is None and record.seconds is not None:
-        ledger.update(spell, ended_at=spell.began_at + record.seconds)
-    if record.status == "completed":
-        recipe_file(ledger, row.id).unlink(missing_ok=True)
-    return ledger.change(
-        row,
-        JobChange.END,
-        trials=record.trials or row.trials,
-        status=record.status,
-        exit_code=record.exit_code,
+
+
+def _fields_at_the_end(row: JobRow, record: JobRecord) -> dict[str, Any]:
+    has_new_files = bool(record.has_downloads and row.delivery and not row.files)
+    return {
+        "trials": record.trials or row.trials,
+        "status": record.status,
+        "exit_code": record.exit_code,
         **detailed(record.detail, *record.remedies),
-        seconds=row.seconds if record.seconds is None else record.seconds,
-        owes_files=row.owes_files or bool(record.has_downloads and row.delivery and not row.files),
-        troubles=record.troubles,
-        checkpoint=record.checkpoint,
-    )
+        "seconds": row.seconds if record.seconds is None else record.seconds,
+        "owes_files": row.owes_files or has_new_files,
+        "troubles": record.troubles,
+        "checkpoint": record.checkpoint,
+    }
+
+
+def _end_spell(ledger: Ledger, row: JobRow, record: JobRecord) -> None:
+    if (spell := ledger.get(Spell, row.id)) is None or (spell.ended_at and not spell.was_cut_off):
+        return
+    if "reclaimed" in record.troubles:
+        if record.checkpoint:
+            ledger.note_alive(spell.allocation, record.checkpoint.created_at)
+        lost = ledger.get(Allocation, spell.allocation)
+        ended_at = max(spell.began_at, lost.alive_at if lost else 0)
+        ledger.update(spell, ended_at=ended_at, was_cut_off=True)
+    elif record.seconds is not None:
+        ledger.update(spell, ended_at=spell.began_at + record.seconds, was_cut_off=False)
 
 
 def cleanup(ledger: Ledger, row: JobRow) -> Cleanup:
@@ -120,7 +154,9 @@ def describe(ledger: Ledger, row: JobRow) -> Job:
         label=first_line_of(row.label),
         status=row.status,
         exit_code=row.exit_code,
-        detail=Advice(row.detail, *row.remedies, why_still_up, *_sequel(ledger, row)),
+        detail=Advice(
+            row.detail, *row.remedies, why_still_up, _last_seen(ledger, row), *_sequel(ledger, row)
+        ),
         log_tail=page(log).text,
         log_path=str(log),
         checkpoint=row.checkpoint,
@@ -133,6 +169,16 @@ def describe(ledger: Ledger, row: JobRow) -> Job:
         is_cell=row.kind == "cell",
         created_at=row.created_at,
     )
+
+
+def _last_seen(ledger: Ledger, row: JobRow) -> str:
+    """Of a job whose end no checkpoint has told yet."""
+    lost = ledger.get(Allocation, row.allocation) if row.status == "unknown" else None
+    if not (lost and lost.alive_at > row.created_at):
+        return ""
+    saves = (each for each in lost.last_saves if each.project == row.project)
+    saved = "".join(f", and had last saved {format_age(each.created_at)}" for each in saves)
+    return f"It was last seen running {format_age(lost.alive_at)}{saved}."
 
 
 def _sequel(ledger: Ledger, row: JobRow) -> tuple[object, ...]:

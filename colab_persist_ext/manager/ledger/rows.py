@@ -40,6 +40,8 @@ class Allocation:
     budget_seconds: float | None = None  # How long it was last told that the budget lets it live.
     limited_at: float = 0  # When it last took new limits, and so was still alive.
     abilities: dict[str, bool] = field(default_factory=dict)  # What its proxy was found to carry.
+    alive_at: float = 0  # The last moment at which it is known to have been there.
+    last_saves: tuple[Checkpoint, ...] = ()  # Each project's newest, as it last reported them.
 
     @property
     def is_unclaimed(self) -> bool:
@@ -174,6 +176,7 @@ class Spell:
     began_at: float
     ended_at: float | None  # None for a job whose end nobody has learned.
     stops: bool = False  # Whether the runtime was to go when it ended.
+    was_cut_off: bool = False  # Whether the runtime went away under it, at about `ended_at`.
 
 
 @dataclass(frozen=True)

@@ -36,7 +36,8 @@ class Life:
         )
 
 
-def lives(ledger: Ledger, since: float) -> list[Life]:
+def lives(ledger: Ledger, since: float, at_most: bool = False) -> list[Life]:
+    """With `at_most`, work whose end nobody has learned lasted for as long as it could have."""
     rows = [row for row in ledger.select(Allocation) if row.endpoint]
     rates = {row.hardware: row.hourly_rate for row in reversed(rows) if row.hourly_rate}
     recent = [
@@ -47,7 +48,7 @@ def lives(ledger: Ledger, since: float) -> list[Life]:
     spells = defaultdict(list)
     for spell in ledger.select(Spell):
         spells[spell.allocation].append(spell)
-    return [_life(row, spells[row.id], rates.get(row.hardware)) for row in recent]
+    return [_life(row, spells[row.id], rates.get(row.hardware), at_most) for row in recent]
 
 
 def cost_of(ledger: Ledger, allocation: Allocation) -> str:
@@ -90,16 +91,22 @@ def tally(ledger: Ledger, since: float, bills: bool) -> tuple[SpendingRow, ...]:
     return tuple(rows[key] for key in sorted(rows))
 
 
-def _life(allocation: Allocation, spells: Sequence[Spell], usual_rate: float | None) -> Life:
+def _life(
+    allocation: Allocation, spells: Sequence[Spell], usual_rate: float | None, at_most: bool
+) -> Life:
     rate, born = allocation.hourly_rate or usual_rate, allocation.requested_at
     is_borrowed = rate != allocation.hourly_rate
     if allocation.state not in GONE:
         return Life(allocation, time.time(), rate, is_borrowed, spells)
     if allocation.state == State.RELEASED and allocation.seen_gone_at:
         return Life(allocation, allocation.seen_gone_at, rate, is_borrowed, spells)
+    signs = [born, allocation.alive_at, allocation.limited_at]
+    last_sign = max(signs + [spell.ended_at or spell.began_at for spell in spells])
+    last = max(spells, key=lambda spell: spell.ended_at or math.inf, default=None)
+    if any(spell.was_cut_off for spell in spells) or (last and not (last.ended_at or at_most)):
+        return Life(allocation, last_sign, rate, True, spells)
     # It left unwatched: after its last work and the idle time, and before it was missed.
     policy = allocation.policy or Policy()
-    last = max(spells, key=lambda spell: spell.ended_at or math.inf, default=None)
     rested = (last.ended_at or math.inf) if last else born
     limits = [
         policy.max_seconds,
@@ -111,7 +118,7 @@ def _life(allocation: Allocation, spells: Sequence[Spell], usual_rate: float | N
         born + min(filter(None, [*limits, _LONGEST_LIFE_SECONDS])),
         allocation.seen_gone_at or time.time(),
     )
-    return Life(allocation, max(ended_at, allocation.limited_at), rate, True, spells)
+    return Life(allocation, max(ended_at, last_sign), rate, True, spells)
 
 
 def _stretches(life: Life, since: float) -> Iterator[tuple[float, float, set[str]]]:

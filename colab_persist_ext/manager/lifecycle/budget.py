@@ -36,7 +36,7 @@ class Budget:
     def spent(self) -> float:
         """The units spent in this calendar month."""
         start = _month()[0]
-        return sum(life.units_since(start) for life in lives(self._ledger, start))
+        return sum(life.units_since(start) for life in lives(self._ledger, start, at_most=True))
 
     def warnings(self) -> list[str]:
         cap = self._settings.budget_units
@@ -69,7 +69,7 @@ class Budget:
                 self._has_warned = True
                 listener(Notice(text, warning=True))
         now, (start, end) = time.time(), _month()
-        month = lives(self._ledger, start)
+        month = lives(self._ledger, start, at_most=True)
         running = [life for life in month if life.allocation.state in LIVE]
         spent, pace = (
             sum(life.units_since(start) for life in month),

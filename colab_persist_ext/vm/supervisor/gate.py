@@ -7,6 +7,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import takewhile
 from pathlib import Path
 
 from colab_persist_ext.advice import Remedy, remedy
@@ -199,8 +200,8 @@ class Gate:
 
     def seconds_of_work_since(self, moment: float) -> float:
         with self._lock:
-            spans = (min(end, time.time()) - max(start, moment) for start, end in self._busy_spans)
-            return sum(span for span in spans if span > 0)
+            recent = takewhile(lambda span: span[1] > moment, reversed(self._busy_spans))
+            return sum(max(min(end, time.time()) - max(start, moment), 0) for start, end in recent)
 
     def idle_since(self) -> float | None:
         with self._lock:
