@@ -48,7 +48,7 @@ def test_a_detached_job_is_listed_shown_and_cancelled(command, shared_local):
     refused = command(shared_local, "stop")
     assert refused.code == 1
     assert f"colab-persist job {id} --cancel" in refused.err
-    assert re.search(rf"{id} +default +running .* job.py", command(shared_local, "status").out)
+    assert re.search(rf"{id} .* default +running .* job.py", command(shared_local, "status").out)
 
     assert command(shared_local, f"job {id} --cancel").code == 0
     assert f"Job {id} (job.py): cancelled" in command(shared_local, f"job {id}").out
