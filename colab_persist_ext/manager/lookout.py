@@ -20,6 +20,7 @@ from colab_persist_ext.manager.ledger.job_states import JobChange
 from colab_persist_ext.manager.ledger.rows import Allocation, JobRow, Watch
 from colab_persist_ext.manager.ledger.states import LEAVING, LIVE, State
 from colab_persist_ext.manager.lifecycle.machines import Machines
+from colab_persist_ext.manager.lifecycle.runtimes import Runtimes
 from colab_persist_ext.manager.overview import Overview
 from colab_persist_ext.manager.resuming import Resuming
 from colab_persist_ext.manager.transfers.work import Recipe
@@ -42,6 +43,7 @@ class Lookout:
 
     _ledger: Ledger
     _machines: Machines
+    _runtimes: Runtimes
     _jobs: JobFollower
     _endings: Endings
     _resuming: Resuming
@@ -142,5 +144,7 @@ class Lookout:
         """Only the report is read, which is no activity to Colab, so an idle runtime still goes."""
         if allocation.is_unclaimed and not self._unfinished(allocation.name):
             self._machines.release_unclaimed(listener)
-        elif self._overview.look_at(allocation, {}) is None:
+        elif (status := self._overview.look_at(allocation, {})) is None:
             listener(notice("seen_gone", f"Runtime {allocation.name!r} is gone."))
+        elif status.state == "running" and status.warnings:  # It may stay up for want of a mount.
+            self._runtimes.reach(allocation).watch(listener)

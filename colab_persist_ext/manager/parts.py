@@ -74,7 +74,9 @@ class Parts:
         )
         self.resuming = Resuming(settings, ledger, jobs, endings, starts, self.sweeps, self.cells)
         self.overview = Overview(settings, ledger, machines, runtimes, jobs)
-        self.lookout = Lookout(ledger, machines, jobs, endings, self.resuming, self.overview)
+        self.lookout = Lookout(
+            ledger, machines, runtimes, jobs, endings, self.resuming, self.overview
+        )
 
     def close(self) -> None:
         self.streams.close()

@@ -1,5 +1,6 @@
 """The watcher as a real process: how it starts, survives, keeps secrets and ends."""
 
+import json
 import signal
 import subprocess
 import sys
@@ -8,7 +9,9 @@ from pathlib import Path
 import psutil
 import pytest
 
+from colab_persist_ext.base.drafts import write_atomically
 from colab_persist_ext.manager.lifecycle.handover import Letter, start_watcher
+from tests.drive_standin.fixtures import drive_api  # noqa: F401
 from tests.promises.evidence import leaks
 from tests.support.waiting import until
 
@@ -148,6 +151,26 @@ def test_of_several_that_start_at_once_only_one_stays(night, cloud):
     for _ in range(3):
         start_watcher(cloud.home, Letter())
     until(lambda: watchers() == 1)
+    night.finish()
+
+
+@pytest.mark.slow
+def test_it_mounts_a_dropped_drive_again(night, cloud):
+    cloud.colab.faults.mount_drops = 1
+    night.detach(TOKEN=SECRET, COLAB_PERSIST_CHECKPOINT_SECONDS="0.3")
+    until(lambda: "Drive is back" in night.log)
+    night.finish()
+
+
+@pytest.mark.slow
+def test_it_renews_a_token_that_has_lapsed(night, cloud, drive_api):  # noqa: F811
+    drive_api.accepts_token = lambda token: True
+    store = {"STORE": "drive-api", "DRIVE_URL": drive_api.url, "QUOTA_PROJECT": "mine"}
+    night.detach(TOKEN=SECRET, **{f"COLAB_PERSIST_{key}": value for key, value in store.items()})
+    until(lambda: "was QUEUED and is RUNNING" in night.log)
+    file = cloud.content() / "colab-persist" / "drive-access.json"
+    write_atomically(file, json.dumps(json.loads(file.read_text()) | {"expires_at": 1}))
+    until(lambda: json.loads(file.read_text())["expires_at"] > 1)
     night.finish()
 
 
