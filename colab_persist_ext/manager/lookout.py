@@ -91,6 +91,8 @@ class Lookout:
         ]
 
     def _tend(self, row: JobRow, secrets: Mapping[str, str], listener: Listener) -> None:
+        if row.role == "watched" and row.was_queued and row.owner.is_alive():
+            return  # Its notebook takes the lock only when it comes to this cell.
         if row.role == "watched" and row.is_active:
             if row.owner.is_alive() and not (row.retries or row.resumes):
                 return  # Its notebook follows it. A plain cell takes no lock, to be quick.

@@ -3,6 +3,7 @@
 import json
 import re
 import threading
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -26,16 +27,40 @@ END_BY_HAND = "end it on Colab's site under Runtime > Manage sessions"
 
 
 @dataclass(frozen=True)
+class QueuedCell:
+    """A cell that waits in a notebook. `key` is the `Caller.request` that it will be run with.
+
+    It is stored for `resume`, so fields may only be added.
+    """
+
+    key: str
+    code: str
+    number: int | None = None
+    retries: int = 0
+    id: str = ""  # Given to it as it is handed to a runtime.
+    is_retry: bool = False  # Whether it has run before. `retries` is then what it has left.
+
+    @property
+    def goes_on(self) -> bool:
+        """Whether its user asked for it to go on after a reclaim."""
+        return self.retries > 0 or self.is_retry
+
+
+@dataclass(frozen=True)
 class Caller:
     """Where work was typed: a notebook, or else a folder. Downloads land in `folder`.
 
     `cell_number` is the notebook's count. `closing` is set when its kernel is told to shut down.
+    `request` names this run of the cell. `queued` lists the cells behind it that may run on the
+    runtime, with this one's project, source and secrets, whether or not the notebook is there.
     """
 
     folder: Path
     notebook: str | None = None
     cell_number: int | None = None
     closing: threading.Event | None = field(default=None, compare=False)
+    request: str = ""
+    queued: Callable[[], Iterable[QueuedCell]] | None = field(default=None, compare=False)
 
     @property
     def place(self) -> Path:

@@ -1,13 +1,15 @@
 """`resume`: runs work that was cut off again, as it was started, so that it goes on."""
 
+import itertools
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from colab_persist_ext.advice import remedy
-from colab_persist_ext.errors import InvalidRequestError
+from colab_persist_ext.errors import CellError, InvalidRequestError
 from colab_persist_ext.events import Listener, format_names, notice, warning
 from colab_persist_ext.manager.cells.run import Ask
 from colab_persist_ext.manager.cells.runner import CellRunner
@@ -17,12 +19,13 @@ from colab_persist_ext.manager.jobs.following import JobFollower
 from colab_persist_ext.manager.jobs.grid import Grid
 from colab_persist_ext.manager.jobs.starting import JobStarts, task_in
 from colab_persist_ext.manager.jobs.sweeps import Sweeps
-from colab_persist_ext.manager.ledger import tries
+from colab_persist_ext.manager.ledger import queues, tries
 from colab_persist_ext.manager.ledger.database import Ledger
 from colab_persist_ext.manager.ledger.rows import Allocation, JobRow
-from colab_persist_ext.manager.results import Caller, CellResult, Job, Sweep
+from colab_persist_ext.manager.results import Caller, CellResult, Job, QueuedCell, Sweep
 from colab_persist_ext.manager.settings import Settings
-from colab_persist_ext.manager.transfers.work import Recipe, Work, checksum_of
+from colab_persist_ext.manager.transfers.work import Recipe, Work, checksum_of, new_id
+from colab_persist_ext.protocol.records import label_of
 
 
 @dataclass
@@ -44,6 +47,7 @@ class Resuming:
         caller: Caller | None,
         listener: Listener,
     ) -> CellResult | Job | Sweep:
+        self._jobs.catch_up()
         row = self._jobs.peek(self._jobs.find(id)) if id else self._newest_cut_off()
         self._recipe_of(row)  # Before the lock, which a follower holds for as long as it runs.
         with self._endings.in_charge(row.chain or row.id):
@@ -53,19 +57,27 @@ class Resuming:
                 text = f"These inputs no longer exist here, so the saved ones are used: {names}."
                 listener(warning("inputs_absent", text))
             folder = Path(recipe.folder)
-            work = self._work_for(
-                row,
-                recipe,
-                inputs={name: namespace[name] for name in recipe.inputs if name in namespace},
-                caller=replace(caller or Caller(folder), folder=folder, notebook=recipe.notebook),
-                **({} if retries is None else {"retries": retries}),
-            )
+            caller = replace(caller or Caller(folder), folder=folder, notebook=recipe.notebook)
+            inputs = {name: namespace[name] for name in recipe.inputs if name in namespace}
+            options: dict[str, Any] = {} if retries is None else {"retries": retries}
             _warn_if_edited(recipe, listener)
             text = f"Resuming `{row.label}` in project {row.project!r}."
             listener(notice("resuming_work", text))
-            if not (recipe.order.script or recipe.order.is_detached):
-                return self._cells.run(recipe.order.code, work, namespace, ask, None, listener)
-            return self._run_as_job(work, True, listener)
+            work, behind = self._first_of_queue(
+                row, recipe, caller, listener, inputs=inputs, **options
+            )
+            if recipe.order.script or recipe.order.is_detached:
+                return self._run_as_job(work, True, listener)
+            result = self._cells.run(work.order.code, work, namespace, ask, None, listener)
+        if behind and not self._ledger.reread(row).was_run_again:  # It had completed after all.
+            return self._resume_next(row, retries, namespace, ask, caller, listener) or result
+        for number, cell in enumerate(behind, 1):
+            listener(notice("resuming_queue", f"Running `{label_of(cell.code)}`, queued next."))
+            own = replace(caller, request=cell.key, queued=partial(iter, behind[number:]))
+            work = self._work_for(row, recipe.for_queued(cell), False, caller=own, **options)
+            with self._endings.in_charge(work.chain):
+                result = self._cells.run(cell.code, work, namespace, ask, None, listener)
+        return result
 
     def retry(self, row: JobRow, secrets: Mapping[str, str], listener: Listener) -> None:
         """Start the next try of work whose caller has gone. A cell goes on as a job."""
@@ -74,10 +86,11 @@ class Resuming:
             raise InvalidRequestError(
                 f"It was sent {format_names(recipe.inputs)}, which only its notebook has."
             )
-        work = self._work_for(
+        work, _ = self._first_of_queue(
             row,
             recipe,
-            caller=Caller(Path(recipe.folder), recipe.notebook),
+            Caller(Path(recipe.folder), recipe.notebook),
+            listener,
             retries=row.retries - 1,
             outputs=(),
             is_retry=True,
@@ -85,6 +98,63 @@ class Resuming:
         )
         _warn_if_edited(recipe, listener)
         self._run_as_job(work, False, listener, row.request_id)
+
+    def _first_of_queue(
+        self, row: JobRow, recipe: Recipe, caller: Caller, listener: Listener, **options: Any
+    ) -> tuple[Work, list[QueuedCell]]:
+        """The work to go on with, and the cells that were queued behind it.
+
+        That is `row`, unless Drive lost the saves of the cells before it in its queue.
+        """
+        work = self._work_for(row, recipe, True, caller=caller, **options)
+        cells = queues.read(self._ledger, row.id)
+        if not cells or row.status not in ("interrupted", "unknown"):
+            return work, []
+        start = at = [cell.id for cell in cells].index(row.id)
+        lost = self._ledger.get(Allocation, row.allocation)
+        while lost and lost.storage.writes_back and start and cells[start].goes_on:
+            before = cells[start - 1]
+            if not (before.goes_on and before.code):
+                break
+            if self._endings.has_work_of(before.id, work, listener):
+                break
+            start -= 1
+        if start < at:
+            labels = format_names([f"`{label_of(cell.code)}`" for cell in cells[start:at]])
+            text = f"The reclaim took the work of earlier cells, so they run again first: {labels}."
+            listener(notice("replaying", text))
+            recipe = recipe.for_queued(cells[start])
+        for n, cell in enumerate(cells):  # Cells that run again share the retries that are left.
+            if work.is_retry and (n <= at or cell.is_retry):
+                cells[n] = replace(cell, retries=work.retries, is_retry=True)
+        behind = [replace(cell, key=new_id(), id="") for cell in cells[start + 1 :]]
+        if not all(cell.code for cell in behind):
+            behind = list(itertools.takewhile(lambda cell: cell.code, behind))
+            text = "A later cell held a secret, and is not on record. Run the notebook from there."
+            listener(warning("queue_cut_short", text))
+        if behind:
+            caller = replace(caller, queued=partial(iter, behind))
+        return self._work_for(row, recipe, True, caller=caller, **options), behind
+
+    def _resume_next(
+        self,
+        row: JobRow,
+        retries: int | None,
+        namespace: dict[str, Any],
+        ask: Ask | None,
+        caller: Caller,
+        listener: Listener,
+    ) -> CellResult | Job | Sweep | None:
+        """Go on with the first cell behind `row` that did not complete, if there is one."""
+        row = self._ledger.reread(row)
+        while row.status == "completed":
+            if (later := self._ledger.get(JobRow, row.next)) is None:
+                return None
+            row = self._jobs.peek(later)
+        if row.status not in ("interrupted", "unknown"):
+            text = f"The later cell `{row.label}` is {row.status}, so nothing was left to resume."
+            raise CellError(text, remedy("{} shows its output.", "job", id=row.id))
+        return self.resume(row.id, retries, namespace, ask, caller, listener)
 
     def _run_as_job(
         self, work: Work, follow: bool, listener: Listener, request_id: str | None = None
@@ -126,7 +196,7 @@ class Resuming:
             )
         return recipe
 
-    def _work_for(self, row: JobRow, recipe: Recipe, **options: Any) -> Work:
+    def _work_for(self, row: JobRow, recipe: Recipe, resumes: bool, **options: Any) -> Work:
         """The work as it was asked for, on the hardware and the store that it had."""
         target = replace(recipe.target, start=True)
         if had := self._ledger.get(Allocation, row.allocation):
@@ -136,7 +206,7 @@ class Resuming:
             self._ledger,
             target,
             recipe.order,
-            resumes=row,
+            resumes=row if resumes else None,
             **(recipe.options | options),
         )
 

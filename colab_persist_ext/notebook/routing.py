@@ -6,7 +6,9 @@ import traceback
 from collections.abc import Iterator
 from typing import Any
 
+from colab_persist_ext.manager.results import QueuedCell
 from colab_persist_ext.notebook.context import NotebookContext
+from colab_persist_ext.notebook.queued import key_of, requests_behind
 
 _HEADED = re.compile(
     r"(?P<comments>(?:[ \t]*(?:#.*)?\r?\n)*)[ \t]*%%(?P<magic>colab_\w+|local)\b(?P<rest>.*)\n?"
@@ -60,48 +62,65 @@ class CellRouter:
         if headed := _HEADED.match(raw):
             body, first_line = raw[headed.end() :], headed[0].count("\n") + 1
             if headed["magic"] == "colab_run":
-                return f"%%colab_run --first-line={first_line}{headed['rest']}\n{body}"
+                return f"%%colab_run --first-line={first_line} --is-last{headed['rest']}\n{body}"
             if headed["magic"] != "local" or "local" in self._shell.magics_manager.magics["cell"]:
                 return raw[headed.end("comments") :]
             return body if body.lstrip().startswith("%%") else "#\n" * (first_line - 1) + body
-        request = self._request()
-        is_an_editors = request.get("silent") or request.get("store_history") is False
-        if is_an_editors or not self._context.is_automatic:
+        if _is_an_editors(self._request()) or not self._context.is_automatic:
             return raw
         self._split_cell = raw
         return self._split(raw)
 
     def _split(self, raw: str) -> str:
         """Rewrite a cell so that our magics run here, and the lines between them remotely."""
-        program, is_remote = [], True
-        for number, text, is_ours in self._runs(raw):
+        program, is_remote, runs = [], True, list(_runs(raw))
+        for number, text, is_ours in runs:
             if is_remote and not is_ours and _has_code(text):
                 flags = f"--first-line={number} --automatic"
+                flags += " --is-last" * (number == runs[-1][0])
                 text = f"get_ipython().run_cell_magic('colab_run', {flags!r}, {text!r})\n"
             elif is_ours and (auto := _AUTO.match(text)):
                 is_remote = not auto["off"]
             program.append(text)
         return "".join(program)
 
-    def _runs(self, raw: str) -> Iterator[tuple[int, str, bool]]:
-        """A cell's parts, each as its first line's number, its text, and whether it is ours."""
-        lines, start = raw.splitlines(keepends=True), 0
-        for n, line in enumerate(lines):
-            if _OUR_LINE.match(line) and not _is_inside_text(before := "".join(lines[start:n])):
-                yield start + 1, before, False
-                yield n + 1, line, True
-                start = n + 1
-        yield start + 1, "".join(lines[start:]), False
-
     def _request(self) -> dict[str, Any]:
         kernel = getattr(self._shell, "kernel", None)
         return dict(kernel.get_parent("shell").get("content", {})) if kernel else {}
+
+
+def queued_cells(context: NotebookContext, kernel: Any) -> Iterator[QueuedCell]:
+    """The cells that wait behind the running one, up to the first that needs this computer."""
+    number, retries = context.caller.cell_number or 0, context.defaults["retries"]
+    for ahead, request in enumerate(requests_behind(kernel), 1):
+        content = request["content"]
+        code = content.get("code", "")
+        is_ours = _HEADED.match(code) or any(is_ours for *_, is_ours in _runs(code))
+        if is_ours or help_wanted(code) or _is_an_editors(content):
+            return
+        if _has_code(code):
+            yield QueuedCell(key_of(request), code, number + ahead, retries)
 
 
 def help_wanted(cell: str) -> tuple[str, int] | None:
     """The name and the level of detail, if the cell is only `name?`."""
     found = _HELP.fullmatch(cell)
     return (found[2] or found[3], len(found["a"] or found["b"]) - 1) if found else None
+
+
+def _runs(raw: str) -> Iterator[tuple[int, str, bool]]:
+    """A cell's parts, each as its first line's number, its text, and whether it is ours."""
+    lines, start = raw.splitlines(keepends=True), 0
+    for n, line in enumerate(lines):
+        if _OUR_LINE.match(line) and not _is_inside_text(before := "".join(lines[start:n])):
+            yield start + 1, before, False
+            yield n + 1, line, True
+            start = n + 1
+    yield start + 1, "".join(lines[start:]), False
+
+
+def _is_an_editors(request: dict[str, Any]) -> bool:
+    return bool(request.get("silent")) or request.get("store_history") is False
 
 
 def _has_code(text: str) -> bool:

@@ -6,6 +6,7 @@ import re
 import sys
 from argparse import SUPPRESS, Namespace
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -20,7 +21,8 @@ from colab_persist_ext.notebook.base import ManagerMagics, magic
 from colab_persist_ext.notebook.context import NotebookContext
 from colab_persist_ext.notebook.outputs import framed
 from colab_persist_ext.notebook.project_magics import show_sweep
-from colab_persist_ext.notebook.routing import help_wanted
+from colab_persist_ext.notebook.queued import key_of
+from colab_persist_ext.notebook.routing import help_wanted, queued_cells
 from colab_persist_ext.notebook.view import CellView
 from colab_persist_ext.notebook.widget_relay import WidgetRelay
 from colab_persist_ext.presentation import flags, style
@@ -43,8 +45,9 @@ _RUN = (
     name_list("-o", dest="outputs", help="variables to fetch, or a notebook's executed copy"),
     switch("--stop", "save and release afterwards, also after a failure"),
     Flag("script", nargs="?", metavar="SCRIPT", help="with %%colab_run; its arguments follow --"),
-    Flag("--first-line", type=int, default=2, help=SUPPRESS),  # `CellRouter` adds these two.
+    Flag("--first-line", type=int, default=2, help=SUPPRESS),  # `CellRouter` adds these three.
     switch("--automatic", SUPPRESS),
+    switch("--is-last", SUPPRESS),  # Nothing of its cell is left to run here afterwards.
 )
 
 
@@ -55,6 +58,7 @@ class RunMagics(ManagerMagics):
         self._debug_here = shell.find_line_magic("debug")
         self._failed: Namespace | None = None  # The options of the last cell that raised.
         self._relays: dict[tuple[str, str], WidgetRelay] = {}
+        shell.events.register("post_run_cell", self._drop_queue_after_failure)
 
     @magic(_RUN, has_cell=True, takes_arguments=True)
     def colab_run(self, options: Namespace, view: CellView, cell: str | None = None) -> None:
@@ -227,6 +231,13 @@ class RunMagics(ManagerMagics):
         project = options.project or self.manager.project
         self.context.is_in_cell = True
         view.frame = partial(framed, self.manager, options.runtime)
+        if self._may_lead_queue(options):
+            kernel = self.shell.kernel
+            common["caller"] = replace(
+                common["caller"],
+                request=key_of(kernel.get_parent("shell")),
+                queued=partial(queued_cells, self.context, kernel),
+            )
         try:
             result = self.manager.run_cell(
                 code,
@@ -245,6 +256,19 @@ class RunMagics(ManagerMagics):
         self.shell.user_ns.update(result.variables)
         if result.stop:
             result.stop.check_release()
+
+    def _may_lead_queue(self, options: Namespace) -> bool:
+        """Whether the next cells can follow this one on its runtime with no step here between."""
+        is_where_they_go = (
+            options.in_content and options.runtime == self.context.defaults["runtime"]
+        )
+        ends_there = options.is_last and not (options.stop or options.outputs)
+        return is_where_they_go and ends_there and hasattr(self.shell, "kernel")
+
+    def _drop_queue_after_failure(self, result: Any) -> None:
+        """Jupyter drops its queue then, also for an interrupt that our own code never saw."""
+        if not (result and result.success):
+            self.manager.drop_queued_cells()
 
     def _run_script(self, options: Namespace, view: CellView, common: dict[str, Any]) -> None:
         if options.script is None:

@@ -18,7 +18,10 @@ PAIRS = {name: OTHER_NAMES.get(name, name) for name in MAGICS}
 PAIRS = {magic: command for magic, command in PAIRS.items() if command in cli.COMMANDS}
 # What only the magic takes, and what only the command takes. Each of these is meant.
 DIFFERENCES = {
-    "run": ("-i -o --stop --first-line --automatic", "-o/--output --keep --checkpoint-seconds"),
+    "run": (
+        "-i -o --stop --first-line --automatic --is-last",
+        "-o/--output --keep --checkpoint-seconds",
+    ),
     "sweep": ("-o", ""),
     "use": ("--source", ""),
     "start": ("-p/--project", ""),

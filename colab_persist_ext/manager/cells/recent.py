@@ -95,6 +95,8 @@ class WatchedCell:
         self._ledger.note_alive(self.row.allocation, time.time())
         if self._is_kept or self._work.goes_on:
             self.become_job()
+            if self._ledger.reread(self.row).status == "queued":  # Its row is from its queue.
+                self._ledger.change(self.row, JobChange.SEE_RUNNING)
         if course and self._ledger.get(JobRow, self.row.id):
             job_logs.keep_course(self._ledger, self.row.id, course)
 
@@ -124,11 +126,12 @@ class WatchedCell:
         if outcome and outcome.traceback:
             self._texts.append(as_text("error", {"traceback": outcome.traceback}))
         log = "".join(self._texts).encode(errors="replace")
+        watched_for = time.time() - self.row.created_at
         record = replace(
             record,
             log_size=len(log),
             log_tail=log.decode(),
-            seconds=record.seconds if self._is_end_unseen else time.time() - self.row.created_at,
+            seconds=record.seconds or (None if self._is_end_unseen else watched_for),
             has_downloads=False,  # They are fetched at once.
         )
         with self._ledger.transaction():
@@ -160,4 +163,5 @@ def announce_left_cells(
                 remedy("or end it with {}.", "cancel", id=row.id),
             ]
         text = f"The cell `{row.label}` went on as job {row.id} when its kernel here ended."
-        listener(notice("cell_left", text, f"It is {row.status}.", *steps))
+        queue = row.next and remedy("{} also lists the cells that were queued behind it.", "jobs")
+        listener(notice("cell_left", text, f"It is {row.status}.", *steps, queue))

@@ -4,7 +4,7 @@ import queue
 import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from enum import IntEnum, auto
 
 from colab_persist_ext.advice import remedy
@@ -61,8 +61,9 @@ class CellRun:
         listener: WatchedCell,
         ask: Ask | None,
         closing: threading.Event | None,
+        while_running: Callable[[], None],
     ) -> None:
-        self._closing = closing
+        self._closing, self._while_running = closing, while_running
         self._wait = Wait()
         self._runtime = runtime
         self._request = request
@@ -84,10 +85,20 @@ class CellRun:
         self._channel.keep_ready()
         self.seen_at = time.time()
         self._due_at = time.monotonic() + _ARRIVAL_SECONDS
+        message = self._runtime.control.release.cell_message(self._request, bool(self._ask))
+        return self._see_through(self._channel.request(message))
+
+    def rejoin(self) -> CellOutcome:
+        """Follow a cell that the runtime has begun by itself. Its output comes from its journal."""
+        self._phase, self._reply, self.seen_at = _Phase.RUNNING, _Reply.LOST, 0
+        inbox = Inbox()
+        inbox.put(Break.DROPPED)
+        return self._see_through(nullcontext(inbox))
+
+    def _see_through(self, request: AbstractContextManager[Inbox]) -> CellOutcome:
         self._runtime.watchers[self._channel] = self._listener
         try:
-            message = self._runtime.control.release.cell_message(self._request, bool(self._ask))
-            with self._channel.request(message) as inbox:
+            with request as inbox:
                 try:
                     return self._follow(inbox)
                 except KeyboardInterrupt as interrupt:
@@ -220,6 +231,7 @@ class CellRun:
                 self._channel.connect(is_busy=True)
             self.seen_at = asked_at
             self._listener.note_running(report.courses.get(self._request.id))
+            self._while_running()
         elif self._phase >= _Phase.RUNNING or is_outdated:  # A restart may have swallowed it.
             self._reply = max(self._reply, _Reply.DOUBTFUL)
         elif is_astray and not here:  # Its socket has died, or the kernel that it went to.

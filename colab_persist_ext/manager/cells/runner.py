@@ -2,7 +2,7 @@
 
 import queue
 import time
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -17,11 +17,15 @@ from colab_persist_ext.errors import (
     KernelCrashedError,
     RemoteError,
     RuntimeLostError,
+    RuntimeUnreachableError,
+    SignInError,
     TransferError,
 )
 from colab_persist_ext.events import Listener, Output, notice, warning
 from colab_persist_ext.jupyter.channel import Break
 from colab_persist_ext.jupyter.messages import Message
+from colab_persist_ext.manager.cells.output import CellOutput
+from colab_persist_ext.manager.cells.queueing import Queueing
 from colab_persist_ext.manager.cells.recent import CellLeft, WatchedCell, announce_left_cells
 from colab_persist_ext.manager.cells.replay import Ended, Replay
 from colab_persist_ext.manager.cells.run import Ask, CellRun
@@ -48,6 +52,7 @@ from colab_persist_ext.protocol.records import (
     UPLOAD_PROMPT,
     CellMark,
     CellOutcome,
+    CellRequest,
     JobRecord,
     label_of,
 )
@@ -66,6 +71,7 @@ class CellRunner:
     _endings: Endings
     _replay: Replay
     _handover: Handover
+    _queueing: Queueing
     _greeted: set[str] = field(default_factory=set)  # The projects that it has run a cell in.
 
     def run(
@@ -83,39 +89,71 @@ class CellRunner:
             self._greeted.add(work.project)
             announce_left_cells(self._ledger, self._jobs, work.project, listener)
 
-        def send(runtime: Runtime, code: str, work: Work, listener: Listener) -> Ended:
-            work.lend_secrets(runtime)
-            work.send_source(runtime, listener)
-            ready = self._workspaces.prepare(runtime, work.project, listener, True, work.in_content)
-            request = work.cell(runtime, new_id(), code, ready.generation, listener)
-            if comms:
-                runtime.comms[runtime.kernel(work.project)] = comms
-            mark = CellMark(request.id, logs.hidden.mask(label_of(code)), time.time())
+        turn, queueing = self._queueing.turn_of(work), self._queueing
+        has_queue = bool(work.caller and work.caller.queued)
+        outputs: dict[str, CellOutput] = {}  # Of each try, by its id.
+
+        def follow(
+            runtime: Runtime, request: CellRequest, own: Work, listener: Listener, has_begun: bool
+        ) -> Ended:
+            """`own` is another's than `work` for an earlier cell that is being run again."""
+            mark = CellMark(request.id, logs.hidden.mask(label_of(request.code)), time.time())
             cell = WatchedCell(
                 self._ledger,
                 runtime.allocation,
                 request.id,
                 mark.label,
-                work,
+                own,
                 self._handover,
                 listener,
             )
             cells.append(cell)
-            answer = ask and partial(self._answer, ask, runtime, work, listener)
-            run = CellRun(
-                runtime, request, cell, answer, work.caller.closing if work.caller else None
-            )
+            answer = ask and partial(self._answer, ask, runtime, own, listener)
+            closing = own.caller.closing if own.caller else None
+            leads = has_queue and own is work
+            offer = partial(queueing.offer, runtime, request, own, cell)
+            run = CellRun(runtime, request, cell, answer, closing, offer if leads else lambda: None)
+            outputs[request.id] = run.output
             try:
-                with cell.counting_time():
-                    outcome = run.run()
+                with nullcontext() if has_begun else cell.counting_time():
+                    outcome = run.rejoin() if has_begun else run.run()
             except CutOffError as error:
-                self._workspaces.note_cell(runtime, work.project, mark)
+                if leads and not has_begun:
+                    queueing.record(runtime, request, own, cell)
+                self._workspaces.note_cell(runtime, own.project, mark)
                 outcome = self._look_up(runtime, cell, run, error, listener)
             cell.note_end(outcome)
-            self._workspaces.note_cell(runtime, work.project, replace(mark, ended_at=time.time()))
+            self._workspaces.note_cell(runtime, own.project, replace(mark, ended_at=time.time()))
             return cell.row, outcome
 
+        def send(runtime: Runtime, code: str, own: Work, listener: Listener) -> Ended:
+            own.lend_secrets(runtime)
+            own.send_source(runtime, listener)
+            ready = self._workspaces.prepare(runtime, own.project, listener, True, own.in_content)
+            if has_queue and turn is None:
+                queueing.forget()
+            id = turn.id if turn and own is work else new_id()
+            request = own.cell(runtime, id, code, ready.generation, listener)
+            if comms:
+                runtime.comms[runtime.kernel(own.project)] = comms
+            return follow(runtime, request, own, listener, False)
+
+        def rejoin() -> Ended | None:
+            """`None` if this cell has not begun, and is ours to send."""
+            nonlocal turn
+            state = turn and queueing.claim(turn, work.project)
+            if state == "withdrawn":
+                turn = None
+            if turn is None or state == "queued":
+                return None
+            used.append(turn.runtime)
+            request = work.cell(turn.runtime, turn.id, code, turn.generation, listener)
+            return follow(turn.runtime, request, work, listener, True)
+
         def run_on(runtime: Runtime) -> Ended:
+            is_claim_stale = turn and (used or runtime is not turn.runtime)
+            if is_claim_stale and (ended := rejoin()):
+                return ended
             used.append(runtime)
             work.lend_secrets(runtime)
             runtime.drive.reopen_after_flush(listener)
@@ -125,12 +163,20 @@ class CellRunner:
             return send(runtime, code, work, listener)
 
         def attempt(lost: str, is_last: bool) -> Ended:
-            return self._runtimes.with_runtime(work.target, run_on, listener)
+            nonlocal turn
+            turn = None if lost else turn
+            return rejoin() or self._runtimes.with_runtime(work.target, run_on, listener)
 
         def already_ended(record: JobRecord, runtime: Runtime) -> Ended:
-            assert record.outcome is not None
             used.append(runtime)
-            listener(Output("stream", {"name": "stdout", "text": record.log_tail}))
+            if record.outcome is None:  # The watcher ran it as a job, whose log is all there is.
+                listener(Output("stream", {"name": "stdout", "text": record.log_tail}))
+                if record.status != "completed":
+                    raise CellError(record.detail)
+                return self._jobs.find(record.id), CellOutcome("ok")
+            output = outputs.get(record.id) or CellOutput(runtime.control, record.id, listener)
+            output.read_from(record)
+            output.finish(record.outcome)
             return self._jobs.find(record.id), record.outcome
 
         try:
@@ -141,11 +187,15 @@ class CellRunner:
             _raise_failure(outcome, work, listener)
             values = _fetch_outputs(used[-1], row, outcome, namespace) if outcome.outputs else {}
         except CellLeft:
+            queueing.leave()
             cells[-1].become_job(JobChange.LEAVE, owes_files=bool(work.delivery.patterns))
             if work.stop:
                 self._stopping.leave(work.target.runtime)
             raise
         except BaseException as error:
+            if has_queue:
+                goes_on = isinstance(error, RuntimeUnreachableError | SignInError | CutOffError)
+                (queueing.leave if goes_on else queueing.drop)()
             if isinstance(error, KeyboardInterrupt):
                 self._replay.forget(work.project)
             if work.stop and used and not isinstance(error, CutOffError):
@@ -220,12 +270,9 @@ class CellRunner:
         if record and record.outcome:
             run.output.read_from(record)
             run.output.finish(record.outcome)
-            listener(
-                notice(
-                    "saved_and_gone",
-                    f"Runtime {allocation.name!r} has since saved this cell's work and gone.",
-                )
-            )
+            if run.seen_at:  # Else it is a queued cell, and the one before it has said so.
+                text = f"Runtime {allocation.name!r} has since saved this cell's work and gone."
+                listener(notice("saved_and_gone", text))
             return record.outcome
         if record:
             self._ledger.update(allocation, fate="went away during a cell")

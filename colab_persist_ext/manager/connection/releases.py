@@ -44,7 +44,7 @@ class Release:
     version = calls.VERSION
     inline_bytes: float = blobs.INLINE_BYTES  # An input up to this size travels with its cell.
     blob_part_bytes: float = BATCH_BYTES  # A larger blob can be read in parts of this size.
-    has_binary_uploads = True
+    has_binary_uploads = takes_queues = True
     lacks_library_support = False  # Whether it cannot load what `vm.libraries` has pickled.
     announces_places = False  # Whether a cell's first message shows that metadata gets through.
 
@@ -98,6 +98,7 @@ class SecondRelease(Release):
 
     version = 2
     lacks_library_support = announces_places = True
+    takes_queues = False
     _KEY = "colab_persist"  # Our part of a message's metadata, and of a cell's reply.
 
     def call(self, request: Request[R], send: Send) -> R:

@@ -83,6 +83,11 @@ class WorkCalls(Wiring):
         with parts.endings.in_charge(work.chain) if retries else nullcontext():
             return parts.cells.run(code, work, scope, ask, comms, listener)
 
+    def drop_queued_cells(self) -> None:
+        """Take back the cells that a runtime was handed from a `Caller`'s `queued`, if any."""
+        if parts := self._current:
+            parts.queueing.drop()
+
     def setup(
         self,
         code: str,
@@ -377,6 +382,7 @@ class WorkCalls(Wiring):
     def jobs(self, *, cells: bool = False, listener: Listener = ignore) -> tuple[Job, ...]:
         """Active and recent jobs, newest first. `cells` adds those that had a `caller`."""
         parts = self._for_rescue(listener)
+        parts.jobs.catch_up()
         return tuple(
             job_logs.describe(parts.ledger, parts.jobs.peek(r))
             for r in parts.jobs.recent(cells=cells)
@@ -388,6 +394,7 @@ class WorkCalls(Wiring):
         It follows on through retries, and then returns the last try.
         """
         parts = self._for_rescue(listener)
+        parts.jobs.catch_up()
         look = parts.jobs.follow_all_tries if follow else parts.jobs.refresh
         row = look(parts.jobs.find(id), listener)
         job = stories.describe(parts.ledger, row, parts.jobs.peek)

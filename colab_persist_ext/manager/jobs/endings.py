@@ -116,7 +116,7 @@ class Endings:
             if (lost := work.resumes) != asked_for:
                 listener(notice("retrying", _RETRYING))
             if lost and already_ended:
-                record, runtime = self._read_on_new_runtime(work, lost != asked_for, listener)
+                record, runtime = self._read_on_new_runtime(work, lost, lost != asked_for, listener)
                 if record and _is_final(record, was_asked_for=lost == asked_for):
                     listener(notice("already_ended", "The work had ended, so it is not run again."))
                     return already_ended(record, runtime)
@@ -135,6 +135,11 @@ class Endings:
                 if not work.retries_left or (row and tries.was_stopped(self._ledger, row)):
                     raise
                 work.resumes, work.retries_left = error.work or lost, work.retries_left - 1
+
+    def has_work_of(self, id: str, work: Work, listener: Listener) -> bool:
+        """Whether the checkpoint that `work` is to go on from holds all of an earlier cell."""
+        record, _ = self._read_on_new_runtime(work, id, work.is_retry, listener)
+        return record is not None and record.status == "completed"
 
     def may_be_reclaimed(self, row: JobRow) -> bool:
         return row.may_be_reclaimed and not tries.was_stopped(self._ledger, row)
@@ -158,9 +163,9 @@ class Endings:
             recipe_file(self._ledger, id).unlink(missing_ok=True)
 
     def _read_on_new_runtime(
-        self, work: Work, is_retry: bool, listener: Listener
+        self, work: Work, id: str, is_retry: bool, listener: Listener
     ) -> tuple[JobRecord | None, Runtime]:
-        id, used = work.resumes, list[Runtime]()
+        used: list[Runtime] = []
         # A retry also runs again the earlier cells that the checkpoint lacks. A resume does not.
         folded = (*_ABOUT_THE_WORK, "cells_unsaved") if is_retry else _ABOUT_THE_WORK
 
@@ -170,8 +175,8 @@ class Endings:
             self._workspaces.prepare(
                 runtime, work.project, briefly, work.target.kernel, work.in_content
             )
-            if is_retry and (row := self._ledger.get(JobRow, id)) and not row.retries:
-                raise InvalidRequestError(f"Job {id} was cancelled, so it does not go on.")
+            if is_retry and (row := self._ledger.get(JobRow, work.resumes)) and not row.retries:
+                raise InvalidRequestError(f"Job {row.id} was cancelled, so it does not go on.")
             return runtime.control.call(calls.StoredJob(work.project, id)), runtime
 
         try:

@@ -67,6 +67,15 @@ class JobFollower:
         rows = [row for row in self._ledger.select(JobRow) if cells or row.role != "watched"]
         return [row for age, row in enumerate(rows) if age < most or row.is_active]
 
+    def catch_up(self, rows: list[JobRow] | None = None) -> None:
+        """Follow each queue to the cell whose turn it is: the later ones have no row until then."""
+        if rows is None:
+            unsettled = self._ledger.select(JobRow, status=(*ACTIVE, "unknown"))
+            rows = [row for row in unsettled if row.next]
+        while rows:
+            successors = (self._ledger.get(JobRow, self.peek(row).next) for row in rows)
+            rows = [row for row in successors if row]
+
     def peek(self, row: JobRow) -> JobRow:
         """Like `refresh`, but what cannot be learned now stays as it was last known."""
         with logged(ColabPersistError):

@@ -23,6 +23,7 @@ from colab_persist_ext.manager.connection.runtime import Runtime
 from colab_persist_ext.manager.jobs.endings import Endings
 from colab_persist_ext.manager.jobs.following import JobFollower
 from colab_persist_ext.manager.jobs.notebook_file import NotebookJob
+from colab_persist_ext.manager.ledger import queues
 from colab_persist_ext.manager.ledger.database import Ledger
 from colab_persist_ext.manager.ledger.job_logs import settle
 from colab_persist_ext.manager.ledger.job_states import JobChange
@@ -231,6 +232,10 @@ class JobStarts:
             cell = work.cell(runtime, row.id, code, ready.generation, listener)
             request = replace(request, cell=replace(cell, timeout=None), notebook=plan)
             codes = list(plan.codes) if plan else [code]
+            if work.caller and work.caller.queued:
+                behind = [replace(queued, id=new_id()) for queued in work.caller.queued()]
+                queues.write(self._ledger, row, [work.leading_queue(row.id), *behind])
+                request = replace(request, queue=queues.requests_for(behind, cell))
         else:
             request = replace(
                 request,

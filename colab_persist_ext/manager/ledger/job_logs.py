@@ -10,7 +10,7 @@ from colab_persist_ext.advice import Advice, remedy
 from colab_persist_ext.base.drafts import write_atomically
 from colab_persist_ext.base.logs import logged
 from colab_persist_ext.events import format_age
-from colab_persist_ext.manager.ledger import tries
+from colab_persist_ext.manager.ledger import queues, tries
 from colab_persist_ext.manager.ledger.database import Ledger
 from colab_persist_ext.manager.ledger.job_states import JobChange
 from colab_persist_ext.manager.ledger.rows import Allocation, JobRow, Spell, detailed
@@ -81,9 +81,13 @@ def settle(ledger: Ledger, row: JobRow, record: JobRecord) -> JobRow:
     """Record a job's end, from the runtime or from the checkpoint that it left."""
     _keep_output(ledger, row, record)
     _end_spell(ledger, row, record)
-    if record.status == "completed":
-        recipe_file(ledger, row.id).unlink(missing_ok=True)
-    return ledger.change(row, JobChange.END, **_fields_at_the_end(row, record))
+    with ledger.transaction():
+        row = ledger.change(row, JobChange.END, **_fields_at_the_end(row, record))
+        if row.status == "completed":
+            if row.next:
+                queues.advance(ledger, row)
+            recipe_file(ledger, row.id).unlink(missing_ok=True)
+    return row
 
 
 def add_ended(ledger: Ledger, row: JobRow, record: JobRecord) -> None:

@@ -47,7 +47,7 @@ class JobChange(Enum):
     CLOSE_FILES = _OVER, {"owes_files": False}
     CLOSE_RUNTIME = _OVER, {"stop_after": False}
     # A foreground cell is a job too, once nobody watches it.
-    LEAVE = (JobState.RUNNING,), {"role": "left"}
+    LEAVE = (JobState.QUEUED, JobState.RUNNING), {"role": "left"}
     ADOPT = tuple(JobState), {"role": "job"}
 
     def __init__(self, allowed_in: tuple[JobState, ...], fields: dict[str, Any]) -> None:

@@ -106,6 +106,8 @@ class JobRow:
     delivery: Delivery | None = None
     owes_files: bool = False
     was_run_again: bool = False  # By a retry or a resume, which then has a row of its own.
+    next: str = ""  # The id of the cell that is queued behind it. `queues.py` has the rest.
+    was_queued: bool = False  # Whether it was handed to its runtime behind another cell.
     resumes: str = ""  # The id of the try before, if this is a retry or a resume.
     chain: str = ""  # The same for all tries of one piece of work.
     retries: int = 0  # How many more tries may follow this one.

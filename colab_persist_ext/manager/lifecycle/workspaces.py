@@ -195,7 +195,8 @@ class Workspaces:
         gone = tuple(
             row.id for row in ledger.allocations(GONE, store=runtime.allocation.store or "")
         )
-        for row in ledger.select(JobRow, project=restored.project):
+        rows = ledger.select(JobRow, project=restored.project)
+        for row in rows:
             if row.state == JobState.ENDED or row.allocation not in gone or row.is_on_its_way:
                 continue
             with logged(ColabPersistError):
@@ -206,6 +207,8 @@ class Workspaces:
                 if "not_saved" in row.troubles and "reclaimed" in record.troubles:
                     continue  # We saw its end, which the checkpoint lacks.
                 ended = settle(ledger, row, replace(record, checkpoint=restored))
+                if (queued := ledger.get(JobRow, ended.next)) and queued not in rows:
+                    rows.append(queued)  # Its row was made just now.
                 if row.kind == "cell" and row.state != JobState.UNCONFIRMED:
                     text = f"Cell {row.id}, whose end was unknown, is {ended.status}."
                     step = stored and remedy("{} shows its output.", "job", id=row.id)

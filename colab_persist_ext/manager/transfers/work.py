@@ -19,11 +19,11 @@ from colab_persist_ext.errors import InvalidRequestError
 from colab_persist_ext.events import Listener
 from colab_persist_ext.manager.arguments import check_positive, workspace_path
 from colab_persist_ext.manager.connection.runtime import Runtime
-from colab_persist_ext.manager.ledger import job_logs
+from colab_persist_ext.manager.ledger import job_logs, queues
 from colab_persist_ext.manager.ledger.database import Ledger
 from colab_persist_ext.manager.ledger.rows import Delivery, JobRow
 from colab_persist_ext.manager.lifecycle.runtimes import Target
-from colab_persist_ext.manager.results import Caller
+from colab_persist_ext.manager.results import Caller, QueuedCell
 from colab_persist_ext.manager.settings import Settings
 from colab_persist_ext.manager.transfers import variables
 from colab_persist_ext.manager.transfers.private_files import PrivateFiles
@@ -81,7 +81,16 @@ class Recipe:
     @staticmethod
     def read(ledger: Ledger, id: str) -> "Recipe | None":
         file = job_logs.recipe_file(ledger, id)
-        return wire.decode(Recipe, json.loads(file.read_bytes())) if file.exists() else None
+        if not file.exists():
+            return None
+        recipe = wire.decode(Recipe, json.loads(file.read_bytes()))
+        own = [cell for cell in queues.read(ledger, id)[1:] if cell.id == id]
+        return recipe.for_queued(own[0]) if own else recipe
+
+    def for_queued(self, cell: QueuedCell) -> "Recipe":
+        """A queued cell shares only its place, source and secrets with the cell that it follows."""
+        own = {"retries": cell.retries, "timeout": None, "fetch": ()}
+        return replace(self, order=Order(cell.code), options=self.options | own, inputs=())
 
 
 class Work:
@@ -119,7 +128,9 @@ class Work:
             raise InvalidRequestError(remedy("{} must be 0 or more.", retries=None))
         self.target, self.project, self.timeout, self.stop = target, target.project, timeout, stop
         self.order, self.grace, self.retries, self.is_retry = order, grace, retries, is_retry
-        self.chain = (resumes.chain or resumes.id) if resumes else new_id()
+        self.chain = (
+            (resumes.chain or resumes.id) if resumes else (caller and caller.request) or new_id()
+        )
         # These two move on with each try.
         self.resumes, self.retries_left = resumes.id if resumes else "", retries
         self.goes_on = bool(retries or resumes)  # Whether training continues from its last save.
@@ -161,6 +172,12 @@ class Work:
     def place_in_chain(self) -> dict[str, Any]:
         """The fields of a `JobRow` that say which try it is."""
         return {"chain": self.chain, "resumes": self.resumes, "retries": self.retries_left}
+
+    def leading_queue(self, id: str) -> QueuedCell:
+        """This cell as the first of a queue. A retry may go back to it, unless it had inputs."""
+        number = self.caller.cell_number if self.caller else None
+        cell = QueuedCell(self.chain, self.order.code, number, id=id)
+        return cell if self._inputs else replace(cell, retries=self.retries, is_retry=self.is_retry)
 
     def lend_secrets(self, runtime: Runtime) -> None:
         """Call before the project is prepared: its setup cells and downloads may need them."""
