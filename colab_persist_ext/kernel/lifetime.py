@@ -1,4 +1,4 @@
-"""What Jupyter's Restart and Shut Down mean for the remote kernel."""
+"""Lets go of the runtimes at Jupyter's Shut Down."""
 
 import json
 import threading
@@ -17,20 +17,14 @@ _SHUTDOWN_SECONDS = 2
 
 
 class KernelLifetime:
-    """Restart gives the project a fresh remote kernel, and Shut Down lets go of the runtimes.
-
-    A restart starts a new process with the same connection file, so a note beside that file tells
-    the new process what to do.
-    """
+    """A note beside the connection file carries the names of those runtimes through a restart."""
 
     def __init__(self, context: NotebookContext, connection_file: Path) -> None:
         self._context, self._manager = context, context.manager
         self._note = connection_file.with_suffix(".restarted")
         self._used: set[str] = set()  # The names of the runtimes that cells have used.
-        self._wants_fresh = False
         with logged(OSError, ValueError):
-            note = json.loads(self._note.read_bytes())
-            self._used, self._wants_fresh = set(note["used"]), note["wants_fresh"]
+            self._used = set(json.loads(self._note.read_bytes())["used"])
             self._note.unlink()
 
     def install(self, kernel: Any) -> None:
@@ -43,21 +37,15 @@ class KernelLifetime:
             thread.join(_SHUTDOWN_SECONDS)
             return reply
 
-        kernel.do_shutdown, self._context.before_cell = shut_down_and_let_go, self._before_cell
+        kernel.do_shutdown = shut_down_and_let_go
+        self._context.before_cell.append(self._note_use)
 
-    def _before_cell(self, options: Namespace, listener: Listener) -> None:
+    def _note_use(self, options: Namespace, listener: Listener) -> None:
         self._used.add(options.runtime)
-        if self._wants_fresh and options.in_content:
-            where = {"project": options.project, "runtime": options.runtime, "listener": listener}
-            self._manager.start(options.hardware, wait=options.wait, **where)
-            self._manager.restart(fresh=True, **where)
-            self._wants_fresh = False
 
     def _on_shutdown(self, restart: bool) -> None:
         if restart:
-            # A cell that goes on as a job must not lose its results to the restart.
-            note = {"used": sorted(self._used), "wants_fresh": not self._context.is_in_cell}
-            self._note.write_text(json.dumps(note))
+            self._note.write_text(json.dumps({"used": sorted(self._used)}))
             return
         for runtime in self._used:
             with logged(ColabPersistError):

@@ -20,6 +20,7 @@ from colab_persist_ext.manager.lifecycle.stopping import Stopping
 from colab_persist_ext.manager.lifecycle.switching import Switching
 from colab_persist_ext.manager.lifecycle.workspaces import Workspaces
 from colab_persist_ext.manager.lookout import Lookout
+from colab_persist_ext.manager.naming import Naming
 from colab_persist_ext.manager.overview import Overview
 from colab_persist_ext.manager.resuming import Resuming
 from colab_persist_ext.manager.settings import Settings
@@ -45,6 +46,7 @@ class Parts:
         self.reading = reading = Reading(settings, ledger, stores, runtimes, workspaces)
         self.catalogue = Catalogue(settings, ledger, machines, reading)
         self.streams = Streams(ledger, machines, runtimes, workspaces)
+        self.naming = Naming(ledger)
         self.visitors = Visitors(settings, ledger)
         self.handover = handover = machines.handover
         self.endings = endings = Endings(

@@ -8,10 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from colab_persist_ext.errors import InvalidRequestError
-from colab_persist_ext.events import Listener
+from colab_persist_ext.events import Event, Listener
 from colab_persist_ext.manager.arguments import check_name, is_notebook
 from colab_persist_ext.manager.results import Caller
 from colab_persist_ext.manager.session import SessionManager
+from colab_persist_ext.notebook.restarts import Restarts
 from colab_persist_ext.presentation.flags import hardware_of, retries_of, wait_of
 
 
@@ -25,7 +26,8 @@ class NotebookContext:
         self.is_automatic = False  # Whether every cell is remote.
         self.is_in_cell = False  # Whether a remote cell is running now.
         self.closing = threading.Event()
-        self.before_cell: Callable[[Namespace, Listener], None] = lambda options, listener: None
+        self.before_cell: list[Callable[[Namespace, Listener], None]] = [self._tell_of_project]
+        self._untold: list[Event] = []  # What came up as the project's name was looked for.
 
     @property
     def caller(self) -> Caller:
@@ -34,9 +36,10 @@ class NotebookContext:
             "JPY_SESSION_NAME", ""
         )
         path, number = Path(str(said)), self._shell.displayhook.prompt_count
-        folder = path.parent if path.is_absolute() and path.is_file() else self._folder
+        if path.is_absolute() and path.is_file():  # It is not, once the notebook is renamed.
+            self._folder = path.parent
         closing = self.closing if hasattr(self._shell, "kernel") else None
-        return Caller(folder, path.name if is_notebook(path) else None, number, closing)
+        return Caller(self._folder, path.name if is_notebook(path) else None, number, closing)
 
     @property
     def defaults(self) -> dict[str, Any]:
@@ -45,7 +48,9 @@ class NotebookContext:
         for layer in self._layers.values():
             chosen |= layer
         if "project" not in chosen and self.is_automatic:
-            chosen["project"] = self.manager.project_for(self.caller.place)
+            chosen["project"] = self.manager.project_for(
+                self.caller.place, cell_id=self._cell_id(), listener=self._untold.append
+            )
         secrets = [name for layer in self._layers.values() for name in layer.get("secret", ())]
         return {"project": None} | chosen | {"secret": secrets}
 
@@ -105,11 +110,28 @@ class NotebookContext:
 
     def watch_for_shutdown(self) -> None:
         """Set `closing` at a shutdown. Its request has its own thread, so a cell can notice."""
-        if kernel := getattr(self._shell, "kernel", None):
-            shut_down = kernel.do_shutdown
+        if not (kernel := getattr(self._shell, "kernel", None)):
+            return
+        shut_down, restarts = kernel.do_shutdown, None
+        if connection_file := getattr(kernel.parent, "abs_connection_file", None):
+            restarts = Restarts(self.manager, Path(connection_file))
+            self.before_cell.append(restarts.before_cell)
 
-            def note_and_shut_down(restart: bool) -> Any:
-                self.closing.set()
-                return shut_down(restart)
+        def note_and_shut_down(restart: bool) -> Any:
+            # A cell that goes on as a job must not lose its results to the restart.
+            if restarts and restart and self.is_automatic and not self.is_in_cell:
+                restarts.note_restart()
+            self.closing.set()
+            return shut_down(restart)
 
-            kernel.do_shutdown = note_and_shut_down
+        kernel.do_shutdown = note_and_shut_down
+
+    def _cell_id(self) -> str:
+        kernel = getattr(self._shell, "kernel", None)
+        return (
+            str(kernel.get_parent("shell").get("metadata", {}).get("cellId", "")) if kernel else ""
+        )
+
+    def _tell_of_project(self, options: Namespace, listener: Listener) -> None:
+        while self._untold:
+            listener(self._untold.pop(0))

@@ -98,7 +98,8 @@ class RunMagics(ManagerMagics):
         if options.automatic and (wanted := help_wanted(cell)):
             self._show_help(*wanted, options, view)
             return
-        self.context.before_cell(options, view)
+        for prepare in self.context.before_cell:
+            prepare(options, view)
         # Tracebacks then have the page's line numbers.
         cell = "\n" * (options.first_line - 1) + cell
         if not options.detach:

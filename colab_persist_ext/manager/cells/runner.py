@@ -85,7 +85,7 @@ class CellRunner:
     ) -> CellResult:
         used: list[Runtime] = []
         cells: list[WatchedCell] = []
-        if work.caller and work.project not in self._greeted:
+        if is_first := work.caller and work.project not in self._greeted:
             self._greeted.add(work.project)
             announce_left_cells(self._ledger, self._jobs, work.project, listener)
 
@@ -157,6 +157,8 @@ class CellRunner:
             used.append(runtime)
             work.lend_secrets(runtime)
             runtime.drive.reopen_after_flush(listener)
+            if is_first and work.in_content and not work.resumes:
+                self._workspaces.note_kept_session(runtime, work.project, listener)
             self._workspaces.prepare(runtime, work.project, listener, True, work.in_content)
             if work.retries:
                 self._replay.secure(runtime, work, send, listener)

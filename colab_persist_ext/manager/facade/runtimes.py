@@ -93,16 +93,22 @@ class RuntimeCalls(Wiring):
         project: str | None = None,
         runtime: str = "default",
         fresh: bool = False,
+        save_first: bool = False,
         listener: Listener = ignore,
     ) -> None:
-        """Give a project a new kernel, with its variables unless `fresh`. Its files stay."""
+        """Give a project a new kernel, with its variables unless `fresh`. Its files stay.
+
+        `save_first` makes a checkpoint that can undo this, and tells `listener` which it is.
+        """
         parts, name = self._for_work(listener), self._project(project)
         parts.replay.forget(name)
         deed = f"restarted the kernel of {name!r}{' without its variables' * fresh}"
         with parts.visitors.affected_by(deed, runtime, name, listener):
             parts.runtimes.with_runtime(
                 self._target(runtime, name),
-                lambda running: parts.workspaces.restart(running, name, fresh, listener),
+                lambda running: parts.workspaces.restart(
+                    running, name, fresh, save_first, listener
+                ),
                 listener,
             )
 

@@ -16,6 +16,7 @@ from colab_persist_ext.manager.arguments import (
     as_hardware,
     check_name,
     check_positive,
+    is_notebook,
     local_path,
     project_named_after,
 )
@@ -51,10 +52,18 @@ class Wiring(FolderManager):
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def project_for(self, path: StrPath) -> str:
-        """The project of a notebook or a folder: the one that is set, or else one of its name."""
-        configured = self._project(None)
-        return configured if self._is_set("project") else project_named_after(local_path(path))
+    def project_for(self, path: StrPath, *, cell_id: str = "", listener: Listener = ignore) -> str:
+        """The project of a notebook or a folder: the one that is set, or else one of its name.
+
+        Two notebooks of one name get two projects, and a renamed one keeps its own. The id of one
+        of its cells helps with that while the notebook is unsaved.
+        """
+        configured, place = self._project(None), local_path(path)
+        if self._is_set("project"):
+            return configured
+        if is_notebook(place):
+            return self._parts.naming.project_of(place, cell_id, listener)
+        return project_named_after(place)
 
     def _for_work(self, listener: Listener) -> Parts:
         """For a call that starts something, which needs every setting to be right."""

@@ -268,7 +268,8 @@ class WorkCalls(Wiring):
         )
         task = task_in(order, listener)
         if is_notebook(path):
-            project, caller = project or self.project_for(path), Caller(path.parent, path.name)
+            project = project or self.project_for(path, listener=listener)
+            caller = Caller(path.parent, path.name)
         target = self._target(runtime, project, hardware, start, wait=wait)
         work = Work(
             self,
@@ -317,7 +318,7 @@ class WorkCalls(Wiring):
         """
         parts, path = self._for_work(listener), self._public_path(script)
         if is_notebook(path):
-            project = project or self.project_for(path)
+            project = project or self.project_for(path, listener=listener)
         target = self._target(runtime, project, hardware, start, wait=wait)
         order = Order(
             script=str(path),

@@ -25,6 +25,7 @@ from colab_persist_ext.manager.ledger.rows import (
     Allocation,
     JobRow,
     KnownFiles,
+    KnownNotebook,
     LastStop,
     Spell,
     Told,
@@ -55,15 +56,18 @@ COMMIT;
 # Earlier releases ignore these tables, so they need no new version.
 _LATER_TABLES = "".join(
     f"CREATE TABLE IF NOT EXISTS {name} (id TEXT PRIMARY KEY, data TEXT NOT NULL);"
-    for name in ("visitors", "files", "spells", "stops", "watches", "told")
+    for name in ("visitors", "files", "spells", "stops", "notebooks", "watches", "told")
 )
 
-Row = TypeVar("Row", Allocation, JobRow, Visitor, KnownFiles, Spell, LastStop, Watch, Told)
+Row = TypeVar(
+    "Row", Allocation, JobRow, Visitor, KnownFiles, KnownNotebook, Spell, LastStop, Watch, Told
+)
 _TABLES = {
     Allocation: "allocations",
     JobRow: "jobs",
     Visitor: "visitors",
     KnownFiles: "files",
+    KnownNotebook: "notebooks",
     Spell: "spells",
     LastStop: "stops",
     Watch: "watches",

@@ -159,6 +159,18 @@ class Visitor:
 
 
 @dataclass(frozen=True)
+class KnownNotebook:
+    """A notebook, and the project that it gets unless it names one."""
+
+    id: str
+    provider: str
+    path: str  # Where it was last seen.
+    project: str
+    cell_ids: tuple[str, ...] = ()
+    is_replaced: bool = False  # Whether it has been renamed, and another has taken its path.
+
+
+@dataclass(frozen=True)
 class KnownFiles:
     """What a project's checkpoint held, for a store that this computer cannot read."""
 

@@ -4,7 +4,7 @@ from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
 
-from colab_persist_ext.advice import remedy
+from colab_persist_ext.advice import Remedy, remedy
 from colab_persist_ext.base.logs import logged
 from colab_persist_ext.checkpoints import Checkpoint
 from colab_persist_ext.errors import ColabPersistError
@@ -84,8 +84,11 @@ class Workspaces:
             fresh = self._open(runtime, project, in_content, listener)
             return self.adopt(runtime, project, fresh, listener, kernel)
 
-    def restart(self, runtime: Runtime, project: str, fresh: bool, listener: Listener) -> None:
-        self.prepare(runtime, project, listener)
+    def restart(
+        self, runtime: Runtime, project: str, fresh: bool, save_first: bool, listener: Listener
+    ) -> None:
+        is_new = self.prepare(runtime, project, listener).is_new
+        undo = self._way_back(runtime, project, listener) if save_first and not is_new else None
         with self._ledger.kernel_lock(runtime.allocation.name, project):
             runtime.prepared.pop(project, None)
             with runtime.control.interrupting_variables(listener):
@@ -98,7 +101,16 @@ class Workspaces:
             blank = replace(blank, has_kernel=False, has_setup=blank.has_setup and not fresh)
             variables = self.adopt(runtime, project, blank, listener, True, restart=True).variables
         if not (variables and variables.names):
-            listener(notice("new_kernel", "This is a new kernel, with no variables."))
+            listener(notice("new_kernel", "This is a new kernel, with no variables.", undo))
+
+    def note_kept_session(self, runtime: Runtime, project: str, listener: Listener) -> None:
+        """Tell a notebook's new kernel if the remote one is not new. Nothing else shows it."""
+        was_used = project in self._ledger.reread(runtime.allocation).announced
+        is_unknown = was_used and project not in runtime.prepared
+        if is_unknown and self.prepare(runtime, project, listener, False, True).has_kernel:
+            text = f"Project {project!r} has kept its variables and directory on the runtime."
+            step = remedy("{} starts afresh.", "restart", fresh=True)
+            listener(notice("session_kept", text, step))
 
     def claim(self, runtime: Runtime, project: str) -> None:
         allocation = runtime.allocation
@@ -131,6 +143,25 @@ class Workspaces:
         runtime.sources.pop(project, None)
         runtime.prepared[project] = replace(fresh, restored=None, warnings=(), is_new=False)
         return fresh
+
+    def _way_back(self, runtime: Runtime, project: str, listener: Listener) -> Remedy | None:
+        with runtime.control.interrupting_variables(listener):
+            runtime.control.call(
+                calls.SaveBeforeWork(project, self._ledger.client, False), listener
+            )
+        report = runtime.control.report()
+        runtime.warn(report.warnings, listener)
+        for saved in report.checkpoints:
+            if saved.project == project:
+                return remedy(
+                    "{} brings back the earlier session, and the files as they were then.",
+                    "restore",
+                    snapshot=saved.snapshot,
+                    project=project,
+                    runtime=runtime.allocation.name,
+                    replace=True,
+                )
+        return None
 
     def _open(
         self, runtime: Runtime, project: str, in_content: bool, listener: Listener
