@@ -71,12 +71,13 @@ def _span(story: Story) -> str:
 
 
 def _reclaim(reclaim: Reclaim) -> str:
-    text = f"Reclaimed {format_date(reclaim.at)}{f' at {reclaim.step}' if reclaim.step else ''}"
+    seen = f", last seen at {reclaim.step}" if reclaim.step else ""
+    text = f"Reclaimed {format_date(reclaim.at)}{seen}"
     lost = reclaim.lost_seconds
     if lost is None:
         return f"{text}. What that cost is unknown until its checkpoint is read."
     if reclaim.went_on_from is None:
-        return f"{text}, about {format_duration(lost)} after its last checkpoint."
+        return f"{text}. Its last checkpoint was about {format_duration(lost)} old."
     cost = f"about {format_duration(lost)} of work"
     return f"{text}. It went on from {reclaim.went_on_from}, which cost {cost}."
 

@@ -75,8 +75,8 @@ def test_a_night_with_two_reclaims_is_told_whole_from_any_of_its_tries(world):
     assert re.search(
         r"\n  Ended DATE, after \d+ min and about 0\.\d\d units\."
         r"\n  Reached step 50 of 50, with loss 0\.02\."
-        r"(\n  Reclaimed DATE at step \d+ of 50\. It went on from step \d+ of 50, which cost about "
-        r"\d+ (s|min) of work\.){2}"
+        r"(\n  Reclaimed DATE, last seen at step \d+ of 50\. It went on from step \d+ of 50, "
+        r"which cost about \d+ (s|min) of work\.){2}"
         r"\n  colab-persist ls -p default lists what it left\.$",
         text,
     ), text

@@ -75,7 +75,6 @@ def test_a_long_job_tells_its_end_its_step_and_its_cost_with_no_client_there(wor
         ("clock.sleep(400)", ["default: completed"]),
         ("clock.sleep(10); 1 / 0", []),
         ("clock.sleep(60); raise ValueError('OUTPUT')", ["default: failed"]),
-        ("clock.sleep(400); raise KeyboardInterrupt", []),
     ],
 )
 def test_which_cells_are_worth_a_message(world, hook, code, titles):

@@ -73,7 +73,8 @@ class News:
             if address != (self._outbox.address if self._outbox else ""):
                 self._withdraw_alarm()
                 self._outbox, self._key = Outbox(address) if address else None, key
-                self._secrets.keep("notify", address and [address, key], [address])
+                self._secrets.keep("notify", address and [address, key], [])
+                self._secrets.add([address])  # Kernels then mask it, and save no value with it.
 
     def expect_retry(self, project: str, units_before: float) -> None:
         """Whoever has been told of a retry waits for its end, even if little was left to do."""
@@ -143,8 +144,7 @@ class News:
             self._stretches.append(_Stretch(stretch.project, None, time.time(), running=rest))
         is_good = last.status == "completed"
         long = self._terms.policy.notify_seconds * (1 if is_good else _FAILURE_SHARE)
-        was_ended_by_hand = last.status == "cancelled" or last.detail.startswith("KeyboardInt")
-        if was_ended_by_hand or not (stretch.is_awaited or stretch.seconds >= long):
+        if last.status == "cancelled" or not (stretch.is_awaited or stretch.seconds >= long):
             return
         what = f"Job {stretch.job}" if stretch.job else format_count(stretch.cells, "cell")
         facts = [f"{what} ran for {format_duration(stretch.seconds)}."]

@@ -86,6 +86,7 @@ class Jobs:
                     end_marked(runners.JOB_MARKER, record.id)
                     end_marked(sweeps.SWEEP_MARKER, record.id)
                     project.end_run(record.id, was_cut_off=True)
+                    self._tell_of_orphan(project, record)
                 self._jobs[record.id] = _Job(record)
 
     def start(self, request: JobRequest, generation: str) -> JobRecord:
@@ -127,7 +128,11 @@ class Jobs:
             self._stop_after.note_follower(job.stop_request)
         record, log = self._as_it_stands(job), self._logs / id
         is_due = record.status not in ACTIVE or time.time() > job.course_sent_at + _COURSE_SECONDS
-        if is_due and (course := self._projects.get(record.project).course_of(id)):
+        if (
+            is_due
+            and record.project
+            and (course := self._projects.get(record.project).course_of(id))
+        ):
             record, job.course_sent_at = replace(record, course=course), time.time()
         size = log.stat().st_size if log.exists() else 0
         text = read_log(log, offset) if size > offset else ""
@@ -152,6 +157,13 @@ class Jobs:
             self._cells.interrupt(id, cause)
         elif not (self._exchanges.end_shell(id) or self._projects.interrupt_variables(id)):
             raise InvalidRequestError(f"There is no job {id!r}.", remedy("{} lists them.", "jobs"))
+
+    def _tell_of_orphan(self, project: Project, record: JobRecord) -> None:
+        """A job that has no log here was cut off on an earlier runtime."""
+        if "reclaimed" in record.troubles and (self._logs / record.id).exists():
+            began_at = (project.state / "jobs" / f"{record.id}.json").stat().st_mtime
+            self._news.note_start(record.id, project.name, is_cell=False, since=began_at)
+            self._news.note_end(record)
 
     def _as_it_stands(self, job: _Job) -> JobRecord:
         """Any later save of its project makes up for a job's own save that failed."""
