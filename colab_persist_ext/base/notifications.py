@@ -14,7 +14,6 @@ import threading
 import urllib.request
 from collections import deque
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import asdict, dataclass
 from functools import cached_property, partial
 from html import escape
@@ -80,14 +79,16 @@ class _PassingError(NotDeliveredError):
 def check_address(address: str | None) -> None:
     if not address:
         return
-    with suppress(ValueError):
+    try:
         parts = urlsplit(address)
         is_private = parts.scheme == "https" or (parts.scheme == "http" and is_loopback(address))
-        if is_private and parts.hostname and parts.port != 0 and re.fullmatch("[!-~]+", address):
-            return
-    raise InvalidRequestError(
-        "notify must be an HTTPS address with no spaces, such as https://ntfy.sh/A-LONG-TOPIC."
-    )
+        is_sound = is_private and parts.hostname and parts.port != 0
+    except ValueError:  # Its text may quote the address.
+        is_sound = False
+    if not (is_sound and re.fullmatch("[!-~]+", address)):
+        raise InvalidRequestError(
+            "notify must be an HTTPS address with no spaces, such as https://ntfy.sh/A-LONG-TOPIC."
+        )
 
 
 class Endpoint:
@@ -167,7 +168,7 @@ class Endpoint:
     def _opener(self) -> urllib.request.OpenerDirector:
         """It follows no redirect, which would carry the address's secret elsewhere."""
         trust = ssl.create_default_context()
-        with suppress(ImportError, OSError):  # Python on a Mac may have no authorities of its own.
+        with logged(ImportError, OSError):  # Python on a Mac may have no authorities of its own.
             trust.load_verify_locations(importlib.import_module("certifi").where())
         opener = urllib.request.OpenerDirector()
         opener.add_handler(urllib.request.ProxyHandler({} if is_loopback(self._origin) else None))

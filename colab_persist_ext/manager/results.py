@@ -76,6 +76,7 @@ class Reclaim:
     step: str | None  # The last that was seen.
     went_on_from: str | None  # The step at which the next try took it up.
     lost_seconds: float | None
+    was_watched: bool  # If not, `at` is its last sign of life, and `lost_seconds` the least.
 
 
 @dataclass(frozen=True)

@@ -71,15 +71,15 @@ def _span(story: Story) -> str:
 
 
 def _reclaim(reclaim: Reclaim) -> str:
+    when = f"{'' if reclaim.was_watched else 'unwatched, after '}{format_date(reclaim.at)}"
     seen = f", last seen at {reclaim.step}" if reclaim.step else ""
-    text = f"Reclaimed {format_date(reclaim.at)}{seen}"
+    sequel = f" It went on from {reclaim.went_on_from}." if reclaim.went_on_from else ""
     lost = reclaim.lost_seconds
-    if lost is None:
-        return f"{text}. What that cost is unknown until its checkpoint is read."
-    if reclaim.went_on_from is None:
-        return f"{text}. Its last checkpoint was about {format_duration(lost)} old."
-    cost = f"about {format_duration(lost)} of work"
-    return f"{text}. It went on from {reclaim.went_on_from}, which cost {cost}."
+    if lost is None or (lost < 1 and not reclaim.was_watched):
+        cost = "the work after its last checkpoint"
+    else:
+        cost = f"{'about' if reclaim.was_watched else 'at least'} {format_duration(lost)} of work"
+    return f"Reclaimed {when}{seen}.{sequel} That cost {cost}."
 
 
 def _chart(curve: Curve) -> str:

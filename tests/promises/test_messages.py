@@ -5,6 +5,7 @@ import pytest
 
 from tests.mcp_server.agent import serve
 from tests.promises.evidence import kill_supervisor
+from tests.support.notebook import open_notebook
 from tests.support.sites import printed
 from tests.support.waiting import until
 
@@ -79,3 +80,14 @@ def test_a_variable_that_holds_the_address_costs_no_other_variable(local, webhoo
     manager.stop(listener=events)
     assert "address (" in events.told
     assert printed(manager, "print(kept, 'address' in dir())") == "5 False\n"
+
+
+def test_a_notebook_draws_the_curves_of_the_training_before_its_last_cell(local, tmp_path):
+    (tmp_path / "go").touch()
+    with open_notebook(local, tmp_path) as notebook:
+        notebook.check(f"%%colab_run\n{TRAIN.format(go=str(tmp_path / 'go'))}")
+        notebook.check("%%colab_run\nx = 1")
+        shown = notebook.check("%colab_job last")
+    assert "Reached turn 10,000 of 10,000, with losses 0.0001." in shown.text
+    chart = shown.contents("display_data")[-1]["data"]["text/html"]
+    assert ("<b>losses</b>" in chart, chart.count("<svg")) == (True, 1)

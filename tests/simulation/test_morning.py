@@ -75,8 +75,8 @@ def test_a_night_with_two_reclaims_is_told_whole_from_any_of_its_tries(world):
     assert re.search(
         r"\n  Ended DATE, after \d+ min and about 0\.\d\d units\."
         r"\n  Reached step 50 of 50, with loss 0\.02\."
-        r"(\n  Reclaimed DATE, last seen at step \d+ of 50\. It went on from step \d+ of 50, "
-        r"which cost about \d+ (s|min) of work\.){2}"
+        r"(\n  Reclaimed DATE, last seen at step \d+ of 50\. It went on from step \d+ of 50\. "
+        r"That cost about \d+ (s|min) of work\.){2}"
         r"\n  colab-persist ls -p default lists what it left\.$",
         text,
     ), text
@@ -105,7 +105,9 @@ def test_a_reclaim_that_nobody_saw_names_the_command_that_goes_on(world):
     assert done - 10 <= number_in(job.story.step) <= done + 1
     assert "\n  Last seen DATE at step " in text
     assert text.endswith(f"\n  colab-persist resume {first.id} goes on with it.")
-    assert len(job.story.reclaims) == 1
+    assert [reclaim.was_watched for reclaim in job.story.reclaims] == [False]
+    assert "Reclaimed unwatched, after DATE" in text
+    assert "That cost about" not in text
 
     story = world.manager().resume().story
     assert (story.status, story.reclaims[0].job) == ("completed", first.id)

@@ -191,7 +191,7 @@ def test_a_retry_that_gets_no_runtime_is_told(world, hook, monkeypatch):
     monkeypatch.setattr(SimulatedProvider, "allocate", refuse)
     assert world.watch()
     assert heard(hook) == ["default: runtime lost", "default: not going on"]
-    assert "No runtime could be rented. `colab-persist resume`" in hook.messages()[1]["detail"]
+    assert "No runtime could be rented. It waits for you" in hook.messages()[1]["detail"]
 
 
 @pytest.mark.parametrize(("seconds", "titles"), [(20, []), (9000, ["a click is needed"])])

@@ -15,6 +15,7 @@ from colab_persist_ext.protocol.courses import Course, Curve
 
 Refresh = Callable[[JobRow], JobRow]
 _LONG_SECONDS = 60
+_NOTICED_SECONDS = 60
 _GAP_SECONDS = 600  # Cells with less than this between them may be of one Run All.
 
 
@@ -93,6 +94,7 @@ def _reclaim(ledger: Ledger, lost: JobRow, rows: Sequence[JobRow], life: Life) -
         step=seen.step if seen else None,
         went_on_from=(sequel.went_on_from or "its start") if sequel else None,
         lost_seconds=None if kept_until is None else max(at - max(kept_until, lost.created_at), 0),
+        was_watched=(life.allocation.seen_gone_at or at) < at + _NOTICED_SECONDS,
     )
 
 

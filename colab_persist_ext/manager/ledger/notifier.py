@@ -11,7 +11,7 @@ from colab_persist_ext.manager.ledger.database import Ledger
 from colab_persist_ext.manager.ledger.rows import Allocation, JobRow, Told
 from colab_persist_ext.manager.settings import Settings
 
-_RESUME = "`colab-persist resume` goes on with it."
+_RESUME = "It waits for you to resume it."
 # An error's own text may name files or hold output, so a message has only its kind.
 _OBSTACLES = {
     AllocationRefusedError: "No runtime could be rented.",
@@ -53,7 +53,7 @@ class Notifier:
         if outbox := self._outbox_if_first(f"click/{allocation.id}/{resource}"):
             text = (
                 f"Runtime {allocation.name!r} needs your consent to use {resource}. Open the link "
-                "where the work was started, or get one with `colab-persist start`."
+                "where the work was started, or start the runtime again for a new one."
             )
             users = self._ledger.reread(allocation), self._ledger.predecessor(allocation.name)
             projects = next((each.projects for each in users if each and each.projects), ())

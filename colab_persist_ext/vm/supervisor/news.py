@@ -162,7 +162,7 @@ class News:
         overdue = [name for name, since in self._unsaved_since.items() if now > since + patience]
         if overdue and now > self._reminded_at + _REMINDER_SECONDS:
             self._reminded_at = now
-            text = "Saves keep failing, and the runtime stays up. `colab-persist status` says why."
+            text = "Saves keep failing, and the runtime stays up. Its status says why."
             self._send(self._about_the_work(Note("not_saving", max(overdue), "not saving", text)))
 
     def _postpone_alarm(self) -> None:
