@@ -97,16 +97,18 @@ def reloaded(variables: Variables, project: str) -> Iterator[Event]:
 
 
 @contextmanager
-def in_one_line(listener: Listener, folded: Collection[str]) -> Iterator[Listener]:
-    """For work that goes on after a loss that the user knows of: the restore is all that is said.
+def in_one_line(listener: Listener, is_retry: bool) -> Iterator[Listener]:
+    """For work that goes on after a loss: what needs no action joins the details of its restore.
 
-    The renting of the runtime, and notices of the kinds in `folded`, become that receipt's details.
+    A retry has already said that it rents, and itself runs again the cells whose work was lost.
     """
+    folded = {"cut_off", "cell_cut_off", *["cells_unsaved"] * is_retry}
+    stages = {"restore", *["provision"] * is_retry}
     held: list[Receipt | Notice] = []
 
     def hold(event: Event) -> None:
         match event:
-            case Receipt("provision" | "restore", text, ok=True) if text:
+            case Receipt(stage, text, ok=True) if text and stage in stages:
                 held.append(event)
                 listener(StageEnded(event.stage))
             case Notice() if held or event.kind in folded:

@@ -85,7 +85,7 @@ def test_a_fine_tune_comes_back(checkpoint, screen, check_snapshot):
     for event in restore:
         screen(event)
     screen.lines.append("\n## A retry")
-    with receipts.in_one_line(screen, ["cut_off"]) as listener:
+    with receipts.in_one_line(screen, is_retry=True) as listener:
         for event in [Receipt("provision", "Runtime 'default' is ready."), *restore]:
             listener(event)
     check_snapshot(screen.lines)

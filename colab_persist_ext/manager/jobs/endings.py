@@ -46,7 +46,6 @@ T = TypeVar("T")
 _JUST_SEEN_SECONDS = 30
 _FROM_FIRST_LINE = "It starts again at its first line: no loop in resumable() had saved its place."
 _RETRYING = "The runtime went away. Getting a new one, to go on from the last checkpoint."
-_ABOUT_THE_WORK = ("cut_off", "cell_cut_off")  # What needs no action when that work is going on.
 
 
 @dataclass
@@ -166,8 +165,6 @@ class Endings:
         self, work: Work, id: str, is_retry: bool, listener: Listener
     ) -> tuple[JobRecord | None, Runtime]:
         used: list[Runtime] = []
-        # A retry also runs again the earlier cells that the checkpoint lacks. A resume does not.
-        folded = (*_ABOUT_THE_WORK, "cells_unsaved") if is_retry else _ABOUT_THE_WORK
 
         def read(runtime: Runtime) -> tuple[JobRecord | None, Runtime]:
             used.append(runtime)
@@ -180,7 +177,7 @@ class Endings:
             return runtime.control.call(calls.StoredJob(work.project, id)), runtime
 
         try:
-            with receipts.in_one_line(listener, folded) as briefly:
+            with receipts.in_one_line(listener, is_retry) as briefly:
                 return self._runtimes.with_runtime(work.target, read, briefly)
         except BaseException:
             if work.stop and used:
