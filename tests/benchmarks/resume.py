@@ -3,7 +3,8 @@
     python -m tests.benchmarks.resume [--runs 3] [--uv PATH]
 
 The session is that of notebooks/finetune.ipynb, with three more packages, on the stand-in for Colab
-behind a line of 100 ms. With `--uv`, the runtime has that program too.
+behind a line of 100 ms. With `--uv`, the runtime has that program too. The peer is plain
+Python, which imports the same libraries and loads the same model and data.
 """
 
 import argparse
@@ -11,6 +12,7 @@ import itertools
 import os
 import re
 import statistics
+import subprocess
 import sys
 import tempfile
 import time
@@ -53,6 +55,20 @@ def resume(manager):
     return phases
 
 
+def plainly(code, hub, folder):
+    """The seconds that plain Python takes to run `code`, with an empty cache as on a new machine."""
+    environment = os.environ | {"HF_ENDPOINT": hub.url, "HF_HOME": tempfile.mkdtemp(dir=folder)}
+    began = time.monotonic()
+    subprocess.run(
+        [sys.executable, "-c", f"{code}\nimport os; os._exit(0)"],
+        cwd=folder,
+        env=environment,
+        capture_output=True,
+        check=True,
+    )
+    return time.monotonic() - began
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--runs", type=int, default=3)
@@ -83,11 +99,14 @@ def main():
                 (programs := Path(scratch, "bin")).mkdir()
                 (programs / "uv").symlink_to(options.uv.resolve())
                 colab.vm_environment["PATH"] = f"{programs}{os.pathsep}{os.defpath}"
-            found = [resume(manager) for _ in range(options.runs)]
+            loading = cells[2].partition("\n")[2] + "\nnew_trainer('plain')"
+            turns = [(resume(manager), plainly(loading, hub, scratch)) for _ in range(options.runs)]
+    found, plain = zip(*turns, strict=True)
     phases = {name: statistics.median(run[name] for run in found) for name in list(found[0])}
     table(("Phase", "Seconds"), ((name, f"{seconds:.1f}") for name, seconds in phases.items()))
     total = sum(phases.values())
-    print(f"{total:.1f} s in all, {total / max(phases.values()):.2f} times the slowest phase")
+    peer = statistics.median(plain)
+    print(f"{total:.1f} s in all, and {peer:.1f} s in plain Python: ratio {total / peer:.2f}")
 
 
 if __name__ == "__main__":
