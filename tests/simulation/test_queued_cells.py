@@ -102,3 +102,17 @@ def test_a_queued_cell_that_holds_a_secret_is_never_written_down(world, monkeypa
     world.manager().resume(listener=events)
     assert steps(world) == "ab"
     assert "held a secret" in events.told
+
+
+def test_the_morning_tells_of_a_whole_queue_in_one_line(world, events):
+    run_all(world, step("a", lose=True), step("b"), step("c"), step("d") + "; 1 / 0", retries=1)
+    world.watch(1)  # It starts the retry, and then the computer sleeps.
+    world.clock.advance(8 * HOUR)
+    assert world.live == []
+    manager = world.manager()
+    manager.run_cell("assert steps == list('abcd')", listener=events)
+    (told,) = (event.text for event in events.of(Notice) if event.kind == "cell_settled")
+    assert told.startswith("The queued cells ran up to")
+    assert "which is failed. ZeroDivisionError" in told
+    statuses = [job.status for job in manager.jobs(cells=True)]
+    assert statuses == ["failed", "completed", "completed", "completed", "interrupted"]

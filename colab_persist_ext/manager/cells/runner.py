@@ -285,6 +285,7 @@ class CellRunner:
             f"How this cell ended is unknown: runtime {allocation.name!r} went away while this "
             "computer was out of touch. It may have completed, so it was not run again. The next "
             "cell reads the checkpoint, and says what became of it.",
+            self._ledger.reread(cell.row).next and "The cells queued behind it may have run too.",
             work=cell.row.id,
         ) from None
 

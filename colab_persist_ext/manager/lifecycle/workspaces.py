@@ -239,10 +239,13 @@ class Workspaces:
                     continue  # We saw its end, which the checkpoint lacks.
                 ended = settle(ledger, row, replace(record, checkpoint=restored))
                 if (queued := ledger.get(JobRow, ended.next)) and queued not in rows:
-                    rows.append(queued)  # Its row was made just now.
-                if row.kind == "cell" and row.state != JobState.UNCONFIRMED:
+                    rows.append(queued)  # Its row was made just now. Only the last is told of.
+                elif row.kind == "cell" and row.state != JobState.UNCONFIRMED:
                     text = f"Cell {row.id}, whose end was unknown, is {ended.status}."
                     step = stored and remedy("{} shows its output.", "job", id=row.id)
+                    if row.was_queued:
+                        text = f"The queued cells ran up to `{row.label}`, which is {ended.status}."
+                        step = remedy("{} lists them, with their output.", "jobs")
                     tell = notice if ended.status == "completed" else warning
                     listener(tell("cell_settled", text, ended.detail, step))
 
