@@ -113,8 +113,8 @@ def _end_of(ledger: Ledger, row: JobRow) -> float:
     if row.is_active:
         return time.time()
     spell, course = ledger.get(Spell, row.id), job_logs.course_of(ledger, row.id)
-    ends = row.created_at + (row.seconds or 0), spell and spell.ended_at, course and course.at
-    return max(end or 0 for end in ends)
+    began_at = spell.began_at if spell else row.created_at
+    return max(began_at + (row.seconds or 0), course.at if course else 0)
 
 
 def _weight_of(ledger: Ledger, row: JobRow) -> tuple[bool, float]:

@@ -49,7 +49,7 @@ class _Cell:
     stopped: StopCause | None = None
     killed: bool = False
     is_unattended: bool = False
-    began_at: float = field(default_factory=time.time)
+    began_at: float = field(default_factory=lambda: time.time())
     outcome: CellOutcome | None = None
 
 
