@@ -108,7 +108,10 @@ class Resuming:
         """
         work = self._work_for(row, recipe, True, caller=caller, **options)
         cells = queues.read(self._ledger, row.id)
-        if not cells or row.status not in ("interrupted", "unknown"):
+        if row.status not in ("interrupted", "unknown"):
+            return work, []
+        if not cells:
+            self._require_earlier_work(row, recipe, work, listener)
             return work, []
         start = at = [cell.id for cell in cells].index(row.id)
         lost = self._ledger.get(Allocation, row.allocation)
@@ -119,6 +122,8 @@ class Resuming:
             if self._endings.has_work_of(before.id, work, listener):
                 break
             start -= 1
+        if start == 0:
+            self._require_earlier_work(row, recipe, work, listener)
         if start < at:
             labels = format_names([f"`{label_of(cell.code)}`" for cell in cells[start:at]])
             text = f"The reclaim took the work of earlier cells, so they run again first: {labels}."
@@ -135,6 +140,19 @@ class Resuming:
         if behind:
             caller = replace(caller, queued=partial(iter, behind))
         return self._work_for(row, recipe, True, caller=caller, **options), behind
+
+    def _require_earlier_work(
+        self, row: JobRow, recipe: Recipe, work: Work, listener: Listener
+    ) -> None:
+        """Only the notebook had the code of the cells before, so nobody here can run them again."""
+        lost = self._ledger.get(Allocation, row.allocation)
+        if not (recipe.after and lost and lost.storage.writes_back):
+            return
+        if not any(self._endings.has_work_of(id, work, listener) for id in (recipe.after, row.id)):
+            raise CellError(
+                f"The reclaim took the work of the cells before `{row.label}`, so it cannot go on "
+                "alone. Run the notebook again."
+            )
 
     def _resume_next(
         self,

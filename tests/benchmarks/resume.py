@@ -56,7 +56,7 @@ def resume(manager):
 
 
 def plainly(code, hub, folder):
-    """The seconds that plain Python takes to run `code`, with an empty cache as on a new machine."""
+    """The seconds that plain Python takes for `code`, with a new machine's empty cache."""
     environment = os.environ | {"HF_ENDPOINT": hub.url, "HF_HOME": tempfile.mkdtemp(dir=folder)}
     began = time.monotonic()
     subprocess.run(

@@ -31,6 +31,8 @@ def world(tmp_path):
         world.runs_scripts_here = True
         reclaim = staticmethod(world.drive.reclaim)
         patches.setattr("tests.simulation.machine.SimulatedMachine.reclaim", reclaim, raising=False)
+        sync = staticmethod(world.drive.sync)
+        patches.setattr("tests.simulation.machine.SimulatedMachine.sync", sync, raising=False)
         yield world
 
 
@@ -77,6 +79,28 @@ def test_a_row_of_cells_with_retries_ends_as_an_unbroken_one(world, events, uplo
     manager.run_cell(lose_once() + "assert steps == [0, 1, 2, 3]", retries=1, listener=events)
     assert runs(world) == list("0123" + "0123"[max(uploaded - 1, 0) :])
     assert "replaying" in kinds(events)
+
+
+@pytest.mark.parametrize("is_uploaded", [True, False])
+def test_another_client_goes_on_only_if_drive_has_the_cells_before(world, is_uploaded):
+    with world.manager() as notebook:
+        notebook.run_cell("steps = []")
+        notebook.run_cell("steps.append(1)", retries=1)
+        world.drive.upload_seconds = 0
+        code = "machine.sync()" * is_uploaded + lose_once() + note("last") + "assert steps == [1]"
+        with pytest.raises(KeyboardInterrupt):
+            notebook.run_cell(code, retries=1, listener=interrupt_the_retry)
+    if is_uploaded:
+        world.manager().resume()
+        assert runs(world) == ["last"]
+    else:
+        with pytest.raises(CellError, match="took the work of the cells before"):
+            world.manager().resume()
+
+
+def interrupt_the_retry(event):
+    if isinstance(event, Notice) and event.kind == "retrying":
+        raise KeyboardInterrupt
 
 
 def test_cells_that_run_again_may_fail_again_or_be_cut_off_themselves(world):

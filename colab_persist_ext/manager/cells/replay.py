@@ -6,7 +6,7 @@ cells waits for one. If a reclaim takes the later saves, the cells that they hel
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from colab_persist_ext.base import logs
 from colab_persist_ext.errors import CellError
@@ -67,6 +67,7 @@ class Replay:
             self.forget(work.project)  # An older release's checkpoints do not list their cells.
         elif starts_a_row:
             row.clear()
+        work.recipe = replace(work.recipe, after=row[-1].id if row else "")
 
     def _run_again(
         self, runtime: Runtime, cells: list[_Finished], run: Run, listener: Listener

@@ -68,6 +68,7 @@ class Recipe:
     folder: str
     notebook: str | None
     checksum: str = ""  # Of the script.
+    after: str = ""  # The cell before it, if Drive had not confirmed that one's save.
 
     def write(self, ledger: Ledger, id: str) -> None:
         """Code that holds a secret is not written down, and so cannot be resumed."""
