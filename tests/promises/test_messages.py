@@ -6,6 +6,7 @@ import pytest
 from tests.mcp_server.agent import serve
 from tests.promises.evidence import kill_supervisor
 from tests.support.notebook import open_notebook
+from tests.support.run_all import RunAll
 from tests.support.sites import printed
 from tests.support.waiting import until
 
@@ -20,6 +21,17 @@ for step in resumable(range(1, 10_001), losses):
     if not os.path.exists({go!r}):
         time.sleep(0.05)
 """
+
+
+def reclaim_after_a_save(site, project, go):
+    """Once a checkpoint holds the loop's place. The next try then runs at full speed."""
+    loops = site.content() / "colab-persist/projects" / project / "state/loops"
+    until(lambda: list(loops.glob("*/*/*/state-*")))
+    manager = site.manager(project=project)
+    known = len(manager.checkpoints().checkpoints)
+    until(lambda: len(manager.checkpoints().checkpoints) > known + 1)
+    site.reclaim()
+    go.touch()
 
 
 def test_the_address_stays_in_the_supervisors_memory_and_outlives_its_death(
@@ -58,12 +70,7 @@ def test_an_agents_script_goes_on_after_a_reclaim_and_its_result_tells_of_it(
         agent.finish("start_runtime")
         options = {"script_path": "train.py", "retries": 1, "checkpoint_seconds": 1}
         first = agent.run_script(**options, wait_seconds=0)["job_id"]
-        loops = local.content() / "colab-persist/projects/default/state/loops"
-        until(lambda: list(loops.glob("*/*/*/state-*")))
-        known = len(local.manager().checkpoints().checkpoints)
-        until(lambda: len(local.manager().checkpoints().checkpoints) > known + 1)
-        local.reclaim()
-        (tmp_path / "go").touch()
+        reclaim_after_a_save(local, "default", tmp_path / "go")
         last = agent.finish("colab_compute_job", job_id=first, cursor=1, wait_seconds=45)
         assert (last["status"], last["job_id"] != first) == ("completed", True)
         assert last["story"][1] == "Reached turn 10,000 of 10,000, with losses 0.0001."
@@ -91,3 +98,28 @@ def test_a_notebook_draws_the_curves_of_the_training_before_its_last_cell(local,
     assert "Reached turn 10,000 of 10,000, with losses 0.0001." in shown.text
     chart = shown.contents("display_data")[-1]["data"]["text/html"]
     assert ("<b>losses</b>" in chart, chart.count("<svg")) == (True, 1)
+
+
+def test_a_run_all_whose_notebook_is_gone_gives_one_ending_and_a_morning(
+    local, ntfy, command, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("WAKEPY_FAKE_SUCCESS", "yes")
+    settings = {"notify": ntfy.address, "start_watcher": True, "checkpoint_seconds": 1}
+    with open_notebook(local, tmp_path, **settings) as notebook:
+        train = TRAIN.format(go=str(tmp_path / "go"))
+        run = RunAll(notebook, "%colab_auto -p thesis --retries 1", train, "x = 1", "y = 2")
+        run.until_shown("The runtime has the 2 cells queued next")
+        notebook.kernel.shutdown_kernel(now=True)
+    reclaim_after_a_save(local, "thesis", tmp_path / "go")
+    until(lambda: "thesis: completed" in ntfy.titles())
+    assert sorted(ntfy.titles()) == [
+        "thesis: completed",
+        "thesis: going on",
+        "thesis: runtime lost",
+    ]
+    assert ntfy.messages()[-1]["message"].startswith("3 cells ran for ")
+    assert "Reached turn 10,000 of 10,000." in ntfy.messages()[-1]["message"]
+    morning = command(local, "job last").out
+    assert "(y = 2): completed" in morning
+    assert "Reached turn 10,000 of 10,000" in morning
+    assert morning.count("Reclaimed") == 1

@@ -88,6 +88,8 @@ def _reclaim(ledger: Ledger, lost: JobRow, rows: Sequence[JobRow], life: Life) -
         kept_until: float | None = sequel.that_save_at or 0
     else:
         kept_until = lost.checkpoint.created_at if lost.checkpoint else None
+    if seen and sequel and seen.at < (sequel.that_save_at or 0):
+        seen = None  # The save is newer, so the work would seem to have jumped ahead.
     return Reclaim(
         job=lost.id,
         at=at,

@@ -35,7 +35,7 @@ class Notifier:
 
     def tell_of_loss(self, row: JobRow, allocation: Allocation) -> None:
         """On ntfy, this takes the place of the runtime's own postponed message."""
-        sequel = "A new one is being rented." if row.retries else _RESUME
+        sequel = "It is to go on, on a new one." if row.retries else _RESUME
         text = f"Runtime {allocation.name!r} went away during job {row.id}. {sequel}"
         self._tell_of(row, Note("lost", row.project, "runtime lost", text), alarm_key(allocation))
 
