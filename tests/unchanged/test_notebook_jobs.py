@@ -80,7 +80,7 @@ def test_a_job_and_a_trial_run_what_papermill_runs(shared_local, here, ending):
         "note('last')",
     ]
     tags = {1: ["parameters"], 2: ["skip-execution"]}
-    path, manager = write(here / "a.ipynb", cells, tags), shared_local.manager()
+    path, manager = write(here / "a.ipynb", cells, tags), shared_local.manager(project="a")
     logs = [here / name for name in ("papermill", "job", "trial")]
     try:
         papermill.execute_notebook(path, None, {"log": str(logs[0])}, language="python")
