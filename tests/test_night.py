@@ -91,7 +91,7 @@ def test_a_night_with_a_dead_kernel_and_two_reclaims(
     hub, bucket_cloud, bucket, ntfy, command, tmp_path
 ):
     def saved_step():
-        """Of the try that runs now."""
+        """How far the newest checkpoint saw the running try. Its saved position may lag."""
         repository = Repository(bucket.store, "night")
         for newest in repository.listing().checkpoints[:1]:
             running = [job for job in look.jobs(cells=True) if job.status == "running"]
@@ -107,7 +107,7 @@ def test_a_night_with_a_dead_kernel_and_two_reclaims(
     look = cloud.manager(**settings)
     with open_notebook(cloud, tmp_path, start_watcher=True, **settings, **evening) as notebook:
         RunAll(notebook, "%colab_auto --gpu L4 --retries 3", *cells_for(outside))
-        until(lambda: saved_step() >= 5, timeout=600)
+        until(lambda: saved_step() >= 8, timeout=600)
         psutil.Process(notebook.kernel.provisioner.pid).kill()
     first = saved_step()
     cloud.reclaim()

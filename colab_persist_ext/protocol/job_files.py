@@ -172,3 +172,9 @@ def _parse_stored_job(data: bytes) -> JobRecord:
 def cut_off(record: JobRecord) -> JobRecord:
     detail = "Its runtime went away while it ran."
     return replace(record, status="interrupted", detail=detail, troubles=("reclaimed",))
+
+
+def unrecorded(id: str, project: str) -> JobRecord:
+    """Of work whose runtime is gone, and of which the newest checkpoint has no record."""
+    detail = "Its runtime went away before a checkpoint could record its end."
+    return replace(cut_off(JobRecord(id, project, "running")), detail=detail)

@@ -122,7 +122,7 @@ class Watcher:
             return [self._duties[watch.id] for watch in watches]
 
     def _take_letters(self, letterbox: connection.Listener) -> None:
-        with suppress(OSError):  # It has been closed.
+        with logs.logged(OSError):  # It has been closed.
             while True:
                 with (
                     logs.logged(EOFError, ConnectionError, AuthenticationError),

@@ -68,8 +68,9 @@ def test_a_cell_that_was_cut_off_while_the_laptop_slept_does_not_count_the_sleep
         manager, has_slept = world.manager(), []
         manager.run_cell("clock.sleep(15)")
         world.saboteur = sleep_through_the_loss
-        with pytest.raises(RuntimeLostError):
+        with pytest.raises(RuntimeLostError, match="went away during this cell"):
             manager.run_cell("clock.sleep(100)")
+        assert manager.job("last").status == "interrupted"  # This store can be read from here.
         assert seconds_paid_for(manager) < 60
 
 

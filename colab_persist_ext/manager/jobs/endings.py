@@ -39,7 +39,7 @@ from colab_persist_ext.manager.settings import Settings
 from colab_persist_ext.manager.transfers.work import Work
 from colab_persist_ext.protocol import calls
 from colab_persist_ext.protocol.courses import read_stored_course
-from colab_persist_ext.protocol.job_files import cut_off, read_stored_job
+from colab_persist_ext.protocol.job_files import cut_off, read_stored_job, unrecorded
 from colab_persist_ext.protocol.records import FOLLOWER_SECONDS, JobRecord
 
 T = TypeVar("T")
@@ -196,6 +196,8 @@ class Endings:
                 for newest in repository.listing().checkpoints[:1]:  # A running cell has no record.
                     course = read_stored_course(repository, newest.snapshot, row.id)
                     keep_course(self._ledger, row.id, course)
+                    self._ledger.note_alive(allocation.id, newest.created_at)
+                return unrecorded(row.id, row.project)
             for other in self._ledger.allocations((State.ACTIVE,), store=allocation.store):
                 return self._runtimes.reach(other).control.call(
                     calls.StoredJob(row.project, row.id)

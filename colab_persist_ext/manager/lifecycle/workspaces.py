@@ -26,7 +26,7 @@ from colab_persist_ext.manager.ledger.rows import Allocation, JobRow
 from colab_persist_ext.manager.ledger.states import GONE
 from colab_persist_ext.manager.lifecycle.runtimes import Runtimes
 from colab_persist_ext.protocol import calls, wire
-from colab_persist_ext.protocol.job_files import cut_off
+from colab_persist_ext.protocol.job_files import unrecorded
 from colab_persist_ext.protocol.records import (
     PENDING,
     Attachment,
@@ -39,7 +39,6 @@ from colab_persist_ext.protocol.records import (
 
 _VARIABLES_SECONDS = 900
 _REMEMBERED_CELLS = 30
-_NO_RECORD = "Its runtime went away before a checkpoint could record its end."
 
 
 @dataclass
@@ -233,8 +232,7 @@ class Workspaces:
             with logged(ColabPersistError):
                 asking = calls.StoredJob(row.project, row.id)
                 stored = records.get(row.id) or runtime.control.call(asking)
-                unrecorded = cut_off(JobRecord(row.id, row.project, "running"))
-                record = stored or replace(unrecorded, detail=_NO_RECORD)
+                record = stored or unrecorded(row.id, row.project)
                 if "not_saved" in row.troubles and "reclaimed" in record.troubles:
                     continue  # We saw its end, which the checkpoint lacks.
                 ended = settle(ledger, row, replace(record, checkpoint=restored))
