@@ -8,7 +8,6 @@ import asyncio
 import hashlib
 import threading
 from collections.abc import Iterator
-from contextlib import suppress
 from typing import Any
 
 import zmq
@@ -50,8 +49,10 @@ def _parse(kernel: Any, messages: Iterator[list[zmq.Frame]]) -> list[dict[str, A
     # A session accepts each signature once, so the kernel's own must not see these yet.
     session, found = kernel.session.clone(), {}
     for frames in messages:
-        with suppress(ValueError):  # The running request, a repeat, or one with a bad signature.
+        with logged(ValueError):  # The kernel will refuse it too.
             _, signed = session.feed_identities(frames, copy=False)
+            if signed[0].bytes in session.digest_history:  # It is running, or has been seen here.
+                continue
             message = session.deserialize(signed, copy=False)
             found[message["msg_id"]] = message
     found.pop(kernel.get_parent("shell")["header"]["msg_id"], None)  # If nothing is signed.

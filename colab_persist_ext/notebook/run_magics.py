@@ -190,10 +190,12 @@ class RunMagics(ManagerMagics):
                 job_text(worded(job, for_notebook)) if job else f"Cell {options.id} has ended."
             )
         elif options.follow:
-            _follow(view, lambda: self.manager.job(options.id, follow=True, listener=view))
+            follow = partial(self.manager.job, options.id, follow=True, listener=view)
+            _follow(view, lambda: self._show_displays(follow(), view))
         else:
             job = self.manager.job(options.id, listener=view)
             print(log_text(job), end="")
+            self._show_displays(job, view)
             view.say(job_text(worded(job, for_notebook)))
             view.draw(curves_of(job))
 
@@ -214,6 +216,11 @@ class RunMagics(ManagerMagics):
                 "%debug", start=False, ask=_ask, listener=view, **where_of(failed)
             )
         return None
+
+    def _show_displays(self, job: Job, view: CellView) -> Job:
+        for display in self.manager.job_displays(job.id):
+            view(display)
+        return job
 
     def _show_help(self, name: str, detail: int, options: Namespace, view: CellView) -> None:
         reply = self.manager.inspect(name, len(name), detail, **where_of(options))

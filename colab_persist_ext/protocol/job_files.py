@@ -16,6 +16,7 @@ from colab_persist_ext.base.logs import logged
 from colab_persist_ext.base.masking import Secrets, StreamMask
 from colab_persist_ext.checkpoints import Repository
 from colab_persist_ext.protocol import courses, wire
+from colab_persist_ext.protocol.displays import displays_in
 from colab_persist_ext.protocol.layout import DOWNLOADS
 from colab_persist_ext.protocol.records import ACTIVE, MOST_QUEUED_CELLS, CellOutcome, JobRecord
 
@@ -113,6 +114,7 @@ def record_of_cell(id: str, project: str, outcome: CellOutcome, journal: Path) -
         ending_of(id, project, outcome),
         log_size=len(log.encode(errors="replace")),
         log_tail=log.encode(errors="replace").decode(),
+        displays=displays_in(journal),
         outcome=outcome,
         journal_tail=b"".join(line + b"\n" for line in lines).decode(errors="surrogateescape"),
         journal_start=start,

@@ -320,6 +320,7 @@ class JobRecord:
     has_downloads: bool = False
     remedies: tuple[Remedy, ...] = ()  # They go with `detail`.
     course: Course | None = None  # While it runs, only some of the records have it.
+    displays: tuple[dict[str, Any], ...] = ()  # A cell's plots.
     # Only for a cell that had a client, which may have slept through its end:
     outcome: CellOutcome | None = None
     journal_tail: str = ""

@@ -2,11 +2,14 @@
 
 from contextlib import nullcontext
 
+import nbformat
+import psutil
 import pytest
 
 from colab_persist_ext import RemoteError
 from colab_persist_ext.checkpoints import FolderStore, Repository
 from colab_persist_ext.protocol.job_files import read_stored_job
+from tests.support.lab import lab_command, open_lab
 from tests.support.notebook import open_notebook
 from tests.support.run_all import RunAll
 from tests.support.waiting import until
@@ -49,6 +52,10 @@ def statuses(cells):
     return [cell.reply["status"] for cell in cells]
 
 
+def has_plot(cell):
+    return any("a plot" in o.get("data", {}).get("image/svg+xml", "") for o in cell.outputs)
+
+
 def jobs(manager):
     return [(job.label.split()[1], job.status) for job in reversed(manager.jobs(cells=True))]
 
@@ -75,7 +82,10 @@ def test_a_notebook_that_stays_runs_its_queue_as_if_nothing_were_handed_over(loc
         run.until_shown(HANDED_OVER)
         notebook.kernel.interrupt_kernel()
         assert statuses(run.finish()) == ["error", "aborted"]
-        notebook.check(story.cell("g"))  # It would wait for a queue that was still there.
+        notebook.check(story.cell("g", PLOT))  # It would wait for a queue that was still there.
+        assert has_plot(notebook.check("%colab_job last"))
+        notebook.check(f"%%colab_run --detach\n{PLOT}")
+        assert has_plot(notebook.check("%colab_job last --follow"))
     assert story.runs == "a b c e g"
 
 
@@ -102,7 +112,7 @@ def test_the_runtime_goes_on_up_to_a_cell_that_needs_this_computer(
     assert story.runs == "a b c here d"
     assert "a ran" in a.text
     assert b.text.startswith("b ran\n")
-    assert "a plot" in b.outputs[-1].data["image/svg+xml"]
+    assert has_plot(b)
     assert c.text == "c ran\n['a', 'b', 'c']\n"
     assert d.text.endswith("['a', 'b', 'c']\n")
 
@@ -155,6 +165,9 @@ def test_after_a_restart_the_queue_goes_first_and_is_on_record(local, here, stor
         assert sorted(jobs(local.manager())) == [
             (name, "completed") for name in ("a", "b", "c", "new")
         ]
+        (plotted,) = (job for job in local.manager().jobs() if job.label.startswith("# b"))
+        assert "b ran" in (shown := notebook.check(f"%colab_job {plotted.id}")).text
+        assert has_plot(shown)
 
 
 @pytest.mark.slow
@@ -205,3 +218,38 @@ def is_saved(site, text):
     return any(
         (record := read_stored_job(repository, id)) and text in record.log_tail for id in ids
     )
+
+
+@pytest.mark.slow
+def test_jupyterlabs_own_run_all_puts_each_output_in_its_cell(cloud, tmp_path, story):
+    codes = [
+        "%colab_auto --gpu T4 --retries 1",
+        "import time",
+        story.cell("train", "loss = [3, 2, 1]", waits=True),
+        story.cell(
+            "plot", "import matplotlib.pyplot as plt\nplt.figure(figsize=(3, 1)).gca().plot(loss);"
+        ),
+        story.cell("save", "loss"),
+    ]
+    kernel = {"name": "python3", "display_name": "Python 3", "language": "python"}
+    cells = list(map(nbformat.v4.new_code_cell, codes))
+    notebook = nbformat.v4.new_notebook(cells=cells, metadata={"kernelspec": kernel})
+    nbformat.write(notebook, tmp_path / "night.ipynb")
+    with open_lab(cloud, tmp_path, "night.ipynb") as page:
+        page.set_viewport_size({"width": 1000, "height": 1300})
+        lab_command(page, "notebook:run-all-cells")
+        page.get_by_text("The runtime has the 2 cells queued next").wait_for()
+        id = page.evaluate("jupyterapp.shell.currentWidget.sessionContext.session.kernel.id")
+        everyone = psutil.process_iter(["cmdline"])
+        (process,) = (p for p in everyone if f"kernel-{id}" in str(p.info["cmdline"]))
+        process.suspend()
+        try:
+            story.let_end("train")
+            story.until("train plot save")
+        finally:
+            process.resume()
+        outputs = page.locator(".jp-CodeCell .jp-OutputArea")
+        outputs.nth(4).get_by_text("[3, 2, 1]").wait_for()
+        assert "train ran" in outputs.nth(2).inner_text()
+        assert outputs.nth(3).locator("img").count() == 1
+    assert story.runs == "train plot save"

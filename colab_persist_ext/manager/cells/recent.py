@@ -20,6 +20,7 @@ from colab_persist_ext.manager.lifecycle.handover import Handover
 from colab_persist_ext.manager.lifecycle.runtimes import CutOffError
 from colab_persist_ext.manager.transfers.work import Work
 from colab_persist_ext.protocol.courses import Course
+from colab_persist_ext.protocol.displays import Displays
 from colab_persist_ext.protocol.job_files import as_text, cut_off, ending_of
 from colab_persist_ext.protocol.records import CellOutcome, JobRecord
 
@@ -54,6 +55,7 @@ class WatchedCell:
         self._is_kept = work.caller is not None
         self._texts: deque[str] = deque()
         self._size, self._is_end_unseen = 0, False
+        self._displays = Displays()
         self.row = JobRow(
             id,
             ledger.provider,
@@ -74,6 +76,7 @@ class WatchedCell:
 
     def __call__(self, event: Event) -> None:
         if self._is_kept and isinstance(event, Output):
+            self._displays.add(event.kind, event.content)
             self._texts.append(as_text(event.kind, event.content)[-_KEPT_CHARACTERS:])
             self._size += len(self._texts[-1])
             while self._size - len(self._texts[0]) > _KEPT_CHARACTERS:
@@ -132,6 +135,7 @@ class WatchedCell:
             log_size=len(log),
             log_tail=log.decode(),
             seconds=record.seconds or (None if self._is_end_unseen else watched_for),
+            displays=self._displays.kept,
             has_downloads=False,  # They are fetched at once.
         )
         with self._ledger.transaction():

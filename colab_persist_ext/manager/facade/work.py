@@ -421,6 +421,11 @@ class WorkCalls(Wiring):
             job_logs.log_file(self._parts.ledger, self._parts.jobs.find(id).id), offset
         )
 
+    def job_displays(self, id: str) -> tuple[Output, ...]:
+        """The plots and other displays of a cell that has been seen to end, which its log lacks."""
+        kept = job_logs.displays_of(self._parts.ledger, self._parts.jobs.find(id).id)
+        return tuple(Output("display_data", display) for display in kept)
+
     def cancel(self, id: str, *, listener: Listener = ignore) -> Job | None:
         """End a job and its children, or a stuck cell, for which it returns `None`."""
         parts = self._for_rescue(listener, revives=False)

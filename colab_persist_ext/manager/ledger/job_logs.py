@@ -1,5 +1,6 @@
 """This computer's private copy of each job's log, and of how the job ended."""
 
+import json
 import shutil
 import time
 from dataclasses import replace
@@ -17,10 +18,12 @@ from colab_persist_ext.manager.ledger.rows import Allocation, JobRow, Spell, det
 from colab_persist_ext.manager.results import Cleanup, Job, LogPage
 from colab_persist_ext.protocol import wire
 from colab_persist_ext.protocol.courses import Course, read_course
+from colab_persist_ext.protocol.displays import Display
 from colab_persist_ext.protocol.job_files import read_log
 from colab_persist_ext.protocol.records import JobRecord, first_line_of
 
 TAIL_BYTES = 64 << 10
+_DISPLAYS = "displays.json"
 
 
 def folder(ledger: Ledger, id: str) -> Path:
@@ -51,6 +54,11 @@ def keep_course(ledger: Ledger, id: str, course: Course | None) -> None:
     if course and not ((known := course_of(ledger, id)) and known.at >= course.at):
         with logged(OSError):
             write_atomically(folder(ledger, id) / "course.json", wire.dumps(course))
+
+
+def displays_of(ledger: Ledger, id: str) -> list[Display]:
+    file = folder(ledger, id) / _DISPLAYS
+    return json.loads(file.read_bytes()) if file.exists() else []
 
 
 def write_at(path: Path, offset: int, text: str) -> None:
@@ -98,6 +106,9 @@ def add_ended(ledger: Ledger, row: JobRow, record: JobRecord) -> None:
 
 def _keep_output(ledger: Ledger, row: JobRow, record: JobRecord) -> None:
     keep_course(ledger, row.id, record.course)
+    if record.displays:
+        with logged(OSError):
+            write_atomically(folder(ledger, row.id) / _DISPLAYS, json.dumps(record.displays))
     if not record.log_size:
         return
     log = log_file(ledger, row.id)

@@ -13,7 +13,8 @@ from colab_persist_ext.base.logs import logged
 from colab_persist_ext.base.masking import Secrets
 from colab_persist_ext.errors import CellError, ColabPersistError
 from colab_persist_ext.protocol import wire
-from colab_persist_ext.protocol.job_files import ending_of, record_of_cell
+from colab_persist_ext.protocol.displays import Display, displays_in
+from colab_persist_ext.protocol.job_files import ending_of
 from colab_persist_ext.protocol.layout import RUNNING_CELLS, Layout
 from colab_persist_ext.protocol.records import (
     MOST_QUEUED_CELLS,
@@ -203,14 +204,8 @@ class Cells:
             else JobRecord(id, project, "running")
         )
 
-    def with_journal(self, record: JobRecord) -> JobRecord:
-        """Add the end of a finished cell's journal, which has its plots."""
-        if (outcome := self.outcome_of(record.id)) is None:
-            return record
-        whole = record_of_cell(
-            record.id, record.project, outcome, self._layout.journals / record.id
-        )
-        return replace(record, journal_tail=whole.journal_tail, journal_start=whole.journal_start)
+    def displays_of(self, id: str) -> tuple[Display, ...]:
+        return displays_in(self._layout.journals / id) if self.outcome_of(id) else ()
 
     def entries(self, id: str, offset: int) -> Iterator[tuple[int, str, dict[str, Any]]]:
         """Each output from `offset` on, as the offset of the next one, its kind and its content."""

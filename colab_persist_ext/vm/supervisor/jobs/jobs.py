@@ -185,7 +185,7 @@ class Jobs:
             for end, kind, content in self._cells.entries(id, offset):
                 log.write_output(kind, content)
                 self._cell_logs[id] = log, end
-        return _Job(record if record.status == "running" else self._cells.with_journal(record))
+        return _Job(replace(record, displays=self._cells.displays_of(id)))
 
     def _mark_running(self, job: _Job) -> None:
         assert job.run is not None
@@ -253,6 +253,7 @@ class Jobs:
             trials=run.trials,
             has_downloads=(run.project.folder / DOWNLOADS / request.id).exists(),
             remedies=advice.remedies,
+            displays=self._cells.displays_of(request.id),
             course=run.project.course_of(request.id),
         )
 
