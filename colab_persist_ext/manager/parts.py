@@ -1,6 +1,7 @@
 """The manager's parts, wired together."""
 
 from colab_persist_ext.base import logs
+from colab_persist_ext.manager.cells.attempts import CellParts
 from colab_persist_ext.manager.cells.queueing import Queueing
 from colab_persist_ext.manager.cells.replay import Replay
 from colab_persist_ext.manager.cells.runner import CellRunner
@@ -55,18 +56,10 @@ class Parts:
         self.jobs = jobs = JobFollower(ledger, machines, runtimes, stopping, reading, endings)
         self.replay = Replay(ledger)
         self.queueing = Queueing(ledger, jobs)
-        self.cells = CellRunner(
-            settings,
-            ledger,
-            runtimes,
-            workspaces,
-            stopping,
-            jobs,
-            endings,
-            self.replay,
-            handover,
-            self.queueing,
+        for_cells = CellParts(
+            settings, ledger, runtimes, workspaces, endings, self.replay, handover, self.queueing
         )
+        self.cells = CellRunner(for_cells, stopping, jobs)
         self.restoring = Restoring(ledger, stores, runtimes, workspaces, reading)
         self.job_starts = starts = JobStarts(
             ledger, runtimes, workspaces, stopping, jobs, endings, handover

@@ -32,9 +32,8 @@ class Visitors:
             return
         ledger, self._place = self._ledger, str(work.caller.place)
         id = f"{ledger.provider}/{work.project}/{self._place}"
-        with ledger.transaction():
-            known = ledger.get(Visitor, id)
-            visitor = known or ledger.add(Visitor(id, ledger.provider, work.project, self._place))
+        if (visitor := ledger.get(Visitor, id)) is None:
+            ledger.put(visitor := Visitor(id, ledger.provider, work.project, self._place))
         for text, moment in visitor.news.items():
             listener(warning("news", f"{text} at {format_date(moment)}."))
         changes = {

@@ -38,6 +38,9 @@ def _is_call_of_entry(node):
     return isinstance(node, ast.Call) and getattr(node.func, "attr", "") == "call"
 
 
+_PARSING = threading.Lock()  # On Python 3.11, two threads that parse at once can fail.
+
+
 class SimulatedMachine:
     def __init__(self, root, hardware, clock):
         self.root, self.hardware, self.clock = root, hardware, clock
@@ -103,7 +106,9 @@ class SimulatedMachine:
         return request.read(json.loads(json.dumps(reply)))
 
     def answer(self, code, buffers):
-        (call,) = (n for n in ast.walk(ast.parse(code)) if _is_call_of_entry(n))
+        with _PARSING:
+            tree = ast.parse(code)
+        (call,) = (n for n in ast.walk(tree) if _is_call_of_entry(n))
         _, method, arguments = map(ast.literal_eval, call.args)
         router = wire.Router()
         router.add(calls.Boot, self._boot)
