@@ -15,7 +15,7 @@ _SERIES = (
     ("gpu_memory", "GPU memory", style.WARN),
     ("ram", "RAM", style.ACCENT),
 )
-_LIVE_SECONDS = 8
+_LIVE_SECONDS = 45  # A look at a runtime that does not answer takes a while.
 _EXPIRED = "This is no longer being updated. %colab_status shows how things stand now."
 _STATE_COLOURS = {"running": style.GOOD, "unreachable": style.BAD}
 
@@ -48,8 +48,9 @@ def expire(mark: str, beat: int) -> str:
         f".{mark} button {{animation: {hide} {later}}} "
         # ipywidgets marks each part of a dead widget with an icon, and leaves its buttons on.
         f".{mark}{dead}::before, .{mark} {dead}::before, .{mark} button{dead} "
-        "{display: none}</style>"
-        f'<div style="max-height: 0; overflow: hidden; animation: {show} {later}">'
+        f"{{display: none}} .{mark}{dead} .expired {{max-height: 9em !important}}</style>"
+        '<div class="expired" style="max-height: 0; overflow: hidden; '
+        f'animation: {show} {later}">'
         f"{style.line(_EXPIRED, style.WARN)}</div>"
     )
 

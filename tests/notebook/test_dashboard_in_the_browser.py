@@ -22,10 +22,11 @@ def test_it_sees_another_clients_runtime_and_offers_no_button_once_its_kernel_is
         stop = live.get_by_role("button", name="Stop")
         stop.wait_for()
         assert "none running" not in live.inner_text()
+        note = live.locator(".expired")
+        assert not note.is_visible()
         page.screenshot(path=tmp_path / "live.png")
 
         page.evaluate("jupyterapp.shell.currentWidget.sessionContext.session.kernel.restart()")
         stop.wait_for(state="hidden")
-        note = live.locator("div[style*='max-height']")
-        page.wait_for_function("note => note.offsetHeight > 0", arg=note.element_handle())
+        note.wait_for()
         assert "no longer being updated" in note.inner_text()

@@ -116,3 +116,23 @@ def test_the_morning_tells_of_a_whole_queue_in_one_line(world, events):
     assert "which is failed. ZeroDivisionError" in told
     statuses = [job.status for job in manager.jobs(cells=True)]
     assert statuses == ["failed", "completed", "completed", "completed", "interrupted"]
+
+
+def test_a_store_that_breaks_in_the_night_stops_no_cell(world):
+    breaks = "machine.supervisor._storage.state = lambda: 'broken'"
+    run_all(world, step("a", lose=True), f"{step('b')}; {breaks}", step("c"), retries=1)
+    world.watch(1)
+    world.clock.advance(HOUR)
+    assert ("".join(runs(world)), len(world.live)) == ("aabc", 1)
+
+
+def test_cancelling_a_queued_cell_ends_the_queue(world):
+    run_all(world, step("a", lose=True), step("b"), step("c"), retries=1)
+    world.watch_seconds = 0.1
+    world.watch(0.01)
+    world.settle()
+    manager = world.manager()
+    last = manager.job("last")
+    assert (last.status, manager.cancel(last.id).status) == ("queued", "cancelled")
+    world.clock.advance(HOUR)
+    assert ("".join(runs(world)), world.live) == ("aa", [])

@@ -1,6 +1,7 @@
 """Run All, and close the lid: the runtime runs the queued cells, by Jupyter's rules."""
 
 from contextlib import nullcontext
+from types import SimpleNamespace
 
 import nbformat
 import psutil
@@ -9,6 +10,7 @@ import pytest
 from colab_persist_ext import RemoteError
 from colab_persist_ext.checkpoints import FolderStore, Repository
 from colab_persist_ext.protocol.job_files import read_stored_job
+from tests.promises.evidence import kill_supervisor
 from tests.support.lab import lab_command, open_lab
 from tests.support.notebook import open_notebook
 from tests.support.run_all import RunAll
@@ -103,6 +105,8 @@ def test_the_runtime_goes_on_up_to_a_cell_that_needs_this_computer(
             story.cell("d", "print(steps)"),
         )
         run.until_shown("The runtime has the 2 cells queued next")
+        kill_supervisor(SimpleNamespace(content=local.content()))
+        until(lambda: handovers(local) == 2)  # Its successor is given the queue too.
         with run.lid_closed():
             story.let_end("a")
             until(lambda: not local.machines())

@@ -142,7 +142,7 @@ class CellAttempts:
         closing = work.caller.closing if work.caller else None
         leads = self.has_queue and work is self._work
         offer = partial(parts.queueing.offer, runtime, request, work, cell)
-        run = CellRun(runtime, request, cell, answer, closing, offer if leads else lambda: None)
+        run = CellRun(runtime, request, cell, answer, closing, offer if leads else lambda _: None)
         self._outputs[request.id] = run.output
         try:
             with nullcontext() if has_begun else cell.counting_time():

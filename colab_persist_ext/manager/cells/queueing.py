@@ -96,22 +96,25 @@ class Queueing:
                     queues.write(self._ledger, own.row, [*handed.cells, *new])
                     handed.cells, self._handed = [*handed.cells, *new], handed
 
-    def offer(self, runtime: Runtime, request: CellRequest, work: Work, own: WatchedCell) -> None:
+    def offer(
+        self, runtime: Runtime, request: CellRequest, work: Work, own: WatchedCell, generation: str
+    ) -> None:
         """Call now and then while a cell runs. It sends nothing unless the queue has changed."""
         self.record(runtime, request, work, own)
         if (handed := self._handed) is None:
             return
         _, *behind = itertools.dropwhile(lambda cell: cell.id != request.id, handed.cells)
         ids = (request.id, *(cell.id for cell in behind))
-        if not behind or ids == handed.known_there:
+        # A new generation under a running cell means a new supervisor, which has lost the queue.
+        if not behind or (ids, generation) == (handed.known_there, handed.generation):
             return
-        first = replace(request, code="", small_inputs={})
+        first = replace(request, code="", generation=generation, small_inputs={})
         with logged(ColabPersistError):  # Whoever follows the cell deals with an outage or a loss.
             runtime.control.call(calls.QueueCells((first, *queues.requests_for(behind, first))))
             if not handed.known_there:
                 text = f"The runtime has the {format_count(len(behind), 'cell')} queued next,"
                 own(notice("queue_handed_over", text, "and goes on if this computer sleeps."))
-            handed.known_there = ids
+            handed.known_there, handed.generation = ids, generation
 
     def drop(self) -> None:
         """Have the runtime run no more of the queue."""

@@ -61,7 +61,7 @@ class CellRun:
         listener: WatchedCell,
         ask: Ask | None,
         closing: threading.Event | None,
-        while_running: Callable[[], None],
+        while_running: Callable[[str], None],  # It gets the project's present generation.
     ) -> None:
         self._closing, self._while_running = closing, while_running
         self._wait = Wait()
@@ -231,7 +231,7 @@ class CellRun:
                 self._channel.connect(is_busy=True)
             self.seen_at = asked_at
             self._listener.note_running(report.courses.get(self._request.id))
-            self._while_running()
+            self._while_running(report.generations.get(project, generation))
         elif self._phase >= _Phase.RUNNING or is_outdated:  # A restart may have swallowed it.
             self._reply = max(self._reply, _Reply.DOUBTFUL)
         elif is_astray and not here:  # Its socket has died, or the kernel that it went to.

@@ -92,7 +92,8 @@ class Cells:
                 # A job was checked when it was admitted, and has kept restores out since.
                 project = self._projects.get(request.project)
                 if not is_job:
-                    self._projects.ready(request.project, request.generation)
+                    has_client = not request.is_unattended
+                    self._projects.ready(request.project, request.generation, has_client)
                     self.require_inputs(request)
                 if (kernel := project.kernel.running) is None:
                     raise UnpreparedError(f"Project {request.project!r} has no kernel.")

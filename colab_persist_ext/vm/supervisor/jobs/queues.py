@@ -115,11 +115,12 @@ class Queues:
 
     def _advance(self, project: str) -> None:
         while cell := self._unclaimed_in(project):
-            with logged(ColabPersistError):
-                if cell.has_retries:
+            if cell.has_retries:
+                with logged(ColabPersistError):
                     self._saver.save_before_work(ignore, project, cell.client, is_durable=False)
                 if self._unclaimed_in(project) != cell:  # Its client came back during the save.
                     return
+            with logged(ColabPersistError):
                 if kernel := self._projects.get(project).kernel.running:
                     kernel.run_cell(replace(cell, is_unattended=True), lambda: None)
             self._note_try(project, was_refused=not self._cells.has_begun(cell.id))

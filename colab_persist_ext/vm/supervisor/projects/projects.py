@@ -83,12 +83,13 @@ class Projects:
         with self._lock:
             return [project for project in self._projects.values() if project.generation]
 
-    def ready(self, name: str, generation: str | None = None) -> Project:
+    def ready(self, name: str, generation: str | None = None, has_client: bool = True) -> Project:
         """The project, if work may start in it now, and it is as the client last saw it."""
         project = self.get(name)
         if not project.generation or generation not in (None, self.generation_of(project)):
             raise UnpreparedError(f"Project {name!r} is not prepared on this runtime.")
-        self._storage.require_for_work()
+        if has_client or self._storage.state() != "broken":  # Only a client could mend that.
+            self._storage.require_for_work()
         return project
 
     def generation_of(self, project: Project) -> str:
