@@ -185,9 +185,9 @@ class Repository:
                 return Restored(manifest.checkpoint, _explain(faults)), result
         what = "No checkpoint" if snapshot == "latest" else f"No checkpoint {snapshot}"
         raise CheckpointError(
-            f"{what} of project {self.project} is whole ({'; '.join(_explain(faults)[:5])}). If "
-            f"Drive is still syncing, wait and try again; otherwise look in its bin, or choose "
-            f"another checkpoint or project."
+            f"{what} of project {self.project} is whole ({'; '.join(_explain(faults)[:5])}). "
+            "Choose another checkpoint or project. If the store is on Drive, it may still be "
+            "syncing, or the missing files may be in its bin."
         )
 
     def _remove(

@@ -91,7 +91,7 @@ class OperationState(Generic[T]):
         step = f"{operation.activity}. Call again with the same arguments to go on waiting."
         if link := operation.consent_url:
             step = (
-                "Ask the person to open consent_url and allow access to Drive. The work then goes "
+                "Ask the person to open consent_url and allow the access. The work then goes "
                 "on by itself: call again with the same arguments to wait for it."
             )
         return {"notes": notes, "in_progress": True, "next_step": step, "consent_url": link}

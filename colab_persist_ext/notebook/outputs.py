@@ -5,6 +5,7 @@ from html import escape
 from typing import Any, TextIO
 from urllib.parse import quote
 
+import comm
 from IPython.core.page import page
 
 from colab_persist_ext.errors import ColabPersistError
@@ -15,6 +16,7 @@ from colab_persist_ext.presentation import style
 from colab_persist_ext.protocol.records import PORT_MIME
 
 _FLUSHED_CHARACTERS = 1 << 18
+_WIDGET_VIEW = "application/vnd.jupyter.widget-view+json"
 
 
 class Replay:
@@ -31,7 +33,7 @@ class Replay:
                 )
             case "display_data" | "update_display_data":
                 self._shell.display_pub.publish(
-                    content["data"],
+                    _without_absent_widget(content["data"]),
                     content.get("metadata"),
                     transient=content.get("transient"),
                     update=output.kind == "update_display_data",
@@ -40,7 +42,8 @@ class Replay:
                 hook = self._shell.displayhook
                 hook.start_displayhook()
                 hook.write_output_prompt()
-                hook.write_format_data(content["data"], content.get("metadata"))
+                data = _without_absent_widget(content["data"])
+                hook.write_format_data(data, content.get("metadata"))
                 hook.finish_displayhook()
             case "clear_output":
                 self._shell.display_pub.clear_output(content.get("wait", False))
@@ -61,6 +64,14 @@ class Replay:
         stream.write(text)
         if len(text) > _FLUSHED_CHARACTERS:  # Or heavy output would pile up into one huge message.
             stream.flush()
+
+
+def _without_absent_widget(data: dict[str, Any]) -> dict[str, Any]:
+    """The page would show an error for a widget that never reached it, so it gets the text."""
+    view = data.get(_WIDGET_VIEW)
+    if isinstance(view, dict) and view.get("model_id") not in comm.get_comm_manager().comms:
+        return {kind: value for kind, value in data.items() if kind != _WIDGET_VIEW}
+    return data
 
 
 def framed(manager: SessionManager, runtime: str, data: dict[str, Any]) -> dict[str, Any]:

@@ -87,3 +87,10 @@ def test_borders_overflow_and_tooltips_are_kept(notebook, version):
     cell = run(notebook, f"w.Text({tooltip}='Name'), w.ToggleButton(tooltip='Press')")
     tips = [opened(cell, model)[1]["tooltip"] for model in ("TextModel", "ToggleButtonModel")]
     assert tips == ["Name", "Press"]
+
+
+def test_a_widget_that_the_proxy_drops_is_shown_as_its_text(cloud, tmp_path):
+    with open_notebook(cloud, tmp_path) as notebook:
+        cell = run(notebook, "from ipywidgets import *; display(Label('shown')); Label('result')")
+    remote = [output.data for output in cell.outputs if "Label(" in str(output.get("data"))]
+    assert remote == [{"text/plain": f"Label(value={text!r})"} for text in ("shown", "result")]
