@@ -60,6 +60,9 @@ class Kernel(KernelAddress):
         """The agent tells the supervisor how it ended."""
         self._execute({"code": envelopes.cell_code(request)}, waiting)
 
+    def wait_until_free(self) -> None:
+        self._execute({"code": ""}, lambda: None)
+
     def introspect(
         self, kind: str, content: dict[str, Any], seconds: float
     ) -> dict[str, Any] | None:

@@ -151,6 +151,28 @@ def test_at_waking_it_joins_the_running_cell_and_an_error_ends_the_queue(local, 
     assert story.runs == "a b c d e f other"
 
 
+SLOW_TO_SAVE = """
+class Slow:
+    def __reduce__(self):
+        import time
+        if 'ask' in globals():
+            time.sleep(10)
+        return int, ()
+slow, ask = Slow(), input
+"""
+
+
+@pytest.mark.slow
+def test_a_notebook_keeps_its_turn_through_a_long_capture(local, here, story):
+    with open_notebook(local, here) as notebook:
+        first, second = story.cell("a", SLOW_TO_SAVE, waits=True), "print(ask()); del ask"
+        run = RunAll(notebook, "%colab_auto", first, second)
+        run.until_shown(HANDED_OVER)
+        story.let_end("a")
+        run.answer("typed")
+        assert run.finish()[-1].text.endswith("typed\n")
+
+
 def handovers(site):
     return (site.home / "client.log").read_text().count("for queue_cells")
 

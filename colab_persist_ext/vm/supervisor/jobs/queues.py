@@ -10,7 +10,7 @@ from functools import partial
 
 from colab_persist_ext.base.locks import Lock, Rank
 from colab_persist_ext.base.logs import logged
-from colab_persist_ext.errors import ColabPersistError
+from colab_persist_ext.errors import ColabPersistError, KernelCrashedError
 from colab_persist_ext.events import ignore
 from colab_persist_ext.protocol.records import (
     FOLLOWER_SECONDS,
@@ -64,8 +64,7 @@ class Queues:
     def claim(self, project: str, id: str, generation: str) -> CellNews:
         """Say what became of a cell. If it is still queued, its client is given time to send it."""
         with self._lock:
-            if queue := self._queues.get(project):
-                queue.due = time.monotonic() + FOLLOWER_SECONDS
+            self._give_client_time(project)
             if self.as_job(id):
                 return CellNews("queued")
         return self._cells.settle(id, generation)
@@ -115,15 +114,25 @@ class Queues:
 
     def _advance(self, project: str) -> None:
         while cell := self._unclaimed_in(project):
-            if cell.has_retries:
-                with logged(ColabPersistError):
-                    self._saver.save_before_work(ignore, project, cell.client, is_durable=False)
-                if self._unclaimed_in(project) != cell:  # Its client came back during the save.
-                    return
+            is_refused = True
             with logged(ColabPersistError):
-                if kernel := self._projects.get(project).kernel.running:
-                    kernel.run_cell(replace(cell, is_unattended=True), lambda: None)
-            self._note_try(project, was_refused=not self._cells.has_begun(cell.id))
+                is_refused = not self._send(cell)
+            self._note_try(project, is_refused)
+
+    def _send(self, cell: CellRequest) -> bool:
+        """False if the cell could not begin. It is left to its client if that turns up first."""
+        if (kernel := self._projects.get(cell.project).kernel.running) is None:
+            return False
+        with logged(KernelCrashedError):  # Sending the cell tells of that too.
+            kernel.wait_until_free()  # The client's request may be waiting behind a long capture.
+        if cell.has_retries and self._unclaimed_in(cell.project) == cell:
+            with logged(ColabPersistError):
+                self._saver.save_before_work(ignore, cell.project, cell.client, is_durable=False)
+        if self._unclaimed_in(cell.project) != cell:
+            self._give_client_time(cell.project)
+            return True
+        kernel.run_cell(replace(cell, is_unattended=True), lambda: None)
+        return self._cells.has_begun(cell.id)
 
     def _unclaimed_in(self, project: str) -> CellRequest | None:
         with self._lock:
@@ -141,11 +150,16 @@ class Queues:
                 return cell
             return None
 
+    def _give_client_time(self, project: str) -> None:
+        with self._lock:
+            if queue := self._queues.get(project):
+                queue.due = time.monotonic() + FOLLOWER_SECONDS
+
     def _note_try(self, project: str, was_refused: bool) -> None:
         """A refusal may be due to a save. But a queue that cannot go on must not hold a runtime."""
         with self._lock:
             if (queue := self._queues.get(project)) and (was_refused or queue.due is not None):
-                queue.due = time.monotonic() + FOLLOWER_SECONDS
+                self._give_client_time(project)
                 queue.refusals += was_refused
                 if queue.refusals >= _MOST_REFUSALS:
                     self._end(project)
