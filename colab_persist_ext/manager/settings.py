@@ -175,6 +175,7 @@ class Settings(Configurable):
         self._file_faults: dict[str, str] = {}
         self._loaded = False
         self._bucket_variables: Mapping[str, str] = os.environ  # The watcher is told a client's.
+        self._is_the_watchers = False
         self._folder = Path.cwd()  # A later change of directory must not change the project.
         names = self.class_trait_names(config=True)
         if unknown := min(settings.keys() - {"parent", "config", *names}, default=None):
@@ -265,7 +266,7 @@ class Settings(Configurable):
         for name in ("home", "credentials", "drive_folder"):
             if given.get(name):
                 given[name] = str(Path(given[name]).expanduser().absolute())
-        secret = {name: given.pop(name) for name in given.keys() & SECRET_SETTINGS}
+        secret = {name: given.pop(name) or "" for name in given.keys() & SECRET_SETTINGS}
         return given | {"store": self._store}, secret
 
     def _load(self) -> None:

@@ -1,6 +1,7 @@
 """The watcher's threads: one that takes letters, one for each watch, and the main one."""
 
 import logging
+import math
 import os
 import secrets
 import threading
@@ -72,8 +73,14 @@ def _post(home: Path, letter: Letter) -> Iterator[bool]:
     try:
         yield True
     finally:
-        Address.file(home).unlink(missing_ok=True)
+        if _has_the_post(home):
+            Address.file(home).unlink(missing_ok=True)
         lock.release()
+
+
+def _has_the_post(home: Path) -> bool:
+    """False once `home` has been deleted or moved. A new one gets a watcher of its own."""
+    return (address := Address.of(home)) is not None and address.process.pid == os.getpid()
 
 
 @dataclass
@@ -88,9 +95,10 @@ class _Duty:
 class Watcher:
     def __init__(self, home: Path, letter: Letter, listener: Listener) -> None:
         self._ledger, self._listener = Ledger(home, ""), listener
-        self._lock = Lock(Rank.WATCHER)  # Owns the next three.
+        self._lock = Lock(Rank.WATCHER)  # Owns the next four.
         self._known = letter
         self._duties: dict[str, _Duty] = {}
+        self._failing_since: dict[str, float] = {}  # By watch.
         self._is_ending = False
         self._news = threading.Event()
         self._awake: ExitStack | None = None  # The main thread owns it, as Windows requires.
@@ -113,7 +121,13 @@ class Watcher:
     def _muster(self) -> list[_Duty]:
         """Give each watch a thread. With none left, no more letters are taken."""
         with self._lock:
-            watches = [] if self._is_ending else self._ledger.watches()
+            is_over = self._is_ending or not _has_the_post(self._ledger.home)
+            long_ago = time.monotonic() - _PATIENCE_SECONDS
+            watches = [
+                watch
+                for watch in ([] if is_over else self._ledger.watches())
+                if self._failing_since.get(watch.id, math.inf) > long_ago
+            ]
             for id in (watch.id for watch in watches if watch.id not in self._duties):
                 thread = threading.Thread(target=self._serve, args=(id,), daemon=True)
                 self._duties[id] = _Duty(thread)
@@ -125,7 +139,7 @@ class Watcher:
         with logs.logged(OSError):  # It has been closed.
             while True:
                 with (
-                    logs.logged(EOFError, ConnectionError, AuthenticationError),
+                    logs.logged(EOFError, ConnectionError, AuthenticationError, ColabPersistError),
                     letterbox.accept() as line,
                 ):
                     self._read(Letter.unpack(line.recv_bytes()), line.send_bytes)
@@ -145,10 +159,12 @@ class Watcher:
         with self._lock:
             duty = self._duties[id]
         try:
-            while watch := self._ledger.get(Watch, id):
+            while _has_the_post(self._ledger.home) and (watch := self._ledger.get(Watch, id)):
                 self._watch(watch, duty)
         except Exception:
             _log.exception("The watch of %s has failed", id)
+            with self._lock:
+                self._failing_since.setdefault(id, time.monotonic())
             time.sleep(_IDLE_PAUSE_SECONDS)  # It is then begun anew.
         finally:
             with self._lock:
@@ -161,7 +177,10 @@ class Watcher:
         if watch.runtime:
             self._listener(notice("watching", f"Watching runtime {watch.runtime!r}."))
         with SessionManager(**settings) as manager:
-            while self._settings_of(watch := self._ledger.reread(watch)) == settings:
+            manager._is_the_watchers = True
+            while _has_the_post(self._ledger.home):
+                if self._settings_of(watch := self._ledger.reread(watch)) != settings:
+                    return
                 duty.news.clear()
                 outlook = self._look(manager, watch, duty)
                 if outlook.has_work:
@@ -169,18 +188,22 @@ class Watcher:
                 is_over = not outlook.has_duties or time.monotonic() > worked_at + _PATIENCE_SECONDS
                 if is_over and self._ledger.end_watch(watch):
                     return
+                with self._lock:
+                    self._failing_since.pop(watch.id, None)
                 longest = _LONGEST_PAUSE_SECONDS if outlook.has_work else _IDLE_PAUSE_SECONDS
                 pause = 0.25 if duty.news.wait(pause) else min(1.5 * pause, longest)
 
     def _look(self, manager: SessionManager, watch: Watch, duty: _Duty) -> Outlook:
-        confided = self._confided(watch)
-        manager._bucket_variables = confided.bucket_variables or os.environ
+        def secrets_of(project: str) -> dict[str, str]:
+            return self._confided(watch).secrets.get(project, {})
+
+        manager._bucket_variables = self._confided(watch).bucket_variables or os.environ
         lookout = manager._parts.lookout
         if (outlook := lookout.outlook(watch)) != duty.outlook:  # A look may take hours.
             duty.outlook = outlook
             self._news.set()
         with logs.logged(ColabPersistError):
-            lookout.look(watch, confided.secrets, self._listener)
+            lookout.look(watch, secrets_of, self._listener)
         return lookout.outlook(watch)
 
     def _settings_of(self, watch: Watch) -> dict[str, object]:

@@ -75,8 +75,9 @@ class World:
                 for watch in watches:
                     if watch.id not in managers:
                         managers[watch.id] = stack.enter_context(SessionManager(**watch.settings))
+                        managers[watch.id]._is_the_watchers = True
                     lookout = managers[watch.id]._parts.lookout
-                    lookout.look(watch, secrets or {}, listener)
+                    lookout.look(watch, lambda project: (secrets or {}).get(project, {}), listener)
                     if not lookout.outlook(watch).has_duties:
                         ledger.end_watch(watch)
                 self.clock.advance(self.watch_seconds)

@@ -1,9 +1,11 @@
 """The watcher as a real process: how it starts, survives, keeps secrets and ends."""
 
 import json
+import shutil
 import signal
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -72,6 +74,11 @@ class Night:
 @pytest.fixture
 def night(cloud, tmp_path):
     return Night(cloud, tmp_path)
+
+
+def watchers(site):
+    lines = (process.info["cmdline"] or [] for process in psutil.process_iter(["cmdline"]))
+    return sum(line[-2:] == ["colab_persist_ext.watcher", str(site.home)] for line in lines)
 
 
 def kill(process):
@@ -143,14 +150,10 @@ def test_a_follower_makes_the_retries_until_it_is_killed(night, cloud):
 
 @pytest.mark.slow
 def test_of_several_that_start_at_once_only_one_stays(night, cloud):
-    def watchers():
-        lines = (process.info["cmdline"] or [] for process in psutil.process_iter(["cmdline"]))
-        return sum(line[-2:] == ["colab_persist_ext.watcher", str(cloud.home)] for line in lines)
-
     night.detach(TOKEN=SECRET)
     for _ in range(3):
         start_watcher(cloud.home, Letter())
-    until(lambda: watchers() == 1)
+    until(lambda: watchers(cloud) == 1)
     night.finish()
 
 
@@ -172,6 +175,48 @@ def test_it_renews_a_token_that_has_lapsed(night, cloud, drive_api):  # noqa: F8
     write_atomically(file, json.dumps(json.loads(file.read_text()) | {"expires_at": 1}))
     until(lambda: json.loads(file.read_text())["expires_at"] > 1)
     night.finish()
+
+
+@pytest.mark.slow
+def test_a_suspended_one_holds_up_no_job_and_a_deleted_home_ends_it(local, tmp_path):
+    (tmp_path / "job.py").touch()
+    with local.manager(start_watcher=True, notify=None) as manager:
+        manager.run_script(tmp_path / "job.py")
+        watcher = until(local.watcher)
+        watcher.suspend()
+        try:
+            assert manager.run_script(tmp_path / "job.py").status == "completed"
+        finally:
+            watcher.resume()
+        until(lambda: watchers(local) == 1)
+    watcher.suspend()  # So that it writes nothing while the folder goes.
+    try:
+        local.reclaim()
+        shutil.rmtree(local.home)
+        watcher.resume()
+        until(lambda: not watchers(local))
+    finally:
+        with suppress(psutil.NoSuchProcess):
+            watcher.kill()
+
+
+@pytest.mark.slow
+def test_a_notebook_gives_its_secrets_to_a_watcher_that_another_call_has_started(
+    night, cloud, monkeypatch
+):
+    notebook, runs = cloud.manager(start_watcher=True), [str(night.folder / "runs")]
+    with monkeypatch.context() as kernel:
+        kernel.setenv("TOKEN", SECRET)
+        notebook.run_script(
+            night.folder / "job.py", runs, follow=False, retries=1, secrets=["TOKEN"]
+        )
+    night.await_runs(1)
+    kill(until(cloud.watcher))
+    night.run("status")
+    until(cloud.watcher)
+    notebook.jobs()
+    cloud.reclaim()
+    night.await_runs(2)
 
 
 def test_retries_that_nothing_will_make_are_warned_of(shared_local, tmp_path, events):

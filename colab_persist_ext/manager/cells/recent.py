@@ -12,7 +12,7 @@ from colab_persist_ext.advice import remedy
 from colab_persist_ext.errors import RuntimeUnreachableError
 from colab_persist_ext.events import Event, Listener, Output, notice
 from colab_persist_ext.manager.jobs.following import JobFollower
-from colab_persist_ext.manager.ledger import job_logs
+from colab_persist_ext.manager.ledger import job_logs, tries
 from colab_persist_ext.manager.ledger.database import Ledger
 from colab_persist_ext.manager.ledger.job_states import JobChange
 from colab_persist_ext.manager.ledger.rows import Allocation, JobRow, Spell
@@ -54,7 +54,7 @@ class WatchedCell:
         self._work, self._handover = work, handover
         self._is_kept = work.caller is not None
         self._texts: deque[str] = deque()
-        self._size, self._is_end_unseen = 0, False
+        self._size, self._is_end_unseen, self._is_handed_over = 0, False, False
         self._displays = Displays()
         self.row = JobRow(
             id,
@@ -105,12 +105,13 @@ class WatchedCell:
 
     def become_job(self, *changes: JobChange, **fields: Any) -> None:
         """Put the cell on record, with what it takes to resume it."""
-        work, is_new = self._work, not self._ledger.get(JobRow, self.row.id)
-        if is_new:
+        work = self._work
+        if not self._ledger.get(JobRow, self.row.id):
             work.recipe.write(self._ledger, self._ledger.add(self.row).id)
         for change in changes:
             self._ledger.change(self.row, change, **fields)
-        if (is_new and work.goes_on) or JobChange.LEAVE in changes:
+        if (work.goes_on and not self._is_handed_over) or JobChange.LEAVE in changes:
+            self._is_handed_over = True
             self._handover.hand(self.row.runtime, work.project, work.secrets)
 
     def note_end(self, outcome: CellOutcome | None) -> None:
@@ -146,7 +147,9 @@ class WatchedCell:
             for old in self._ledger.select_everywhere(
                 JobRow, _KEPT_CELLS, provider=self.row.provider, role="watched"
             ):
-                if old.was_run_again or (old.seconds or 0) > _LONG_SECONDS:
+                if old.is_active or tries.awaits_retry(self._ledger, old):
+                    continue  # Another notebook's.
+                if old.was_run_again or old.resumes or (old.seconds or 0) > _LONG_SECONDS:
                     self._ledger.change(old, JobChange.ADOPT)  # It has a story to tell.
                 else:
                     self._ledger.remove(old)

@@ -210,7 +210,9 @@ class Runtime:
         if storage.needs_token and not is_new:
             self.drive.open(ignore)
         # A client that merely has the defaults must not undo another client's limits.
-        self._policy = wanted if is_first and allocation.policy in (None, wanted) else Policy()
+        # Nor may the watcher, whose settings are as old as the job.
+        has_them = is_first and allocation.policy in (None, wanted)
+        self._policy = wanted if has_them or self._settings._is_the_watchers else Policy()
 
     def _ping(self) -> None:
         self._machines.provider.keep_alive(self._access.current().endpoint)

@@ -88,7 +88,10 @@ class Endings:
         except BaseException as error:
             is_outage = isinstance(error, ProviderError | RuntimeUnreachableError)
             may_pass = is_outage and not isinstance(error, AllocationRefusedError)
-            for row in self._ledger.select(JobRow, chain=chain):
+            rows = self._ledger.select(JobRow, chain=chain)
+            if isinstance(error, KeyboardInterrupt) and rows and rows[0].role == "watched":
+                tries.call_off(self._ledger, rows[:1])  # The cell may be slow to heed it.
+            for row in map(self._ledger.reread, rows):
                 if tries.awaits_retry(self._ledger, row) and (
                     not may_pass or self._has_cost_a_rental(row)
                 ):

@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -104,8 +105,10 @@ class JobFollower:
     def follow_all_tries(self, row: JobRow, listener: Listener, show: bool = True) -> JobRow:
         """Like `follow`, and on through the retries that others make. Returns the last try."""
         while True:
-            # While it has the lock, the watcher leaves the job's end to us.
-            with self._ledger.work_lock(row.chain or row.id).if_free():
+            # While it has the lock, the watcher leaves the job's end to us. A sweep's lock covers
+            # the jobs on its other runtimes too, which nobody would then follow.
+            lock = self._ledger.work_lock(row.chain or row.id)
+            with nullcontext() if row.sweep else lock.if_free():
                 row = self.follow(row, listener, show)
             self._await_retry(row)
             if (later := tries.successor(self._ledger, row)) is None:
@@ -180,8 +183,11 @@ class JobFollower:
         def is_settled() -> bool:
             if not tries.awaits_retry(self._ledger, self._ledger.reread(row)):
                 return True
-            return self._is_unattended(row) and not self._machines.handover.has_watcher
+            return self._is_unattended(row) and not handover.is_watched(row.runtime)
 
+        if not tries.awaits_retry(self._ledger, row):
+            return
+        (handover := self._machines.handover).revive()  # It may have been killed meanwhile.
         self._wait_for(is_settled, f"a new runtime for job {row.id}")
 
     @staticmethod

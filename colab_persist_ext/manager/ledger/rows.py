@@ -110,6 +110,7 @@ class JobRow:
     was_queued: bool = False  # Whether it was handed to its runtime behind another cell.
     resumes: str = ""  # The id of the try before, if this is a retry or a resume.
     chain: str = ""  # The same for all tries of one piece of work.
+    digest: str = ""  # Of what it runs, so the same for work that is typed in again.
     retries: int = 0  # How many more tries may follow this one.
     retry_failure: str = ""  # Why none did, although it had retries.
     files: tuple[str, ...] = ()

@@ -32,7 +32,17 @@ def was_stopped(ledger: Ledger, row: JobRow) -> bool:
 def awaits_retry(ledger: Ledger, row: JobRow) -> bool:
     if not (row.retries and row.may_be_reclaimed) or row.was_run_again:
         return False
-    return not (was_stopped(ledger, row) or successor(ledger, row))
+    return not (was_stopped(ledger, row) or successor(ledger, row) or _was_begun_anew(ledger, row))
+
+
+def _was_begun_anew(ledger: Ledger, row: JobRow) -> bool:
+    """Whether the user has started the same work again since the loss, as after a reboot."""
+    alike = ledger.select(JobRow, project=row.project, digest=row.digest) if row.digest else []
+    return any(
+        other.created_at > row.created_at and other.allocation != row.allocation
+        for other in alike
+        if not other.resumes and (other.submitted or other.is_active)
+    )
 
 
 def runtimes_of(ledger: Ledger, rows: Iterable[JobRow]) -> dict[str | None, Life]:

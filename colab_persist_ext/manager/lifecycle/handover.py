@@ -5,11 +5,14 @@ is secret goes over a private socket, or into a new watcher's standard input, an
 """
 
 import json
+import math
 import os
 import subprocess
 import sys
+import threading
+import time
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from multiprocessing import AuthenticationError
 from multiprocessing.connection import Client
 from pathlib import Path
@@ -24,6 +27,9 @@ from colab_persist_ext.protocol import wire
 
 LATE_GRANTS = ""
 """In place of a runtime's name: only the requests that nobody wants any more are to be watched."""
+
+_START_SECONDS = 20  # A new watcher listens by then, even on a busy computer.
+_ANSWER_SECONDS = 5
 
 # The watcher is the child of a process that ends at once. An editor that ends a kernel with all
 # its descendants therefore does not find it.
@@ -80,11 +86,10 @@ class Address:
     @staticmethod
     def of(home: Path) -> "Address | None":
         """`None` if no watcher is running."""
-        try:
+        with logged(OSError, ValueError):
             found = wire.decode(Address, json.loads(Address.file(home).read_bytes()))
-        except FileNotFoundError:
-            return None
-        return found if found.process.is_alive() else None
+            return found if found.process.is_alive() else None
+        return None
 
 
 def send(home: Path, letter: Letter) -> Letter | None:
@@ -95,6 +100,15 @@ def send(home: Path, letter: Letter) -> Letter | None:
                 line.send_bytes(letter.pack())
                 return Letter.unpack(line.recv_bytes())
     return None
+
+
+def _is_answered_soon(home: Path, letter: Letter) -> bool:
+    """A watcher that has been suspended, as by Ctrl-Z, would keep `send` waiting for good."""
+    answers: list[Letter | None] = []
+    sending = threading.Thread(target=lambda: answers.append(send(home, letter)), daemon=True)
+    sending.start()
+    sending.join(_ANSWER_SECONDS)
+    return any(answers)
 
 
 def start_watcher(home: Path, letter: Letter) -> None:
@@ -118,16 +132,18 @@ def start_watcher(home: Path, letter: Letter) -> None:
 class Handover:
     def __init__(self, settings: Settings, ledger: Ledger) -> None:
         self._settings, self._ledger = settings, ledger
-        self._lock = Lock()  # Owns the next.
+        self._lock = Lock()  # Owns the next three.
         self._told = Letter()  # All that this client has confided, for a watcher's successor.
-
-    @property
-    def has_watcher(self) -> bool:
-        return Address.of(self._ledger.home) is not None
+        self._told_to: Address | None = None  # The watcher that it last saw.
+        self._expected_until = -math.inf  # For one that it has started, and has not yet seen.
 
     @property
     def will_be_watched(self) -> bool:
-        return self._settings.start_watcher or self.has_watcher
+        return self._settings.start_watcher or Address.of(self._ledger.home) is not None
+
+    def is_watched(self, runtime: str) -> bool:
+        is_there = Address.of(self._ledger.home) or time.monotonic() < self._expected_until
+        return bool(is_there and self._ledger.select(Watch, runtime=runtime))
 
     def hand(
         self, runtime: str, project: str = "", secrets: Mapping[str, str] | None = None
@@ -135,7 +151,10 @@ class Handover:
         """Have the runtime of this name watched. Returns whether a watcher does so."""
         provider, (plain, hidden) = self._ledger.provider, self._settings._for_the_watcher()
         watch = Watch(f"{provider}/{runtime}", provider, runtime, plain)
-        self._ledger.put(watch)
+        with self._ledger.transaction():
+            if self._ledger.running(runtime):  # Its limits stay, and so hold for a retry too.
+                watch = replace(watch, settings=self._ledger.reread(watch).settings | plain)
+            self._ledger.put(watch)
         keys = {k: v for k, v in self._settings._bucket_variables.items() if k.startswith("AWS_")}
         with self._lock:
             self._told.add({watch.id: Confided(hidden, keys, {project: dict(secrets or {})})})
@@ -143,18 +162,30 @@ class Handover:
 
     def revive(self) -> None:
         """Start the watcher again if it was killed, or the computer restarted, with work left."""
-        if (watches := self._ledger.select(Watch)) and not self.has_watcher:
+        if not (watches := self._ledger.select(Watch)):
+            return
+        address = Address.of(self._ledger.home)
+        with self._lock:
+            if address:  # If another client has started it, it lacks this one's secrets.
+                is_due = bool(self._told.confided) and address != self._told_to
+                self._expected_until = -math.inf
+            else:
+                is_due = time.monotonic() > self._expected_until
+        if is_due:
             self._tell(watches)
 
     def _tell(self, watches: list[Watch]) -> bool:
         letter, home = Letter(), self._ledger.home
         with self._lock:
             letter.add(self._told.confided)
-        if send(home, letter):
+            self._told_to = Address.of(home)
+        if _is_answered_soon(home, letter):
             return True
         # A machine that comes late has no supervisor, and bills until a client releases it.
         if self._settings.start_watcher or any(each.runtime == LATE_GRANTS for each in watches):
             with logged(OSError):
                 start_watcher(home, letter)
+                with self._lock:
+                    self._expected_until = time.monotonic() + _START_SECONDS
                 return True
         return False

@@ -171,8 +171,14 @@ class Work:
 
     @property
     def place_in_chain(self) -> dict[str, Any]:
-        """The fields of a `JobRow` that say which try it is."""
-        return {"chain": self.chain, "resumes": self.resumes, "retries": self.retries_left}
+        """The fields of a `JobRow` that say which work it is, and which try."""
+        order = repr(replace(self.order, arguments=tuple(self.order.arguments)))
+        return {
+            "chain": self.chain,
+            "digest": hashlib.sha256(order.encode()).hexdigest()[:16],
+            "resumes": self.resumes,
+            "retries": self.retries_left,
+        }
 
     def leading_queue(self, id: str) -> QueuedCell:
         """This cell as the first of a queue. A retry may go back to it, unless it had inputs."""
