@@ -116,7 +116,7 @@ class Settings(Configurable):
     # call decides which faults stop it. Raising at once would not do: %config only logs the error,
     # so a mistyped "local" would go on to rent a GPU, and a manager that cannot be made cannot
     # stop a runtime.
-    provider = Unicode("colab", help="colab, or local to rehearse for free.").tag(config=True)
+    provider = Unicode("colab", help="colab, colab-api, or local to rehearse.").tag(config=True)
     home = _Location(
         platformdirs.user_data_dir("colab-persist-ext", appauthor=False),
         help="The folder of the ledger, the sign-in, and local runtimes and checkpoints.",

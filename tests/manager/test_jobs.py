@@ -86,7 +86,7 @@ def test_a_script_imports_its_source_folder(manager, tmp_path):
         ({"arguments": ["a\0b"]}, "list of strings"),
         ({"timeout": 0}, "above zero"),
         ({"checkpoint_seconds": -1}, "above zero"),
-        ({"retries": 1, "follow": False}, "followed"),
+        ({"retries": -1, "follow": False}, "0 or more"),
         ({"secrets": ["NO_SUCH_TOKEN"]}, "no environment variable NO_SUCH_TOKEN"),
     ],
 )

@@ -15,6 +15,7 @@ from colab_persist_ext.errors import (
     RuntimeUnreachableError,
     SignInError,
 )
+from colab_persist_ext.vm.supervisor import cells
 from tests.promises import evidence
 from tests.standin import ColabStandIn
 from tests.support.sites import Events, Site
@@ -89,7 +90,7 @@ def test_a_cell_whose_outcome_was_forgotten_is_not_run_again(running, manager, h
     running.colab.vm.drop_websockets(replay=False)
     cell.finish()
     with running.manager() as other:
-        for _ in range(51):
+        for _ in range(cells._REMEMBERED + 1):
             other.run_cell("pass")
     awake.set()
     with pytest.raises(CellError, match="not run again"):
