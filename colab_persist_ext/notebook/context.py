@@ -107,6 +107,7 @@ class NotebookContext:
             options.source = given.get("source") or defaults["source"]
             options.secret = [*given.get("secret", ()), *defaults["secret"]]
         options.in_content = self.is_automatic and is_same["project"]
+        options.is_where_cells_go = options.in_content and is_same["runtime"]
 
     def watch_for_shutdown(self) -> None:
         """Set `closing` at a shutdown. Its request has its own thread, so a cell can notice."""

@@ -267,11 +267,8 @@ class RunMagics(ManagerMagics):
 
     def _may_lead_queue(self, options: Namespace) -> bool:
         """Whether the next cells can follow this one on its runtime with no step here between."""
-        is_where_they_go = (
-            options.in_content and options.runtime == self.context.defaults["runtime"]
-        )
         ends_there = options.is_last and not (options.stop or options.outputs)
-        return is_where_they_go and ends_there and hasattr(self.shell, "kernel")
+        return options.is_where_cells_go and ends_there and hasattr(self.shell, "kernel")
 
     def _drop_queue_after_failure(self, result: Any) -> None:
         """Jupyter drops its queue then, also for an interrupt that our own code never saw."""
