@@ -2,13 +2,21 @@
 
 import pytest
 
-from colab_persist_ext import ProviderError, RuntimeUnreachableError, SessionManager, SignInError
+from colab_persist_ext import (
+    AllocationRefusedError,
+    ProviderError,
+    RuntimeUnreachableError,
+    SessionManager,
+    SignInError,
+)
 from colab_persist_ext.events import Output, ignore
 from colab_persist_ext.manager.cells.run import CellRun
 from colab_persist_ext.manager.ledger.rows import JobRow
 from colab_persist_ext.manager.lifecycle import handover
-from colab_persist_ext.manager.results import Caller
+from colab_persist_ext.manager.results import Caller, QueuedCell
 from tests.simulation.drive import simulated_with_drive
+from tests.simulation.machine import SimulatedMachine
+from tests.simulation.test_going_on import note
 from tests.simulation.test_watching import (  # noqa: F401
     HOUR,
     WORK,
@@ -20,6 +28,14 @@ from tests.simulation.test_watching import (  # noqa: F401
 from tests.simulation.world import SimulatedProvider
 
 # ruff: noqa: F811
+
+
+@pytest.fixture
+def on_drive(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with simulated_with_drive(tmp_path) as world:
+        world.runs_scripts_here, world.drive.upload_seconds = True, 0
+        yield world
 
 
 class Watcher:
@@ -160,20 +176,115 @@ def test_a_retry_that_an_outage_delays_is_told_of_once_and_truly(world, monkeypa
     assert 3 < len(asked_at) < 15
 
 
-def test_following_one_share_of_a_sweep_costs_the_other_no_rental(tmp_path, monkeypatch):
+def sweep_on_two_runtimes(world):
+    script = world.script("print('begun'); clock.sleep(100)")
+    with world.manager() as manager:
+        return manager.sweep(script, {"n": [1, 2]}, runtimes=2, follow=False, retries=1)
+
+
+def test_following_one_share_of_a_sweep_costs_the_other_no_rental(on_drive):
     def look(event):
         if isinstance(event, Output):
-            world.watch(200)
+            on_drive.watch(200)
 
-    monkeypatch.chdir(tmp_path)
-    with simulated_with_drive(tmp_path) as world:
-        world.runs_scripts_here, world.drive.upload_seconds = True, 0
-        script = world.script("print('begun'); clock.sleep(100)")
-        manager = world.manager()
-        sweep = manager.sweep(script, {"n": [1, 2]}, runtimes=2, follow=False, retries=1)
-        manager.job(sweep.jobs[0].id, follow=True, listener=look)
-        assert world.watch()
-        assert world.fates == ["released"] * 2
+    sweep = sweep_on_two_runtimes(on_drive)
+    on_drive.manager().job(sweep.jobs[0].id, follow=True, listener=look)
+    assert on_drive.watch()
+    assert on_drive.fates == ["released"] * 2
+
+
+def test_a_stop_calls_off_a_sweep_that_has_lost_all_its_runtimes(world):
+    sweep_on_two_runtimes(world)
+    for machine in world.live:
+        machine.end("reclaimed")
+    world.manager().stop()
+    assert world.watch()
+    assert world.fates == ["reclaimed"] * 2
+
+
+def test_a_sweep_that_its_limit_ended_unseen_does_not_go_on(on_drive):
+    script = on_drive.script(note("trial") + "clock.sleep(400)")
+    with on_drive.manager(max_seconds=300) as manager:
+        manager.sweep(script, {"n": [1, 2]}, follow=False, retries=1)
+    on_drive.clock.advance(1000)
+    assert on_drive.watch()
+    assert (runs(on_drive), on_drive.live) == (["trial"], [])
+
+
+class RunAll:
+    """Three cells. The computer sleeps during the first, and the third is reclaimed once."""
+
+    def __init__(self, world, monkeypatch, at_waking=None):
+        def sleep(run, inbox):
+            monkeypatch.setattr(CellRun, "_follow", follow)
+            run._listener.note_running(None)
+            run._while_running(run._request.generation)
+            world.clock.advance(HOUR)
+            if at_waking:
+                raise at_waking
+            run._runtime.control.report()
+
+        def reclaim():
+            monkeypatch.setattr(SimulatedMachine, "reclaim", staticmethod(lambda: None))
+            if drive := getattr(world, "drive", None):
+                drive.sync()
+            (drive or world).reclaim()
+
+        follow, self._world, self.notebook = CellRun._follow, world, world.manager()
+        monkeypatch.setattr(CellRun, "_follow", sleep)
+        monkeypatch.setattr(SimulatedMachine, "reclaim", staticmethod(reclaim), raising=False)
+        codes = note("a"), note("b"), note("c") + "machine.reclaim()"
+        self._cells = [QueuedCell(f"key{n}", code, n, 1) for n, code in enumerate(codes)]
+
+    def run_next(self):
+        cell = self._cells.pop(0)
+        caller = Caller(self._world.folder, "a.ipynb", request=cell.key, queued=lambda: self._cells)
+        self.notebook.run_cell(cell.code, retries=1, caller=caller)
+
+
+@pytest.mark.parametrize("store", ["world", "on_drive"])
+def test_a_notebook_that_wakes_retries_its_queue_alone(store, request, monkeypatch):
+    run_all = RunAll(world := request.getfixturevalue(store), monkeypatch)
+    for _ in range(3):
+        run_all.run_next()
+        world.watch(10)
+    assert "".join(runs(world)) == "abcc"
+
+
+def give_up_on_a_queue(world, monkeypatch):
+    run_all = RunAll(world, monkeypatch, RuntimeUnreachableError("The network is down."))
+    with pytest.raises(RuntimeUnreachableError):
+        run_all.run_next()
+    return run_all.notebook
+
+
+def test_it_goes_on_with_a_queue_that_an_open_notebook_has_given_up_and_looked_at(
+    world, monkeypatch
+):
+    give_up_on_a_queue(world, monkeypatch).jobs()
+    assert world.watch(HOUR)
+    assert "".join(runs(world)) == "abcc"
+
+
+def test_a_stop_calls_off_the_queued_cells_that_are_not_yet_on_record(world, monkeypatch):
+    give_up_on_a_queue(world, monkeypatch).stop()
+    assert world.watch(HOUR)
+    assert world.fates == ["reclaimed"]
+
+
+def test_a_queue_whose_retry_has_failed_waits_for_its_user(on_drive, monkeypatch):
+    def refuse(*_):
+        raise AllocationRefusedError("None is in stock.")
+
+    notebook = give_up_on_a_queue(on_drive, monkeypatch)
+    with monkeypatch.context() as shortage:
+        shortage.setattr(SimulatedProvider, "check", refuse)
+        assert on_drive.watch()
+    notebook.detach_cell("pass")
+    assert on_drive.watch()
+    assert "".join(runs(on_drive)) == "abc"
+    notebook.resume()
+    assert "".join(runs(on_drive)) == "abcc"
 
 
 def test_many_quick_calls_start_one_watcher(world, monkeypatch):

@@ -173,7 +173,9 @@ class CellAttempts:
             self._parts.ledger.update(allocation, fate="went away during a cell")
             cell.note_end(None)
             raise cut_off
-        cell.become_job(JobChange.ADOPT, JobChange.LOSE_SIGHT)
+        # The cells behind it inherit its role, and the watcher would retry those of a job too.
+        keeps_its_queue = self.has_queue and self._work.retries_left
+        cell.become_job(*(() if keeps_its_queue else (JobChange.ADOPT,)), JobChange.LOSE_SIGHT)
         raise CutOffError(
             f"How this cell ended is unknown: runtime {allocation.name!r} went away while this "
             "computer was out of touch. It may have completed, so it was not run again. The next "

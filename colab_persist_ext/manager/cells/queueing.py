@@ -129,8 +129,9 @@ class Queueing:
         if handed := self._handed:
             self._handed = None
             for row in self._rows(handed):
-                if row.was_queued and row.role == "watched" and row.status != "completed":
-                    self._ledger.change(row, JobChange.ADOPT)
+                if row.role == "watched" and row.status != "completed":
+                    owes_files = bool(row.is_active and row.delivery and row.delivery.patterns)
+                    self._ledger.change(row, JobChange.ADOPT, owes_files=owes_files)
 
     def forget(self) -> None:
         """The queue is over on its runtime. A cell that is sent anew leads one of its own."""

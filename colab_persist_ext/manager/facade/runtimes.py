@@ -126,12 +126,12 @@ class RuntimeCalls(Wiring):
         parts, name = self._for_rescue(listener, revives=False), check_name("runtime", runtime)
         deed = f"{'discarded' if discard else 'saved and stopped'} runtime {name!r}"
         with parts.visitors.affected_by(deed, name, None, listener):
-            called_off = tries.call_off(parts.ledger, parts.ledger.unfinished_jobs(name))
+            called_off = tries.call_off_on(parts.ledger, name)
             try:
                 return parts.stopping.stop(name, discard, listener)
             except RuntimeBusyError:  # The work goes on, and so do its retries.
                 for row in called_off:
-                    parts.ledger.update(row, retries=row.retries)
+                    parts.ledger.update(row, retries=row.retries, is_called_off=row.is_called_off)
                 raise
 
     def leave(self, *, runtime: str = "default") -> None:

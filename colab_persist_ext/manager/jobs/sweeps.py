@@ -67,6 +67,9 @@ class Sweeps:
             )
 
         last_try: list[JobRow] = []
+        if work.is_retry and (lost := self._ledger.get(JobRow, work.resumes)):
+            alike = {"chain": lost.chain, "resumes": lost.resumes, "sweep": grid.key}
+            last_try = self._ledger.select(JobRow, **alike)
 
         def attempt(lost: str, is_last: bool) -> Sweep:
             known, last_try[:] = self._start_what_is_left(grid, work, last_try, not lost, listener)

@@ -53,6 +53,8 @@ def advance(ledger: Ledger, done: JobRow) -> None:
                 shutil.copy(folder / name, own)
         began_at = done.created_at + (done.seconds or 0)
         ledger.put(Spell(cell.id, done.provider, done.allocation, done.project, began_at, None))
+        # Where a retry has been called off or has failed, that was for the whole queue.
+        is_called_off = done.is_called_off or bool(done.retry_failure)
         ledger.add(
             JobRow(
                 cell.id,
@@ -72,7 +74,8 @@ def advance(ledger: Ledger, done: JobRow) -> None:
                 next=_after(cell.id, cells),
                 was_queued=True,
                 chain=cell.key,
-                retries=cell.retries,
+                retries=0 if is_called_off else cell.retries,
+                is_called_off=is_called_off,
             )
         )
     (folder / _QUEUE).unlink(missing_ok=True)

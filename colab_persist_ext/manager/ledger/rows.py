@@ -112,6 +112,7 @@ class JobRow:
     chain: str = ""  # The same for all tries of one piece of work.
     digest: str = ""  # Of what it runs, so the same for work that is typed in again.
     retries: int = 0  # How many more tries may follow this one.
+    is_called_off: bool = False  # Whether the user has ended its retries, and those of its queue.
     retry_failure: str = ""  # Why none did, although it had retries.
     files: tuple[str, ...] = ()
     why_still_up: str = ""  # Why its runtime was not stopped. It is told only while that is so.

@@ -53,8 +53,14 @@ def runtimes_of(ledger: Ledger, rows: Iterable[JobRow]) -> dict[str | None, Life
 
 
 def call_off(ledger: Ledger, rows: Iterable[JobRow]) -> list[JobRow]:
-    """Leave these with no retries. Returns those that had any, as they were."""
-    had = [row for row in rows if row.retries]
+    """Leave these with no retries. Returns those that this has changed, as they were."""
+    had = [row for row in rows if row.retries or (row.next and not row.is_called_off)]
     for row in had:
-        ledger.update(row, retries=0)
+        ledger.update(row, retries=0, is_called_off=True)
     return had
+
+
+def call_off_on(ledger: Ledger, runtime: str) -> list[JobRow]:
+    """Likewise for the work under a runtime's name. A sweep's other shares would rent it again."""
+    rows = [row for row in ledger.unfinished_jobs(runtime) if row.is_active or row.may_be_reclaimed]
+    return call_off(ledger, {each.id: each for row in rows for each in of(ledger, row)}.values())
