@@ -118,7 +118,7 @@ def test_a_project_whose_first_checkpoint_was_torn_starts_over(cloud, events):
 
     for pack in colab.drive.folder.rglob("*.pack"):  # Confirmed work is never given up unasked.
         pack.unlink()
-    with pytest.raises(CheckpointError, match="look in its bin"):
+    with pytest.raises(CheckpointError, match="may be in its bin"):
         manager.run_cell("pass")
 
 
