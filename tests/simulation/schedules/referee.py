@@ -63,7 +63,8 @@ class Referee:
         owed = {item for item in self._owed[project] if item[0] in visible}
         self._require(owed <= found, f"1: work {number} missed {owed - found}")
         earlier = {item for item in self._last_seen.get(project, ()) if item[0] in visible}
-        if lost := earlier - found:
+        # A retry has no reader. The project's next work must have been told of the loss.
+        if not is_retry and (lost := earlier - found):
             self._require(self._was_told[project], f"10: {lost} were lost in silence")
             self._last_seen[project] -= lost
 
