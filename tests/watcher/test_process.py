@@ -159,8 +159,9 @@ def test_of_several_that_start_at_once_only_one_stays(night, cloud):
 
 @pytest.mark.slow
 def test_it_mounts_a_dropped_drive_again(night, cloud):
-    cloud.colab.faults.mount_drops = 1
     night.detach(TOKEN=SECRET, COLAB_PERSIST_CHECKPOINT_SECONDS="0.3")
+    until(lambda: "was QUEUED and is RUNNING" in night.log)  # So only the watcher is left to act.
+    cloud.colab.vm.mount.die()
     until(lambda: "Drive is back" in night.log)
     night.finish()
 
