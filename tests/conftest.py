@@ -1,5 +1,6 @@
 import os
 import shutil
+import signal
 from pathlib import Path
 
 import pytest
@@ -21,6 +22,8 @@ _FOREIGN_PREFIXES = ("AWS_", "COLAB_", "CLOUDSDK_", "GOOGLE_", "JUPYTER_", "XDG_
 
 def pytest_configure():
     head_start.lighten_imports()
+    # A run in the background starts with Ctrl-C ignored, and every child would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -1,4 +1,4 @@
-"""The guard that keeps the suite on loopback. No packet is sent: it is asked, not evaded."""
+"""What every process of a run inherits. No packet is sent: the guard is asked, not evaded."""
 
 import subprocess
 import sys
@@ -11,3 +11,9 @@ def test_a_child_process_is_refused_and_recorded(sandbox):
     record = sandbox / "attempts.txt"
     assert "example.invalid" in record.read_text()
     record.unlink()
+
+
+def test_a_child_process_heeds_ctrl_c_however_the_run_was_started():
+    code = "import signal; signal.raise_signal(signal.SIGINT)"
+    child = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert "KeyboardInterrupt" in child.stderr

@@ -125,12 +125,7 @@ def test_following_resumes_in_another_process_and_shows_each_line_once(
     job = manager.run_script(script(GATED), project="resumed", follow=False)
     await_log(manager, job, "before\n")
     command = [sys.executable, "-m", "colab_persist_ext", "job", job.id, "--follow"]
-    with subprocess.Popen(
-        command,
-        env=shared_local.environment(),
-        stdout=subprocess.PIPE,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # Ignored under `&`.
-    ) as first:
+    with subprocess.Popen(command, env=shared_local.environment(), stdout=subprocess.PIPE) as first:
         assert first.stdout.readline() == b"before\n"
         first.send_signal(signal.SIGINT)
     assert first.returncode == 130

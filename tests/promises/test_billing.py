@@ -22,11 +22,7 @@ def test_a_grant_that_comes_after_its_command_has_ended_is_released(paper):
     colab, command = paper.colab, [sys.executable, "-m", "colab_persist_ext", "start"]
     colab.faults.grant_held = True
     with subprocess.Popen(
-        command,
-        env=paper.environment(),
-        stderr=subprocess.PIPE,
-        text=True,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.default_int_handler),
+        command, env=paper.environment(), stderr=subprocess.PIPE, text=True
     ) as start:
         until(lambda: asked(colab))
         start.send_signal(signal.SIGINT)
