@@ -7,7 +7,6 @@ import time
 
 import pytest
 
-from colab_persist_ext import InvalidRequestError
 from colab_persist_ext.base import notifications
 from colab_persist_ext.base.backoff import Backoff
 from colab_persist_ext.base.notifications import Endpoint, NotDeliveredError, Note, Outbox
@@ -130,19 +129,3 @@ def test_a_server_that_hangs_holds_up_no_caller(webhook, monkeypatch):
     monkeypatch.setattr(notifications, "_LAST_WORDS_SECONDS", None)
     outbox.finish()  # It is not given a second chance.
     assert not webhook.messages()
-
-
-@pytest.mark.parametrize(
-    "address",
-    [
-        "s3cret",
-        "ntfy.sh/s3cret",
-        "http://ntfy.sh/s3cret",
-        "https://a:b/s3cret",
-        "https://a/s3cret\n",
-    ],
-)
-def test_a_wrong_address_is_refused_and_not_repeated(address):
-    with pytest.raises(InvalidRequestError, match="HTTPS") as refusal:
-        notifications.check_address(address)
-    assert "s3cret" not in str(refusal.value)

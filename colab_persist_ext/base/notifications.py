@@ -24,7 +24,7 @@ from colab_persist_ext.base.addresses import is_loopback
 from colab_persist_ext.base.backoff import Backoff
 from colab_persist_ext.base.locks import Lock
 from colab_persist_ext.base.logs import logged
-from colab_persist_ext.errors import ColabPersistError, InvalidRequestError
+from colab_persist_ext.errors import ColabPersistError
 
 _ANSWER_SECONDS = 10
 _LAST_WORDS_SECONDS = 2
@@ -74,21 +74,6 @@ class NotDeliveredError(ColabPersistError):
 
 class _PassingError(NotDeliveredError):
     """Likewise, but another try may work."""
-
-
-def check_address(address: str | None) -> None:
-    if not address:
-        return
-    try:
-        parts = urlsplit(address)
-        is_private = parts.scheme == "https" or (parts.scheme == "http" and is_loopback(address))
-        is_sound = is_private and parts.hostname and parts.port != 0
-    except ValueError:  # Its text may quote the address.
-        is_sound = False
-    if not (is_sound and re.fullmatch("[!-~]+", address)):
-        raise InvalidRequestError(
-            "notify must be an HTTPS address with no spaces, such as https://ntfy.sh/A-LONG-TOPIC."
-        )
 
 
 class Endpoint:

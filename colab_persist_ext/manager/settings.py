@@ -16,9 +16,8 @@ from traitlets import Bool, Float, List, TraitError, Unicode, observe
 from traitlets.config import Configurable
 
 from colab_persist_ext.base import logs
-from colab_persist_ext.base.addresses import is_loopback
+from colab_persist_ext.base.addresses import is_private
 from colab_persist_ext.base.masking import MASK
-from colab_persist_ext.base.notifications import check_address
 from colab_persist_ext.checkpoints.backends.bucket_address import is_bucket, usual_spelling
 from colab_persist_ext.checkpoints.saving.exclusions import check_patterns
 from colab_persist_ext.errors import InvalidRequestError, NewerFormatError
@@ -52,8 +51,16 @@ def _check_version(version: str | None) -> None:
 
 
 def _check_url(name: str, url: str) -> None:
-    if not (url.startswith("https://") or (url.startswith("http://") and is_loopback(url))):
+    if not is_private(url):
         raise InvalidRequestError(f"{name} must be HTTPS or a loopback address.")
+
+
+def _check_notify(address: str | None) -> None:
+    """The address is a secret, so the error does not repeat it."""
+    if address and not (is_private(address) and re.fullmatch("[!-~]+", address)):
+        raise InvalidRequestError(
+            "notify must be an HTTPS address with no spaces, such as https://ntfy.sh/A-LONG-TOPIC."
+        )
 
 
 _CHECKS: dict[str, Callable[[Any], object]] = {
@@ -62,7 +69,7 @@ _CHECKS: dict[str, Callable[[Any], object]] = {
     "accelerator": _check_accelerator,
     "project": partial(check_name, "project"),
     "exclude": check_patterns,
-    "notify": check_address,
+    "notify": _check_notify,
     "runtime_version": _check_version,
     "colab_url": partial(_check_url, "colab_url"),
     "drive_url": partial(_check_url, "drive_url"),

@@ -70,6 +70,7 @@ def test_a_newer_file_is_refused(tmp_path):
     [
         ({"colab_url": "http://example.com"}, "HTTPS or a loopback"),
         ({"drive_url": "http://127.0.0.1.example.com"}, "HTTPS or a loopback"),
+        ({"notify": "https://a/topic\n"}, "with no spaces"),
         ({"store": "/some/folder"}, "Choose drive or drive-api"),
         ({"provider": "local", "store": "drive"}, "Choose a folder"),
         ({"provider": "local", "store": "s3://key:secret@b/x"}, "Write a bucket as"),
@@ -84,6 +85,24 @@ def test_a_newer_file_is_refused(tmp_path):
 def test_a_setting_that_cannot_work_stops_the_first_call(tmp_path, settings, message):
     with pytest.raises(InvalidRequestError, match=message):
         SessionManager(home=tmp_path, **settings).start()
+
+
+@pytest.mark.parametrize("name", ["notify", "colab_url", "drive_url"])
+@pytest.mark.parametrize(
+    "address",
+    [
+        "s3cret",
+        "ntfy.sh/s3cret",
+        "http://ntfy.sh/s3cret",
+        "https:///s3cret",
+        "https://a:b/s3cret",
+        "http://[s3cret",
+    ],
+)
+def test_a_wrong_address_is_refused_and_not_repeated(tmp_path, name, address):
+    with pytest.raises(InvalidRequestError, match=f"{name} must be.* HTTPS") as refusal:
+        SessionManager(home=tmp_path, **{name: address}).start()
+    assert "s3cret" not in str(refusal.value)
 
 
 def test_the_manual_and_the_sample_name_real_settings():

@@ -5,11 +5,10 @@ import re
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from urllib.parse import urlsplit
 
 from colab_persist_ext.advice import Advice, remedy
 from colab_persist_ext.base import logs
-from colab_persist_ext.base.addresses import is_loopback
+from colab_persist_ext.base.addresses import is_private
 from colab_persist_ext.base.drafts import write_atomically
 from colab_persist_ext.checkpoints.backends.bucket_address import BucketKeys, split_location
 from colab_persist_ext.errors import InvalidRequestError, StoreError
@@ -97,13 +96,7 @@ def _read(path: Path) -> dict[str, dict[str, str]]:
 
 
 def _check_endpoint(url: str) -> None:
-    try:
-        parts = urlsplit(url)
-        is_safe = parts.scheme == "https" or (parts.scheme == "http" and is_loopback(url))
-        is_plain = re.fullmatch(r"[\w.:/\[\]~-]+", url) and parts.hostname and parts.port != 0
-    except ValueError:
-        is_safe = is_plain = False
-    if not (is_safe and is_plain):
+    if not (is_private(url) and re.fullmatch(r"[\w.:/\[\]~-]+", url)):
         raise InvalidRequestError(
             f"The endpoint ({ENDPOINT}) must be a plain HTTPS address, such as "
             "https://s3.hf.co/NAMESPACE. HTTP will do only on this computer."

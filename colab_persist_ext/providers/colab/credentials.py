@@ -3,7 +3,6 @@
 import base64
 import functools
 import hashlib
-import ipaddress
 import json
 import os
 import threading
@@ -13,12 +12,12 @@ from dataclasses import asdict, dataclass, field, replace
 from datetime import UTC
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
-from urllib.parse import urlsplit
 
 import requests
 
 from colab_persist_ext.advice import Remedy, remedy
 from colab_persist_ext.base import logs
+from colab_persist_ext.base.addresses import is_private
 from colab_persist_ext.base.logs import logged
 from colab_persist_ext.errors import ColabPersistError, ProviderError, SignInError
 from colab_persist_ext.providers.base import SignIn, as_tried
@@ -43,18 +42,6 @@ TOKEN_TIMEOUT = 20
 _KEYRING_SECONDS = 60
 _GOOGLE_TOKEN_URL = "https://oauth2.googleapis.com/token"
 _SECRETS = ("client_id", "client_secret", "refresh_token")
-
-
-def is_private(url: str) -> bool:
-    """Whether a secret sent to this address stays hidden from the network."""
-    try:
-        parts = urlsplit(url)
-        host = parts.hostname or ""
-        if parts.scheme == "http":
-            return host == "localhost" or ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return False
-    return parts.scheme == "https" and bool(host)
 
 
 def read_json(path: Path, next_step: str | Remedy) -> dict[str, Any]:

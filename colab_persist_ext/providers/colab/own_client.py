@@ -16,13 +16,13 @@ from urllib.parse import parse_qsl, urlencode
 
 import requests
 
+from colab_persist_ext.base.addresses import is_private
 from colab_persist_ext.base.logs import logged
 from colab_persist_ext.errors import SignInError
 from colab_persist_ext.providers.colab.credentials import (
     SCOPES,
     TOKEN_TIMEOUT,
     AuthorizedUser,
-    is_private,
     read_json,
 )
 

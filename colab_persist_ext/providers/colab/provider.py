@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Self
 from urllib.parse import quote
 
+from colab_persist_ext.base.addresses import is_private
 from colab_persist_ext.errors import (
     AllocationRefusedError,
     InvalidRequestError,
@@ -20,7 +21,7 @@ from colab_persist_ext.providers.colab.assignments import (
     number,
     variant,
 )
-from colab_persist_ext.providers.colab.credentials import GoogleAccount, is_private
+from colab_persist_ext.providers.colab.credentials import GoogleAccount
 from colab_persist_ext.providers.colab.tunnel import Reply, Tunnel
 from colab_persist_ext.providers.hardware import CPU, Hardware
 
