@@ -181,9 +181,6 @@ def decode(kind: type[T], data: Any) -> T:
     return typing.cast(T, _convert(kind, data))
 
 
-_hints = functools.cache(typing.get_type_hints)
-
-
 def _convert(hint: Any, value: Any) -> Any:
     try:
         return _reader(hint)(value)
@@ -218,7 +215,7 @@ def _reader(hint: Any) -> Callable[[Any], Any]:
 
 @functools.cache
 def _field_readers(kind: Any) -> dict[str, Callable[[Any], Any]]:
-    return {name: _reader(hint) for name, hint in _hints(kind).items()}
+    return {name: _reader(hint) for name, hint in typing.get_type_hints(kind).items()}
 
 
 def _read_record(kind: Any, data: Any) -> Any:

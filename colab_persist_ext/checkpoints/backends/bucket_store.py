@@ -32,7 +32,6 @@ _LARGE_BYTES = 1 << 20
 # Packs stay below this. An upload in parts that a reclaim cuts off would take room unseen.
 _SINGLE_UPLOAD_BYTES = 96 << 20
 _PART_BYTES = 32 << 20
-_LAST_BYTE = 1 << 62
 
 # obstore has a reply's status and S3's error code only in the text of its exceptions.
 _STATUS = re.compile(r"status code: (\d{3})")
