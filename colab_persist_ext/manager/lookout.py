@@ -73,7 +73,7 @@ class Lookout:
         """Look once, and do what is due. What fails is left for the next look."""
         self._machines.reconcile(listener, states=_UNWANTED)
         for row in reversed(self._unfinished(watch.runtime)):
-            lock = self._ledger.work_lock(row.chain or row.id)
+            lock = self._ledger.work_lock(row.chain)
             with logged(ColabPersistError, OSError), lock.if_free() as is_free:
                 if is_free:
                     with self._as_no_user():

@@ -108,7 +108,7 @@ class Resuming:
         """
         work = self._work_for(row, recipe, True, caller=caller, **options)
         cells = queues.read(self._ledger, row.id)
-        if row.status not in ("interrupted", "unknown"):
+        if not row.was_cut_off:
             return work, []
         if not cells:
             self._require_earlier_work(row, recipe, work, listener)
@@ -169,7 +169,7 @@ class Resuming:
             if (later := self._ledger.get(JobRow, row.next)) is None:
                 return None
             row = self._jobs.peek(later)
-        if row.status not in ("interrupted", "unknown"):
+        if not row.was_cut_off:
             text = f"The later cell `{row.label}` is {row.status}, so nothing was left to resume."
             raise CellError(text, remedy("{} shows its output.", "job", id=row.id))
         return self.resume(row.id, retries, namespace, ask, caller, listener)
@@ -190,7 +190,7 @@ class Resuming:
         for row in self._ledger.select(JobRow):
             work = row.project, row.label, row.arguments, row.sweep
             is_open = not (work in run_since or row.was_run_again or row.kind == "compute")
-            if is_open and (row := self._jobs.peek(row)).status in ("interrupted", "unknown"):
+            if is_open and (row := self._jobs.peek(row)).was_cut_off:
                 return row
             run_since.add(work)
         raise InvalidRequestError(

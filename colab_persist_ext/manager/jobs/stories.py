@@ -130,7 +130,7 @@ def _next_step(ledger: Ledger, row: JobRow, life: Life | None) -> str:
     if row.is_active or tries.awaits_retry(ledger, row):
         return Advice(remedy("Follow it with {}.", "job", id=row.id, follow=True))
     can_resume = job_logs.recipe_file(ledger, row.id).exists() and not row.retry_failure
-    if row.status in ("interrupted", "unknown") and can_resume:
+    if row.was_cut_off and can_resume:
         return Advice(remedy("{} goes on with it.", "resume", id=row.id))
     if row.status == "completed" and life and life.allocation.state in GONE and row.checkpoint:
         return Advice(remedy("{} lists what it left.", "files", project=row.project))

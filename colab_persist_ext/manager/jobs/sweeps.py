@@ -250,7 +250,7 @@ def _copy_prefix(work: Work, grid: Grid) -> str:
 def _unfinished_copies(earlier: list[JobRow], work: Work) -> list[str]:
     """The copies whose newest job was cut off. Their checkpoints know how far it had come."""
     newest = {row.project: row for row in reversed(earlier) if row.project != work.project}
-    return [name for name, row in newest.items() if row.status in ("interrupted", "unknown")]
+    return [name for name, row in newest.items() if row.was_cut_off]
 
 
 def _as_it_stands(trial: TrialRecord, row: JobRow) -> TrialRecord:

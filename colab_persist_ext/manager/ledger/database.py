@@ -213,6 +213,10 @@ class Ledger:
                 self.remove(watch)
         return is_unchanged
 
+    def job_folder(self, id: str) -> Path:
+        """Where a job's log, recipe and queue are kept. It may not exist yet."""
+        return self.home / "jobs" / id
+
     def work_lock(self, chain: str) -> Lock:
         return self._shared_lock(f"work.{chain}", Rank.WORK, "going on with this work")
 

@@ -27,7 +27,7 @@ _DISPLAYS = "displays.json"
 
 
 def folder(ledger: Ledger, id: str) -> Path:
-    path = ledger.home / "jobs" / id
+    path = ledger.job_folder(id)
     path.parent.mkdir(mode=0o700, exist_ok=True)
     path.mkdir(mode=0o700, exist_ok=True)
     return path
@@ -42,11 +42,11 @@ def log_file(ledger: Ledger, id: str) -> Path:
 
 def recipe_file(ledger: Ledger, id: str) -> Path:
     """Says how the work was asked for. It is there for as long as the work can be resumed."""
-    return ledger.home / "jobs" / id / "recipe.json"
+    return ledger.job_folder(id) / "recipe.json"
 
 
 def course_of(ledger: Ledger, id: str) -> Course | None:
-    return read_course(ledger.home / "jobs" / id / "course.json")
+    return read_course(ledger.job_folder(id) / "course.json")
 
 
 def keep_course(ledger: Ledger, id: str, course: Course | None) -> None:
@@ -82,7 +82,7 @@ def page(log: Path, offset: int | None = None) -> LogPage:
 
 
 def remove_folder(ledger: Ledger, id: str) -> None:
-    shutil.rmtree(ledger.home / "jobs" / id, ignore_errors=True)
+    shutil.rmtree(ledger.job_folder(id), ignore_errors=True)
 
 
 def settle(ledger: Ledger, row: JobRow, record: JobRecord) -> JobRow:

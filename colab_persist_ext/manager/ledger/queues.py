@@ -9,7 +9,6 @@ import json
 import shutil
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 
 from colab_persist_ext.base import logs
 from colab_persist_ext.base.drafts import write_atomically
@@ -28,7 +27,7 @@ def write(ledger: Ledger, row: JobRow, cells: Sequence[QueuedCell]) -> None:
         cell if logs.hidden.mask(cell.code) == cell.code else replace(cell, code="")
         for cell in cells
     ]
-    folder = _folder(ledger, row.id)
+    folder = ledger.job_folder(row.id)
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     write_atomically(folder / _QUEUE, wire.dumps(stored))
     ledger.update(row, next=_after(row.id, cells))
@@ -36,17 +35,17 @@ def write(ledger: Ledger, row: JobRow, cells: Sequence[QueuedCell]) -> None:
 
 def read(ledger: Ledger, id: str) -> list[QueuedCell]:
     """The whole queue that this cell is part of, for as long as the cell has not completed."""
-    file = _folder(ledger, id) / _QUEUE
+    file = ledger.job_folder(id) / _QUEUE
     stored = json.loads(file.read_bytes()) if file.exists() else ()
     return [wire.decode(QueuedCell, fields) for fields in stored]
 
 
 def advance(ledger: Ledger, done: JobRow) -> None:
     """A cell has completed, so it is the turn of the next. Call it in a transaction."""
-    cells, folder = read(ledger, done.id), _folder(ledger, done.id)
+    cells, folder = read(ledger, done.id), ledger.job_folder(done.id)
     cell = next((cell for cell in cells if cell.id == done.next), None)
     if cell and done.allocation and not ledger.get(JobRow, cell.id):
-        own = _folder(ledger, cell.id)
+        own = ledger.job_folder(cell.id)
         own.mkdir(mode=0o700, exist_ok=True)
         for name in (_QUEUE, _RECIPE) if cell.code else (_QUEUE,):
             if (folder / name).exists():
@@ -93,7 +92,3 @@ def requests_for(cells: Sequence[QueuedCell], first: CellRequest) -> tuple[CellR
 def _after(id: str, cells: Sequence[QueuedCell]) -> str:
     ids = [cell.id for cell in cells]
     return [*ids, ""][ids.index(id) + 1]
-
-
-def _folder(ledger: Ledger, id: str) -> Path:
-    return ledger.home / "jobs" / id

@@ -136,6 +136,11 @@ class JobRow:
         return self.state in ACTIVE_STATES
 
     @property
+    def was_cut_off(self) -> bool:
+        """Whether it stopped, or was lost sight of, before it came to an end of its own."""
+        return self.status in ("interrupted", "unknown")
+
+    @property
     def may_be_reclaimed(self) -> bool:
         return self.state == JobState.UNKNOWN or "reclaimed" in self.troubles
 
