@@ -30,7 +30,7 @@ from colab_persist_ext.mcp_server.toolbox import (
     Wait,
 )
 from colab_persist_ext.mcp_server.transcript import readable
-from colab_persist_ext.presentation.remedies import for_agents
+from colab_persist_ext.presentation.remedies import for_agents, worded
 from colab_persist_ext.presentation.stories import story_lines
 from colab_persist_ext.protocol.records import ACTIVE
 
@@ -312,7 +312,7 @@ def _state(job: Job, seen: OperationState[Any], cursor: int = 0) -> dict[str, An
         "status": job.status,
         "exit_code": job.exit_code,
         "detail": for_agents(job.detail),
-        "story": [for_agents(line) for line in story_lines(job)],
+        "story": story_lines(worded(job, for_agents)),
         "checkpoint": job.checkpoint,
         "files": job.files,
         "trials": job.trials,

@@ -5,7 +5,6 @@ import math
 from collections.abc import Sequence
 from html import escape
 
-from colab_persist_ext.advice import Advice
 from colab_persist_ext.events import format_date, format_duration
 from colab_persist_ext.manager.results import Curve, Job, Reclaim, Story
 from colab_persist_ext.presentation import style
@@ -59,7 +58,7 @@ def _lines(story: Story) -> list[str]:
         cost = format_duration(sum(reclaim.lost_seconds or 0 for reclaim in more))
         lines.append(f"Earlier reclaims: {len(more)}, which cost about {cost} of work.")
     lines += map(_reclaim, story.reclaims[-_LISTED_RECLAIMS:])
-    return [*lines, Advice(story.next_step)] if story.next_step else lines
+    return [*lines, story.next_step] if story.next_step else lines
 
 
 def _span(story: Story) -> str:

@@ -3,6 +3,7 @@
 import psutil
 import pytest
 
+from colab_persist_ext import Caller
 from tests.mcp_server.agent import serve
 from tests.promises.evidence import kill_supervisor
 from tests.support.notebook import open_notebook
@@ -79,6 +80,19 @@ def test_an_agents_script_goes_on_after_a_reclaim_and_its_result_tells_of_it(
     until(lambda: len(webhook.messages()) == 3)
     assert sorted(m["event"] for m in webhook.messages()) == ["ended", "lost", "retried"]
     assert not local.machines()
+
+
+def test_an_agent_is_told_of_a_run_all_in_its_own_tools(local, tmp_path):
+    manager = local.manager()
+    (tmp_path / "go").touch()
+    manager.wait(manager.detach_cell(TRAIN.format(go=str(tmp_path / "go"))).id)
+    manager.run_cell("x = 1", caller=Caller(tmp_path))
+    manager.stop()
+    with serve(local, tmp_path) as agent:
+        story = agent.finish("colab_compute_job", job_id="last")["story"]
+        assert agent.finish("colab_compute_job", job_id="last", wait_seconds=45)["story"] == story
+    assert story[0].startswith("Before it, job ")
+    assert story[-1] == '  list_files(project="default") lists what it left.'
 
 
 def test_a_variable_that_holds_the_address_costs_no_other_variable(local, webhook, events):

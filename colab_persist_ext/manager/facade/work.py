@@ -3,7 +3,6 @@
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import replace
 from typing import Any
 
 from colab_persist_ext.errors import InvalidRequestError
@@ -398,22 +397,17 @@ class WorkCalls(Wiring):
         parts.jobs.catch_up()
         look = parts.jobs.follow_all_tries if follow else parts.jobs.refresh
         row = look(parts.jobs.find(id), listener)
-        job = stories.describe(parts.ledger, row, parts.jobs.peek)
-        if id != "last":
-            return job
-        return replace(
-            job, cell_before=stories.longest_cell_before(parts.ledger, row, parts.jobs.peek)
-        )
+        return stories.describe(parts.ledger, row, parts.jobs.peek, asked_as=id)
 
     def wait(self, id: str, *, listener: Listener = ignore) -> Job:
         """Like `job` with `follow`, but it leaves the log for another follower to show."""
         parts = self._for_rescue(ignore)
         row = parts.jobs.follow_all_tries(parts.jobs.find(id), listener, show=False)
-        return stories.describe(parts.ledger, row)
+        return stories.describe(parts.ledger, row, asked_as=id)
 
     def known_job(self, id: str) -> Job:
         """A job as it was last seen. No runtime is asked, so this never waits for one."""
-        return stories.describe(self._parts.ledger, self._parts.jobs.find(id))
+        return stories.describe(self._parts.ledger, self._parts.jobs.find(id), asked_as=id)
 
     def job_log(self, id: str, offset: int | None = None) -> LogPage:
         """Up to 64 KiB of the log that has arrived here: from byte `offset`, or else its end."""

@@ -19,11 +19,18 @@ _NOTICED_SECONDS = 60
 _GAP_SECONDS = 600  # Cells with less than this between them may be of one Run All.
 
 
-def describe(ledger: Ledger, row: JobRow, refresh: Refresh = lambda row: row) -> Job:
-    return replace(job_logs.describe(ledger, row), story=_story_of(ledger, row, refresh))
+def describe(
+    ledger: Ledger, row: JobRow, refresh: Refresh = lambda row: row, asked_as: str = ""
+) -> Job:
+    """Work that was asked for as `last` comes with the main cell of the Run All that it ended."""
+    return replace(
+        job_logs.describe(ledger, row),
+        story=_story_of(ledger, row, refresh),
+        cell_before=_longest_cell_before(ledger, row, refresh) if asked_as == "last" else None,
+    )
 
 
-def longest_cell_before(ledger: Ledger, last: JobRow, refresh: Refresh) -> Story | None:
+def _longest_cell_before(ledger: Ledger, last: JobRow, refresh: Refresh) -> Story | None:
     """After a Run All the newest cell is seldom the one that the night was about."""
     since, longest = last.created_at, last
     cells = ledger.select(JobRow, project=last.project, kind="cell") if last.kind == "cell" else []
