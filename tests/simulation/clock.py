@@ -19,7 +19,7 @@ class Clock:
         for name, module in list(sys.modules.items()):
             is_ours = name.startswith("colab_persist_ext.") and ".checkpoints" not in name
             if is_ours and getattr(module, "time", None) is time:
-                patch.setattr(module, "time", self)
+                patch(module, "time", self)
 
     def __getattr__(self, name):
         return getattr(time, name)

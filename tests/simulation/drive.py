@@ -6,8 +6,6 @@ from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
-import pytest
-
 from colab_persist_ext.checkpoints import (
     FolderStore,
     Repository,
@@ -20,6 +18,7 @@ from colab_persist_ext.errors import StoreError
 from colab_persist_ext.stores import drive_mount
 from tests.simulation.world import SimulatedProvider, World, simulated
 from tests.standin.drive import Drive, Mount
+from tests.support.stand_ins import stand_ins
 
 SCALE = 1000  # Real sizes are this many times larger.
 
@@ -95,9 +94,9 @@ class DriveProvider(SimulatedProvider):
 
 @contextmanager
 def simulated_with_drive(folder):
-    with simulated(folder, DriveProvider) as world, pytest.MonkeyPatch.context() as patches:
+    with simulated(folder, DriveProvider) as world, stand_ins() as patch:
         world.drive = SimulatedDrive(world)
-        world.drive.install(patches.setattr)
+        world.drive.install(patch)
         try:
             yield world
         finally:

@@ -12,7 +12,6 @@ from colab_persist_ext import (
 from colab_persist_ext.events import Output, ignore
 from colab_persist_ext.manager.cells.run import CellRun
 from colab_persist_ext.manager.ledger.rows import JobRow
-from colab_persist_ext.manager.lifecycle import handover
 from colab_persist_ext.manager.results import Caller, QueuedCell
 from tests.simulation.drive import simulated_with_drive
 from tests.simulation.machine import SimulatedMachine
@@ -287,14 +286,12 @@ def test_a_queue_whose_retry_has_failed_waits_for_its_user(on_drive, monkeypatch
     assert "".join(runs(on_drive)) == "abcc"
 
 
-def test_many_quick_calls_start_one_watcher(world, monkeypatch):
+def test_many_quick_calls_start_one_watcher(world):
     detach(world)
-    started = []
-    monkeypatch.setattr(handover, "start_watcher", lambda *given: started.append(given))
     manager = world.manager(start_watcher=True)
     for _ in range(5):
         manager.jobs()
-    assert len(started) == 1
+    assert len(world.new_watchers) == 1
 
 
 def test_a_follower_waits_for_the_watcher_that_it_has_started(world, monkeypatch):

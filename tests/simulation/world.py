@@ -16,6 +16,7 @@ from colab_persist_ext.vm.supervisor import report, reserve
 from colab_persist_ext.vm.supervisor.jobs import runners, sweeps
 from tests.simulation.clock import Clock
 from tests.simulation.machine import SimulatedChannel, SimulatedMachine, SimulatedServer
+from tests.support.stand_ins import stand_ins
 
 
 class World:
@@ -28,6 +29,7 @@ class World:
         self.machines = {}
         self.clock = Clock(self._chores, self.settle)
         self.managers = []
+        self.new_watchers = []  # The letter for each one that a client has tried to start.
         self.watch_seconds = 5
         self.runs_scripts_here = False  # As cells are run, rather than in real processes.
         self.saboteur = lambda deliver: deliver()  # It gets each message that a client sends.
@@ -153,13 +155,11 @@ def simulated(folder, provider=SimulatedProvider):
         return machine.run_script(run)
 
     world, real_run_script = World(folder), runners.run_script
-    with pytest.MonkeyPatch.context() as patches:
-        patch = patches.setattr
+    with stand_ins() as patch:
         patch(World, "current", world)
-        patches.setitem(
-            providers._BUILT_IN, "simulated", f"{provider.__module__}:{provider.__name__}"
-        )
-        world.clock.install(patches)
+        simulation = {"simulated": f"{provider.__module__}:{provider.__name__}"}
+        patch(providers, "_BUILT_IN", providers._BUILT_IN | simulation)
+        world.clock.install(patch)
         patch(runtime, "JupyterServer", lambda *given: SimulatedServer(*given, world))
         patch(runtime, "KernelChannel", SimulatedChannel)
         patch(control, "KernelChannel", SimulatedChannel)
@@ -174,7 +174,8 @@ def simulated(folder, provider=SimulatedProvider):
         )
         patch(Kernel, "kill", lambda self: world.kernel(self) and world.kernel(self).kill())
         patch(Kernel, "nudge", lambda self, number: None)
-        patch(handover, "start_watcher", lambda *_: None)  # A process could not see this world.
+        # A process could not see this world.
+        patch(handover, "start_watcher", lambda home, letter: world.new_watchers.append(letter))
         patch(packages, "installed", dict)
         patch(reserve, "ALL", 0)
         patch(report, "_measure", lambda disk: Resources(1, 2, 1, 2))
