@@ -113,7 +113,8 @@ def test_a_lora_session_costs_megabytes_and_outlasts_a_hub_that_is_down(local, h
     manager.run_cell("assert 'model' not in dir()", stop=True, listener=events)
     assert "distilbert/distilgpt2 did not download" in events.told
     hub.model = name
-    assert printed(manager, look) == before
+    # On some CPUs bitsandbytes prints a warning when it is imported.
+    assert printed(manager, look).splitlines()[-1] == before.strip()
     more = "trainer.evaluate(data); trainer.args.max_steps = 3; trainer.train()"
     assert steps_in(printed(manager, more)) == [1, 2, 3]
 
