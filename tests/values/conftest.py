@@ -11,9 +11,12 @@ COLAB_VERSIONS = (
 )
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="module")
 def shells(tmp_path_factory):
-    """Two with this environment's versions, and one with Colab's on another Python."""
+    """Two with this environment's versions, and one with Colab's on another Python.
+
+    Each file has its own, since a library that one test imports stays imported after a reset.
+    """
     other = find_python("3.11" if sys.version_info[:2] == (3, 13) else "3.13")
     colab = environment("colab-values", other, COLAB_VERSIONS)
     with (
